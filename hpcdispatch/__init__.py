@@ -1,0 +1,69 @@
+"""Run thousands of calls on SLURM or PBS without losing a finished result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hpcdispatch.errors import (
+    CodeChangedError,
+    DispatchError,
+    MaxRestartsReachedError,
+    SubmitError,
+    TaskCrashedError,
+    TaskTimeoutError,
+    WalltimeError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PBS",
+    "SLURM",
+    "CodeChangedError",
+    "DispatchError",
+    "Dispatcher",
+    "JobManager",
+    "Local",
+    "MaxRestartsReachedError",
+    "Run",
+    "SubmitError",
+    "TaskCrashedError",
+    "TaskTimeoutError",
+    "WalltimeError",
+    "checkpoint",
+    "current_task",
+    "restore",
+    "steps",
+]
+
+if TYPE_CHECKING:
+    from hpcdispatch.client.dispatcher import Dispatcher
+    from hpcdispatch.client.run import Run
+    from hpcdispatch.manager.job_manager import JobManager
+    from hpcdispatch.runner.context import checkpoint, current_task, restore
+    from hpcdispatch.schedulers.local import Local
+    from hpcdispatch.schedulers.pbs import PBS
+    from hpcdispatch.schedulers.slurm import SLURM
+    from hpcdispatch.tasks.grid import steps
+else:
+    # Imported on first use: every slot imports this package, and needs almost none of it.
+    _HOMES = {
+        "Dispatcher": "client.dispatcher",
+        "Run": "client.run",
+        "JobManager": "manager.job_manager",
+        "checkpoint": "runner.context",
+        "current_task": "runner.context",
+        "restore": "runner.context",
+        "Local": "schedulers.local",
+        "PBS": "schedulers.pbs",
+        "SLURM": "schedulers.slurm",
+        "steps": "tasks.grid",
+    }
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,60 @@
+"""Flags, made from the one declaration of each option."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+from hpcdispatch.options import Option, Options, declared
+from hpcdispatch.schedulers import BY_NAME
+from hpcdispatch.settings import RunSettings, TaskOptions
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _options_of(
+    kinds: Iterable[type[Options]], without: Collection[str] = ()
+) -> dict[str, Option[Any]]:
+    options: dict[str, Option[Any]] = {}
+    for kind in kinds:
+        for name, option in declared(kind).items():
+            if name not in without:
+                options.setdefault(name, option)
+    return options
+
+
+JOB_OPTIONS = _options_of(BY_NAME.values())
+RUN_OPTIONS = _options_of([RunSettings], without=["max_retries"])
+TASK_OPTIONS = _options_of([TaskOptions], without=["key"])
+
+run_argument = click.argument("run_dir", metavar="RUN")
+name_flag = click.option("--name", help="Only the tasks of this name.")
+scheduler_flag = click.option(
+    "--scheduler",
+    type=click.Choice(list(BY_NAME), case_sensitive=False),
+    help="By default the allocation that this runs in, else the batch system on PATH, else local.",
+)
+detach_flag = click.option("--detach", is_flag=True, help="Return once a job is queued.")
+
+
+def option_flags(
+    *groups: Mapping[str, Option[Any]], without: Collection[str] = ()
+) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for name, option in reversed([item for group in groups for item in group.items()]):
+            if name not in without:
+                default = f"  [default: {option.default}]" if option.default else ""
+                flag = f"--{option.item_flag or name.replace('_', '-')}"
+                many = option.item_flag is not None
+                command = click.option(
+                    flag, name, multiple=many, metavar="X", help=option.help + default
+                )(command)
+        return command
+
+    return decorate
+
+
+def given(flags: Mapping[str, Any], group: Collection[str]) -> dict[str, Any]:
+    return {name: flags[name] for name in group if flags.get(name) not in (None, ())}

@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from hpcdispatch.cli.work import Work, work_flags
+from hpcdispatch.client.console import say
+from hpcdispatch.client.session import Session
+from hpcdispatch.errors import UsageError
+from hpcdispatch.schedulers.batch import BatchScheduler
+from hpcdispatch.units import count_of
+
+
+@click.command("script")
+@work_flags
+def command(**given: Any) -> None:
+    """Store the tasks as `submit` would, start nothing, and print a job script.
+
+    Submit the script by hand. It needs no process on the login node, and queues its own successors
+    until the work is done. If you edit it first, every later job is the edited text.
+
+    \b
+    hpcdispatch script run work.py:simulate --grid i=0:999:1 --scheduler slurm > job.sh
+    """
+    work = Work({**given, "manager": given["manager"] or "job"})
+    if not isinstance(work.scheduler, BatchScheduler):
+        raise UsageError(
+            "A script is for a batch system. Add --scheduler slurm or --scheduler pbs."
+        )
+    session = Session(work.directory.create(), progress=False, starts_managers=False)
+    work.store(session)
+    waiting = len(session.awaited)
+    session.forget()
+    session.depart()
+    click.echo(work.asked.pool.script, nl=False)
+    submit = work.scheduler._submit_command
+    say(f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}.")

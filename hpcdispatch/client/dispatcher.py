@@ -1,0 +1,147 @@
+"""The Dispatcher: an Executor whose work outlives it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal
+
+from hpcdispatch.client import control, leaving
+from hpcdispatch.client.calls import Calls
+from hpcdispatch.client.console import say
+from hpcdispatch.client.futures import Results, TaskFuture
+from hpcdispatch.client.session import Session
+from hpcdispatch.client.submitter import Submitter
+from hpcdispatch.errors import DispatchError, UsageTypeError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.schedulers import default_scheduler
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.settings import RunSettings, TaskOptions
+from hpcdispatch.units import count_of
+
+
+class Dispatcher(Calls):
+    """Runs calls in jobs, and keeps each result in `run_dir`. Calls made again pick up from there.
+
+    Without a `scheduler` it takes the allocation that it runs in, else the batch system on PATH,
+    else `Local`. The other keywords are listed in docs/reference.md.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        scheduler: Scheduler | None = None,
+        *,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> None:
+        settings, directory = RunSettings(**options), RunDirectory(run_dir)
+        if scheduler is None:
+            kind, choice = default_scheduler()
+            scheduler = kind()
+            say(choice)
+        if not isinstance(scheduler, Scheduler):
+            raise UsageTypeError(
+                f"scheduler={scheduler!r} is no scheduler. Pass SLURM(...), PBS(...) or Local()."
+            )
+        scheduler._check_available()
+        directory.check_usable()
+        asked = control.make_ask(directory, scheduler, settings, Path.cwd())
+        session = Session(directory.create(), progress)
+        results = Results(session, settings.file_latency)
+        super().__init__(Submitter(session, asked), results, TaskOptions())
+        self._pid = os.getpid()
+        atexit.register(self._leave_at_exit)
+
+    def futures(self, name: str | None = None) -> list[TaskFuture]:
+        """Futures for the run's tasks, or those of one name, earlier Dispatchers' too."""
+        return [self._results.future(task) for task in self._follow(name)]
+
+    def wait(self, name: str | None = None, timeout: float | None = None) -> None:
+        """Wait until the run's tasks, or those of one name, have settled, well or not."""
+        unsettled = self._follow(name)
+
+        def have_settled() -> bool:
+            while unsettled and unsettled[-1].status is not Status.OPEN:
+                unsettled.pop()
+            return not unsettled
+
+        self._results.wait_until(have_settled, timeout)
+
+    def _follow(self, name: str | None) -> list[Task]:
+        with self._session.lock:
+            tasks = control.named_tasks(self._session.replay.refresh().state, name)
+            if any(task.status is Status.OPEN for task in tasks) and not self._session.has_asked:
+                self._submitter.ask()
+            self._session.follow(tasks)
+            return tasks
+
+    def cancel(self, name: str | None = None) -> None:
+        """Withdraw the run's unfinished tasks, or those of one name, running ones too."""
+        control.cancel(self._session, name)
+        self._session.catch_up()
+
+    def detach(self) -> None:
+        """Stop waiting, and let the run go on. Returns once a job is queued."""
+        atexit.unregister(self._leave_at_exit)
+        self._submitter.report()
+        try:
+            leaving.detach(self._session)
+        except DispatchError as failure:
+            self._results.shown = failure
+            leaving.finish(self._session)
+            raise
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. If the run stops, and nothing has shown why yet, this raises."""
+        session = self._session
+        self._submitter.report()
+        if cancel_futures:
+            control.cancel_waiting(session)
+        session.close()
+        if not wait or session.has_departed:
+            return
+        atexit.unregister(self._leave_at_exit)
+        leaving.finish(session)
+        if session.failure and session.failure is not self._results.shown:
+            self._results.shown = session.failure
+            raise session.failure
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> Literal[False]:
+        if isinstance(error, KeyboardInterrupt):
+            leaving.interrupt(self._session)
+            return False
+        self._session.catch_up()
+        if (left := len(self._session.awaited)) and not self._session.has_departed:
+            after = f"After {error!r:.200}, still waiting" if error else "Waiting"
+            say(f"{after} for {count_of(left, 'task')}. Ctrl-C stops the waiting.")
+        try:
+            self.shutdown()
+        except DispatchError as failure:
+            if error is None:
+                raise
+            say(str(failure))
+        return False
+
+    def _leave_at_exit(self) -> None:
+        if os.getpid() != self._pid or self._session.has_departed:
+            return
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            leaving.interrupt(self._session)
+            return
+        try:
+            self.detach()
+        except DispatchError as failure:
+            say(str(failure))
+
+    def __repr__(self) -> str:
+        return f"Dispatcher({str(self._session.directory.path)!r})"

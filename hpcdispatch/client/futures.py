@@ -1,0 +1,168 @@
+"""Futures and sweeps: views of tasks in the journal."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, overload
+
+from hpcdispatch.client.outcomes import Outcomes, to_dataframe
+from hpcdispatch.client.session import Session
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.records import Key, Withdrawn
+from hpcdispatch.journal.state import Status, Task
+
+
+class Results:
+    """Waits for tasks and hands over what became of them, as values or through futures."""
+
+    def __init__(self, session: Session, latency: float) -> None:
+        self.session = session
+        self.outcomes = Outcomes(session.directory, session.state, latency)
+        #: The last failure of the run that the user has been shown.
+        self.shown: BaseException | None = None
+        self._pending: dict[Key, TaskFuture] = {}
+        session.listener = self._resolve
+
+    def settled(self, key: Key, deadline: float | None = None) -> Task:
+        tasks = self.session.state.tasks
+
+        def is_settled() -> bool:
+            return key in tasks and tasks[key].status not in (Status.OPEN, Status.UNKNOWN)
+
+        if not is_settled():
+            self.wait_until(is_settled, None if deadline is None else deadline - time.monotonic())
+        return tasks[key]
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None) -> None:
+        try:
+            if not self.session.wait_until(condition, timeout):
+                raise futures.TimeoutError
+        except DispatchError as failure:
+            self.shown = failure
+            raise
+
+    def value(self, key: Key, deadline: float | None = None) -> Any:
+        return self.outcomes.result(self.settled(key, deadline))
+
+    def future(self, task: Task) -> TaskFuture:
+        """An open task must be one that the session follows."""
+        with self.session.lock:
+            if task.status is Status.OPEN:
+                if task.key not in self._pending:
+                    self._pending[task.key] = TaskFuture(self, task)
+                return self._pending[task.key]
+        future = TaskFuture(self, task)
+        future._settle(None)
+        return future
+
+    def _resolve(self, tasks: list[Task], failure: DispatchError | None) -> None:
+        if not self._pending:
+            return
+        with self.session.lock:
+            keys = (
+                [*self._pending]
+                if failure
+                else [t.key for t in tasks if t.status is not Status.OPEN]
+            )
+            due = [self._pending.pop(key) for key in keys if key in self._pending]
+        for future in due:
+            future._settle(failure)
+
+
+class TaskFuture(futures.Future[Any]):
+    """To its base class it stays pending until it settles, so that cancelling a run can cancel it."""
+
+    def __init__(self, results: Results, task: Task) -> None:
+        super().__init__()
+        self._results = results
+        self._task = task
+
+    @property
+    def key(self) -> str:
+        """The task's identity: the `key` that it was given, or else the computed one."""
+        return self._task.label or self._task.key.hex()
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        """The task's arguments, by name."""
+        return self._results.outcomes.params(self._task)
+
+    def running(self) -> bool:
+        return not self.done() and self._task.key in self._results.session.state.running
+
+    def cancel(self) -> bool:
+        """Withdraw the task from the run, unless it is running or has finished."""
+        session = self._results.session
+        with session.lock:
+            if self.done() or self.running() or self._task.status is not Status.OPEN:
+                return self.cancelled()
+            withdrawn = [(self._task.key, self._task.round)]
+            session.write(Withdrawn(withdrawn, len(session.state.submissions)))
+            self._results._pending.pop(self._task.key, None)
+        self._settle_as_cancelled()
+        return True
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if error and self._task.status is Status.OPEN:
+            self._results.shown = error
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def _settle_as_cancelled(self) -> None:
+        super().cancel()
+        with suppress(RuntimeError):  # Another thread has told the waiters already.
+            self.set_running_or_notify_cancel()
+
+    def _settle(self, failure: DispatchError | None) -> None:
+        if self._task.status is Status.CANCELLED:
+            self._settle_as_cancelled()
+        elif self._task.status is Status.OPEN:
+            self.set_exception(failure)
+        else:
+            try:
+                result = self._results.outcomes.result(self._task)
+            except Exception as error:
+                self.set_exception(error.with_traceback(None))
+            else:
+                self.set_result(result)
+
+
+class Sweep(Sequence[Any]):
+    """The results of a parameter sweep in grid order. Reading one waits for it."""
+
+    def __init__(self, results: Results, keys: list[Key]) -> None:
+        self._results = results
+        self._keys = keys
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self._results.value(key) for key in self._keys[index]]
+        return self._results.value(self._keys[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        # Sequence's own would take a task's IndexError for the end of the sweep.
+        return (self._results.value(key) for key in self._keys)
+
+    def to_dataframe(self) -> Any:
+        """A row for each point, failed ones too, once all have settled."""
+        return to_dataframe(
+            self._results.outcomes.row(self._results.settled(k)) for k in self._keys
+        )
+
+    def __repr__(self) -> str:
+        return f"<sweep of {len(self)} tasks>"

@@ -1,0 +1,151 @@
+"""Turning stored outcomes back into values, exceptions and rows."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from hpcdispatch.errors import DispatchError, TaskCrashedError, TaskTimeoutError, WalltimeError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Stored, Verdict
+from hpcdispatch.journal.state import RunState, Status, Task
+from hpcdispatch.tasks.function import name_arguments
+from hpcdispatch.tasks.modules import SavedModules
+from hpcdispatch.tasks.values import load_arguments
+
+T = TypeVar("T")
+
+_ERRORS: dict[Verdict, type[DispatchError]] = {
+    Verdict.CRASHED: TaskCrashedError,
+    Verdict.JOB_DIED: TaskCrashedError,
+    Verdict.TIMED_OUT: TaskTimeoutError,
+    Verdict.OUTGREW_JOB: WalltimeError,
+    Verdict.CONTINUED: WalltimeError,
+}
+OUTCOME_COLUMNS = ("result", "status", "error", "seconds", "peak_memory")
+
+
+class RemoteTraceback(Exception):
+    """The cause of a task's exception, so that Python prints where in the task it was raised."""
+
+
+class Outcomes:
+    def __init__(self, directory: RunDirectory, state: RunState, latency: float = 0) -> None:
+        self._directory = directory
+        self._state = state
+        self._latency = latency
+
+    def result(self, task: Task) -> Any:
+        """The value of a settled task, or else its error is raised."""
+        if task.status is Status.CANCELLED:
+            raise CancelledError
+        assert task.outcome
+        if task.status is Status.FAILED:
+            raise self._exception(task)
+        try:
+            return self._load_value(task)
+        except Exception as error:
+            raise DispatchError(
+                f"The result of task {task.key.hex()} cannot be loaded here: {error!r}. Read it "
+                "where its types are installed or, if it is damaged, redo it with a new `version`."
+            ) from error
+
+    def params(self, task: Task) -> dict[str, Any]:
+        arguments = task.arguments
+        assert arguments is not None
+        args, kwargs = self._with_saved_modules(
+            task, lambda: load_arguments(arguments, self._fetch)
+        )
+        return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
+
+    def row(self, task: Task, extra: Mapping[str, Any] = {}) -> dict[str, Any]:
+        """It never raises for one unreadable value, which would hide all the other rows."""
+        outcome = task.outcome if task.status in (Status.DONE, Status.FAILED) else None
+        params, result, error = {}, None, outcome and outcome.error
+        try:
+            params = self.params(task)
+            result = self._load_value(task) if task.status is Status.DONE else None
+        except Exception as unreadable:
+            error = f"The task's values cannot be loaded here: {unreadable!r}"
+        status = "running" if task.key in self._state.running else task.status.value
+        measures = (outcome.seconds, outcome.peak_memory) if outcome else (None, None)
+        columns = dict(
+            zip(OUTCOME_COLUMNS, (result, status, error, *measures), strict=True), **extra
+        )
+        return _renamed(params, "param_", taken=columns) | columns
+
+    def _exception(self, task: Task) -> BaseException:
+        outcome = task.outcome
+        assert outcome
+        error: BaseException = _ERRORS.get(outcome.verdict, DispatchError)(outcome.error)
+        with suppress(Exception):  # If its class is known only to the worker, the text survives.
+            if isinstance(original := self._load_value(task), BaseException):
+                error = original
+        if outcome.traceback:
+            error.__cause__ = RemoteTraceback(f"in task {task.key.hex()}\n{outcome.traceback}")
+        return error
+
+    def _load_value(self, task: Task) -> Any:
+        value = task.outcome.value if task.outcome else None
+        if value is None:
+            return None
+        return self._with_saved_modules(task, lambda: pickle.loads(self._fetch(value)))
+
+    def _fetch(self, value: Stored) -> bytes:
+        return self._directory.fetch(value, self._latency)
+
+    def _with_saved_modules(self, task: Task, load: Callable[[], T]) -> T:
+        """The user's classes come from the saved copies where the originals cannot be imported."""
+        try:
+            return load()
+        except ModuleNotFoundError:
+            saved = SavedModules(self._fetch(self._state.submissions[task.submission].code.modules))
+            sys.meta_path.append(saved)
+            try:
+                return load()
+            finally:
+                sys.meta_path.remove(saved)
+
+
+def _renamed(columns: Mapping[str, Any], prefix: str, taken: Mapping[str, Any]) -> dict[str, Any]:
+    renamed: dict[str, Any] = {}
+    for original, value in columns.items():
+        name = original
+        while name in taken or name in renamed or (name != original and name in columns):
+            name = prefix + name
+        renamed[name] = value
+    return renamed
+
+
+def spread(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """The rows as columns, with each dict result spread over columns of its own."""
+    rows = list(rows)
+    names = dict.fromkeys(name for row in rows for name in row if name not in OUTCOME_COLUMNS)
+    columns = {name: [row.get(name) for row in rows] for name in (*names, *OUTCOME_COLUMNS)}
+    dicts: list[Any] = [result if _is_record(result) else {} for result in columns["result"]]
+    fields = dict.fromkeys(field for result in dicts for field in result)
+    spread_out = {field: [result.get(field) for result in dicts] for field in fields}
+    spread_out = _renamed(spread_out, "result_", taken=columns)
+    columns["result"] = [None if _is_record(result) else result for result in columns["result"]]
+    if fields and all(result is None for result in columns["result"]):
+        del columns["result"]
+    return {name: columns.pop(name) for name in names} | spread_out | columns
+
+
+def _is_record(result: object) -> bool:
+    return isinstance(result, dict) and bool(result) and all(isinstance(key, str) for key in result)
+
+
+def to_dataframe(rows: Iterable[Mapping[str, Any]]) -> Any:
+    try:
+        import pandas
+    except ImportError:
+        raise DispatchError(
+            "to_dataframe needs pandas, which is not installed. "
+            "Run: pip install 'hpcdispatch[pandas]'"
+        ) from None
+    return pandas.DataFrame(spread(rows))

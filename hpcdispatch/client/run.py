@@ -1,0 +1,95 @@
+"""A run, seen from any process on any host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from concurrent import futures
+from typing import Any
+
+from hpcdispatch.client import control, leaving
+from hpcdispatch.client.console import say
+from hpcdispatch.client.outcomes import Outcomes, to_dataframe
+from hpcdispatch.client.session import Session
+from hpcdispatch.client.status import live_manager, read_status
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import RunState
+
+
+class Run:
+    """Reading never waits and needs no live process. `name` picks the tasks of one name."""
+
+    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+        self._directory = RunDirectory(run_dir).check()
+
+    def status(self, name: str | None = None) -> dict[str, Any]:
+        """What `hpcdispatch status --json` prints."""
+        return read_status(self._directory, name)
+
+    def results(self, name: str | None = None) -> list[dict[str, Any]]:
+        """A row for each task in the order of submission, unfinished ones too."""
+        return list(read_rows(self._directory, name))
+
+    def to_dataframe(self, name: str | None = None) -> Any:
+        return to_dataframe(read_rows(self._directory, name))
+
+    def wait(self, name: str | None = None, timeout: float | None = None) -> dict[str, Any]:
+        """Wait for the tasks to settle, keeping a manager alive meanwhile. Returns the status."""
+        session = open_session(self._directory)
+        with session.lock:
+            session.follow(control.named_tasks(session.state, name))
+        try:
+            if not session.wait_until(lambda: not (session.awaited or session.failure), timeout):
+                raise futures.TimeoutError
+        finally:
+            session.forget()
+        session.tidy()
+        return self.status(name)
+
+    def resume(self, name: str | None = None) -> None:
+        """Retry failed tasks, undo a cancel, and go on after a stop. Returns once a job is queued."""
+        session = open_session(self._directory)
+        try:
+            control.resume(session, name)
+            leaving.detach(session)
+        finally:
+            session.depart()
+            session.forget()
+
+    def cancel(self, name: str | None = None) -> None:
+        """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do."""
+        session = open_session(self._directory)
+        try:
+            control.cancel(session, name)
+        finally:
+            session.depart()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._directory.path)!r})"
+
+
+def open_session(directory: RunDirectory) -> Session:
+    directory.check().check_private()
+    return Session(directory.create())
+
+
+def read_state(directory: RunDirectory) -> RunState:
+    replay = Replay(directory).refresh()
+    if not live_manager(directory):
+        replay.read_unaccepted()
+    for damage in replay.damage():
+        say(damage)
+    return replay.state
+
+
+def read_rows(
+    directory: RunDirectory, name: str | None, *, old: bool = False
+) -> Iterator[dict[str, Any]]:
+    """With `old`, also the results of code that has since been replaced, each with its generation."""
+    directory.check_private()
+    state = read_state(directory)
+    outcomes = Outcomes(directory, state)
+    for task in control.named_tasks(state, name, old=old):
+        generation = {"generation": state.submissions[task.submission].generation} if old else {}
+        yield outcomes.row(task, generation)

@@ -1,0 +1,343 @@
+"""One client's dealings with a run: its own journal, and a thread that follows the rest."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from hpcdispatch import errors
+from hpcdispatch.client.console import Console, say
+from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.records import (
+    Asked,
+    ClientRecord,
+    Closed,
+    Departed,
+    JobState,
+    Key,
+    Opened,
+    Stopped,
+)
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.succession import Succession
+from hpcdispatch.journal.summary import stored_summary, write_summary
+from hpcdispatch.options import restored
+from hpcdispatch.processes import ProcessId
+from hpcdispatch.settings import RunSettings
+from hpcdispatch.timing import Every, pause_after
+from hpcdispatch.units import count_of, format_duration
+
+#: Hears of awaited tasks that have settled, or of the error that ended the wait for all others.
+Listener = Callable[[list[Task], DispatchError | None], None]
+
+_SILENCE_WORTH_TELLING = 20
+_TIDY_PATIENCE = 120
+
+
+class Session:
+    """Hold `lock` while using `state`."""
+
+    def __init__(
+        self, directory: RunDirectory, progress: bool | None = None, *, starts_managers: bool = True
+    ) -> None:
+        self.directory = directory
+        self.lock = threading.Condition()
+        self.replay = Replay(directory).refresh()
+        self.state = self.replay.state
+        self.state.take_changes()
+        self.state.notices.clear()
+        self.awaited: set[Key] = set()
+        #: Why the wait ended early, until the next `ask`.
+        self.failure: DispatchError | None = None
+        self.listener: Listener = lambda tasks, failure: None
+        #: Called on the session's thread, with the lock, each time that it looks around.
+        self.chore: Callable[[], None] = lambda: None
+        self._console = Console(progress)
+        self._succession = Succession(directory)
+        self._starts_managers = starts_managers
+        self._number = 0
+        self._journal: JournalWriter | None = None
+        self._is_synced = True
+        self.has_asked = self.is_closed = self.has_departed = False
+        self.own_numbers: set[int] = set()
+        self._looks = self._tidy_from = 0
+        self._is_tidying = self._told_of_silence = False
+        self._followed = 0
+        self._active_at = time.monotonic()
+        self._thread: threading.Thread | None = None
+        self._nudge = threading.Event()
+        self._look_at_lease = Every(0.2)
+        for damage in self.replay.damage():
+            say(damage)
+
+    @property
+    def number(self) -> int:
+        """This client's number. A client that only reads never takes one."""
+        if not self._journal:
+            self.write()
+        return self._number
+
+    def write(self, *records: ClientRecord) -> None:
+        with self.lock:
+            try:
+                if not self._journal:
+                    self._number = self.directory.clients.claim_next()
+                    self.own_numbers.add(self._number)
+                    self._journal = JournalWriter(self.directory.clients[self._number] / "journal")
+                    self._journal.append(Opened(ProcessId.of(os.getpid())))
+                self._journal.append(*records)
+                self._is_synced = False
+                if self.has_departed:
+                    self._journal.append(Departed())
+                    self.sync()
+                    self._journal.close()
+                    self._journal = None
+            except OSError as error:
+                raise DispatchError(
+                    f"The run directory {self.directory} cannot be written: {error.strerror}. Free "
+                    "some space or quota, then run the same command again."
+                ) from None
+            self.replay.read_client(self._number)
+            self._active_at = time.monotonic()
+
+    def sync(self) -> None:
+        if self._journal and not self._is_synced:
+            self._journal.sync()
+            self._is_synced = True
+
+    @property
+    def needs_to_ask(self) -> bool:
+        return not self.has_asked or self.failure is not None
+
+    def check_backend(self, asked: Asked) -> None:
+        ours, theirs = restored(RunSettings, asked.settings).backend, self.state.settings.backend
+        if ours != theirs and (jobs := self.state.live_jobs()):
+            raise UsageError(
+                f"{self.directory} has {count_of(len(jobs), 'live job')} on the backend {theirs!r}, "
+                f"so it cannot change to {ours!r} now. Wait for them, or cancel the run first."
+            )
+
+    def ask(self, asked: Asked) -> None:
+        """Say how the waiting work is to be done, which also lifts a stop."""
+        with self.lock:
+            self.replay.refresh()
+            self.check_backend(asked)
+            self.write(asked)
+            self.has_asked, self.failure = True, None
+            self._succession.watch.look()
+            self._succession.forgive()
+
+    def follow(self, tasks: Iterable[Task]) -> None:
+        """Await these, where they are open. Someone who waits keeps a manager alive."""
+        with self.lock:
+            before = len(self.awaited)
+            self.awaited.update(task.key for task in tasks if task.status is Status.OPEN)
+            self._followed += len(self.awaited) - before
+            if self.awaited and not before:
+                self.sync()
+                with suppress(DispatchError):  # The thread meets it again, and passes it on.
+                    self._keep_manager()
+            self.wake()
+
+    def wake(self) -> None:
+        if not self._thread:
+            self._thread = threading.Thread(target=self._watch, name="hpcdispatch", daemon=True)
+            self._thread.start()
+        elif time.monotonic() - self._active_at > 0.1 or len(self.awaited) <= 1:
+            self._nudge.set()
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Returns False at the time-out. Raises the failure, if that comes first."""
+        with self.lock:
+            if not self.lock.wait_for(lambda: condition() or self.failure, timeout):
+                return False
+            if self.failure and not condition():
+                raise self.failure
+            return True
+
+    def catch_up(self) -> None:
+        """Return when the listener has heard of all that has settled so far."""
+        with self.lock:
+            if self._thread and self._thread is not threading.current_thread():
+                # The look under way may have begun too early.
+                target = self._looks + 2
+                self._active_at = time.monotonic()
+                self._nudge.set()
+                self.lock.wait_for(lambda: self._looks >= target or not self._thread)
+
+    def forget(self) -> None:
+        """Await nothing any more."""
+        with self.lock:
+            self.awaited.clear()
+            self._console.close()
+
+    @property
+    def manager_silence(self) -> float:
+        return self._succession.watch.silence
+
+    def _watch(self) -> None:
+        while True:
+            self._nudge.wait(pause_after(time.monotonic() - self._active_at))
+            self._nudge.clear()
+            with self.lock:
+                settled, failure = self._look_around()
+            self.listener(settled, failure)
+            with self.lock:
+                self.awaited.difference_update(
+                    task.key for task in settled if task.status is not Status.OPEN
+                )
+                if failure:
+                    self.failure = failure
+                    self.awaited.clear()
+                self._looks += 1
+                self._show_progress()
+                self.lock.notify_all()
+                if not (self.awaited or self._is_tidying or self._is_feeding):
+                    self._thread = None
+                    return
+
+    @property
+    def _is_feeding(self) -> bool:
+        client = self.state.clients.get(self._number)
+        return bool(client and not client.closed and not self.failure and +client.feeding)
+
+    def _look_around(self) -> tuple[list[Task], DispatchError | None]:
+        failure = None
+        try:
+            self.chore()
+            self.sync()
+            self.replay.refresh()
+            if self.awaited and (stopped := self.state.stopped):
+                raise getattr(errors, stopped.error)(stopped.message)
+            if self._look_at_lease(time.monotonic()):
+                self._keep_manager()
+        except DispatchError as error:
+            failure = error
+        except Exception as error:  # Whatever it is, those who wait must hear of it.
+            failure = DispatchError(
+                f"The run directory {self.directory} cannot be followed: {error!r}"
+            )
+            failure.__cause__ = error
+        changed = self.state.take_changes()
+        settled = [t for t in changed if t.status is not Status.OPEN and t.key in self.awaited]
+        if settled:
+            self._active_at = time.monotonic()
+            self._succession.forgive()
+        self._console.notify(self.state.notices)
+        self.state.notices.clear()
+        return settled, failure
+
+    def _keep_manager(self) -> None:
+        watch = self._succession.watch
+        watch.look()
+        if watch.is_vacant(self.state.settings.takeover_after):
+            self._told_of_silence = False
+            self.replay.refresh()  # Its last words may be that the work is done.
+            is_wanted = self.awaited and self.state.has_work
+            if self._starts_managers and (
+                is_wanted or (self._is_tidying and self._has_loose_ends())
+            ):
+                self._succession.start_manager()
+        elif watch.holder and watch.silence > _SILENCE_WORTH_TELLING and not self._told_of_silence:
+            self._told_of_silence = True
+            say(
+                f"The manager on {watch.holder.process.host} has gone silent. Another takes over "
+                f"after {format_duration(watch.holder.takeover_after)} of that."
+            )
+
+    def _has_loose_ends(self) -> bool:
+        """Whether a job needs a manager. One that let go in good order has done what it could."""
+        holder = self._succession.watch.holder
+        tried = holder and holder.released and self._succession.watch.lease.number > self._tidy_from
+        return not tried and not all(job.settled for job in self.state.jobs.values())
+
+    def _show_progress(self) -> None:
+        if self.has_departed or self.failure:
+            self._console.close()
+            return
+        jobs = Counter(job.state.value for job in self.state.live_jobs())
+        detail = ", ".join(f"{count} {state}" for state, count in jobs.items()) or "none"
+        failed = self.state.totals[Status.FAILED]
+        detail = f"jobs: {detail}" + (f"; {failed:,} failed" if failed else "")
+        self._console.show(self._followed - len(self.awaited), self._followed, detail)
+
+    # Leaving
+
+    def close(self) -> None:
+        """Promise to add no more tasks, so that jobs need not wait for any."""
+        with self.lock:
+            self.is_closed = True
+            if self._journal and not self.state.clients[self._number].closed:
+                self.write(Closed())
+                self.sync()
+
+    def wait_until_queued(self) -> None:
+        """Until the awaited tasks will be run without this client."""
+
+        def is_queued() -> bool:
+            summary = stored_summary(self.directory)
+            read = summary.client_lengths.get(self._number, -1) if summary else -1
+            return bool(summary and read >= length) and any(
+                job.state in (JobState.PENDING, JobState.RUNNING)
+                for job in self.state.jobs.values()
+            )
+
+        with self.lock:
+            length = self.replay.client_lengths().get(self._number, -1)
+        self.wait_until(
+            lambda: not (self.awaited or self.failure) or (self.awaited and is_queued())
+        )
+
+    def stop_run(self, message: str) -> None:
+        with self.lock:
+            self.replay.refresh()
+            self.write(Stopped(self.state.asks, "DispatchError", message))
+            self.sync()
+
+    def tidy(self, patience: float = _TIDY_PATIENCE) -> bool:
+        """If the run has ended, wait for its jobs and its manager to go. Returns whether they did."""
+        watch = self._succession.watch
+
+        def is_tidy() -> bool:
+            started = self._succession.started
+            is_vacant = watch.is_vacant(self.state.settings.takeover_after)
+            return (
+                is_vacant
+                and not (started and started.poll() is None)
+                and not self._has_loose_ends()
+            )
+
+        with self.lock:
+            self.replay.refresh()
+            watch.look()
+            self._is_tidying, self._tidy_from = True, watch.lease.number
+            self._active_at = time.monotonic()
+            self.wake()
+            try:
+                return bool(
+                    self.lock.wait_for(
+                        lambda: self.state.has_work or self.state.may_get_work or is_tidy(),
+                        patience,
+                    )
+                )
+            finally:
+                self._is_tidying = False
+
+    def depart(self) -> None:
+        with self.lock, suppress(DispatchError, OSError):
+            self.is_closed = self.has_departed = True
+            self._console.close()
+            if self._journal:
+                self.write()
+                # Our last record has outdated the summary, and no manager will renew it.
+                watch = self._succession.watch
+                watch.look()
+                if watch.holder and watch.holder.released:
+                    write_summary(self.replay.refresh(), watch.lease)

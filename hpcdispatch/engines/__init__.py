@@ -1,0 +1,23 @@
+"""Engines carry calls from a manager to its runners. Only this package imports Dask or Ray."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import cast
+
+from hpcdispatch.engines.base import Engine
+from hpcdispatch.errors import UsageError
+
+
+def load_engine(backend: str) -> Engine:
+    """Import an engine, which takes a second or more."""
+    return cast(Engine, import_module(f"hpcdispatch.engines.{backend}"))
+
+
+def check_installed(backend: str) -> None:
+    if backend == "ray" and find_spec("ray") is None:
+        raise UsageError(
+            "The backend 'ray' needs Ray, which is not installed. "
+            "Run: pip install 'hpcdispatch[ray]'"
+        )

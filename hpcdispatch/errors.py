@@ -1,0 +1,48 @@
+"""Every error that hpcdispatch raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DispatchError(Exception):
+    """The base of all errors of hpcdispatch."""
+
+
+class UsageError(DispatchError, ValueError):
+    """Bad input, refused before anything was submitted."""
+
+
+class UsageTypeError(UsageError, TypeError):
+    """Bad input of the kind that Python itself answers with a TypeError."""
+
+
+class SubmitError(DispatchError):
+    """The batch system refused a job."""
+
+
+class MaxRestartsReachedError(DispatchError):
+    """Jobs or managers kept ending without progress, so the run stopped."""
+
+
+class CodeChangedError(DispatchError):
+    """A function's code differs from the code that made its stored results."""
+
+
+class TaskCrashedError(DispatchError):
+    """A task ended the process or the job that ran it."""
+
+
+class TaskTimeoutError(DispatchError):
+    """A task ran past its `time_limit`."""
+
+
+class WalltimeError(DispatchError):
+    """A task does not fit into the jobs that it was given."""
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = sorted(known)
+    if nearest := get_close_matches(wrong, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."

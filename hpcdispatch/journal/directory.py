@@ -1,0 +1,258 @@
+"""Where things are in a run directory, and which directories may be opened as one."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shlex
+import stat
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.journal.files import read_tail, write_whole
+from hpcdispatch.journal.records import Blob, Job, Key, Stored
+
+FORMAT = 1
+#: Larger values get a file of their own.
+INLINE_LIMIT = 64_000
+#: How a job script names the folder of a job that no manager submitted.
+BY_HAND = "by-hand-"
+
+_MARKER = "hpcdispatch-format"
+_FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.clients = NumberedFolders(self.path / "clients")
+        self.leases = NumberedFolders(self.path / "leases")
+        self.jobs = self.path / "jobs"
+        self.scheduler_logs = self.path / "logs"
+        self.queue_seen = self.path / "queue-seen.json"
+        self.summary = self.path / "summary.json"
+
+    def __str__(self) -> str:
+        """The path as one would type it in a shell here."""
+        try:
+            return shlex.quote(str(self.path.relative_to(Path.cwd())))
+        except (ValueError, FileNotFoundError):
+            return shlex.quote(str(self.path))
+
+    def exists(self) -> bool:
+        return (self.path / _MARKER).exists()
+
+    def check(self) -> RunDirectory:
+        """Refuse anything but a run that this version can read."""
+        marker = self.path / _MARKER
+        try:
+            found = marker.read_text(errors="replace").strip()
+        except (FileNotFoundError, NotADirectoryError):
+            problem = f"it has no file {_MARKER}" if self.path.exists() else "it does not exist"
+            raise UsageError(
+                f"{self} is not a run directory: {problem}. "
+                "Give the folder that you gave to `submit` or to Dispatcher."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot open the run {self}: {error}") from None
+        if not found.isdecimal():
+            raise UsageError(
+                f"{marker} is damaged: it should hold the format's number. The other files are "
+                f"untouched. If this version wrote the run, put {FORMAT} back into it."
+            )
+        if int(found) > FORMAT:
+            raise UsageError(
+                f"{marker} says format {found}, newer than this hpcdispatch reads ({FORMAT}). "
+                "Nothing was read or changed. Upgrade hpcdispatch to open the run."
+            )
+        return self
+
+    def check_private(self) -> None:
+        """Loading a pickle runs code, so refuse a directory into which others could put one."""
+        status = self.path.stat()
+        if status.st_uid != os.geteuid():
+            problem, remedy = "belongs to another user", "make a copy of your own with `cp -r`"
+        elif status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            problem, remedy = "is writable by other users", f"run `chmod 700 {self}`"
+        else:
+            return
+        raise UsageError(
+            f"The run directory {self} {problem}, so no code or result is loaded from it; "
+            f"`hpcdispatch status` still works. If you trust what it holds, {remedy}."
+        )
+
+    def check_usable(self) -> None:
+        """Refuse a path that is neither a run of ours nor free to become one."""
+        if not str(self.path).isprintable():
+            raise UsageError(f"{str(self.path)!r} holds a control character. Choose another name.")
+        if self.path.is_dir():
+            names = {entry.name for entry in self.path.iterdir() if entry.name[0] != "."}
+            if not names:
+                return
+            if _MARKER not in names:
+                raise UsageError(
+                    f"{self} holds other files and is not a run directory. "
+                    "Name a new or empty folder for the run."
+                )
+            self.check().check_private()
+        elif self.path.exists():
+            raise UsageError(f"{self} is a file. Name a new or empty folder for the run.")
+
+    def create(self) -> RunDirectory:
+        """Make the run unless it exists. Several clients may do so at once."""
+        try:
+            self.check_usable()
+            if not self.exists():
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.path.chmod(0o700)
+                write_whole(self.path / _MARKER, f"{FORMAT}\n".encode())
+            for name in _FOLDERS:
+                (self.path / name).mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot make the run directory {self}: {error.strerror}. "
+                "Choose a place where you can write."
+            ) from None
+        return self
+
+    def job(self, name: str) -> JobFolder:
+        return JobFolder(self.jobs / name)
+
+    def job_log_tail(self, job: Job) -> str:
+        return "\n".join(filter(None, map(read_tail, self.job_logs(job))))
+
+    def job_logs(self, job: Job) -> list[Path]:
+        """What the job printed, then what the batch system said of it."""
+        name = "hpcdispatch" if job.name.startswith(BY_HAND) else job.name
+        return [self.job(job.name).log, self.scheduler_logs / f"{name}.o{job.number}"]
+
+    def task(self, key: Key) -> Path:
+        return self.path / "tasks" / key.hex()
+
+    def store(self, data: bytes) -> Stored:
+        """The bytes themselves or, if they are many, the name of the one file that holds them."""
+        return data if len(data) <= INLINE_LIMIT else self.store_blob(data)
+
+    def store_blob(self, data: bytes) -> Blob:
+        name = _blob_name(data)
+        path = self.path / "blobs" / name
+        if not (path.exists() and path.stat().st_size == len(data)):
+            write_whole(path, data)
+        return Blob(name)
+
+    def fetch(self, value: Stored, latency: float = 0) -> bytes:
+        """The inverse of `store`. It waits out `latency` for another host's write to show."""
+        if isinstance(value, bytes):
+            return value
+        deadline = time.monotonic() + latency
+        while time.monotonic() < deadline:
+            with suppress(BadBlobError):
+                return self._read_blob(value.name)
+            time.sleep(0.2)
+        return self._read_blob(value.name)
+
+    def _read_blob(self, value: str) -> bytes:
+        path = self.path / "blobs" / value
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            raise BadBlobError(f"The stored value {path} is missing.") from None
+        if _blob_name(data) != value:
+            raise BadBlobError(f"The stored value {path} is damaged.")
+        return data
+
+
+class BadBlobError(DispatchError):
+    """A value's file is missing or damaged, or another host's write has not shown yet."""
+
+
+def _blob_name(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:40]
+
+
+@dataclass(frozen=True)
+class NumberedFolders:
+    """Folders 1, 2, 3... Making one is the only way in which processes agree on anything."""
+
+    path: Path
+
+    def __getitem__(self, number: int) -> Path:
+        return self.path / f"{number:06}"
+
+    def numbers(self) -> list[int]:
+        try:
+            names = [entry.name for entry in self.path.iterdir()]
+        except FileNotFoundError:
+            return []
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def last(self) -> int:
+        return max(self.numbers(), default=0)
+
+    def claim(self, number: int) -> bool:
+        try:
+            self[number].mkdir(mode=0o700)
+        except FileExistsError:
+            return False
+        return True
+
+    def claim_next(self) -> int:
+        number = self.last() + 1
+        while not self.claim(number):
+            number += 1
+        return number
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    """What one listing of a job's folder tells."""
+
+    nodes: frozenset[str] = frozenset()
+    #: The exit status of the job script, once it has ended in good order.
+    exit_status: int | None = None
+    #: The ranks, in a job of several nodes, whose part of the script has ended.
+    exited_ranks: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    """The job script makes `log`, `script.sh` and the exit markers: see job_templates/."""
+
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log"
+
+    @property
+    def script(self) -> Path:
+        return self.path / "script.sh"
+
+    @property
+    def cancelled(self) -> Path:
+        return self.path / "cancelled"
+
+    def journal(self, node: str) -> Path:
+        return self.path / f"{node}.journal"
+
+    def events(self, node: str) -> Path:
+        return self.path / f"{node}.events.jsonl"
+
+    def mark_cancelled(self) -> None:
+        """Make the job leave at once, should it start in spite of being cancelled."""
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        self.cancelled.touch()
+
+    def look(self) -> JobFiles:
+        try:
+            names = [entry.name.partition(".") for entry in self.path.iterdir()]
+        except FileNotFoundError:
+            return JobFiles()
+        return JobFiles(
+            nodes=frozenset(stem for stem, _, kind in names if kind == "journal"),
+            exit_status=next((int(kind) for stem, _, kind in names if stem == "exit"), None),
+            exited_ranks=frozenset(stem for stem, _, kind in names if kind == "exited"),
+        )

@@ -1,0 +1,157 @@
+"""Append-only journal files, and files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import struct
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from hpcdispatch.journal.records import Record
+
+R = TypeVar("R")
+
+_MARKER = b"\xc1hd\n"  # MessagePack never begins a value with 0xc1.
+_HEADER = struct.Struct("<4sII")  # marker, length, checksum
+_READ_SIZE = 8 * 2**20
+
+
+def _checksum_seed(path: Path) -> int:
+    # A task's result may hold the bytes of some other journal. They must not pass as records.
+    return zlib.crc32(f"{path.parent.name}/{path.name}".encode())
+
+
+class JournalWriter:
+    """Appends records. Several processes may share a file if they are on one host."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._seed = _checksum_seed(path)
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._entry_synced = False
+
+    def append(self, *records: Record) -> None:
+        frames: list[bytes] = []
+        for record in records:
+            body = self._encode(record)
+            frames += _HEADER.pack(_MARKER, len(body), zlib.crc32(body, self._seed)), body
+        data = b"".join(frames)
+        # Only a full disk cuts a write short, and then the next write says so.
+        while data:
+            data = data[os.write(self._fd, data) :]
+
+    def sync(self) -> None:
+        os.fsync(self._fd)
+        if not self._entry_synced:
+            sync_directory(self.path.parent)
+            sync_directory(self.path.parent.parent)
+            self._entry_synced = True
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class JournalReader(Generic[R]):
+    """Follows a journal, giving each sound record once.
+
+    Unreadable bytes never hold up the records after them. On a shared file system they may be
+    a write that has not shown yet, so they are remembered, and looked at again on each `read`.
+    """
+
+    def __init__(self, path: Path, record_type: Any) -> None:
+        self.path = path
+        #: Ranges of unreadable bytes that have sound records after them.
+        self.gaps: list[tuple[int, int]] = []
+        #: Where the last sound record ends.
+        self.offset = 0
+        #: What has been seen beyond `offset`: so far, no whole record.
+        self.tail = b""
+        self._seed = _checksum_seed(path)
+        self._decode = msgspec.msgpack.Decoder(record_type).decode
+
+    @property
+    def position(self) -> int:
+        """Where the bytes for the next `feed` begin."""
+        return self.offset + len(self.tail)
+
+    def read(self, limit: int | None = None) -> Iterable[R]:
+        """The new records in the file, or in its first `limit` bytes."""
+        # Opening anew each time is what makes NFS show another host's writes.
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            for start, end in self.gaps[:]:
+                self.gaps.remove((start, end))
+                file.seek(start)
+                records, scanned = self._scan(file.read(end - start), start)
+                if start + scanned < end:
+                    self.gaps.append((start + scanned, end))
+                yield from records
+            self.tail = b""
+            file.seek(self.offset)
+            size = os.fstat(file.fileno()).st_size if limit is None else limit
+            while data := file.read(max(0, min(_READ_SIZE, size - self.position))):
+                yield from self.feed(data)
+
+    def feed(self, data: bytes) -> list[R]:
+        """The new records in the file's next bytes, however those came here."""
+        data = self.tail + data
+        records, scanned = self._scan(data, self.offset)
+        self.offset += scanned
+        self.tail = data[scanned:]
+        return records
+
+    def _scan(self, data: bytes, base: int) -> tuple[list[R], int]:
+        records: list[R] = []
+        view = memoryview(data)
+        sound_until = start = 0
+        while 0 <= start <= len(data) - _HEADER.size:
+            marker, length, checksum = _HEADER.unpack_from(data, start)
+            end = start + _HEADER.size + length
+            body = view[start + _HEADER.size : end]
+            whole = marker == _MARKER and length and end <= len(data)
+            if whole and zlib.crc32(body, self._seed) == checksum:
+                if start > sound_until:
+                    self.gaps.append((base + sound_until, base + start))
+                records.append(self._decode(body))
+                sound_until = start = end
+            else:
+                start = data.find(_MARKER, start + 1)
+        return records, sound_until
+
+
+def write_whole(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Write a private file that no reader sees half-made."""
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if durable:
+        sync_directory(path.parent)
+
+
+def sync_directory(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # Some network file systems cannot, and need not.
+        os.fsync(fd)
+    os.close(fd)
+
+
+def read_tail(path: Path, lines: int = 20) -> str:
+    """The end of a log, or nothing if there is none."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 400 * lines))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+    except OSError:
+        return ""

@@ -1,0 +1,124 @@
+"""Leases: which manager is in charge, and when another may take over."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import write_whole
+from hpcdispatch.processes import ProcessId
+
+
+class Contact(msgspec.Struct, frozen=True):
+    """Where a manager's head listens."""
+
+    backend: str
+    #: Host and port, in the order in which to try them.
+    addresses: list[tuple[str, int]]
+
+
+class Holder(msgspec.Struct, frozen=True):
+    """The content of a lease, which its manager rewrites with each beat."""
+
+    process: ProcessId
+    #: Managers that died young and without progress, one after another, plus this one.
+    starts: int
+    takeover_after: float
+    beat: int = 0
+    contact: Contact | None = None
+    #: It only submits jobs, and yields to the first of them that starts.
+    stand_in: bool = False
+    released: bool = False
+
+
+@dataclass(frozen=True)
+class Lease:
+    directory: RunDirectory
+    number: int
+
+    @property
+    def folder(self) -> Path:
+        return self.directory.leases[self.number]
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "journal"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
+
+    @property
+    def events(self) -> Path:
+        return self.folder / "events.jsonl"
+
+    @property
+    def credential(self) -> Path:
+        return self.folder / "credential"
+
+    def holder(self) -> Holder | None:
+        try:
+            return msgspec.json.decode((self.folder / "holder.json").read_bytes(), type=Holder)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def written_at(self) -> float:
+        return (self.folder / "holder.json").stat().st_mtime
+
+    def write(self, holder: Holder) -> None:
+        write_whole(self.folder / "holder.json", msgspec.json.encode(holder), durable=False)
+
+    def is_superseded(self) -> bool:
+        return self.directory.leases[self.number + 1].exists()
+
+    def seal(self) -> None:
+        """Fix the journal's length, so that a deposed manager's later writes count for nothing."""
+        if self.sealed_length() is None:
+            length = self.journal.stat().st_size if self.journal.exists() else 0
+            write_whole(self.folder / "sealed", str(length).encode())
+
+    def sealed_length(self) -> int | None:
+        try:
+            return int((self.folder / "sealed").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+
+class LeaseWatch:
+    """Tells whether the latest manager lives, by the observer's own clock alone."""
+
+    def __init__(
+        self, directory: RunDirectory, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._clock = clock
+        self.lease = Lease(directory, 0)
+        self.holder: Holder | None = None
+        self._changed_at = clock()
+
+    def look(self) -> None:
+        lease = Lease(self.lease.directory, self.lease.directory.leases.last())
+        holder = lease.holder()
+        if lease.number == self.lease.number and holder in (None, self.holder):
+            return
+        self.lease, self.holder, self._changed_at = lease, holder, self._clock()
+
+    @property
+    def silence(self) -> float:
+        """Seconds for which the lease has stood still."""
+        return self._clock() - self._changed_at
+
+    def is_vacant(self, takeover_after: float) -> bool:
+        if self.lease.number == 0:
+            return True
+        if self.holder is None:
+            # Its claimant writes the holder next thing, so there is no need to wait for long.
+            return self.silence > min(takeover_after, 60)
+        if self.holder.released or self.holder.process.is_gone():
+            return True
+        # The holder's own setting gives the pace of its beats.
+        return self.silence > self.holder.takeover_after

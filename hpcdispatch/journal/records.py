@@ -1,0 +1,319 @@
+"""Everything that a journal can hold. On disk each record is a MessagePack array.
+
+This file is the run format: add fields only at the end, with a default. See docs/run-format.md.
+"""
+
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+
+from hpcdispatch.processes import ProcessId
+
+#: A task's identity: 16 bytes.
+Key = bytes
+#: The number of the client that made a submission, and a count within that client.
+SubmissionId = tuple[int, int]
+
+
+class Part(Struct, array_like=True, gc=False):
+    """Plain data inside a record."""
+
+
+class Record(Struct, array_like=True, gc=False, tag=True):
+    """One entry of a journal. The class name is its tag on disk."""
+
+
+class Blob(Part):
+    """A file in blobs/, named by the hash of its content."""
+
+    name: str
+
+
+#: A pickle, or the blob that holds it.
+Stored = bytes | Blob
+#: One pickle of `(args, kwargs)` or, where that would be large, each argument by itself.
+Arguments = bytes | tuple[list[Stored], dict[str, Stored]]
+
+
+# What clients write.
+
+
+class Opened(Record):
+    process: ProcessId
+
+
+class Pool(Part):
+    """Like jobs: how to make one, and how many there may be."""
+
+    #: Changes when the jobs would differ.
+    id: str
+    scheduler: str
+    options: dict[str, Any]
+    script: str
+    #: Tasks that one job is expected to run at once.
+    slots: int
+    #: Where, and by which hpcdispatch, the script was rendered.
+    directory: str
+    version: str
+    is_edited: bool = False
+
+
+class Asked(Record):
+    """A client wants the waiting work done, in this way. It lifts a stop and the brake."""
+
+    settings: dict[str, Any]
+    pool: Pool
+
+
+class Code(Part):
+    """All that a slot needs to call a function as its submitter would."""
+
+    function: Stored
+    #: The user's own modules; see `tasks.modules`.
+    modules: Stored
+    directory: str
+    path: list[str]
+    python: str
+
+
+class Submission(Record):
+    """What a number of tasks have in common."""
+
+    id: SubmissionId
+    name: str
+    code: Code
+    options: dict[str, Any]
+    #: The names of the function's positional parameters.
+    parameters: list[str]
+    #: The function's name, bound values and version, hashed.
+    identity: bytes
+    #: A digest of each function, class and global that the function reaches.
+    fingerprint: dict[str, bytes]
+    #: Rises when changed code makes earlier results of this identity obsolete.
+    generation: int
+
+
+class Added(Record):
+    """Tasks to run. A failed or cancelled task is added again in the next round."""
+
+    submission: SubmissionId
+    round: int
+    keys: list[Key]
+    arguments: list[Arguments]
+    #: The `key=` that the user gave to the one task here.
+    label: str | None = None
+
+
+class Withdrawn(Record):
+    """Cancelled tasks, each with the round that was cancelled."""
+
+    tasks: list[tuple[Key, int]]
+    #: How many submissions the run had; `resume` undoes a cancel only while that holds.
+    submissions: int
+    #: Whether the whole run was cancelled, so that its jobs should go too.
+    everything: bool = False
+
+
+class Feeding(Record):
+    """A `map` has begun, or has finished, reading its input."""
+
+    name: str
+    finished: bool
+
+
+class Closed(Record):
+    """This client will add no more tasks."""
+
+
+class Departed(Record):
+    """This client waits no longer, and its journal is complete."""
+
+
+# What runners and their slots write.
+
+
+class Hello(Record):
+    process: ProcessId
+    job_id: str
+    slots: int
+
+
+class Attempt(Part):
+    key: Key
+    round: int
+    #: How many earlier attempts of this round have ended.
+    number: int
+
+
+class Took(Record):
+    """The node holds these tasks until it writes their outcome or returns them."""
+
+    attempts: list[Attempt]
+
+
+class Began(Record):
+    """A slot runs these tasks in order, so the first one still held is the one that runs."""
+
+    slot: int
+    keys: list[Key]
+
+
+class Returned(Record):
+    keys: list[Key]
+
+
+class Checkpointed(Record):
+    """A running task saved a state that differs from its last."""
+
+    key: Key
+
+
+class Verdict(str, Enum):
+    """How an attempt ended."""
+
+    DONE = "done"
+    RAISED = "raised"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed out"
+    #: It saved a checkpoint, and goes on from there.
+    CONTINUED = "continued"
+    #: It had a job's whole time, and neither finished nor saved.
+    OUTGREW_JOB = "outgrew job"
+    #: It began late in a job that reached its walltime.
+    CUT_OFF = "cut off"
+    #: Its job was cancelled, preempted or lost its node.
+    INTERRUPTED = "interrupted"
+    #: Its job died, and nothing says why.
+    JOB_DIED = "job died"
+
+
+class Outcome(Record):
+    attempt: Attempt
+    verdict: Verdict
+    #: The result, or the exception if it could be pickled.
+    value: Stored | None = None
+    #: When it began by the node's clock, in seconds since 1970.
+    started: float | None = None
+    seconds: float | None = None
+    peak_memory: int | None = None
+    error: str | None = None
+    traceback: str | None = None
+    #: For `JOB_DIED`: how many tasks were running in the job.
+    suspects: int = 0
+
+
+class Beat(Record):
+    """A sign of life from a runner that hears from no manager."""
+
+
+class Cause(str, Enum):
+    """Why a runner leaves."""
+
+    DISMISSED = "dismissed"
+    WALLTIME = "walltime"
+    WARNED = "warned"
+    TERMINATED = "terminated"
+    BROKEN = "broken"
+
+
+class Leaving(Record):
+    """The runner starts no more tasks."""
+
+    cause: Cause
+    detail: str = ""
+
+
+class Left(Record):
+    """The runner's slots have ended, and its journal is complete."""
+
+
+# What managers write.
+
+
+class Accepted(Record):
+    """Final outcomes."""
+
+    job: str
+    outcomes: list[Outcome]
+
+
+class SetBack(Record):
+    """Attempts that ended without settling their task, which waits again."""
+
+    job: str
+    outcomes: list[Outcome]
+
+
+class Running(Record):
+    """Tasks that were seen running. Short ones never are."""
+
+    job: str
+    keys: list[Key]
+
+
+class JobState(str, Enum):
+    SUBMITTING = "submitting"
+    PENDING = "pending"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+class Job(Record):
+    """A job as it now stands. A job that was submitted by hand writes the first one itself."""
+
+    name: str
+    pool: str
+    id: str | None = None
+    state: JobState = JobState.SUBMITTING
+    #: Why it waits, or why it ended.
+    reason: str = ""
+    #: Whether it was sent to find out if jobs work again.
+    probe: bool = False
+    #: The job whose end it waits for.
+    after: str | None = None
+    #: Whether all that it wrote has been read and judged.
+    settled: bool = False
+    #: Whether the batch system is known to be done with it.
+    gone: bool = False
+
+    @property
+    def number(self) -> str:
+        """Its id without the server or cluster."""
+        return (self.id or "").replace(";", ".").partition(".")[0]
+
+
+class Brake(Record):
+    """How far jobs have been failing. Like `Stopped`, it holds until the next `Asked`."""
+
+    asks: int
+    #: Seconds between a failure and the next probe; zero when the brake is off.
+    delay: float = 0
+    failed_probes: int = 0
+    #: The job that failed last.
+    job: str = ""
+
+
+class Stopped(Record):
+    """The run has stopped. Ctrl-C on a local run has the client write this."""
+
+    #: How many `Asked` records the writer had seen.
+    asks: int
+    #: The name of the class in `errors` to raise.
+    error: str
+    message: str
+
+
+class Notice(Record):
+    """Something that a waiting user should be told."""
+
+    message: str
+    #: Whether it only says that all goes as it should.
+    is_routine: bool = False
+
+
+NodeRecord = Hello | Took | Began | Returned | Checkpointed | Outcome | Beat | Leaving | Left
+ClientRecord = (
+    Opened | Asked | Submission | Added | Withdrawn | Feeding | Closed | Departed | Job | Stopped
+)
+ManagerRecord = Accepted | SetBack | Running | Job | Brake | Stopped | Notice

@@ -1,0 +1,120 @@
+"""Reading a run directory's journals into a `RunState`, and keeping up with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import JournalReader
+from hpcdispatch.journal.lease import Lease
+from hpcdispatch.journal.records import (
+    Accepted,
+    ClientRecord,
+    Departed,
+    ManagerRecord,
+    NodeRecord,
+    Outcome,
+)
+from hpcdispatch.journal.state import RunState
+
+
+class Replay:
+    """Finished journals are read once, so a refresh touches only the few that still grow."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self.directory = directory
+        self.state = RunState()
+        self._clients: dict[int, JournalReader[ClientRecord]] = {}
+        self._leases: dict[int, JournalReader[ManagerRecord]] = {}
+        self._complete: set[JournalReader[Any]] = set()
+
+    def refresh(self) -> Replay:
+        self.read_clients()
+        self.read_managers()
+        return self
+
+    def read_clients(self) -> None:
+        for number in self.directory.clients.numbers():
+            if self._clients.get(number) in self._complete:
+                continue
+            client = self.state.clients[number]
+            # Asked before reading, so that nothing written in its last moments is missed.
+            was_gone = client.process is not None and client.process.is_gone()
+            reader = self.read_client(number)
+            if was_gone:
+                self.state.apply_client(number, Departed())
+            if client.departed and not reader.gaps:
+                self._complete.add(reader)
+
+    def read_client(self, number: int) -> JournalReader[ClientRecord]:
+        if number not in self._clients:
+            path = self.directory.clients[number] / "journal"
+            self._clients[number] = JournalReader(path, ClientRecord)
+        for record in self._clients[number].read():
+            self.state.apply_client(number, record)
+        return self._clients[number]
+
+    def read_managers(self) -> None:
+        numbers = self.directory.leases.numbers()
+        for number in numbers:
+            lease = Lease(self.directory, number)
+            if number not in self._leases:
+                self._leases[number] = JournalReader(lease.journal, ManagerRecord)
+            if (reader := self._leases[number]) in self._complete:
+                continue
+            length = lease.sealed_length() if number < numbers[-1] else None
+            for record in reader.read(length):
+                self.state.apply_manager(record)
+            if length is not None and not reader.gaps:
+                self._complete.add(reader)
+
+    def unaccepted(self) -> Iterator[Accepted]:
+        """The successes that only their nodes' journals hold."""
+        damaged = bool(self.damage())
+        for job in list(self.state.jobs.values()):
+            if job.settled and not damaged:
+                continue
+            folder = self.directory.job(job.name)
+            for node in sorted(folder.look().nodes):
+                reader: JournalReader[NodeRecord] = JournalReader(folder.journal(node), NodeRecord)
+                outcomes = (record for record in reader.read() if isinstance(record, Outcome))
+                if news := [each for each in outcomes if self.state.is_first_success(each)]:
+                    yield Accepted(job.name, news)
+
+    def read_unaccepted(self) -> None:
+        """Show what the next manager will accept."""
+        for record in self.unaccepted():
+            self.state.apply_manager(record)
+
+    def client_lengths(self) -> dict[int, int]:
+        return {number: reader.position for number, reader in self._clients.items()}
+
+    def damage(self) -> list[str]:
+        """A sentence for each stretch of a journal that cannot be read."""
+        readers: list[JournalReader[Any]] = [*self._clients.values(), *self._leases.values()]
+        return [
+            describe_damage(reader, start, end)
+            for reader in readers
+            for start, end in self._unreadable(reader)
+        ]
+
+    def _unreadable(self, reader: JournalReader[Any]) -> Iterator[tuple[int, int]]:
+        yield from reader.gaps
+        if reader.tail and (reader in self._complete or self._writer_has_ended(reader)):
+            yield reader.offset, reader.position
+
+    def _writer_has_ended(self, reader: JournalReader[Any]) -> bool:
+        number = int(reader.path.parent.name)
+        if reader is self._clients.get(number):
+            process = self.state.clients[number].process
+            return process is not None and process.is_gone()
+        holder = Lease(self.directory, number).holder()
+        return holder is not None and (holder.released or holder.process.is_gone())
+
+
+def describe_damage(reader: JournalReader[Any], start: int, end: int) -> str:
+    return (
+        f"{reader.path} is damaged from byte {start} to {end}. Its other records were read; "
+        "submitting the same work again restores what is missing."
+    )

@@ -1,0 +1,304 @@
+"""The state of a run: what its records add up to. No I/O happens here.
+
+Journals of different writers have no common order, so each rule below gives the same state
+whichever of two such records comes first.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from hpcdispatch.journal.records import (
+    Accepted,
+    Added,
+    Arguments,
+    Asked,
+    Attempt,
+    Brake,
+    ClientRecord,
+    Closed,
+    Departed,
+    Feeding,
+    Job,
+    JobState,
+    Key,
+    ManagerRecord,
+    Notice,
+    Opened,
+    Outcome,
+    Pool,
+    Running,
+    SetBack,
+    Stopped,
+    Submission,
+    SubmissionId,
+    Verdict,
+    Withdrawn,
+)
+from hpcdispatch.options import restored
+from hpcdispatch.processes import ProcessId
+from hpcdispatch.settings import RunSettings
+
+
+class Status(str, Enum):
+    #: Not settled, whether it waits or runs.
+    OPEN = "waiting"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    #: Outcomes were read, but not yet the record that adds the task.
+    UNKNOWN = "unknown"
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    key: Key
+    submission: SubmissionId = (0, 0)
+    arguments: Arguments | None = None
+    round: int = 0
+    cancelled_round: int = -1
+    status: Status = Status.UNKNOWN
+    #: The first success or else the latest round's failure.
+    outcome: Outcome | None = None
+    #: The job of its outcome or latest attempt.
+    job: str | None = None
+    label: str | None = None
+    all_setbacks: tuple[Outcome, ...] = ()
+
+    @property
+    def setbacks(self) -> list[Outcome]:
+        """The attempts of this round that ended without settling it."""
+        return [outcome for outcome in self.all_setbacks if outcome.attempt.round == self.round]
+
+    @property
+    def next_attempt(self) -> Attempt:
+        return Attempt(self.key, self.round, len(self.setbacks) if self.all_setbacks else 0)
+
+    @property
+    def round_to_run(self) -> int:
+        """The round in which to add it so that it is open, unless it has succeeded."""
+        failed = self.outcome.attempt.round if self.outcome else -1
+        return max(self.round, failed + 1, self.cancelled_round + 1)
+
+    def judge(self) -> Status:
+        if self.arguments is None:
+            return Status.UNKNOWN
+        if self.outcome and self.outcome.verdict is Verdict.DONE:
+            return Status.DONE
+        if self.outcome and self.outcome.attempt.round >= self.round:
+            return Status.FAILED
+        return Status.CANCELLED if self.cancelled_round >= self.round else Status.OPEN
+
+
+@dataclass
+class Client:
+    process: ProcessId | None = None
+    closed: bool = False
+    departed: bool = False
+    #: For each name, how many of its maps have not reached the end of their input.
+    feeding: Counter[str] = field(default_factory=Counter)
+
+
+class RunState:
+    def __init__(self) -> None:
+        self.clients: defaultdict[int, Client] = defaultdict(Client)
+        self.submissions: dict[SubmissionId, Submission] = {}
+        #: The submissions of each function, by its identity.
+        self.lineages: defaultdict[bytes, list[Submission]] = defaultdict(list)
+        self.tasks: dict[Key, Task] = {}
+        self.counts: Counter[tuple[SubmissionId, Status]] = Counter()
+        self.totals: Counter[Status] = Counter()
+        #: Tasks that were added, settled or set back, until someone calls `take_changes`.
+        self._changed: list[Task] = []
+        #: Open tasks that were seen running, and their jobs.
+        self.running: dict[Key, str] = {}
+        self.withdrawals: list[Withdrawn] = []
+        #: How often the whole run has been cancelled.
+        self.cancels = 0
+        self.jobs: dict[str, Job] = {}
+        self.pools: dict[str, Pool] = {}
+        self.notices: list[Notice] = []
+        self.asks = 0
+        self.asked: Asked | None = None
+        self._asker = 0
+        self._brake = Brake(0)
+        self._stopped: Stopped | None = None
+        self._generations: dict[bytes, int] = {}
+        #: Tasks whose submission is damaged, or has not shown yet.
+        self._orphans: defaultdict[SubmissionId, list[Added]] = defaultdict(list)
+
+    @property
+    def settings(self) -> RunSettings:
+        return restored(RunSettings, self.asked.settings if self.asked else {})
+
+    @property
+    def stopped(self) -> Stopped | None:
+        return self._stopped if self._stopped and self._stopped.asks >= self.asks else None
+
+    @property
+    def brake(self) -> Brake:
+        return self._brake if self._brake.asks >= self.asks else Brake(self.asks)
+
+    def standing_withdrawals(self) -> list[Withdrawn]:
+        """The cancels since which nothing has been submitted."""
+        return [each for each in self.withdrawals if each.submissions >= len(self.submissions)]
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.totals[Status.OPEN] and self.asked and not self.stopped)
+
+    @property
+    def may_get_work(self) -> bool:
+        """Whether a client might yet add tasks, for which jobs and manager should stay a while."""
+        is_cancelled = self.cancels and any(each.everything for each in self.standing_withdrawals())
+        is_open = any(not client.closed for client in self.clients.values())
+        return is_open and not (self.stopped or is_cancelled)
+
+    def live_jobs(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.state is not JobState.ENDED]
+
+    def generation(self, identity: bytes) -> int:
+        return self._generations.get(identity, 0)
+
+    def submissions_named(self, name: str | None, *, old: bool = False) -> set[SubmissionId]:
+        """Those with this name, or all; with `old`, also those that changed code made obsolete."""
+        return {
+            submission.id
+            for submission in self.submissions.values()
+            if name in (None, submission.name)
+            and (old or submission.generation == self.generation(submission.identity))
+        }
+
+    def tasks_named(self, name: str | None, *, old: bool = False) -> list[Task]:
+        wanted = self.submissions_named(name, old=old)
+        return [task for task in self.tasks.values() if task.submission in wanted]
+
+    def count(self, submissions: Iterable[SubmissionId], status: Status) -> int:
+        return sum(self.counts[submission, status] for submission in submissions)
+
+    def unread_inputs(self) -> dict[str, int]:
+        """Each name whose latest map has not read all its input, and that map's client."""
+        latest = {
+            name: number
+            for number, client in sorted(self.clients.items())
+            for name in client.feeding
+        }
+        return {name: n for name, n in latest.items() if self.clients[n].feeding[name] > 0}
+
+    def is_first_success(self, outcome: Outcome) -> bool:
+        """A success counts whichever attempt made it, even one of a task that was cancelled."""
+        task = self.tasks.get(outcome.attempt.key)
+        succeeded = task and task.outcome and task.outcome.verdict is Verdict.DONE
+        return outcome.verdict is Verdict.DONE and not succeeded
+
+    def take_changes(self) -> list[Task]:
+        changed, self._changed = self._changed, []
+        return changed
+
+    def apply_client(self, number: int, record: ClientRecord) -> None:
+        client = self.clients[number]
+        match record:
+            case Added():
+                self._add(record)
+            case Opened(process):
+                client.process = process
+            case Asked(pool=pool):
+                self.asks += 1
+                self.pools[pool.id] = pool
+                if number >= self._asker:
+                    self.asked, self._asker = record, number
+            case Submission(identity=identity):
+                self.submissions[record.id] = record
+                self.lineages[identity].append(record)
+                self._generations[identity] = max(record.generation, self.generation(identity))
+                for orphan in self._orphans.pop(record.id, []):
+                    self._add(orphan)
+            case Withdrawn(tasks):
+                self.withdrawals.append(record)
+                self.cancels += record.everything
+                for key, round_ in tasks:
+                    task = self._task(key)
+                    task.cancelled_round = max(task.cancelled_round, round_)
+                    self._recount(task, task.submission)
+            case Feeding(name, finished):
+                client.feeding[name] += -1 if finished else 1
+            case Closed():
+                client.closed = True
+            case Departed():
+                client.closed = client.departed = True
+            case Job(name=name):
+                self.jobs.setdefault(name, record)
+            case Stopped():
+                self.apply_manager(record)
+
+    def apply_manager(self, record: ManagerRecord) -> None:
+        match record:
+            case Accepted(job, outcomes):
+                for outcome in outcomes:
+                    self._accept(job, outcome)
+            case SetBack(job, outcomes):
+                for outcome in outcomes:
+                    self._set_back(job, outcome)
+            case Running(job, keys):
+                self.running.update((k, job) for k in keys if self._task(k).status is Status.OPEN)
+            case Job(name=name):
+                if not (name in self.jobs and self.jobs[name].settled > record.settled):
+                    self.jobs[name] = record
+                if record.state is JobState.ENDED:
+                    self.running = {k: job for k, job in self.running.items() if job != name}
+            case Brake():
+                self._brake = record
+            case Stopped(asks=asks):
+                if not self._stopped or asks > self._stopped.asks:
+                    self._stopped = record
+            case Notice():
+                self.notices.append(record)
+
+    def _task(self, key: Key) -> Task:
+        if (task := self.tasks.get(key)) is None:
+            task = self.tasks[key] = Task(key)
+        return task
+
+    def _add(self, record: Added) -> None:
+        if record.submission not in self.submissions:
+            self._orphans[record.submission].append(record)
+            return
+        for key, arguments in zip(record.keys, record.arguments, strict=True):
+            task = self._task(key)
+            if (record.round, record.submission) > (task.round, task.submission):
+                task.round, task.arguments, task.label = record.round, arguments, record.label
+                self._recount(task, record.submission)
+
+    def _accept(self, job: str, outcome: Outcome) -> None:
+        task = self._task(outcome.attempt.key)
+        if task.outcome is None or _rank(outcome) > _rank(task.outcome):
+            task.outcome, task.job = outcome, job
+            self._recount(task, task.submission)
+
+    def _set_back(self, job: str, outcome: Outcome) -> None:
+        task = self._task(outcome.attempt.key)
+        if all(known.attempt != outcome.attempt for known in task.all_setbacks):
+            task.all_setbacks += (outcome,)
+            task.job = task.job if task.outcome else job
+            self.running.pop(task.key, None)
+            self._changed.append(task)
+
+    def _recount(self, task: Task, submission: SubmissionId) -> None:
+        if task.status is not Status.UNKNOWN:
+            self.counts[task.submission, task.status] -= 1
+            self.totals[task.status] -= 1
+        task.submission, task.status = submission, task.judge()
+        if task.status is not Status.UNKNOWN:
+            self.counts[submission, task.status] += 1
+            self.totals[task.status] += 1
+            self._changed.append(task)
+        if self.running and task.status is not Status.OPEN:
+            self.running.pop(task.key, None)
+
+
+def _rank(outcome: Outcome) -> float:
+    """An outcome replaces only a lower one: a success stands for good."""
+    return float("inf") if outcome.verdict is Verdict.DONE else outcome.attempt.round

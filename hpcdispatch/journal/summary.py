@@ -1,0 +1,106 @@
+"""A run in a few figures. The manager keeps a copy on disk, which may be deleted at any time."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+import msgspec
+
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import write_whole
+from hpcdispatch.journal.lease import Lease
+from hpcdispatch.journal.records import Job
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import Status
+from hpcdispatch.processes import ProcessId
+
+COUNTED = ("done", "failed", "running", "waiting", "cancelled")
+
+
+class Summary(msgspec.Struct):
+    #: For each name, the number of tasks under each word of `COUNTED`.
+    counts: dict[str, dict[str, int]]
+    jobs: list[Job]
+    #: Why the run stopped, if it did.
+    stopped: str | None
+    #: Names whose cancel still stands, as nothing was submitted since.
+    cancelled: list[str]
+    #: Names whose map has not read all its input, each with its client if that may yet do so.
+    unread_inputs: dict[str, ProcessId | None]
+    #: The clients that wait, and so would start a manager.
+    watchers: list[ProcessId]
+    damage: list[str]
+    #: How much of each client's journal, and of which lease's, this sums up.
+    client_lengths: dict[int, int]
+    lease: int = 0
+    lease_length: int = 0
+
+
+def summarize(replay: Replay) -> Summary:
+    state = replay.state
+    names = {id_: state.submissions[id_].name for id_ in sorted(state.submissions_named(None))}
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for submission, name in names.items():
+        counts[name].update({status.value: state.counts[submission, status] for status in Status})
+    for key in state.running:
+        if running_name := names.get(state.tasks[key].submission):
+            counts[running_name].update(running=1, waiting=-1)
+    cancel_stands = bool(state.standing_withdrawals())
+    return Summary(
+        counts={name: {word: count[word] for word in COUNTED} for name, count in counts.items()},
+        jobs=list(state.jobs.values()),
+        stopped=state.stopped.message if state.stopped else None,
+        cancelled=[name for name, count in counts.items() if cancel_stands and count["cancelled"]],
+        unread_inputs={
+            name: None if state.clients[number].closed else state.clients[number].process
+            for name, number in state.unread_inputs().items()
+        },
+        watchers=[c.process for c in state.clients.values() if c.process and not c.departed],
+        damage=replay.damage(),
+        client_lengths=replay.client_lengths(),
+    )
+
+
+def write_summary(replay: Replay, lease: Lease) -> None:
+    summary = summarize(replay)
+    summary.lease, summary.lease_length = lease.number, lease.journal.stat().st_size
+    write_whole(replay.directory.summary, msgspec.json.encode(summary), durable=False)
+
+
+def stored_summary(directory: RunDirectory) -> Summary | None:
+    try:
+        return msgspec.json.decode(directory.summary.read_bytes(), type=Summary)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def read_summary(directory: RunDirectory, *, manager_alive: bool) -> Summary:
+    """The stored summary if it can be trusted, or else a new one from the journals."""
+    with suppress(OSError):
+        if (summary := stored_summary(directory)) and _is_current(
+            summary, directory, manager_alive
+        ):
+            return summary
+    replay = Replay(directory).refresh()
+    if not manager_alive:
+        replay.read_unaccepted()
+    return summarize(replay)
+
+
+def _is_current(summary: Summary, directory: RunDirectory, manager_alive: bool) -> bool:
+    clients = directory.clients.numbers()
+    if summary.lease != directory.leases.last() or clients != sorted(summary.client_lengths):
+        return False
+    if manager_alive and sum(sum(count.values()) for count in summary.counts.values()) > 10_000:
+        return True  # About a second old, and too large a run to replay for the sake of that.
+    if not manager_alive and not all(job.settled for job in summary.jobs):
+        return False
+    lengths = {directory.clients[n] / "journal": size for n, size in summary.client_lengths.items()}
+    lengths[Lease(directory, summary.lease).journal] = summary.lease_length
+    made = directory.summary.stat().st_mtime_ns
+    # A journal of the same length that is newer than its summary has been tampered with.
+    return all(
+        (journal := path.stat()).st_size == length and journal.st_mtime_ns <= made
+        for path, length in lengths.items()
+    )

@@ -1,0 +1,25 @@
+"""A manager as clients and runners start it: see `journal.succession`."""
+
+import os
+import sys
+
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.manager.tenure import Tenure
+
+if __name__ == "__main__":
+    run_dir, number, starts, node = sys.argv[1:]
+    try:
+        tenure = Tenure.claim(RunDirectory(run_dir), int(number), int(starts))
+    except OSError as error:
+        sys.exit(f"The run directory cannot be written: {error}. Free some space or quota.")
+    if tenure:
+        log = os.open(tenure.lease.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+
+        # Imported only now, so that a manager that dies of an import is counted and has a log.
+        from hpcdispatch.manager.job_manager import Term
+
+        Term(tenure, inside=node or None).serve()
+        # Engines and hung scheduler commands leave threads that would delay a normal exit.
+        os._exit(0)

@@ -1,0 +1,301 @@
+"""The manager's shell: it observes, lets the policies decide, journals, and only then acts."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from hpcdispatch import errors
+from hpcdispatch.engines import load_engine
+from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
+from hpcdispatch.engines.base import Head
+from hpcdispatch.errors import UsageError
+from hpcdispatch.events import event_log
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.lease import Contact, LeaseWatch
+from hpcdispatch.journal.records import Accepted, Job, JobState, Running, SetBack, Stopped
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import Status
+from hpcdispatch.journal.summary import write_summary
+from hpcdispatch.manager.books import Books
+from hpcdispatch.manager.errands import Cancel, Errand, Find, Poll, Submit
+from hpcdispatch.manager.job_policy import JobPolicy
+from hpcdispatch.manager.links import Links
+from hpcdispatch.manager.task_policy import TaskPolicy
+from hpcdispatch.manager.tenure import Tenure
+from hpcdispatch.schedulers import queue_of, scheduler_of
+from hpcdispatch.schedulers.queue import Queue, QueueError
+from hpcdispatch.timing import Every, pause_after
+
+T = TypeVar("T")
+
+
+class JobManager:
+    """Manages a run in this process, in the foreground. Runs otherwise start their own manager."""
+
+    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+        self._directory = RunDirectory(run_dir).check()
+        self._directory.check_private()
+
+    def run(self) -> None:
+        """Return when no work is left, or raise the error that stopped the run."""
+        watch = LeaseWatch(self._directory)
+        watch.look()
+        first_seen = watch.lease, watch.holder
+        while not watch.is_vacant(60):
+            if watch.holder and (watch.lease, watch.holder) != first_seen:
+                process = watch.holder.process
+                raise UsageError(
+                    f"{self._directory} already has a manager: process {process.pid} on "
+                    f"{process.host}. Follow it with `hpcdispatch resume {self._directory}`."
+                )
+            time.sleep(0.2)
+            watch.look()
+        if not (tenure := Tenure.claim(self._directory, watch.lease.number + 1, starts=1)):
+            return self.run()
+        term = Term(tenure, inside=None, may_stand_in=False)
+        term.serve()
+        if stopped := term.state.stopped:
+            raise getattr(errors, stopped.error)(stopped.message)
+        return None
+
+
+class Term:
+    """One manager's time in charge."""
+
+    def __init__(self, tenure: Tenure, inside: str | None, *, may_stand_in: bool = True) -> None:
+        """`inside` is `job/rank` if this process runs in one of the run's batch jobs."""
+        self._tenure, self._lease, self._directory = tenure, tenure.lease, tenure.lease.directory
+        self._own_node = inside.split("/") if inside else None
+        self._may_stand_in = may_stand_in and not inside
+        self._events = event_log(self._lease.events, lease=self._lease.number)
+        self._journal = JournalWriter(self._lease.journal)
+        self._replay = Replay(self._directory).refresh()
+        self.state = self._replay.state
+        self._books = Books(self.state)
+        self._tasks = TaskPolicy(self._books)
+        self._jobs = JobPolicy(
+            self._books,
+            self._tasks,
+            time.monotonic(),
+            new_name=lambda: f"hd{len(self.state.jobs) + 1}-{os.urandom(3).hex()}",
+            log_tail=self._directory.job_log_tail,
+            own_job=self._own_node[0] if self._own_node else None,
+        )
+        self._alarm = threading.Event()
+        self._links = Links(
+            self._directory,
+            self._lease.number,
+            self.state,
+            self._tasks,
+            self._jobs.roster,
+            self._alarm.set,
+        )
+        self._errands: list[tuple[Errand, Future[Any]]] = []
+        self._head: Future[Head] | None = None
+        self._head_plan = self._plan_head()
+        self._is_terminated = False
+        self._active_at = time.monotonic()
+        self._is_summary_stale = True
+        self._summarize, self._note_running = Every(0.5), Every(0.2)
+        # Jobs inherit this, and should not see what an engine adds.
+        self._environ = dict(os.environ)
+        self._queues: dict[str, Queue] = {}
+
+    def serve(self) -> None:
+        self._events.info("manager started", pid=os.getpid(), inside=self._own_node)
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        previous = on_main_thread and signal.signal(signal.SIGTERM, self._terminate)
+        try:
+            for record in self._replay.unaccepted() if self._replay.damage() else ():
+                self._books.record(record)
+            self._links.read_files(time.monotonic(), everything=True)
+            while self._step(now := time.monotonic()):
+                self._alarm.wait(pause_after(now - self._active_at))
+                self._alarm.clear()
+            if not self._lease.is_superseded():
+                self._commit()
+                write_summary(self._replay, self._lease)
+        except OSError as error:
+            self._abandon(error)
+        finally:
+            if on_main_thread:
+                signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+            if self._head and self._head.done() and not self._head.exception():
+                self._head.result().close()
+        self._events.info("manager ended")
+        self._tenure.announce(released=True)
+
+    def _terminate(self, *_: object) -> None:
+        self._is_terminated = True
+
+    def _step(self, now: float) -> bool:
+        """Returns whether to go on."""
+        head = self._observe(now)
+        if self._must_leave(now):
+            return False
+        errands = self._jobs.step(now)
+        if self._note_running(now):
+            self._tasks.note_running()
+        self._commit()
+        # A successor seals our journal only after it has its lease. So if there is none now, it
+        # will see all that we are about to do.
+        if self._lease.is_superseded():
+            return False
+        for errand in errands:
+            self._errands.append((errand, self._in_background(self._run_errand, errand)))
+        if head:
+            self._links.send(head, now)
+        if self._jobs.made_progress:
+            self._tenure.announce(starts=0)
+        if self._is_summary_stale and self._summarize(now):
+            write_summary(self._replay, self._lease)
+            self._is_summary_stale = False
+        return not self._jobs.is_over(now)
+
+    def _observe(self, now: float) -> Head | None:
+        lengths = self._replay.client_lengths()
+        self._replay.read_clients()
+        if lengths != self._replay.client_lengths():
+            self._active_at, self._is_summary_stale = now, True
+        self._tenure.announce(
+            takeover_after=self.state.settings.takeover_after, stand_in=self._stands_in
+        )
+        for errand, answer in [entry for entry in self._errands if entry[1].done()]:
+            self._errands.remove((errand, answer))
+            error = answer.exception()
+            self._jobs.roster.answered(
+                errand, error if isinstance(error, QueueError) else answer.result(), now
+            )
+        head = self._keep_head()
+        self._links.receive(head, now)
+        self._links.read_files(now)
+        return head
+
+    @property
+    def _stands_in(self) -> bool:
+        asked = self.state.asked
+        wanted = (
+            asked and self.state.settings.manager == "job" and scheduler_of(asked.pool)._is_batch
+        )
+        return bool(wanted and self._may_stand_in)
+
+    def _must_leave(self, now: float) -> bool:
+        own = self._own_node and self._tasks.nodes[self._own_node[0]].get(self._own_node[1])
+        if own and own.has_left:
+            self._jobs.leave_with_own_job(now)
+            return True
+        if self._is_terminated or (self._head and self._plan_head() != self._head_plan):
+            return True
+        is_queued = any(job.state is JobState.PENDING for job in self.state.live_jobs())
+        unwatched = all(client.departed for client in self.state.clients.values())
+        is_at_rest = not self._errands and self.state.totals[Status.OPEN] > 0
+        return self._stands_in and is_queued and unwatched and is_at_rest and not self.state.stopped
+
+    def _plan_head(self) -> tuple[str, str | None, bool, bool]:
+        """What the head depends on. When a client changes that, a new manager has to take over."""
+        settings, asked = self.state.settings, self.state.asked
+        is_loopback = bool(asked and scheduler_of(asked.pool)._is_loopback)
+        return settings.backend, settings.head_interface, is_loopback, self._stands_in
+
+    def _keep_head(self) -> Head | None:
+        if not self._head:
+            if self.state.totals[Status.OPEN] and not (self.state.stopped or self._stands_in):
+                self._head_plan = self._plan_head()
+                self._head = self._in_background(self._start_head, *self._head_plan[:3])
+            return None
+        if not self._head.done():
+            return None
+        if error := self._head.exception():
+            if self.state.stopped is None:
+                traceback.print_exception(error)
+            self._jobs.stop(
+                "DispatchError", f"The manager could not start {self._head_plan[0]}: {error}"
+            )
+            self._head = None
+            return None
+        return self._head.result()
+
+    def _start_head(self, backend: str, interface: str | None, is_loopback: bool) -> Head:
+        hosts = [LOOPBACK] if is_loopback and not interface else head_hosts(interface)
+        head = load_engine(backend).start_head(hosts, self._lease.credential)
+        self._tenure.announce(contact=Contact(backend, head.addresses))
+        self._events.info("head started", backend=backend, addresses=head.addresses)
+        return head
+
+    def _commit(self) -> None:
+        if not (records := self._books.take_unwritten()):
+            return
+        self._journal.append(*records)
+        self._journal.sync()
+        self._active_at, self._is_summary_stale = time.monotonic(), True
+        for record in records:
+            if not isinstance(record, Accepted | SetBack | Running):
+                self._events.info(
+                    type(record).__name__.lower(),
+                    **msgspec.to_builtins(msgspec.structs.asdict(record)),
+                )
+            if isinstance(record, Job) and record.settled:
+                folder = self._directory.job(record.name)
+                if folder.look().exit_status is None:
+                    folder.mark_cancelled()  # In case it lives on, or turns up after all.
+
+    def _run_errand(self, errand: Errand) -> object:
+        jobs = errand.jobs if isinstance(errand, Poll | Cancel) else [errand.job]
+        pool = self.state.pools[jobs[0].pool]
+        if pool.id not in self._queues:
+            self._queues[pool.id] = queue_of(pool, self._directory, self._environ)
+        queue, ids = self._queues[pool.id], [job.id for job in jobs if job.id]
+        match errand:
+            case Submit(job, after_id):
+                self._directory.job(job.name).path.mkdir(mode=0o700, exist_ok=True)
+                return queue.submit(job.name, pool.script, after_id)
+            case Find(job):
+                return queue.find(job.name)
+            case Poll():
+                return queue.poll(ids)
+            case Cancel():
+                for job in jobs:
+                    with suppress(OSError):
+                        self._directory.job(job.name).mark_cancelled()
+                queue.cancel(ids)
+                return None
+
+    def _in_background(self, function: Callable[..., T], *arguments: object) -> Future[T]:
+        """On a thread of its own, which may hang without holding anything up."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+            self._alarm.set()
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def _abandon(self, error: OSError) -> None:
+        """Nothing more can be recorded, so no job should go on burning its allocation."""
+        message = (
+            f"The run stopped, since its directory cannot be written: {error}. Free some space or "
+            "quota, then run `hpcdispatch resume`. No stored result is lost."
+        )
+        if self._lease.is_superseded():
+            return
+        self._jobs.stop("DispatchError", message)
+        for job in self.state.live_jobs():
+            with suppress(QueueError):
+                self._run_errand(Cancel([job]))
+        with suppress(OSError):
+            self._journal.append(Stopped(self.state.asks, "DispatchError", message))

@@ -1,0 +1,166 @@
+"""Options, each declared once. Keywords, flags and stored settings all come from here."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+from hpcdispatch.errors import UsageError, UsageTypeError, suggest
+
+T = TypeVar("T")
+SomeOptions = TypeVar("SomeOptions", bound="Options")
+
+
+@dataclass
+class Option(Generic[T]):
+    """One option of an `Options` class. `parse` gives plain data or raises ValueError."""
+
+    parse: Callable[[Any], T]
+    default: object
+    help: str
+    #: The flag of an option that is a list, given once for each item on the command line.
+    item_flag: str | None = None
+    name: str = field(init=False)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, options: Options, owner: type) -> T:
+        if self.name in options._given:
+            return cast(T, options._given[self.name])
+        return self.parse(self.default)
+
+    def __set__(self, options: Options, value: object) -> None:
+        raise AttributeError(f"{self.name} cannot be changed; make a new {type(options).__name__}")
+
+    def check(self, value: object) -> T:
+        try:
+            return self.parse(value)
+        except ValueError as error:
+            raise UsageError(f"{self.name}={value!r} {error}.") from None
+
+
+class Options:
+    """An immutable set of checked options. None stands for the default."""
+
+    _declared: ClassVar[dict[str, Option[Any]]]
+    _given: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        cls._declared = {
+            name: option
+            for base in reversed(cls.__mro__)
+            for name, option in vars(base).items()
+            if isinstance(option, Option)
+        }
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
+            for name, option in cls._declared.items()
+        ]
+        cls.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+
+    def __init__(self, **options: Any) -> None:
+        self._given = {}
+        self._update(options)
+
+    def _update(self, options: Mapping[str, Any]) -> None:
+        for name, value in options.items():
+            if name not in self._declared:
+                raise UsageTypeError(
+                    f"{self._title()} has no option {name!r}. {suggest(name, self._declared)}"
+                )
+            if value is not None:
+                self._given[name] = self._declared[name].check(value)
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse options that are fine alone and wrong together."""
+
+    def _title(self) -> str:
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in self._given.items())
+        return f"{type(self).__name__}({given})"
+
+
+def declared(kind: type[Options]) -> Mapping[str, Option[Any]]:
+    return kind._declared
+
+
+def stored(options: Options) -> dict[str, Any]:
+    """The options that were given, as plain data for the journal."""
+    return dict(options._given)
+
+
+def restored(kind: type[SomeOptions], given: Mapping[str, Any]) -> SomeOptions:
+    """The inverse of `stored`."""
+    options = object.__new__(kind)
+    options._given = dict(given)
+    return options
+
+
+def changed(options: SomeOptions, **changes: Any) -> SomeOptions:
+    copy = restored(type(options), options._given)
+    copy._update(changes)
+    return copy
+
+
+def optional(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    return lambda value: None if value is None else parse(value)
+
+
+def at_least(minimum: int) -> Callable[[Any], int]:
+    def parse(value: object) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", str(value)) or int(str(value)) < minimum:
+            raise ValueError(f"must be a whole number, {minimum} or more")
+        return int(str(value))
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: object) -> str:
+        if value not in choices:
+            raise ValueError(f"must be one of: {', '.join(choices)}")
+        return str(value)
+
+    return parse
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | int | os.PathLike) or "\0" in str(value):
+        raise ValueError("must be text")
+    return str(value)
+
+
+def line(value: object) -> str:
+    if not (stripped := text(value).strip()) or not stripped.isprintable():
+        raise ValueError("must be one line of text, not empty")
+    return stripped
+
+
+def list_of(parse: Callable[[Any], T]) -> Callable[[Any], list[T]]:
+    """A list, for which a single item may stand."""
+
+    def parse_each(value: object) -> list[T]:
+        many = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        return [parse(item) for item in (cast(Iterable[Any], value) if many else [value])]
+
+    return parse_each
+
+
+def environment(value: object) -> dict[str, str]:
+    """Variables, from a mapping or from NAME=value items."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={setting}" for name, setting in value.items()]
+    variables = {}
+    for item in list_of(text)(value):
+        if not (pair := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", item, re.DOTALL)):
+            raise ValueError("must be NAME=value, with only letters, digits and _ in the name")
+        variables[pair[1]] = pair[2]
+    return variables

@@ -1,0 +1,126 @@
+"""Telling whether a process lives, and ending the ones that we started."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+
+class ProcessId(msgspec.Struct, frozen=True):
+    """A process, told apart from any later one with its number."""
+
+    host: str
+    pid: int
+    #: Seconds after boot, which setting the clock does not move.
+    born: float
+    #: Where `pid` means this process: one boot of one host, in one process namespace.
+    scope: str
+
+    @classmethod
+    def of(cls, pid: int) -> ProcessId:
+        return cls(socket.gethostname(), pid, _birth(psutil.Process(pid)), _scope())
+
+    @property
+    def is_local(self) -> bool:
+        return self.scope == _scope()
+
+    def is_gone(self) -> bool:
+        """Whether it has certainly ended, which only its own host can tell."""
+        if not self.is_local:
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or abs(_birth(process) - self.born) > 2
+        except (psutil.NoSuchProcess, psutil.AccessDenied):
+            return True
+
+
+def _birth(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()
+
+
+@functools.cache
+def _scope() -> str:
+    if sys.platform != "linux":
+        return socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()}/{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+
+
+class Child:
+    """A process that leads a process group of its own, and whose group dies when we do."""
+
+    def __init__(self, argv: Sequence[str], pass_fds: Sequence[int] = (), **popen: Any) -> None:
+        tether, self._anchor = os.pipe()
+        if sys.version_info >= (3, 11):
+            popen["process_group"] = 0
+        else:
+            popen["preexec_fn"] = os.setpgrp
+        popen.setdefault("stdin", subprocess.DEVNULL)
+        try:
+            self.process = subprocess.Popen(argv, pass_fds=(tether, *pass_fds), **popen)
+            if sys.platform == "linux":
+                # The kernel kills the group when our end of the pipe closes, even if we were
+                # killed outright and the child is stuck in C code.
+                fcntl.fcntl(tether, fcntl.F_SETOWN, -self.process.pid)
+                fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
+        except OSError:
+            os.close(self._anchor)
+            raise
+        finally:
+            os.close(tether)
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self) -> None:
+        """End the process with all that it started. Call this once."""
+        if self.process.returncode is None:
+            kill_tree(self.process.pid)
+        self.signal(signal.SIGKILL)
+        self.process.wait()
+        os.close(self._anchor)
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process and its descendants, those in other groups and sessions too."""
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                process.kill()
+
+
+def describe_exit(returncode: int) -> str:
+    """How a process ended, given its status as `subprocess` reports it."""
+    if returncode >= 0:
+        return f"exit code {returncode}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"signal {-returncode} ({names.get(-returncode, 'unnamed')})"
+
+
+def private_scratch() -> tempfile.TemporaryDirectory[str]:
+    """A 0700 folder for Unix sockets, whose paths may not be longer than about 100 bytes."""
+    parent = tempfile.gettempdir()
+    short = parent if len(os.fsencode(parent)) <= 20 else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="hd", dir=short, ignore_cleanup_errors=True)
+
+
+def our_module(name: str, *arguments: object) -> list[str]:
+    """The command line that runs one of our modules in this Python."""
+    return [sys.executable, "-m", f"hpcdispatch.{name}", *map(str, arguments)]

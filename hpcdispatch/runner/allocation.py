@@ -1,0 +1,89 @@
+"""What a runner was told, and what it was really given."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from hpcdispatch.settings import RunSettings
+
+_DEFAULTS = RunSettings()
+
+
+class RunnerSettings(msgspec.Struct, frozen=True):
+    """The content of --serialized-runner-kwargs."""
+
+    run_dir: str
+    walltime: float | None
+    warn_before: float | None
+    #: Whether a batch system started the job.
+    queued: bool = False
+    interface: str | None = None
+    #: MiB asked for on each node.
+    memory: int | None = None
+    backend: str = _DEFAULTS.backend
+    log_interval: float = _DEFAULTS.log_interval
+    takeover_after: float = _DEFAULTS.takeover_after
+    file_latency: float = _DEFAULTS.file_latency
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job: str
+    job_id: str
+    rank: str
+    cores: int
+    gpus: int
+    memory: int | None
+    #: On the monotonic clock: when to start no more tasks, and when to end those that still run.
+    warn_at: float
+    leave_at: float
+
+    @classmethod
+    def from_environment(cls, environ: Mapping[str, str], settings: RunnerSettings) -> Allocation:
+        """The job script exports the HPCDISPATCH variables just before the `setup` lines."""
+        cores = int(environ["HPCDISPATCH_CORES"])
+        walltime = _read_time_left(environ.get("HPCDISPATCH_TIME_LEFT", ""))
+        if walltime is None:
+            walltime = settings.walltime or math.inf
+        deadline = time.monotonic() + walltime - (time.time() - int(environ["HPCDISPATCH_STARTED"]))
+        warning = settings.warn_before
+        if warning is None:
+            warning = min(max(walltime / 10, 10), 300, walltime / 2)
+        mebibytes = (
+            int(environ.get("SLURM_MEM_PER_NODE", 0))
+            or int(environ.get("SLURM_MEM_PER_CPU", 0)) * cores
+            or settings.memory
+        )
+        return cls(
+            job=Path(environ["HPCDISPATCH_JOB"]).name,
+            job_id=environ["HPCDISPATCH_JOB_ID"],
+            rank=environ.get("HPCDISPATCH_RANK", "0"),
+            cores=cores,
+            gpus=len(re.findall(r"(?:^|,)\w", environ.get("CUDA_VISIBLE_DEVICES", ""))),
+            memory=mebibytes * 2**20 if mebibytes else None,
+            warn_at=deadline - max(warning, 2),
+            leave_at=deadline - min(max(warning * 0.4, 1.5), 30),
+        )
+
+    @property
+    def node(self) -> str:
+        return f"{self.job}/{self.rank}"
+
+
+def _read_time_left(reply: str) -> float | None:
+    """Seconds in [[D-]HH:]MM:SS or in a plain number, whatever a site's wrapper prints around it."""
+    if "UNLIMITED" in reply.split():
+        return math.inf
+    found = re.findall(r"^\s*(?:(\d+)-)?(\d+(?::\d\d){0,2})\s*$", reply, re.MULTILINE)
+    if not found:
+        return None
+    days, clock = found[-1]
+    parts = enumerate(reversed(clock.split(":")))
+    return float(int(days or 0) * 86400 + sum(int(part) * 60**place for place, part in parts))

@@ -1,0 +1,51 @@
+"""The runner's start: its settings, and the checks that come before any work."""
+
+from __future__ import annotations
+
+import base64
+import os
+import pickle
+import socket
+import sys
+from pathlib import Path
+
+import click
+import msgspec
+
+import hpcdispatch
+from hpcdispatch.engines import check_installed
+from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.journal.directory import BY_HAND, RunDirectory
+from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.runner.by_hand import register_job
+from hpcdispatch.runner.runner import Runner
+
+
+@click.command()
+@click.option("--serialized-runner-kwargs", required=True, help="Base64, or @ and a file of it.")
+def main(serialized_runner_kwargs: str) -> None:
+    """Run a node's share of the tasks. Job scripts call this."""
+    try:
+        settings = _read_settings(serialized_runner_kwargs)
+        directory = RunDirectory(settings.run_dir).check()
+        directory.check_private()
+        check_installed(settings.backend)
+        allocation = Allocation.from_environment(os.environ, settings)
+        if allocation.job.startswith(BY_HAND) and allocation.rank == "0":
+            register_job(directory, allocation)
+        sys.exit(Runner(directory, settings, allocation).run())
+    except (DispatchError, OSError) as error:
+        sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}")
+
+
+def _read_settings(serialized: str) -> RunnerSettings:
+    if serialized.startswith("@"):
+        serialized = Path(serialized[1:]).read_text()
+    kwargs = pickle.loads(base64.b64decode(serialized))
+    if kwargs["version"] != hpcdispatch.__version__:
+        raise UsageError(
+            f"This job's Python, {sys.executable}, has hpcdispatch {hpcdispatch.__version__}, but "
+            f"{kwargs['version']} wrote the job's script. Install the same version on both sides, "
+            "then run `hpcdispatch resume`."
+        )
+    return msgspec.convert(kwargs, RunnerSettings)

@@ -1,0 +1,77 @@
+"""Setting a slot up so that a function behaves as it would in the process that submitted it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.records import Code, Stored
+from hpcdispatch.tasks.fingerprint import python_version
+from hpcdispatch.tasks.keys import bound_values
+from hpcdispatch.tasks.modules import SavedModules, is_own
+
+
+def import_as_submitted(code: Code, fetch: Callable[[Stored], bytes]) -> None:
+    """Once for each slot: modules cannot be unloaded, so other ones need another slot."""
+    if code.python != python_version():
+        raise DispatchError(
+            f"The tasks were submitted from Python {code.python}, but this job runs Python "
+            f"{python_version()} ({sys.executable}). Point `python` or `setup` at a Python "
+            f"{code.python}."
+        )
+    sys.path[:1] = code.path
+    sys.meta_path.insert(0, SavedModules(fetch(code.modules)))
+
+
+def load_function(code: Code, fetch: Callable[[Stored], bytes]) -> Callable[..., Any]:
+    os.chdir(code.directory)
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    function: Callable[..., Any] = pickle.loads(fetch(code.function))
+    inner = _functions_within(function)
+    # A script's functions arrive by value, but multiprocessing looks them up by name.
+    for each in inner:
+        if each.__globals__.get("__name__") == "__main__":
+            vars(script).update({each.__name__: each, **each.__globals__})
+    namespaces = [vars(module) for name, module in list(sys.modules.items()) if is_own(name)]
+    _reseed(value for namespace in namespaces for value in namespace.values())
+    _reseed(value for each in inner for value in bound_values(each))
+    return function
+
+
+def _functions_within(function: object) -> list[FunctionType]:
+    """The function, those that it wraps or closes over, or the methods of a callable object."""
+    found, todo = [], [function]
+    while todo:
+        value = todo.pop()
+        if isinstance(value, FunctionType):
+            if value not in found:
+                found.append(value)
+                todo += filter(callable, bound_values(value))
+        elif wrapped := getattr(value, "func", None) or getattr(value, "__func__", None):
+            todo.append(wrapped)
+        else:
+            todo += (m for m in vars(type(value)).values() if isinstance(m, FunctionType))
+    return found
+
+
+def _reseed(values: Iterable[object]) -> None:
+    """Each slot has a copy of the generators that the code holds, and must not repeat the others."""
+    numpy_random = sys.modules.get("numpy.random")
+    for value in values:
+        # `from random import random` gives a method of a generator.
+        owner = getattr(value, "__self__", value) if callable(value) else value
+        if isinstance(owner, random.Random) or (
+            numpy_random and isinstance(owner, numpy_random.RandomState)
+        ):
+            owner.seed()
+        elif numpy_random and isinstance(owner, numpy_random.Generator):
+            owner.bit_generator.state = type(owner.bit_generator)().state
+    random.seed()
+    if numpy_random:
+        numpy_random.seed()

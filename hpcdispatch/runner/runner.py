@@ -1,0 +1,224 @@
+"""The runner's loop: it keeps the slots fed, the manager informed, and leaves before the kill."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import psutil
+
+from hpcdispatch.engines.messages import Reply
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.events import event_log
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left
+from hpcdispatch.processes import ProcessId, private_scratch
+from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.runner.exchange import Exchange
+from hpcdispatch.runner.output import TaskOutput, log
+from hpcdispatch.runner.slot import Slot
+from hpcdispatch.runner.slot_messages import SlotSettings
+from hpcdispatch.runner.uplink import Uplink
+from hpcdispatch.runner.workshop import Workshop
+from hpcdispatch.timing import Every
+
+_TICK = 0.1
+#: The least time between replies while every slot has work, which bounds the manager's load.
+_BUSY_REPLY_GAP = 0.1
+_MAX_REPLY_BYTES = 16 * 2**20
+#: Seconds from TERM until tasks are killed. PBS kills the whole job after ten.
+_TERM_GRACE = 7.0
+
+
+class Runner:
+    def __init__(
+        self, directory: RunDirectory, settings: RunnerSettings, allocation: Allocation
+    ) -> None:
+        self._signals: list[int] = []
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        self._allocation = allocation
+        self._leave_at = allocation.leave_at
+        self._leaving: Leaving | None = None
+        self._parent = os.getppid()
+        self._folder = directory.job(allocation.job)
+        self._events = event_log(self._folder.events(allocation.rank), node=allocation.node)
+        self._journal = JournalWriter(self._folder.journal(allocation.rank))
+        self._synced = 0
+        self._scratch = private_scratch()
+        self._uplink = Uplink(directory, settings, allocation, Path(self._scratch.name))
+        self._exchange = Exchange(Path(self._scratch.name) / "runner")
+        self._output = TaskOutput()
+        warning, self._warning_switch = os.pipe()
+        leave_at = allocation.leave_at if math.isfinite(allocation.leave_at) else None
+        for_slots = SlotSettings(
+            str(directory.path),
+            str(self._journal.path),
+            settings.file_latency,
+            leave_at,
+            0,
+            0,
+            warning,
+        )
+        self._workshop = Workshop(
+            allocation.cores, self._journal, lambda: Slot(for_slots, self._output.sink)
+        )
+        self._look_around = Every(min(2, settings.takeover_after / 6))
+        self._look_for_manager = Every(0.2)
+        self._beat = Every(settings.takeover_after / 6)
+        self._report = Every(settings.log_interval)
+
+    def run(self) -> int:
+        """Work until it is time to leave. Returns the job's exit status."""
+        try:
+            me = ProcessId.of(os.getpid())
+            self._journal.append(Hello(me, self._allocation.job_id, self._allocation.cores))
+            self._events.info(
+                "runner started", host=me.host, pid=me.pid, cores=self._allocation.cores
+            )
+            while not self._is_over(now := time.monotonic()):
+                self._step(now)
+            return self._leave()
+        finally:
+            self._workshop.kill()
+            self._uplink.close()
+            self._scratch.cleanup()
+
+    def _is_over(self, now: float) -> bool:
+        return self._leaving is not None and (self._workshop.is_empty or now >= self._leave_at)
+
+    def _step(self, now: float) -> None:
+        self._heed_warnings(now)
+        self._receive(now)
+        self._workshop.step(now)
+        if self._workshop.fault:
+            self._begin_leaving(Cause.BROKEN, self._workshop.fault)
+        self._output.pump()
+        if self._exchange.held and now >= self._reply_due():
+            self._reply(now)
+        if self._look_around(now) or (not self._uplink.is_attached and self._look_for_manager(now)):
+            self._keep_in_touch(now)
+        if self._report(now):
+            self._report_progress()
+        if not self._is_over(now):
+            timeout = min(_TICK, self._reply_due() - now) if self._exchange.held else _TICK
+            readables = [*self._workshop.connections(), *self._exchange.readables()]
+            wait([*readables, self._output.source], max(timeout, 0))
+
+    def _heed_warnings(self, now: float) -> None:
+        while self._signals:
+            if self._signals.pop(0) == signal.SIGTERM:
+                self._terminate(now)
+            else:
+                self._begin_leaving(Cause.WARNED)
+                notice = self._allocation.leave_at - self._allocation.warn_at
+                self._leave_at = min(self._leave_at, now + (notice if notice > 0 else 300))
+        if os.getppid() != self._parent:
+            self._parent = os.getppid()
+            self._terminate(now)
+        if now >= self._allocation.warn_at:
+            self._begin_leaving(Cause.WALLTIME)
+
+    def _terminate(self, now: float) -> None:
+        self._begin_leaving(Cause.TERMINATED)
+        self._workshop.terminate()
+        self._leave_at = min(self._leave_at, now + _TERM_GRACE)
+
+    def _begin_leaving(self, cause: Cause, detail: str = "") -> None:
+        signalled = cause in (Cause.WARNED, Cause.TERMINATED)
+        if self._leaving and not signalled:
+            return
+        self._workshop.close(time.monotonic(), signalled=signalled)
+        if not self._leaving:
+            self._leaving = Leaving(cause, detail)
+            os.close(self._warning_switch)
+            log(f"hpcdispatch: {detail}\n".encode() if detail else b"")
+            self._events.info("runner leaving", cause=cause.value, detail=detail)
+            self._journal.append(self._leaving)
+            self._workshop.has_news = True
+
+    def _receive(self, now: float) -> None:
+        for request in self._exchange.receive(now):
+            self._uplink.heard(now)
+            self._workshop.take(request.submissions, request.work, now)
+            if request.drop:
+                self._workshop.drop(set(request.drop), now)
+            if request.dismiss:
+                self._begin_leaving(Cause.DISMISSED)
+
+    def _reply_due(self) -> float:
+        if not self._workshop.has_news:
+            return self._exchange.due
+        gap = 0 if self._workshop.idle_slots else _BUSY_REPLY_GAP
+        return min(self._exchange.due, self._exchange.answered_at + gap)
+
+    def _reply(self, now: float) -> None:
+        assert self._exchange.held
+        with self._journal.path.open("rb") as file:
+            file.seek(self._exchange.held.offset)
+            data = file.read(_MAX_REPLY_BYTES)
+            # Nobody hears of an outcome before it is on disk.
+            self._sync(file.tell())
+        self._workshop.has_news = len(data) == _MAX_REPLY_BYTES
+        left = self._leave_at - now
+        reply = Reply(
+            data, self._workshop.wants, self._workshop.idle_slots, left if left < math.inf else None
+        )
+        self._exchange.answer(reply, now)
+
+    def _sync(self, length: int) -> None:
+        if length > self._synced:
+            self._journal.sync()
+            self._synced = length
+
+    def _keep_in_touch(self, now: float) -> None:
+        if self._folder.cancelled.exists():
+            self._terminate(now)
+        if now - self._exchange.answered_at > self._beat.period and self._beat(now):
+            self._journal.append(Beat())
+        self._sync(self._journal.path.stat().st_size)
+        if self._leaving and self._leaving.cause is Cause.TERMINATED:
+            return
+        try:
+            self._uplink.step(now)
+        except DispatchError as error:
+            if self._workshop.is_empty:  # Until then there are results to be had.
+                self._begin_leaving(Cause.BROKEN, str(error))
+
+    def _report_progress(self) -> None:
+        cpu_seconds, memory = 0.0, 0
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                cpu_seconds += sum(process.cpu_times()[:4])
+                memory += process.memory_info().rss
+        self._events.info(
+            "progress",
+            finished=self._workshop.finished,
+            running=self._workshop.running,
+            cpu_seconds=round(cpu_seconds, 2),
+            memory=memory,
+        )
+
+    def _leave(self) -> int:
+        assert self._leaving
+        self._workshop.kill()
+        self._workshop.charge_failures(math.inf)
+        self._output.finish()
+        self._journal.append(Left())
+        self._journal.sync()
+        self._report_progress()
+        # The manager would find all this on disk, but perhaps only after the file system's delay.
+        patience = time.monotonic() + 0.5
+        while self._uplink.is_attached and not self._exchange.held and time.monotonic() < patience:
+            wait(self._exchange.readables(), 0.05)
+            list(self._exchange.receive(time.monotonic()))
+        if self._exchange.held:
+            self._reply(time.monotonic())
+            time.sleep(0.05)  # For the engine worker to pass it on.
+        return int(self._leaving.cause is Cause.BROKEN)

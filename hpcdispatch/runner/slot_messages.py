@@ -1,0 +1,39 @@
+"""What a runner and its slots say to each other."""
+
+from msgspec import Struct
+
+from hpcdispatch.engines.messages import Work
+from hpcdispatch.journal.records import Outcome, Submission
+
+
+class SlotSettings(Struct):
+    run_dir: str
+    journal: str
+    file_latency: float
+    leave_at: float | None
+    #: Inherited file descriptors.
+    connection: int
+    tickets: int
+    warning: int
+
+
+class Batch(Struct):
+    """Tasks of one submission, which comes along if the slot has another one loaded."""
+
+    submission: Submission | None
+    work: list[Work]
+
+
+class BatchDone(Struct, array_like=True, tag=True):
+    tasks: int
+    seconds: float
+
+
+class Broken(Struct, array_like=True, tag=True):
+    """The slot cannot go on, through no fault of any task."""
+
+    message: str
+
+
+#: An outcome here is a failure, which the runner journals once it knows that the task is to blame.
+SlotMessage = Outcome | BatchDone | Broken

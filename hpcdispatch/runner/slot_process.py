@@ -1,0 +1,212 @@
+"""A slot: a long-lived process that runs tasks one after another on its main thread."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from hpcdispatch.engines.messages import Work
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.records import Outcome, Stored, Submission, Verdict
+from hpcdispatch.runner import context
+from hpcdispatch.runner.loading import import_as_submitted, load_function
+from hpcdispatch.runner.slot_messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
+from hpcdispatch.tasks import values
+
+_MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
+#: Shorter tasks are not worth the system calls that measure memory.
+_MEASURED_FROM = 0.1
+
+
+class SlotProcess:
+    def __init__(self, settings: SlotSettings) -> None:
+        self._settings = settings
+        self._runner = Connection(settings.connection)
+        self._directory = RunDirectory(settings.run_dir)
+        self._journal = JournalWriter(Path(settings.journal))
+        leave_at = settings.leave_at or math.inf
+        self._node = context.Node(self._directory, self._journal, settings.warning, leave_at)
+        self._pid = os.getpid()
+        self._function: Callable[..., Any] | None = None
+
+    def serve(self) -> None:
+        decode = msgspec.msgpack.Decoder(Batch).decode
+        while True:
+            batch = decode(self._runner.recv_bytes())
+            if batch.submission:
+                self._load(batch.submission)
+            began, count = time.perf_counter(), 0
+            for work in batch.work:
+                if not self._take_ticket():
+                    break
+                self._report(self._attempt(work))
+                count += 1
+            self._tell(BatchDone(count, time.perf_counter() - began))
+
+    def _load(self, submission: Submission) -> None:
+        try:
+            if self._function is None:
+                import_as_submitted(submission.code, self._fetch)
+            self._function = load_function(submission.code, self._fetch)
+        except DispatchError as error:
+            self._give_up(f"{submission.name} cannot be loaded. {error}")
+        except BaseException as error:
+            self._give_up(f"{submission.name} cannot be loaded:\n{_format_traceback(error)}")
+        self._time_limit = submission.options.get("time_limit")
+        self._surroundings = _Surroundings(submission.code.directory)
+
+    def _take_ticket(self) -> bool:
+        try:
+            return bool(os.read(self._settings.tickets, 1))
+        except BlockingIOError:
+            return False
+
+    def _attempt(self, work: Work) -> Outcome:
+        assert self._function
+        started, began = time.time(), time.perf_counter()
+        verdict, value, error, trace = Verdict.DONE, None, None, None
+        context.set_current(context.TaskInSlot(self._node, work.attempt, self._time_limit))
+        try:
+            args, kwargs = values.load_arguments(work.arguments, self._fetch)
+            value = _pickle_result(self._function(*args, **kwargs))
+        except context.Continue:
+            verdict = Verdict.CONTINUED
+        except context.StorageFailed as failure:
+            self._storage_failed(failure)
+        except Exception as raised:
+            verdict, error, trace = Verdict.RAISED, _describe(raised), _format_traceback(raised)
+            with suppress(Exception):
+                value = values.dumps(raised)
+        except BaseException as raised:
+            # Raised as itself in the client, SystemExit would end the user's script without a word.
+            verdict, trace = Verdict.CRASHED, _format_traceback(raised)
+            error = f"The task tried to end its process, with {_describe(raised)}"
+        seconds = time.perf_counter() - began
+        if os.getpid() != self._pid:
+            os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
+        context.set_current()
+        self._surroundings.restore()
+        peak = _take_peak_memory() if seconds >= _MEASURED_FROM else None
+        return Outcome(work.attempt, verdict, value, started, seconds, peak, error, trace)
+
+    def _report(self, outcome: Outcome) -> None:
+        try:
+            if isinstance(outcome.value, bytes):
+                stored = self._directory.store(outcome.value)
+                if stored is not outcome.value:
+                    outcome = msgspec.structs.replace(outcome, value=stored)
+            if outcome.error is None:
+                self._journal.append(outcome)
+            else:
+                self._tell(outcome)
+        except OSError as error:
+            self._storage_failed(error)
+
+    def _fetch(self, value: Stored) -> bytes:
+        return self._directory.fetch(value, self._settings.file_latency)
+
+    def _tell(self, message: SlotMessage) -> None:
+        self._runner.send_bytes(msgspec.msgpack.encode(message))
+
+    def _storage_failed(self, error: BaseException) -> NoReturn:
+        self._give_up(f"The run directory cannot be written: {error}. Free some space or quota.")
+
+    def _give_up(self, message: str) -> NoReturn:
+        self._tell(Broken(_storable(message)))
+        os._exit(1)
+
+
+class _Surroundings:
+    """What one task may change and the next must not see."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._environment = dict(os.environ)
+        # Comparing the raw mapping is some fifty times quicker than comparing os.environ.
+        self._raw = os.environ._data  # type: ignore[attr-defined]
+        self._raw_copy = dict(self._raw)
+
+    def restore(self) -> None:
+        os.chdir(self._directory)
+        if self._raw != self._raw_copy:
+            os.environ.clear()
+            os.environ.update(self._environment)
+        if (
+            sys.stdout.closed
+            or sys.stdout is not sys.__stdout__
+            or sys.stderr is not sys.__stderr__
+        ):
+            _open_streams()
+
+
+def _open_streams() -> None:
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        stream = open(fd, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
+def _pickle_result(result: object) -> bytes:
+    try:
+        return values.dumps(result)
+    except Exception as error:
+        raise DispatchError(
+            f"The task's result, a {type(result).__name__}, cannot be pickled: {error}. "
+            "Return plain data instead."
+        ) from error
+
+
+def _describe(error: BaseException) -> str:
+    return _storable("".join(traceback.format_exception_only(error)).strip()[:_MAX_ERROR])
+
+
+def _format_traceback(error: BaseException) -> str:
+    """From the task's first frame on."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    if len(text) > _MAX_TRACEBACK:
+        text = f"{text[: _MAX_TRACEBACK // 2]}\n[...]\n{text[-_MAX_TRACEBACK // 2 :]}"
+    return _storable(text)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _take_peak_memory() -> int | None:
+    """The most bytes that this process has held since the last call. Linux only."""
+    with suppress(OSError):
+        peak = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+        Path("/proc/self/clear_refs").write_bytes(b"5")
+        return int(peak[1]) * 1024 if peak else None
+    return None
+
+
+def main() -> None:
+    settings = msgspec.json.decode(sys.argv.pop(), type=SlotSettings)
+    for fd in (settings.connection, settings.tickets, settings.warning):
+        os.set_inheritable(fd, False)
+    # Bash starts background commands deaf to INT, and a warning may be sent to every process.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    _open_streams()
+    with suppress(EOFError, ConnectionError):
+        SlotProcess(settings).serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""A node's slots and the tasks that it holds. All that happens to a task goes into the journal."""
+
+from __future__ import annotations
+
+import signal
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from multiprocessing.connection import Connection
+
+from hpcdispatch.engines.messages import Work
+from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.records import (
+    Began,
+    Key,
+    Outcome,
+    Returned,
+    Submission,
+    SubmissionId,
+    Took,
+    Verdict,
+)
+from hpcdispatch.processes import describe_exit
+from hpcdispatch.runner.pace import BATCH_SECONDS, Pace
+from hpcdispatch.runner.slot import Slot
+from hpcdispatch.runner.slot_messages import BatchDone, Broken
+from hpcdispatch.units import format_duration
+
+#: A task that runs this long gives the tasks behind it to other slots, and then to other nodes.
+_STALLED_AFTER = 3 * BATCH_SECONDS
+_HOARDED_AFTER = 1.0
+#: Batch systems signal a job's processes one by one, so a task may fail just before its runner
+#: hears why. A failure is charged only after this wait, which is longer for a death by signal.
+_DOUBT_FAILURE, _DOUBT_KILL = 0.2, 2.0
+_MAX_DEATHS_WHILE_LOADING = 3
+
+
+class Workshop:
+    def __init__(self, size: int, journal: JournalWriter, start_slot: Callable[[], Slot]) -> None:
+        #: Whether the manager should hear of something soon. Whoever tells it resets this.
+        self.has_news = False
+        self.finished = 0
+        #: Why this node cannot run tasks, once that is known.
+        self.fault: str | None = None
+        self._size = size
+        self._journal = journal
+        self._start_slot = start_slot
+        # One starts while the engine attaches; the rest only when there is work for them.
+        self._slots = {0: start_slot()}
+        self._submissions: dict[SubmissionId, Submission] = {}
+        self._queue: deque[Work] = deque()
+        self._queue_moved_at = 0.0
+        self._doubted: list[tuple[float, Outcome]] = []
+        self._pace = Pace()
+        self._is_open = True
+        self._is_signalled = False
+        self._deaths_while_loading = 0
+
+    @property
+    def running(self) -> int:
+        return sum(slot.is_busy for slot in self._slots.values())
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.running or self._queue or self._doubted)
+
+    @property
+    def idle_slots(self) -> int:
+        return self._size - self.running if self._is_open else 0
+
+    @property
+    def wants(self) -> int:
+        spare = self._pace.spare_tasks(self._size) if self._is_open else 0
+        return self.idle_slots + max(0, spare - len(self._queue))
+
+    def connections(self) -> list[Connection]:
+        return [slot.connection for slot in self._slots.values()]
+
+    def take(self, submissions: Iterable[Submission], work: list[Work], now: float) -> None:
+        for submission in submissions:
+            self._submissions.setdefault(submission.id, submission)
+        if work:
+            self._journal.append(Took([each.attempt for each in work]))
+            self._queue += work
+            self._queue_moved_at = now
+
+    def drop(self, keys: Collection[Key], now: float) -> None:
+        """Give up these tasks, running or not."""
+        for number, slot in list(self._slots.items()):
+            if any(work.attempt.key in keys for work in slot.batch):
+                self._requeue(slot.revoke(now))
+                if slot.current and slot.current.attempt.key in keys:
+                    self._slots.pop(number).kill()
+        self._queue = deque(work for work in self._queue if work.attempt.key not in keys)
+        self._write(Returned(list(keys)))
+
+    def close(self, now: float, *, signalled: bool) -> None:
+        """Start no more tasks. After a signal from outside, no failure is a task's own."""
+        self._is_open = False
+        self._is_signalled |= signalled
+        for slot in self._slots.values():
+            self._requeue(slot.revoke(now))
+
+    def terminate(self) -> None:
+        for slot in self._slots.values():
+            slot.child.signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        """End the slots. The manager works out from the journal which tasks that cut off."""
+        while self._slots:
+            self._slots.popitem()[1].kill()
+
+    def charge_failures(self, now: float) -> None:
+        due = [outcome for when, outcome in self._doubted if when <= now]
+        self._doubted = [entry for entry in self._doubted if entry[0] > now]
+        if self._is_signalled:
+            self._doubted.clear()
+        elif due:
+            self._write(*due)
+
+    def step(self, now: float) -> None:
+        for number, slot in list(self._slots.items()):
+            status = slot.child.process.poll()
+            if fault := self._listen(slot, now):
+                self.fault = fault
+                self.close(now, signalled=False)
+                self._slots.pop(number).kill()
+            elif status is not None:
+                self._bury(number, status, now)
+            elif slot.is_busy:
+                self._watch(number, now)
+        self.charge_failures(now)
+        if self._is_open:
+            self._start_batches(now)
+        if self._queue and (not self._is_open or now - self._queue_moved_at > _HOARDED_AFTER):
+            self._write(Returned([work.attempt.key for work in self._queue]))
+            self._queue.clear()
+            self._pace = Pace()
+
+    def _listen(self, slot: Slot, now: float) -> str | None:
+        for message in slot.messages():
+            match message:
+                case BatchDone(tasks, seconds):
+                    slot.finish_batch()
+                    self._pace.learn(tasks, seconds)
+                    self._deaths_while_loading = 0
+                    self.finished += tasks
+                    self.has_news = True
+                case Outcome():
+                    self._doubted.append((now + _DOUBT_FAILURE, message))
+                case Broken(text):
+                    return text
+        return None
+
+    def _watch(self, number: int, now: float) -> None:
+        slot = self._slots[number]
+        self.has_news |= slot.observe(now)
+        if not (slot.current and slot.submission):
+            return
+        limit = slot.submission.options.get("time_limit")
+        if now - slot.since > min(_STALLED_AFTER, limit or _STALLED_AFTER):
+            if revoked := slot.revoke(now):
+                self._requeue(revoked)
+                self._pace = Pace()
+            if limit and now - slot.since > limit:
+                error = f"The task ran past its time_limit of {format_duration(limit)}."
+                outcome = Outcome(
+                    slot.current.attempt, Verdict.TIMED_OUT, seconds=now - slot.since, error=error
+                )
+                self._slots.pop(number).kill()
+                self._write(outcome)
+
+    def _bury(self, number: int, status: int, now: float) -> None:
+        slot = self._slots.pop(number)
+        self._requeue(slot.revoke(now))
+        slot.kill()
+        how = describe_exit(status)
+        if slot.current:
+            error = f"The task's process ended with {how}."
+            if status == -signal.SIGKILL:
+                error += " That is most often the kernel's answer to running out of memory."
+            doubt = _DOUBT_KILL if -status in (signal.SIGTERM, signal.SIGKILL) else _DOUBT_FAILURE
+            crash = Outcome(
+                slot.current.attempt, Verdict.CRASHED, seconds=now - slot.since, error=error
+            )
+            self._doubted.append((now + doubt, crash))
+        elif slot.is_busy and self._is_open:
+            self._deaths_while_loading += 1
+            if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:
+                self.fault = f"Slots keep ending with {how} while they load the code."
+        self.has_news = True
+
+    def _start_batches(self, now: float) -> None:
+        free = [n for n in range(self._size) if not (n in self._slots and self._slots[n].is_busy)]
+        free.sort(key=lambda number: number not in self._slots)
+        for position, number in enumerate(free):
+            if not self._queue:
+                break
+            fair_share = max(1, len(self._queue) // (len(free) - position))
+            batch = self._next_batch(min(self._pace.batch_size, fair_share))
+            submission = self._submissions[batch[0].submission]
+            if number in self._slots and not self._slots[number].can_load(submission.code):
+                self._slots.pop(number).kill()
+            if number not in self._slots:
+                self._slots[number] = self._start_slot()
+            self._journal.append(Began(number, [work.attempt.key for work in batch]))
+            self._slots[number].run(submission, batch, now)
+            self._queue_moved_at = now
+
+    def _next_batch(self, size: int) -> list[Work]:
+        batch = [self._queue.popleft()]
+        while (
+            len(batch) < size and self._queue and self._queue[0].submission == batch[0].submission
+        ):
+            batch.append(self._queue.popleft())
+        return batch
+
+    def _requeue(self, work: list[Work]) -> None:
+        self._queue.extendleft(reversed(work))
+
+    def _write(self, *records: Outcome | Returned) -> None:
+        self._journal.append(*records)
+        self.has_news = True

@@ -1,0 +1,47 @@
+"""Schedulers: what a pool of jobs is like, and how to talk to the queue that runs them.
+
+A scheduler is a public set of options that renders a job script. Its queue is private, and only
+translates: it builds command lines and reads the replies.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Pool
+from hpcdispatch.options import restored
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.local import Local, PbsAllocation, SlurmAllocation
+from hpcdispatch.schedulers.pbs import PBS
+from hpcdispatch.schedulers.queue import Queue
+from hpcdispatch.schedulers.slurm import SLURM
+
+#: The schedulers that a user can name.
+BY_NAME: dict[str, type[Scheduler]] = {kind._kind: kind for kind in (SLURM, PBS, Local)}
+_ALLOCATIONS: dict[str, type[Scheduler]] = {
+    "SLURM_JOB_ID": SlurmAllocation,
+    "PBS_JOBID": PbsAllocation,
+}
+
+
+def default_scheduler() -> tuple[type[Scheduler], str]:
+    """What to use when the user names nothing, and a sentence that says so."""
+    for variable, allocation in _ALLOCATIONS.items():
+        if job := os.environ.get(variable):
+            return allocation, f"Using the allocation that this runs in, job {job}."
+    for batch in (SLURM, PBS):
+        if shutil.which(batch._submit_command):
+            return batch, f"Using {batch.__name__}, since {batch._submit_command} is on PATH."
+    return Local, "Using Local, this machine's cores, since neither sbatch nor qsub is on PATH."
+
+
+def scheduler_of(pool: Pool) -> Scheduler:
+    kinds = {kind._kind: kind for kind in (*BY_NAME.values(), *_ALLOCATIONS.values())}
+    return restored(kinds[pool.scheduler], pool.options)
+
+
+def queue_of(pool: Pool, directory: RunDirectory, environ: Mapping[str, str] = os.environ) -> Queue:
+    return scheduler_of(pool)._queue(directory, environ)

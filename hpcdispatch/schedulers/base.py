@@ -1,0 +1,124 @@
+"""The options that all schedulers share, and the pool that they describe."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import hpcdispatch
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Pool
+from hpcdispatch.options import (
+    Option,
+    Options,
+    at_least,
+    environment,
+    list_of,
+    optional,
+    stored,
+    text,
+)
+from hpcdispatch.schedulers import script
+from hpcdispatch.schedulers.queue import Queue
+from hpcdispatch.schedulers.quoting import command_words
+from hpcdispatch.settings import RunSettings
+from hpcdispatch.units import format_duration, parse_duration, parse_interval, parse_period
+
+#: The run's settings that job scripts carry.
+FOR_RUNNERS = ("backend", "log_interval", "takeover_after", "file_latency")
+
+
+def _shell_lines(value: object) -> str:
+    return text(value).replace("\r\n", "\n")
+
+
+class Scheduler(Options):
+    cores = Option(at_least(1), 1, "Cores on each node of a job.")
+    walltime = Option(optional(parse_duration), "1h", "How long a job may run, such as 4h.")
+    warn_before = Option(
+        optional(parse_interval), None, "How long before the walltime a job stops starting tasks."
+    )
+    max_jobs = Option(at_least(1), 10, "The most jobs queued or running at once.")
+    setup = Option(list_of(_shell_lines), (), "A shell line to run first on each node.", "setup")
+    env = Option(environment, (), "An environment variable for jobs, as NAME=value.", "env")
+    python = Option(optional(command_words), None, "The jobs' Python; this one by default.")
+    template = Option(optional(script.template_text), None, "A Jinja2 file for the job script.")
+    poll_interval = Option(parse_period, "60s", "How often the queue is asked about jobs.")
+
+    #: Its name in the journal and on the command line.
+    _kind: ClassVar[str]
+    _base_template: ClassVar[str]
+    #: Whether its jobs wait in a batch system's queue, to run on other hosts.
+    _is_batch: ClassVar[bool] = False
+    #: Whether all of its runners are on this host, so that nothing need listen beyond it.
+    _is_loopback: ClassVar[bool] = False
+
+    def job_script(self, runner_kwargs: Mapping[str, Any] | None = None) -> str:
+        """The text of a job's script, with `runner_kwargs` laid over the runner's settings."""
+        kwargs = {"run_dir": str(Path("run").absolute()), **(runner_kwargs or {})}
+        return self._render(RunDirectory(kwargs["run_dir"]), Path.cwd(), kwargs)
+
+    def _render(self, directory: RunDirectory, cwd: Path, runner_kwargs: Mapping[str, Any]) -> str:
+        kwargs = {
+            "version": hpcdispatch.__version__,
+            "walltime": self.walltime,
+            "warn_before": self.warn_before,
+            **self._runner_kwargs(),
+            **runner_kwargs,
+        }
+        context = {
+            "scheduler": self,
+            "queued": self._is_batch,
+            "directives": self._directives(directory),
+            "jobs": directory.jobs,
+            "directory": cwd,
+            "cores": self.cores,
+            "env": self.env,
+            "setup": self.setup,
+            "python": self.python or [sys.executable],
+            "runner_kwargs": script.serialize(kwargs),
+        }
+        return script.render(self._base_template, self.template, context)
+
+    def _pool(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> Pool:
+        kwargs = {name: getattr(settings, name) for name in FOR_RUNNERS}
+        text = self._render(directory, cwd, {"run_dir": str(directory.path), **kwargs})
+        return Pool(
+            pool_id(text),
+            self._kind,
+            stored(self),
+            text,
+            self._slots(),
+            str(cwd),
+            hpcdispatch.__version__,
+        )
+
+    def _check(self) -> None:
+        if self.walltime and self.warn_before and self.warn_before >= self.walltime:
+            raise UsageError(
+                f"warn_before ({format_duration(self.warn_before)}) leaves no time for tasks in a "
+                f"walltime of {format_duration(self.walltime)}. Make it shorter."
+            )
+
+    def _check_available(self) -> None:
+        """Refuse to go on where this scheduler's commands are missing."""
+
+    def _slots(self) -> int:
+        return self.cores
+
+    def _runner_kwargs(self) -> dict[str, Any]:
+        return {}
+
+    def _directives(self, directory: RunDirectory) -> list[str]:
+        return []
+
+    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> Queue:
+        raise NotImplementedError
+
+
+def pool_id(script_text: str) -> str:
+    return hashlib.sha256(script_text.encode(errors="replace")).hexdigest()[:12]

@@ -1,0 +1,131 @@
+"""Jobs with no batch system: the same script, run as a process of this machine."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+import psutil
+
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import JobState
+from hpcdispatch.options import Option, at_least, optional
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.queue import End, QueueError, Report
+from hpcdispatch.units import parse_duration, parse_period
+
+#: Seconds from the first TERM to the KILL.
+_KILL_WAIT = 15
+
+
+def _cores(value: object) -> int:
+    if value is not None:
+        return at_least(1)(value)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Local(Scheduler):
+    """Jobs on this machine: by default one at a time, on every core, with no walltime."""
+
+    cores = Option(_cores, None, Scheduler._declared["cores"].help)
+    walltime = Option(optional(parse_duration), None, Scheduler._declared["walltime"].help)
+    max_jobs = Option(at_least(1), 1, Scheduler._declared["max_jobs"].help)
+    poll_interval = Option(parse_period, "0.5s", Scheduler._declared["poll_interval"].help)
+
+    _kind = "local"
+    _base_template = "job.sh.j2"
+    _is_loopback = True
+
+    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> LocalQueue:
+        return LocalQueue(directory, self.walltime, environ)
+
+
+class SlurmAllocation(Local):
+    """The job that the client itself runs in, with the nodes, cores and time that it has."""
+
+    _kind = "slurm allocation"
+    _base_template = "slurm.sh.j2"
+    _is_loopback = False
+
+
+class PbsAllocation(SlurmAllocation):
+    _kind = "pbs allocation"
+    _base_template = "pbs.sh.j2"
+
+
+class LocalQueue:
+    """A job's id is the process id of its script, which leads a session of its own."""
+
+    def __init__(
+        self, directory: RunDirectory, walltime: float | None, environ: Mapping[str, str]
+    ) -> None:
+        self._environment = {k: v for k, v in environ.items() if not k.startswith("HPCDISPATCH_")}
+        self._directory = directory
+        self._walltime = walltime
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._terminated_at: dict[str, float] = {}
+
+    def submit(self, name: str, script: str, after: str | None) -> str:
+        path = self._directory.job(name).path / "local.sh"
+        try:
+            path.write_text(script, errors="surrogateescape")
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(
+                ["bash", path, name],
+                stdin=quiet,
+                stdout=quiet,
+                stderr=quiet,
+                env=self._environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise QueueError(f"A local job could not be started: {error}") from None
+        self._started.append(process)
+        return str(process.pid)
+
+    def find(self, name: str) -> str | None:
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(pid) == pid and self._job(str(pid)).cmdline()[2:] == [name]:
+                    return str(pid)
+        return None
+
+    def poll(self, ids: Collection[str]) -> dict[str, Report]:
+        self._started = [process for process in self._started if process.poll() is None]
+        return {id_: self._check(id_) for id_ in ids}
+
+    def cancel(self, ids: Collection[str]) -> None:
+        for id_ in ids:
+            with suppress(psutil.Error, ProcessLookupError):
+                self._terminate(self._job(id_))
+
+    def _check(self, id_: str) -> Report:
+        try:
+            job = self._job(id_)
+            # The runner leaves in time by itself. This is for a job that hangs before or after.
+            overdue = self._walltime and time.time() - job.create_time() > self._walltime + 2
+            if overdue or id_ in self._terminated_at:
+                self._terminate(job)
+        except (psutil.Error, ProcessLookupError):
+            self._terminated_at.pop(id_, None)
+            return Report(JobState.ENDED, "its process is gone", End.OTHER)
+        return Report(JobState.RUNNING)
+
+    def _terminate(self, job: psutil.Process) -> None:
+        if str(job.pid) not in self._terminated_at:
+            self._terminated_at[str(job.pid)] = time.monotonic()
+            os.killpg(job.pid, signal.SIGTERM)
+        elif time.monotonic() - self._terminated_at[str(job.pid)] > _KILL_WAIT:
+            os.killpg(job.pid, signal.SIGKILL)
+
+    def _job(self, id_: str) -> psutil.Process:
+        """The process, if that number still belongs to one of this run's jobs."""
+        process = psutil.Process(int(id_))
+        is_our_child = any(child.pid == process.pid for child in self._started)
+        if is_our_child or "".join(process.cmdline()[1:2]).startswith(f"{self._directory.jobs}/"):
+            return process
+        raise psutil.NoSuchProcess(process.pid)

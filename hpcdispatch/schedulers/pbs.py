@@ -1,0 +1,252 @@
+"""OpenPBS, PBS Professional and Torque."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import ClassVar
+
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import JobState
+from hpcdispatch.options import Option, line, one_of, optional
+from hpcdispatch.schedulers.batch import BatchScheduler, Directive
+from hpcdispatch.schedulers.queue import (
+    FORGOTTEN,
+    SUBMIT_TIMEOUT,
+    Commands,
+    End,
+    QueueError,
+    RefusedError,
+    Reply,
+    Report,
+)
+from hpcdispatch.schedulers.quoting import pbs_value
+
+_SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
+
+
+def _chunk(value: object) -> str:
+    if not re.fullmatch(r"[\w.=:-]+", chunk := line(value), re.ASCII):
+        raise ValueError("must be resources joined by colons, like system=polaris")
+    return chunk
+
+
+class PBS(BatchScheduler):
+    """A pool of like PBS jobs."""
+
+    project = Option(optional(line), None, "The project, for -P (PBS).")
+    dialect = Option(
+        optional(one_of("openpbs", "pbspro", "torque")),
+        None,
+        "openpbs, pbspro or torque; by default qstat is asked (PBS).",
+    )
+    resources = Option(
+        optional(one_of("select", "ncpus", "nodes")),
+        None,
+        "How the site wants cores asked for: select, ncpus or nodes (PBS).",
+    )
+    chunk = Option(optional(_chunk), None, "More for each node, such as system=polaris (PBS).")
+
+    _kind = "pbs"
+    _base_template = "pbs.sh.j2"
+    _submit_command = "qsub"
+    _reserved: ClassVar = {
+        **dict.fromkeys(("-J", "-t"), "hpcdispatch submits as many jobs as the work needs"),
+        "-N": "each job gets a name of its own, by which it can be found again",
+        "-r": "hpcdispatch restarts jobs itself",
+        "-z": "it hides the job's id",
+        **dict.fromkeys(("-I", "block"), "qsub has to return at once"),
+    }
+
+    def _commands(self, environ: Mapping[str, str]) -> Commands:
+        # PBS_DPREFIX would make qsub overlook the header.
+        dropped = ("PBS_DPREFIX", "HPCDISPATCH_")
+        kept = {name: value for name, value in environ.items() if not name.startswith(dropped)}
+        return Commands(self.command_prefix or [], kept)
+
+    @functools.cached_property
+    def _is_torque(self) -> bool:
+        if self.dialect:
+            return self.dialect == "torque"
+        with suppress(QueueError):
+            reply = self._commands(os.environ).run("qstat", "--version", timeout=10)
+            said = reply.stdout + reply.stderr
+            return "pbs_version" not in said and bool(re.search(r"^Version: \d", said, re.M))
+        return False
+
+    def _own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
+        yield Directive("-N hpcdispatch")
+        yield from self._size()
+        hours, seconds = divmod(math.ceil(self.walltime or 0), 3600)
+        yield Directive(
+            f"-l walltime={hours:02}:{seconds // 60:02}:{seconds % 60:02}", ("walltime",)
+        )
+        if self._is_torque and self.project:
+            raise UsageError("Torque has no project: its -P names a user. Use account instead.")
+        for flag, name in (("-q", "queue"), ("-A", "account"), ("-P", "project")):
+            if value := getattr(self, name):
+                try:
+                    yield Directive(f"{flag} {pbs_value(value)}", (name,))
+                except ValueError as error:
+                    raise UsageError(f"{name}={value!r} {error}.") from None
+        yield Directive("-j oe")
+        yield Directive(f"-o {_log_folder(directory)}")
+        yield Directive("-r n")
+
+    def _size(self) -> Iterator[Directive]:
+        style = self.resources or ("nodes" if self._is_torque else "select")
+        if ":" in self.gpus:
+            raise UsageError(
+                f"PBS takes only a count in gpus={self.gpus!r}. Put the type in chunk."
+            )
+        if self._is_torque and style == "select":
+            raise UsageError("Torque has no select=. Leave out resources, or set it to nodes.")
+        for name, styles in (("ranks_per_node", ["select"]), ("chunk", ["select", "nodes"])):
+            if getattr(self, name) and style not in styles:
+                raise UsageError(f"{name} cannot be expressed with resources={style!r}. Drop it.")
+        gpus = int(self.gpus)
+        if style == "select":
+            each = {"ncpus": self.cores, "mpiprocs": self.ranks_per_node, "ngpus": gpus}
+            parts = [f"{name}={count}" for name, count in each.items() if count]
+            parts += [f"mem={self.memory}mb"] if self.memory else []
+            parts += [self.chunk] if self.chunk else []
+            yield Directive(f"-l select={self.nodes}:{':'.join(parts)}", (*_SIZE_OPTIONS, "memory"))
+            if self.nodes > 1:
+                yield Directive("-l place=scatter")
+            return
+        if style == "nodes":
+            parts = [f"ppn={self.cores}", f"gpus={gpus}" if gpus else "", self.chunk or ""]
+            yield Directive(f"-l nodes={self.nodes}:{':'.join(filter(None, parts))}", _SIZE_OPTIONS)
+        else:
+            yield Directive(f"-l ncpus={self.cores * self.nodes}", ("cores", "nodes", "resources"))
+            if gpus:
+                yield Directive(f"-l ngpus={gpus * self.nodes}", ("gpus",))
+        if self.memory:
+            yield Directive(f"-l mem={self.memory * self.nodes}mb", ("memory",))
+
+    @staticmethod
+    def _settings_in(directive: str) -> set[str]:
+        settings = set()
+        unquoted = re.sub(r""""[^"]*"|'[^']*'""", "quoted", directive)
+        for flag, value in re.findall(r"(?:^|\s)(-\w)\s*([^\s-]\S*)?", unquoted):
+            names = [item.partition("=")[0] for item in value.split(",")]
+            settings.update(names if flag in ("-l", "-W") else [flag])
+        if "select" in settings:  # The server takes none of these beside it.
+            settings |= {"nodes", "ncpus", "mem", "ngpus"}
+        return settings
+
+    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> PbsQueue:
+        return PbsQueue(self._commands(environ), is_torque=self._is_torque)
+
+
+def _log_folder(directory: RunDirectory) -> str:
+    """The job writes its own log, so where qsub cannot be told the path little is lost."""
+    try:
+        return pbs_value(f"{directory.scheduler_logs}/")
+    except ValueError:
+        return "/dev/null"
+
+
+_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?(?:@[\w.:-]+)?)\s*$", re.MULTILINE)
+#: Queue limits, and a server that is down.
+_PASSING_STATUSES = {38, 39, 162}
+_PASSING_TROUBLE = re.compile(
+    r"cannot connect|timed out|Maximum number of jobs|would exceed|End of File", re.IGNORECASE
+)
+_GONE = re.compile(r"Unknown Job Id(?: Error)? (\d+)|: (\d+)\S* Job has finished")
+_OPENPBS_EXITS = {
+    -29: ("reached its walltime", End.WALLTIME),
+    -27: ("went over its memory", End.MEMORY),
+    -20: ("lost its node", End.OUTSIDE),
+    -4: ("lost its node", End.OUTSIDE),
+}
+_TORQUE_EXITS = {-11: _OPENPBS_EXITS[-29], -10: _OPENPBS_EXITS[-27]}
+
+
+class PbsQueue:
+    """Reads plain `qstat -f`, since one odd value in any job spoils the whole of its JSON.
+
+    Ids are matched by their number: the server's part is spelled in many ways.
+    """
+
+    def __init__(self, commands: Commands, *, is_torque: bool) -> None:
+        self._commands = commands
+        self._is_torque = is_torque
+        self._has_history = not is_torque
+
+    def submit(self, name: str, script: str, after: str | None) -> str:
+        # Without -f, qsub leaves a copy of itself behind. To Torque the flag means something else.
+        flags = ["-N", name] if self._is_torque else ["-f", "-N", name]
+        if after:
+            flags += "-W", f"depend=afterany:{after}"
+        reply = self._commands.run("qsub", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
+        if reply.status == 0 and (ids := _ID.findall(reply.stdout)):
+            return str(ids[-1])
+        if (
+            reply.status <= 0
+            or reply.status in _PASSING_STATUSES
+            or _PASSING_TROUBLE.search(reply.stderr)
+        ):
+            raise QueueError(str(reply))
+        raise RefusedError(str(reply))
+
+    def find(self, name: str) -> str | None:
+        reply = self._commands.run("qselect", "-N", name)
+        if reply.status or _PASSING_TROUBLE.search(reply.stderr):
+            raise QueueError(str(reply))
+        return next(iter(_ID.findall(reply.stdout)), None)
+
+    def poll(self, ids: Collection[str]) -> dict[str, Report]:
+        reply = self._qstat(ids)
+        if self._has_history and "not configured to maintain job history" in reply.stderr:
+            self._has_history = False
+            reply = self._qstat(ids)
+        found = {one or other: FORGOTTEN for one, other in _GONE.findall(reply.stderr)}
+        found |= {number: self._report(job) for number, job in _parse_jobs(reply.stdout)}
+        if not found:
+            raise QueueError(str(reply))
+        return {id_: found[_number(id_)] for id_ in ids if _number(id_) in found}
+
+    def cancel(self, ids: Collection[str]) -> None:
+        reply = self._commands.run("qdel", *ids)
+        if reply.status and not re.search(
+            "Unknown Job Id|Job has finished|invalid state", reply.stderr
+        ):
+            raise QueueError(str(reply))
+
+    def _qstat(self, ids: Collection[str]) -> Reply:
+        flags = ["-f"] if self._is_torque else ["-f", "-w"]
+        return self._commands.run("qstat", *(["-x"] if self._has_history else []), *flags, *ids)
+
+    def _report(self, job: Mapping[str, str]) -> Report:
+        state, comment = job.get("job_state"), job.get("comment", "")
+        if state in ("Q", "W", "T"):
+            return Report(JobState.PENDING, comment, stuck=comment.startswith("Can Never Run"))
+        if state == "H":
+            chained = job.get("Hold_Types") == "s" and "after" in job.get("depend", "")
+            reason = "Dependency" if chained else f"held {comment}".strip()
+            return Report(JobState.PENDING, reason, stuck=not chained)
+        if state not in ("F", "X", "C"):
+            return Report(JobState.RUNNING, "" if state == "R" else f"state {state}")
+        status = job.get("exit_status" if self._is_torque else "Exit_status")
+        exits = _TORQUE_EXITS if self._is_torque else _OPENPBS_EXITS
+        if status and int(status) in exits:
+            return Report(JobState.ENDED, *exits[int(status)])
+        if job.get("substate") == "91":
+            return Report(JobState.ENDED, "deleted", End.OUTSIDE)
+        return Report(JobState.ENDED, f"exit status {status}" if status else comment, End.OTHER)
+
+
+def _number(id_: str) -> str:
+    return re.split(r"\D", id_)[0]
+
+
+def _parse_jobs(listing: str) -> Iterator[tuple[str, dict[str, str]]]:
+    unwrapped = listing.replace("\n\t", "")
+    for block in re.split(r"^Job Id: ", unwrapped, flags=re.MULTILINE)[1:]:
+        yield _number(block), dict(re.findall(r"^    (\S+) = (.*)$", block, re.MULTILINE))

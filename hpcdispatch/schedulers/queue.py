@@ -1,0 +1,100 @@
+"""What a manager needs from any queue, and running a batch system's commands."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from hpcdispatch.journal.records import JobState
+from hpcdispatch.processes import Child
+
+#: sbatch retries by itself for 120 s when the controller is full.
+SUBMIT_TIMEOUT = 150
+QUERY_TIMEOUT = 60
+
+
+class End(Enum):
+    """Why a job ended, as far as blame and the brake care."""
+
+    WALLTIME = auto()
+    PREEMPTED = auto()
+    MEMORY = auto()
+    #: Cancelled, or its node was lost: nothing that a task did.
+    OUTSIDE = auto()
+    #: The queue does not know the job, which may be because it is too new.
+    FORGOTTEN = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Report:
+    state: JobState
+    reason: str = ""
+    end: End | None = None
+    #: It will not start unless someone acts.
+    stuck: bool = False
+
+
+FORGOTTEN = Report(JobState.ENDED, "no longer known to the scheduler", End.FORGOTTEN)
+
+
+class QueueError(Exception):
+    """The queue gave no usable answer. A submission may have gone through all the same."""
+
+
+class RefusedError(QueueError):
+    """The queue refused a job, and would refuse it again."""
+
+
+class Queue(Protocol):
+    def submit(self, name: str, script: str, after: str | None) -> str:
+        """Queue a job, if need be to wait for the end of job `after`. Returns its id."""
+
+    def find(self, name: str) -> str | None:
+        """The id of the job with this name, if there is one."""
+
+    def poll(self, ids: Collection[str]) -> dict[str, Report]:
+        """What is known of these jobs. One about which nothing was learned is left out."""
+
+    def cancel(self, ids: Collection[str]) -> None: ...
+
+
+class Reply(NamedTuple):
+    argv: Sequence[str]
+    status: int
+    stdout: str
+    stderr: str
+
+    def __str__(self) -> str:
+        said = (self.stderr + self.stdout).strip() or "(nothing)"
+        command = shlex.join(self.argv)
+        command = command if len(command) < 200 else command[:200] + "..."
+        return f"`{command}` ended with status {self.status} and said:\n{said}"
+
+
+@dataclass(frozen=True)
+class Commands:
+    prefix: Sequence[str]
+    environment: Mapping[str, str]
+
+    def run(self, *words: str, stdin: str = "", timeout: float = QUERY_TIMEOUT) -> Reply:
+        argv = [*self.prefix, *words]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        try:
+            child = Child(argv, (), env=self.environment, **pipes)
+        except (FileNotFoundError, PermissionError) as error:
+            raise RefusedError(f"{argv[0]} cannot be run here: {error.strerror}.") from None
+        except OSError as error:
+            raise QueueError(f"{argv[0]} could not be started: {error.strerror}.") from None
+        try:
+            output = child.process.communicate(stdin.encode(errors="surrogateescape"), timeout)
+        except subprocess.TimeoutExpired:
+            raise QueueError(f"{words[0]} gave no answer within {timeout:g} s.") from None
+        finally:
+            child.kill()
+        stdout, stderr = (data.decode(errors="replace") for data in output)
+        return Reply(argv, child.process.returncode, stdout, stderr)

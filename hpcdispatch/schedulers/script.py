@@ -1,0 +1,61 @@
+"""Rendering job scripts from job_templates/."""
+
+from __future__ import annotations
+
+import base64
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import jinja2
+
+from hpcdispatch.errors import UsageError
+from hpcdispatch.options import text
+from hpcdispatch.schedulers.quoting import shell
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        # A wheel carries the templates inside the package, and a checkout beside it.
+        loader=jinja2.FileSystemLoader(
+            [_PACKAGE / "job_templates", _PACKAGE.parent / "job_templates"]
+        ),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["shell"] = shell
+    return environment
+
+
+def template_text(value: object) -> str:
+    """A template given as a file or, if it has several lines, as itself."""
+    if "\n" in (given := text(value)):
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot be read: {error}") from None
+
+
+def serialize(runner_kwargs: Mapping[str, Any]) -> str:
+    return base64.b64encode(cloudpickle.dumps(dict(runner_kwargs), protocol=5)).decode()
+
+
+def render(base: str, custom: str | None, context: Mapping[str, Any]) -> str:
+    if custom is None:
+        return _environment().get_template(base).render(context)
+    advice = f'Begin the template with {{% extends "{base}" %}} and fill in its blocks.'
+    try:
+        script = _environment().from_string(custom).render(context)
+    except jinja2.TemplateError as error:
+        where = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise UsageError(f"The template has an error{where}: {error.message}. {advice}") from None
+    if "HPCDISPATCH_JOB=" not in script or "--serialized-runner-kwargs" not in script:
+        raise UsageError(f"The template's script starts no runner. {advice}")
+    return script

@@ -1,0 +1,39 @@
+"""The options of a run and of its tasks. Those of jobs are with the schedulers."""
+
+from hpcdispatch.options import Option, Options, at_least, line, one_of, optional, text
+from hpcdispatch.units import parse_duration, parse_interval, parse_period
+
+
+class RunSettings(Options):
+    backend = Option(one_of("dask", "ray"), "dask", "The engine that links nodes: dask or ray.")
+    manager = Option(one_of("here", "job"), "here", "Where the manager runs: here, or in a job.")
+    max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
+    max_failed_jobs = Option(at_least(0), 3, "Failed probe jobs after which the run stops.")
+    on_code_change = Option(
+        one_of("error", "keep", "rerun"),
+        "error",
+        "What changed code means for stored results: error, keep or rerun.",
+    )
+    log_interval = Option(parse_period, "60s", "How often runners log progress, CPU and memory.")
+    idle_timeout = Option(parse_interval, "5m", "How long an idle job waits for more tasks.")
+    takeover_after = Option(parse_period, "3m", "Silence that makes a manager or node dead.")
+    file_latency = Option(parse_interval, "30s", "How late the file system may show a write.")
+    head_interface = Option(optional(line), None, "The manager's network interface, such as ib0.")
+
+    def _title(self) -> str:
+        return "Dispatcher"
+
+
+class TaskOptions(Options):
+    name = Option(optional(line), None, "The name of these tasks; the function's by default.")
+    key = Option(optional(text), None, "The task's identity, in place of the computed one.")
+    version = Option(optional(text), None, "Part of the tasks' identity: change it to redo them.")
+    max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
+    expected_time = Option(
+        optional(parse_duration), None, "A task starts only in a job with this much time left."
+    )
+    time_limit = Option(optional(parse_duration), None, "A task that runs longer is ended.")
+    max_continuations = Option(at_least(0), 50, "How often a task may go on in another job.")
+
+    def _title(self) -> str:
+        return "options()"

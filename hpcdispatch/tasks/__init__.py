@@ -1,0 +1,1 @@
+"""What a task is: its key, its code, its values, and grids of parameters."""

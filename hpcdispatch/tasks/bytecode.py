@@ -1,0 +1,68 @@
+"""What compiled code does, apart from how its source was laid out.
+
+Compiled code is what really runs, and is there for notebooks and `python -c` as for files.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise
+from types import CodeType
+from typing import Any
+
+_PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
+
+
+def essence(code: CodeType) -> tuple[Any, ...]:
+    """Signature and instructions, free of comments, docstrings, line numbers and file names."""
+    bytecode = dis.Bytecode(code)
+    instructions = [each for each in bytecode if each.opname not in _PADDING]
+    offsets = [each.offset for each in instructions]
+    steps = [
+        (each.opname, bisect_left(offsets, each.argval) if each.opcode in _JUMPS else each.argval)
+        for each, following in pairwise([*instructions, None])
+        if each and not (following and following.argval in ("__doc__", "__firstlineno__"))
+    ]
+    handlers = [
+        [bisect_left(offsets, offset) for offset in (entry.start, entry.end, entry.target)]
+        for entry in getattr(bytecode, "exception_entries", ())
+    ]
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return parameters, code.co_flags & _SIGNATURE_FLAGS, steps, handlers
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (each for each in dis.get_instructions(code) if each.opname not in _PADDING)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def globals_read(code: CodeType) -> set[str]:
+    return {i.argval for i in _instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
+def attributes_read(code: CodeType) -> set[str]:
+    reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+    return {i.argval for i in _instructions(code) if i.opname in reads}
+
+
+def imports(code: CodeType, package: str | None) -> set[str]:
+    """The full names of the modules that the code may import, and of their packages."""
+    instructions = list(_instructions(code))
+    found: set[str] = set()
+    for level, members, statement in zip(
+        instructions, instructions[1:], instructions[2:], strict=False
+    ):
+        if statement.opname == "IMPORT_NAME":
+            outer = (package or "").split(".")
+            parts = outer[: len(outer) + 1 - level.argval] if level.argval else []
+            parts += filter(None, statement.argval.split("."))
+            found.update(".".join(parts[: n + 1]) for n in range(len(parts)))
+            found.update(".".join([*parts, member]) for member in members.argval or ())
+    return found

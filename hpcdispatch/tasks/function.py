@@ -1,0 +1,157 @@
+"""The user's function, made ready to be journalled with its calls."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Arguments, Code, Key
+from hpcdispatch.tasks import values
+from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
+from hpcdispatch.tasks.keys import Encoder, digest
+from hpcdispatch.tasks.modules import OwnModules, own_import_path
+
+AnyCallable = Callable[..., Any]
+
+
+class Call(NamedTuple):
+    key: Key
+    arguments: Arguments
+    #: The user's functions and classes among the arguments, which are code of the task too.
+    own_code: tuple[Any, ...]
+
+
+def function_name(function: AnyCallable) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def pickle_function(function: AnyCallable) -> bytes:
+    if not callable(function):
+        raise UsageTypeError(
+            f"{function!r:.60} is not a function. Pass the function itself and then its "
+            "arguments: submit(f, x), not submit(f(x))."
+        )
+    try:
+        return bytes(cloudpickle.dumps(function, values.PROTOCOL))
+    except Exception as error:
+        raise UsageTypeError(
+            f"{function_name(function)} cannot be sent to other nodes: {error}. Make that object "
+            "inside the function, or move the function into a module that you import."
+        ) from None
+
+
+class Function:
+    def __init__(self, function: AnyCallable, pickled: bytes, version: str | None) -> None:
+        self.name = function_name(function)
+        self._function = function
+        self._pickled = pickled
+        try:
+            self.identity = digest(Encoder().encode((function, version)))
+        except Exception as error:
+            raise UsageTypeError(
+                f"The values bound to {self.name} cannot be told apart from others: {error}. "
+                "Wrap the call in a plain function."
+            ) from None
+
+    def call(
+        self,
+        directory: RunDirectory,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        key: str | None,
+    ) -> Call:
+        encoder = Encoder()
+        try:
+            arguments = values.dump_arguments(directory, args, kwargs)
+        except OSError:
+            raise
+        except Exception as error:
+            raise self._unpicklable(args, kwargs, error) from None
+        if key is not None:
+            return Call(digest(encoder.encode(key)), arguments, ())
+        try:
+            encoded = encoder.encode(args) + (encoder.encode(kwargs) if kwargs else b"")
+        except Exception as error:
+            raise UsageTypeError(
+                f"No key can be made from the arguments of {self.name}: {error}. "
+                "Name the task yourself, with options(key=...)."
+            ) from None
+        return Call(digest(self.identity + encoded), arguments, tuple(encoder.own_code))
+
+    def _unpicklable(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
+    ) -> DispatchError:
+        culprit = "an argument"
+        for name, value in name_arguments(self.parameters(), args, kwargs).items():
+            try:
+                values.dumps(value)
+            except Exception:
+                culprit = f"the argument {name!r}"
+        return UsageTypeError(
+            f"In a call of {self.name}, {culprit} cannot be pickled: {error}. Pass plain data, "
+            "such as a path, and make the object inside the function."
+        )
+
+    def save(
+        self, directory: RunDirectory, modules: OwnModules, own_code: Collection[Any]
+    ) -> tuple[Code, dict[str, bytes]]:
+        """What a slot needs to run it, and its fingerprint."""
+        fingerprint = Fingerprint([self._function, *own_code], modules)
+        code = Code(
+            function=directory.store(self._pickled),
+            modules=directory.store_blob(modules.save(fingerprint.imported_later)),
+            directory=str(Path.cwd()),
+            path=own_import_path(),
+            python=python_version(),
+        )
+        return code, fingerprint.digests()
+
+    def parameters(self) -> list[str]:
+        signature = _signature(self._function)
+        return [
+            parameter.name
+            for parameter in (signature.parameters.values() if signature else ())
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+
+
+def name_arguments(
+    parameters: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = [*parameters, *(f"arg{index}" for index in range(len(parameters), len(args)))]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def check_keywords(function: AnyCallable, names: Collection[str]) -> None:
+    """Refuse a sweep whose every call would fail for the names of its parameters."""
+    # A decorator may supply or consume any argument, so only the outermost signature counts.
+    if not (signature := _signature(function, follow_wrapped=False)):
+        return
+    shown = f"{function_name(function)}{signature}"
+    for name in names:
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            raise UsageError(
+                f"{shown} takes no keyword {name!r}. {suggest(str(name), signature.parameters)}"
+            ) from None
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise UsageError(f"{shown} cannot be called: {error}. Add it to the grid.") from None
+
+
+def _signature(function: AnyCallable, follow_wrapped: bool = True) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function, follow_wrapped=follow_wrapped)
+    except (TypeError, ValueError):
+        return None

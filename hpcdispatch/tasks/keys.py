@@ -1,0 +1,150 @@
+"""A canonical encoding of values, and the task keys made from it.
+
+Pickles will not do: equal values give different pickles from one process to the next. A change
+to this encoding changes keys, and so makes users' finished tasks run again.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from hpcdispatch.journal.records import Key
+from hpcdispatch.tasks.bytecode import essence
+from hpcdispatch.tasks.modules import is_own
+
+_SCALARS: dict[type, Callable[[Any], bytes]] = {
+    type(None): lambda _: b"N",
+    bool: lambda value: b"T" if value else b"F",
+    int: lambda value: b"i%x;" % value,
+    float: lambda value: b"f%b;" % value.hex().encode(),
+    complex: lambda value: b"c%a;" % value,
+    str: lambda value: b"s%x:%b" % (len(value), value.encode(errors="surrogatepass")),
+    bytes: lambda value: b"b%x:%b" % (len(value), value),
+}
+
+
+def digest(data: bytes | memoryview) -> bytes:
+    return blake2b(data, digest_size=16).digest()
+
+
+def repeat_key(first: Key, earlier_calls: int) -> Key:
+    """The key of a call that equals some earlier ones."""
+    return digest(b"%b#%d" % (first, earlier_calls))
+
+
+def generation_key(key: Key, generation: int) -> Key:
+    """Each generation has tasks of its own, so none can take up an older result or checkpoint."""
+    return digest(b"%b@%d" % (key, generation)) if generation else key
+
+
+def qualified_name(thing: Any) -> str:
+    return f"{thing.__module__}.{thing.__qualname__}"
+
+
+class Encoder:
+    """Encodes one value. Equal values give equal bytes, in any process."""
+
+    def __init__(self) -> None:
+        #: The user's functions and classes that the value holds.
+        self.own_code: list[Any] = []
+        self._objects: dict[int, tuple[object, bytes]] = {}
+
+    def encode(self, value: Any) -> bytes:
+        kind = type(value)
+        if scalar := _SCALARS.get(kind):
+            return scalar(value)
+        if kind is tuple:
+            return b"(%b)" % b"".join(map(self.encode, value))
+        if known := self._objects.get(id(value)):
+            return known[1]
+        self._objects[id(value)] = value, b"cycle"
+        encoded = self._encode_object(value)
+        self._objects[id(value)] = value, encoded
+        return encoded
+
+    def _encode_object(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is list:
+            return b"[%b]" % b"".join(map(self.encode, value))
+        if kind is dict:
+            return b"{%b}" % self._unordered(value.items())
+        if kind in (set, frozenset):
+            return b"<%b>" % self._unordered(value)
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biufcSU":
+            number = value.item()
+            return self.encode(number if type(number) in _SCALARS else str(number))
+        return b"o" + digest(self.encode(self._describe(value)))
+
+    def _unordered(self, items: Iterable[Any]) -> bytes:
+        return b"".join(sorted(map(self.encode, items)))
+
+    def _describe(self, value: Any) -> tuple[Any, ...]:
+        """Simpler values that say which object this is."""
+        if isinstance(value, type | FunctionType) and is_own(value.__module__):
+            self.own_code.append(value)
+        numpy = sys.modules.get("numpy")
+        match value:
+            case type():
+                return "class", qualified_name(value)
+            case FunctionType():
+                return self._describe_function(value)
+            case CodeType():
+                return "code", essence(value)
+            case MethodType():
+                return "method", value.__func__, value.__self__
+            case functools.partial():
+                return "partial", value.func, value.args, value.keywords
+            case ModuleType():
+                return "module", value.__name__
+            case PurePath():
+                return "path", str(value)
+            case enum.Enum():
+                return "enum", type(value), value.name, value.value
+            case _ if dataclasses.is_dataclass(value):
+                fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+                return "dataclass", type(value), fields | getattr(value, "__dict__", {})
+            case _ if numpy and type(value) is numpy.ndarray:
+                content = value.tolist() if value.dtype.hasobject else digest(value.tobytes())
+                return "array", value.dtype.descr, value.shape, content
+        return self._describe_by_reduction(value)
+
+    def _describe_function(self, function: FunctionType) -> tuple[Any, ...]:
+        name = qualified_name(function)
+        if "<" not in name and not is_own(function.__module__):
+            return "function", name
+        body = function.__code__ if function.__name__ == "<lambda>" else None
+        return "function", name, body, tuple(map(self._encode_bound, bound_values(function)))
+
+    def _encode_bound(self, value: object) -> bytes:
+        try:
+            return self.encode(value)
+        except TypeError:
+            # Such as the lock in a decorator's closure, which never travels with the function.
+            return self.encode(type(value))
+
+    def _describe_by_reduction(self, value: Any) -> tuple[Any, ...]:
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return "global", getattr(value, "__module__", None), reduced
+        return "object", *(list(part) if isinstance(part, Iterator) else part for part in reduced)
+
+
+def bound_values(function: FunctionType) -> list[Any]:
+    """Its defaults, and the values in its closure."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            values.append(cell.cell_contents)
+    return values

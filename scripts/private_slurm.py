@@ -1,0 +1,159 @@
+#!/usr/bin/env python3
+"""A private Slurm cluster on loopback, for root or an ordinary user.
+
+    scripts/private_slurm.py                # a shell in which sbatch and squeue use the cluster
+    scripts/private_slurm.py COMMAND ...    # or one command
+
+The cluster, its jobs and its files are gone afterwards. It needs Debian's slurmctld, slurmd,
+slurm-client and munge.
+"""
+
+import getpass
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+INSTALL = "sudo apt-get install slurmctld slurmd slurm-client munge"
+NODES, CORES = 4, 32
+
+_SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+_CONFIG = """\
+ClusterName=private
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={port}
+SlurmUser={user}
+SlurmdUser={user}
+AuthInfo=socket={folder}/munge.socket
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool/%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmdLogFile={folder}/slurmd-%n.log
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+ReturnToService=2
+KillWait=10
+{nodes}
+PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=short Nodes=ALL MaxTime=1 State=UP
+"""
+
+
+def missing_programs():
+    programs = ("slurmctld", "slurmd", "munged", "sbatch")
+    return [name for name in programs if not shutil.which(name, path=_SEARCH_PATH)]
+
+
+@contextmanager
+def private_slurm():
+    """Yields the environment variables that lead Slurm's commands to the cluster."""
+    with ExitStack() as stack:
+        # Not under TMPDIR, which may be too long for the paths of Slurm's sockets.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp")))
+        variables = {"SLURM_CONF": str(_configure(folder))}
+        environment = {**os.environ, **variables}
+
+        def start(program, *arguments):
+            daemon = subprocess.Popen(
+                [shutil.which(program, path=_SEARCH_PATH), *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=stack.enter_context((folder / "daemons.log").open("a")),
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            stack.callback(_stop, daemon)
+
+        def ask(*argv):
+            return subprocess.run(argv, env=environment, capture_output=True, text=True).stdout
+
+        def await_(condition):
+            deadline = time.monotonic() + 60
+            while not condition():
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"Slurm is stuck:\n{(folder / 'daemons.log').read_text()}")
+                time.sleep(0.1)
+
+        def drain():
+            ask("scancel", "--me")
+            await_(lambda: not ask("squeue", "--noheader"))
+
+        files = ("key-file", "socket", "pid-file", "seed-file")
+        paths = [f"--{name}={folder}/munge.{name.removesuffix('-file')}" for name in files]
+        start("munged", "--foreground", "--force", *paths)
+        await_((folder / "munge.socket").exists)
+        start("slurmctld", "-D")
+        await_(lambda: "UP" in ask("scontrol", "ping"))
+        for number in range(1, NODES + 1):
+            start("slurmd", "-D", "-N", f"n{number}")
+        await_(
+            lambda: ask("sinfo", "-h", "-N", "-p", "main", "-o", "%T").split() == ["idle"] * NODES
+        )
+        stack.callback(drain)
+        yield variables
+
+
+def _configure(folder):
+    controller, *ports = _free_ports(NODES + 1)
+    nodes = [
+        f"NodeName=n{number} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} "
+        f"CPUs={CORES} RealMemory=64000"
+        for number, port in enumerate(ports, 1)
+    ]
+    for name in ("state", *(f"spool/n{number}" for number in range(1, NODES + 1))):
+        (folder / name).mkdir(parents=True)
+    (folder / "munge.key").touch(mode=0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    config = folder / "slurm.conf"
+    user = getpass.getuser()
+    config.write_text(
+        _CONFIG.format(port=controller, user=user, folder=folder, nodes="\n".join(nodes))
+    )
+    return config
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def _stop(daemon):
+    daemon.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        daemon.wait(10)
+    daemon.kill()
+    daemon.wait()
+
+
+def main():
+    if missing := missing_programs():
+        sys.exit(f"Not installed: {', '.join(missing)}. Run: {INSTALL}")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    with private_slurm() as variables:
+        print(f"Slurm is up: {NODES} nodes of {CORES} pretend cores.", file=sys.stderr)
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command.
+        command = sys.argv[1:] or [os.environ.get("SHELL", "bash")]
+        status = subprocess.call(command, env={**os.environ, **variables})
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()
