@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
@@ -32,6 +33,10 @@ class Option(Generic[T]):
     def __get__(self, options: Options, owner: type) -> T:
         if self.name in options._given:
             return cast(T, options._given[self.name])
+        return self._parsed_default
+
+    @cached_property
+    def _parsed_default(self) -> T:
         return self.parse(self.default)
 
     def __set__(self, options: Options, value: object) -> None:

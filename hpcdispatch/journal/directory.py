@@ -127,7 +127,8 @@ class RunDirectory:
     def job_logs(self, job: Job) -> list[Path]:
         """What the job printed, then what the batch system said of it."""
         name = "hpcdispatch" if job.name.startswith(BY_HAND) else job.name
-        return [self.job(job.name).log, self.scheduler_logs / f"{name}.o{job.number}"]
+        spellings = f"{name}.o{job.number}", f"{job.id}.OU"  # The second is OpenPBS's.
+        return [self.job(job.name).log, *(self.scheduler_logs / each for each in spellings)]
 
     def task(self, key: Key) -> Path:
         return self.path / "tasks" / key.hex()

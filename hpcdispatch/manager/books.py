@@ -1,7 +1,9 @@
 """The run's state as a manager changes it."""
 
-from hpcdispatch.journal.records import ManagerRecord, Notice
+from hpcdispatch.journal.records import ManagerRecord, Notice, Pool, Stopped
 from hpcdispatch.journal.state import RunState
+from hpcdispatch.schedulers import scheduler_of
+from hpcdispatch.schedulers.base import Scheduler
 
 
 class Books:
@@ -11,6 +13,16 @@ class Books:
         self.state = state
         self._unwritten: list[ManagerRecord] = []
         self._told: set[str] = set()
+
+    @property
+    def pool(self) -> Pool:
+        """What new jobs should be like. There is one wherever there is a job or an open task."""
+        assert self.state.asked
+        return self.state.asked.pool
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return scheduler_of(self.pool)
 
     def record(self, record: ManagerRecord) -> None:
         self.state.apply_manager(record)
@@ -23,6 +35,10 @@ class Books:
                 return
             self._told.add(topic)
         self.record(Notice(message, routine))
+
+    def stop(self, error: str, message: str) -> None:
+        if not self.state.stopped:
+            self.record(Stopped(self.state.asks, error, message))
 
     def take_unwritten(self) -> list[ManagerRecord]:
         unwritten, self._unwritten = self._unwritten, []

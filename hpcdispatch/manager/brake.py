@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Brake, Job
+from hpcdispatch.settings import RunSettings
 
 FIRST_DELAY = 5.0
 LONGEST_DELAY = 300.0
@@ -17,10 +18,10 @@ def after_failure(brake: Brake, job: Job) -> Brake:
     return brake  # It was sent before the first failure, and tells nothing new.
 
 
-def after_progress(brake: Brake, job: Job) -> Brake:
+def after_progress(brake: Brake, *, of_probe: bool) -> Brake:
     """Only a probe shows that new jobs work. An older job shows that the run is worth going on."""
-    return Brake(brake.asks) if job.probe else replace(brake, failed_probes=0)
+    return Brake(brake.asks) if of_probe else replace(brake, failed_probes=0)
 
 
-def has_tripped(brake: Brake, max_failed_jobs: int) -> bool:
-    return bool(brake.delay) and brake.failed_probes >= max_failed_jobs
+def has_tripped(brake: Brake, settings: RunSettings) -> bool:
+    return bool(brake.delay) and brake.failed_probes >= settings.max_failed_jobs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
@@ -121,7 +122,9 @@ class Term:
                 self._books.record(record)
             self._links.read_files(time.monotonic(), everything=True)
             while self._step(now := time.monotonic()):
-                self._alarm.wait(pause_after(now - self._active_at))
+                # Engines and errands raise the alarm. Only a client's next task has to be looked for.
+                quiet = now - self._active_at if self.state.may_get_work else math.inf
+                self._alarm.wait(pause_after(quiet))
                 self._alarm.clear()
             if not self._lease.is_superseded():
                 self._commit()
@@ -156,7 +159,7 @@ class Term:
             self._errands.append((errand, self._in_background(self._run_errand, errand)))
         if head:
             self._links.send(head, now)
-        if self._jobs.made_progress:
+        if self._jobs.endings.saw_progress:
             self._tenure.announce(starts=0)
         if self._is_summary_stale and self._summarize(now):
             write_summary(self._replay, self._lease)
@@ -193,7 +196,7 @@ class Term:
     def _must_leave(self, now: float) -> bool:
         own = self._own_node and self._tasks.nodes[self._own_node[0]].get(self._own_node[1])
         if own and own.has_left:
-            self._jobs.leave_with_own_job(now)
+            self._jobs.endings.judge_own_job(now)
             return True
         if self._is_terminated or (self._head and self._plan_head() != self._head_plan):
             return True
@@ -219,7 +222,7 @@ class Term:
         if error := self._head.exception():
             if self.state.stopped is None:
                 traceback.print_exception(error)
-            self._jobs.stop(
+            self._books.stop(
                 "DispatchError", f"The manager could not start {self._head_plan[0]}: {error}"
             )
             self._head = None
@@ -293,7 +296,6 @@ class Term:
         )
         if self._lease.is_superseded():
             return
-        self._jobs.stop("DispatchError", message)
         for job in self.state.live_jobs():
             with suppress(QueueError):
                 self._run_errand(Cancel([job]))

@@ -17,22 +17,27 @@ from hpcdispatch.journal.directory import JobFiles
 from hpcdispatch.journal.records import Job, JobState
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Cancel, Errand, Find, Poll, Submit
+from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.processes import describe_exit
 from hpcdispatch.schedulers.queue import End, QueueError, RefusedError, Report
 
 #: Time for a submission whose answer was lost to reach the queue, and for a new job to be listed.
 _LOOKUP_DELAY, _LISTING_DELAY = 5.0, 10.0
+#: A poll straight after the first submission could not yet say why the job waits.
 _FIRST_POLL_DELAY = 3.0
-_LONGEST_RETRY_DELAY = 300.0
+_CANCEL_PATIENCE = 20.0
+_FIRST_RETRY_DELAY, _LONGEST_RETRY_DELAY = 5.0, 300.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Watch:
     """What a manager knows of a job beyond its journal record."""
 
     job: Job
-    since: float
+    nodes: Mapping[str, Node]
+    queued_since: float
+    running_since: float
     #: Why its submission is in doubt, and when to look for it.
     doubt: QueueError | None = None
     find_at: float = math.inf
@@ -46,14 +51,23 @@ class Watch:
     #: Its end says nothing about whether jobs work.
     is_excused: bool = False
     #: Since when there has been no use for it.
-    spare_since: float | None = None
+    spare_since: float = math.inf
     dismissed_at: float | None = None
     is_cancelled: bool = False
+    cancelled_at: float = -math.inf
     needs_cancel: bool = False
 
     @property
     def is_live(self) -> bool:
-        return self.job.state is not JobState.ENDED
+        return self.ended_at is None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.is_live and self.dismissed_at is None and not self.is_cancelled
+
+    @property
+    def is_probing(self) -> bool:
+        return self.job.probe and not self.made_progress
 
     @property
     def label(self) -> str:
@@ -61,28 +75,56 @@ class Watch:
 
 
 class Roster:
-    def __init__(self, books: Books, tasks: TaskPolicy, now: float) -> None:
+    def __init__(self, books: Books, tasks: TaskPolicy, now: float, own_job: str | None) -> None:
         self.watches: dict[str, Watch] = {}
+        self.own_job = own_job
         #: The words of a refusal that stands.
         self.refusal: str | None = None
         self._books = books
         self._tasks = tasks
+        self._jobs_seen = 0
         self._submitting: str | None = None
         self._submit_at = self._retry_delay = 0.0
-        self._polled_at = -math.inf
-        self._began_at = -math.inf
-        self._polls_out = 0
+        self._polled_at = self._first_submitted_at = -math.inf
+        #: Polls and cancels under way. A poll that overlapped a cancel would tell nothing.
+        self._errands_out = 0
         self.adopt(now)
+
+    def __iter__(self) -> Iterator[Watch]:
+        return iter(list(self.watches.values()))
+
+    @property
+    def own(self) -> Watch | None:
+        return self.watches.get(self.own_job or "")
+
+    def is_own(self, watch: Watch) -> bool:
+        return watch.job.name == self.own_job
+
+    def is_chained(self, watch: Watch) -> bool:
+        """Whether it is a successor that waits for its predecessor, whose place it will take."""
+        predecessor = self.watches.get(watch.job.after or "")
+        return bool(predecessor and predecessor.is_live and not watch.nodes)
 
     def adopt(self, now: float) -> None:
         """Follow the jobs that a predecessor or the user submitted."""
-        for job in self._books.state.jobs.values():
+        jobs = self._books.state.jobs
+        if self._jobs_seen == len(jobs):
+            return
+        self._jobs_seen = len(jobs)
+        for job in jobs.values():
             if job.name not in self.watches and not (job.settled and job.gone):
-                watch = self.watches[job.name] = Watch(job, now)
-                watch.ended_at = None if watch.is_live else now
-                if job.id is None and watch.is_live:
-                    watch.doubt = QueueError("its manager ended while submitting it")
+                watch = self._follow(job, now)
+                if job.state is JobState.ENDED:
+                    watch.ended_at = now
+                    self.update(watch, gone=job.gone or job.id is None)
+                elif job.id is None:
+                    watch.doubt = QueueError("Its manager ended while submitting it.")
                     watch.find_at = now + _LOOKUP_DELAY
+
+    def _follow(self, job: Job, now: float) -> Watch:
+        nodes = {} if job.settled else self._tasks.nodes[job.name]
+        self.watches[job.name] = Watch(job, nodes, now, now)
+        return self.watches[job.name]
 
     def update(self, watch: Watch, **changes: Any) -> None:
         if (job := replace(watch.job, **changes)) != watch.job:
@@ -96,8 +138,16 @@ class Roster:
             watch.ended_at = now
             self.update(watch, state=JobState.ENDED, reason=reason)
 
+    def settle(self, watch: Watch, reason: str) -> None:
+        self._tasks.nodes.pop(watch.job.name, None)
+        self.update(watch, settled=True, reason=reason)
+        if watch.made_progress:
+            self.try_again()
+
+    # Asking the queue
+
     def can_submit(self, now: float) -> bool:
-        in_doubt = any(watch.doubt for watch in self.watches.values())
+        in_doubt = any(watch.doubt for watch in self)
         return not (self._submitting or in_doubt or self.refusal) and now >= self._submit_at
 
     def try_again(self) -> None:
@@ -106,9 +156,9 @@ class Roster:
 
     def submit(self, job: Job, now: float) -> Submit:
         if not self.watches:
-            self._began_at = now
+            self._first_submitted_at = now
         self._books.record(job)
-        self.watches[job.name] = Watch(job, now)
+        self._follow(job, now)
         self._submitting = job.name
         return Submit(job, self._books.state.jobs[job.after].id if job.after else None)
 
@@ -116,26 +166,30 @@ class Roster:
         watch.needs_cancel |= not watch.is_cancelled
         watch.is_cancelled = True
 
-    def errands(self, now: float, poll_interval: float) -> Iterator[Errand]:
-        for watch in self.watches.values():
+    def errands(self, now: float, poll_interval: float) -> list[Errand]:
+        errands: list[Errand] = []
+        for watch in self:
             if now >= watch.find_at:
                 watch.find_at = math.inf
-                yield Find(watch.job)
-        known = [watch for watch in self.watches.values() if watch.job.id and not watch.job.gone]
-        to_cancel = [watch for watch in known if watch.needs_cancel]
-        for watch in to_cancel:
-            watch.needs_cancel = False
+                errands.append(Find(watch.job))
+        known = [watch for watch in self if watch.job.id and not watch.job.gone]
         # Successors first, since the end of a job releases its successor.
-        yield from map(Cancel, _by_pool(sorted(to_cancel, key=lambda w: w.job.after is None)))
-        # A poll straight after a submission could not yet say why the job waits.
-        is_due = now >= max(
-            self._polled_at + poll_interval, self._began_at + min(poll_interval, _FIRST_POLL_DELAY)
+        to_cancel = sorted((w for w in known if w.needs_cancel), key=lambda w: w.job.after is None)
+        for watch in to_cancel:
+            watch.needs_cancel, watch.cancelled_at = False, now
+        errands += map(Cancel, _by_pool(to_cancel))
+        self._errands_out += len(_by_pool(to_cancel))
+        poll_at = max(
+            self._polled_at + poll_interval,
+            self._first_submitted_at + min(poll_interval, _FIRST_POLL_DELAY),
         )
-        if known and is_due and not self._polls_out and not to_cancel:
+        if known and now >= poll_at and not self._errands_out:
             self._polled_at = now
-            for jobs in _by_pool(known):
-                self._polls_out += 1
-                yield Poll(jobs, now)
+            errands += (Poll(jobs, now) for jobs in _by_pool(known))
+            self._errands_out += len(_by_pool(known))
+        return errands
+
+    # What the queue answers
 
     def answered(self, errand: Errand, answer: Any, now: float) -> None:
         """`answer` is what the queue's method returned, or the QueueError that it raised."""
@@ -146,9 +200,10 @@ class Roster:
                 if (watch := self.watches.get(job.name)) and watch.doubt:
                     self._found(watch, answer, now)
             case Poll():
-                self._polls_out -= 1
+                self._errands_out -= 1
                 self._polled(errand, answer, now)
             case Cancel(jobs):
+                self._errands_out -= 1
                 self._cancelled(jobs, answer, now)
 
     def _submitted(self, name: str, answer: str | QueueError, now: float) -> None:
@@ -163,76 +218,71 @@ class Roster:
             watch.find_at = now if isinstance(answer, RefusedError) else now + _LOOKUP_DELAY
 
     def _identify(self, watch: Watch, job_id: str, now: float) -> None:
-        watch.doubt, watch.find_at, watch.since = None, math.inf, now
+        watch.doubt, watch.find_at, watch.queued_since = None, math.inf, now
         self._retry_delay = 0
         is_new = watch.job.state is JobState.SUBMITTING
         self.update(watch, id=job_id, state=JobState.PENDING if is_new else watch.job.state)
 
     def _found(self, watch: Watch, answer: str | QueueError | None, now: float) -> None:
+        doubt = watch.doubt
         if isinstance(answer, str):
             self._identify(watch, answer, now)
-        elif isinstance(answer, QueueError) and not isinstance(watch.doubt, RefusedError):
-            self._books.tell(
-                f"A submission is in doubt, and will be looked for. {answer}", topic="find"
-            )
-            watch.find_at = now + min(max(now - watch.since, _LOOKUP_DELAY), 60)
+        elif answer and not isinstance(doubt, RefusedError):
+            message = f"A job may or may not be queued, and will be looked for again. {answer}"
+            self._books.tell(message, topic="find")
+            watch.find_at = now + min(max(now - watch.queued_since, _LOOKUP_DELAY), 60)
         else:
-            doubt, watch.doubt, watch.is_excused = watch.doubt, None, True
+            watch.doubt = None
+            watch.is_excused |= watch.is_live
             self.end(watch, "never queued", now)
             self.update(watch, gone=True)
             if isinstance(doubt, RefusedError):
                 self.refusal = str(doubt)
-            else:
-                self._books.tell(
-                    f"A job was not queued, and will be tried again. {doubt}", topic="submit"
-                )
-                self._retry_delay = min(max(2 * self._retry_delay, 5), _LONGEST_RETRY_DELAY)
-                self._submit_at = now + self._retry_delay
+                return
+            message = f"A job was not queued, and will be tried again. {doubt}"
+            self._books.tell(message, topic="submit")
+            delay = max(2 * self._retry_delay, _FIRST_RETRY_DELAY)
+            self._retry_delay = min(delay, _LONGEST_RETRY_DELAY)
+            self._submit_at = now + self._retry_delay
 
     def _polled(self, poll: Poll, answer: Mapping[str, Report] | QueueError, now: float) -> None:
         if isinstance(answer, QueueError):
-            self._books.tell(
-                f"The queue cannot be read; jobs count as alive. {answer}", topic="poll"
-            )
+            message = f"The queue cannot be read, so its jobs count as alive. {answer}"
+            self._books.tell(message, topic="poll")
             return
         for job in poll.jobs:
-            if (watch := self.watches.get(job.name)) and (report := answer.get(job.id or "")):
-                if report.state is not JobState.ENDED:
-                    self._still_listed(watch, report)
-                elif report.end is not End.FORGOTTEN or self._is_forgotten(watch, poll.began):
-                    watch.end = report.end
-                    self.end(watch, report.reason, now)
-                    explains = report.end not in (End.OTHER, End.FORGOTTEN)
-                    self.update(
-                        watch, gone=True, reason=report.reason if explains else watch.job.reason
-                    )
+            watch, report = self.watches.get(job.name), answer.get(job.id or "")
+            if not (watch and report):
+                continue
+            if report.state is not JobState.ENDED:
+                self._still_listed(watch, report, now)
+            elif report.end is not End.FORGOTTEN or _may_be_forgotten(watch, poll.began):
+                watch.end = report.end
+                self.end(watch, report.reason, now)
+                explains = report.end not in (End.OTHER, End.FORGOTTEN)
+                self.update(
+                    watch, gone=True, reason=report.reason if explains else watch.job.reason
+                )
 
-    def _is_forgotten(self, watch: Watch, polled_at: float) -> bool:
-        if not watch.is_live:
-            return True
-        if any(
-            node.heard_at > polled_at - _LISTING_DELAY
-            for node in self._tasks.nodes[watch.job.name].values()
-        ):
-            return False
-        return watch.was_listed or polled_at > watch.since + _LISTING_DELAY
-
-    def _still_listed(self, watch: Watch, report: Report) -> None:
+    def _still_listed(self, watch: Watch, report: Report, now: float) -> None:
         watch.was_listed = True
-        was_requeued = report.state is JobState.PENDING and watch.exit_status is not None
+        is_pending = report.state is JobState.PENDING
+        was_requeued = is_pending and watch.exit_status is not None
         if watch.is_cancelled or was_requeued:
-            watch.is_cancelled = watch.needs_cancel = True
-        elif watch.is_live and not (
-            report.state is JobState.PENDING and self._tasks.nodes[watch.job.name]
-        ):
+            watch.is_cancelled = True
+            # A running job takes a while to die of the first cancel.
+            watch.needs_cancel = is_pending or now > watch.cancelled_at + _CANCEL_PATIENCE
+        elif watch.is_live and not (is_pending and watch.nodes):
+            if watch.job.state is not JobState.RUNNING:
+                watch.running_since = now
             self.update(watch, state=report.state, reason=report.reason)
-            if report.stuck:
+            if report.is_stuck:
                 self._books.tell(
                     f"{watch.label} will not start by itself: {report.reason}. Change the job's "
                     "options and submit again, or ask the site.",
                     topic=report.reason,
                 )
-            elif report.state is JobState.PENDING and not watch.job.after:
+            elif is_pending and not watch.job.after:
                 why = f" ({report.reason})" if report.reason else ""
                 self._books.tell(f"{watch.label} waits in the queue{why}.", topic=f"queued{why}")
 
@@ -242,7 +292,9 @@ class Roster:
             return
         for job in jobs:
             if (watch := self.watches.get(job.name)) and watch.job.state is JobState.PENDING:
-                self.end(watch, "cancelled", now)
+                self.end(watch, "no longer needed", now)
+
+    # What the jobs' own files tell
 
     def looked(self, watch: Watch, files: JobFiles, now: float) -> None:
         """The job's folder was listed, and then its nodes' journals were read."""
@@ -250,25 +302,33 @@ class Roster:
         for rank in files.exited_ranks:
             node = self._tasks.node(watch.job.name, rank, now)
             node.ended_at = node.ended_at or now
-        if files.exit_status is not None and watch.exit_status is None:
-            watch.exit_status, watch.doubt, watch.find_at = files.exit_status, None, math.inf
-            self.end(watch, _describe_status(files.exit_status), now)
-            if watch.job.id is None and self._submitting != watch.job.name:
-                self.update(watch, gone=True)
+        if (status := files.exit_status) is not None and watch.exit_status is None:
+            watch.exit_status = status
+            # The shell reports a death by signal as 128 and its number.
+            self.end(watch, describe_exit(128 - status if 128 < status < 160 else status), now)
 
-    def note_starts(self, now: float) -> None:
+    def note_greetings(self, now: float) -> None:
         """A runner's greeting shows that its job runs, whatever became of the submission."""
-        for name, nodes in self._tasks.nodes.items():
-            hello = next((node.hello for node in nodes.values() if node.hello), None)
-            if not (hello and (watch := self.watches.get(name))):
+        for watch in self:
+            hello = next((node.hello for node in watch.nodes.values() if node.hello), None)
+            if not hello or watch.has_greeted:
                 continue
+            watch.has_greeted = True
             if watch.job.id is None:
                 self._identify(watch, hello.job_id, now)
-                self._submitting = None if self._submitting == name else self._submitting
-            if watch.is_live and not watch.has_greeted:
-                watch.has_greeted = True
+                self._submitting = None if self._submitting == watch.job.name else self._submitting
+            if watch.is_live:
                 self.update(watch, state=JobState.RUNNING, reason="")
                 self._books.tell(f"{watch.label} is running on {hello.process.host}.", routine=True)
+
+
+def _may_be_forgotten(watch: Watch, polled_at: float) -> bool:
+    """A listing may lag behind a submission, and a runner that answers outranks any listing."""
+    if not watch.is_live or watch.is_cancelled:
+        return True
+    if any(node.heard_at > polled_at - _LISTING_DELAY for node in watch.nodes.values()):
+        return False
+    return watch.was_listed or polled_at > watch.queued_since + _LISTING_DELAY
 
 
 def _by_pool(watches: Iterable[Watch]) -> list[list[Job]]:
@@ -276,7 +336,3 @@ def _by_pool(watches: Iterable[Watch]) -> list[list[Job]]:
     for watch in watches:
         pools[watch.job.pool].append(watch.job)
     return list(pools.values())
-
-
-def _describe_status(status: int) -> str:
-    return describe_exit(128 - status if 128 < status < 160 else status)

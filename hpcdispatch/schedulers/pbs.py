@@ -226,11 +226,11 @@ class PbsQueue:
     def _report(self, job: Mapping[str, str]) -> Report:
         state, comment = job.get("job_state"), job.get("comment", "")
         if state in ("Q", "W", "T"):
-            return Report(JobState.PENDING, comment, stuck=comment.startswith("Can Never Run"))
+            return Report(JobState.PENDING, comment, is_stuck=comment.startswith("Can Never Run"))
         if state == "H":
             chained = job.get("Hold_Types") == "s" and "after" in job.get("depend", "")
             reason = "Dependency" if chained else f"held {comment}".strip()
-            return Report(JobState.PENDING, reason, stuck=not chained)
+            return Report(JobState.PENDING, reason, is_stuck=not chained)
         if state not in ("F", "X", "C"):
             return Report(JobState.RUNNING, "" if state == "R" else f"state {state}")
         status = job.get("exit_status" if self._is_torque else "Exit_status")

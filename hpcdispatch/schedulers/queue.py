@@ -36,7 +36,7 @@ class Report:
     reason: str = ""
     end: End | None = None
     #: It will not start unless someone acts.
-    stuck: bool = False
+    is_stuck: bool = False
 
 
 FORGOTTEN = Report(JobState.ENDED, "no longer known to the scheduler", End.FORGOTTEN)

@@ -238,5 +238,5 @@ def _report(state: str, reason: str) -> Report:
         reason = "killed by a signal" if reason in ("JobLaunchFailure", "RaisedSignal") else reason
         return Report(JobState.ENDED, f"{state} ({reason})" if reason else state, _ENDS[state])
     if state in _WAITING:
-        return Report(JobState.PENDING, reason, stuck=bool(_STUCK.search(reason + state)))
+        return Report(JobState.PENDING, reason, is_stuck=bool(_STUCK.search(reason + state)))
     return Report(JobState.RUNNING, "" if state == "RUNNING" else state)

@@ -1,0 +1,167 @@
+"""What the end of a node or a job means: for its tasks, for the brake, and for the run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hpcdispatch.journal.records import Brake, Cause, Job, JobState
+from hpcdispatch.manager import brake
+from hpcdispatch.manager.books import Books
+from hpcdispatch.manager.node import Node
+from hpcdispatch.manager.roster import Roster, Watch
+from hpcdispatch.manager.task_policy import TaskPolicy
+from hpcdispatch.schedulers.queue import End
+from hpcdispatch.units import count_of, format_duration
+
+_REASONS = {
+    Cause.DISMISSED: "no longer needed",
+    Cause.WALLTIME: "reached its walltime",
+    Cause.WARNED: "warned of its end",
+    Cause.TERMINATED: "terminated",
+    Cause.BROKEN: "could not run tasks",
+}
+
+
+class Endings:
+    def __init__(
+        self,
+        books: Books,
+        tasks: TaskPolicy,
+        roster: Roster,
+        log_tail: Callable[[Job], str],
+        now: float,
+    ) -> None:
+        self.saw_progress = False
+        #: When the last job failed, as far as this manager can know.
+        self.failed_at = now
+        self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
+        self._log_tail = log_tail
+
+    def judge(self, now: float) -> None:
+        self._note_progress()
+        for watch in self._roster:
+            if not watch.job.settled:
+                for node in watch.nodes.values():
+                    if not node.is_written_off:
+                        self._judge_node(watch, node, now)
+                if watch.ended_at is None:
+                    self._judge_live_job(watch, now)
+                elif self._can_settle(watch, watch.ended_at, now):
+                    self._settle(watch, now)
+        self._stop_if_stuck()
+
+    def judge_own_job(self, now: float) -> None:
+        """The job that this manager runs in is ending, and no other manager may come."""
+        self._note_progress()
+        if (own := self._roster.own) and all(node.has_left for node in own.nodes.values()):
+            self._roster.end(own, "its runner left", now)
+            if not any(node.was_signalled for node in own.nodes.values()):
+                self._settle(own, now)
+                self._roster.update(own, gone=True)
+        self._stop_if_stuck()
+
+    def _set_brake(self, new: Brake) -> None:
+        if new != self._state.brake:
+            self._books.record(new)
+
+    def _note_progress(self) -> None:
+        for name in self._tasks.take_progress():
+            self.saw_progress = True
+            if watch := self._roster.watches.get(name):
+                is_probe, watch.made_progress = watch.is_probing, True
+                self._set_brake(brake.after_progress(self._state.brake, of_probe=is_probe))
+
+    def _judge_node(self, watch: Watch, node: Node, now: float) -> None:
+        ended_at, settings = node.ended_at or watch.ended_at, self._state.settings
+        if ended_at is None:
+            if watch.looked_at - node.heard_at > settings.takeover_after:
+                self._write_off(watch, node, "its node fell silent")
+        elif node.has_left:
+            # Only the queue knows whether the signal came for using too much memory.
+            in_doubt = node.was_signalled and self._tasks.has_history(node)
+            if not (in_doubt and self._awaits_poll(watch, ended_at, now)):
+                self._write_off(watch, node, watch.job.reason)
+        else:
+            may_lag = node.held and not self._books.scheduler._is_loopback
+            if watch.looked_at >= ended_at + (settings.file_latency if may_lag else 0):
+                self._write_off(watch, node, watch.job.reason or "its runner died")
+
+    def _judge_live_job(self, watch: Watch, now: float) -> None:
+        nodes, patience = watch.nodes.values(), self._state.settings.takeover_after
+        if not nodes:
+            if watch.job.state is JobState.RUNNING and now - watch.running_since > patience:
+                self._books.tell(
+                    f"{watch.label} is running, but its runner has not started. Is `setup` stuck? "
+                    f"Its log ends:\n{self._log_tail(watch.job) or '(nothing)'}",
+                    topic="no runner",
+                )
+                watch.running_since = now
+        elif all(node.is_written_off and now - node.heard_at > patience for node in nodes):
+            self._roster.end(watch, f"given up after {format_duration(patience)} of silence", now)
+            self._roster.cancel(watch)
+
+    def _can_settle(self, watch: Watch, ended_at: float, now: float) -> bool:
+        nodes = watch.nodes.values()
+        # Only the queue knows whether the signal was a preemption, which the brake forgives.
+        in_doubt = not watch.made_progress and any(node.was_signalled for node in nodes)
+        return (
+            watch.looked_at >= ended_at
+            and all(node.is_written_off for node in nodes)
+            and not (in_doubt and self._awaits_poll(watch, ended_at, now))
+        )
+
+    def _awaits_poll(self, watch: Watch, ended_at: float, now: float) -> bool:
+        is_overdue = now > ended_at + 2 * self._books.scheduler.poll_interval + 10
+        return self._state.has_work and not (watch.job.gone or watch.is_cancelled or is_overdue)
+
+    def _write_off(self, watch: Watch, node: Node, reason: str) -> None:
+        watch.is_excused |= self._tasks.write_off(node, watch.end, reason)
+
+    def _settle(self, watch: Watch, now: float) -> None:
+        reason = watch.job.reason
+        for node in watch.nodes.values():
+            if not node.is_written_off:
+                self._write_off(watch, node, reason)
+            if node.leaving and watch.end in (None, End.OTHER, End.FORGOTTEN):
+                reason = _REASONS[node.leaving.cause]
+        self._roster.settle(watch, reason)
+        if not self._state.has_work or (watch.is_excused and not watch.nodes):
+            return
+        is_harmless = watch.made_progress or watch.is_excused or watch.end is End.PREEMPTED
+        if is_harmless or not self._tasks.unplaced:
+            is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
+            self._books.tell(f"{watch.label} ended: {reason}.", routine=is_routine)
+            return
+        self.failed_at = now
+        self._set_brake(brake.after_failure(self._state.brake, watch.job))
+        last_words = "\n".join(self._log_tail(watch.job).splitlines()[-2:])
+        said = f" Its log ends:\n{last_words}" if last_words else ""
+        self._books.tell(f"{watch.label} ended without progress: {reason}.{said}")
+
+    def _stop_if_stuck(self) -> None:
+        if not self._state.has_work:
+            return
+        if refusal := self._roster.refusal:
+            self._heed_refusal(refusal)
+        is_busy = any(node.held for node in self._tasks.all_nodes())
+        if brake.has_tripped(self._state.brake, self._state.settings) and not is_busy:
+            job = self._state.jobs[self._state.brake.job]
+            self._books.stop(
+                "MaxRestartsReachedError",
+                "The run stopped, since jobs kept ending without progress "
+                f"({count_of(self._state.brake.failed_probes, 'probe')} failed). The last was job "
+                f"{job.id or job.name}: {job.reason}. The end of its log:\n"
+                f"{self._log_tail(job) or '(nothing)'}\n"
+                "Mend the cause, then run the same command again. No result is lost.",
+            )
+
+    def _heed_refusal(self, refusal: str) -> None:
+        if self._roster.own_job:
+            advice = "If compute nodes may not submit, run `hpcdispatch resume` on a login node."
+        else:
+            advice = "Change the job's options to suit, then run the same command again."
+        if any(not watch.job.settled and watch.job.id for watch in self._roster):
+            message = f"A job was refused; going on with those that there are. {refusal}\n{advice}"
+            self._books.tell(message, topic="refusal")
+        else:
+            self._books.stop("SubmitError", f"The job was refused. {refusal}\n{advice}")

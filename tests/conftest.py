@@ -1,0 +1,160 @@
+import json
+import os
+import shutil
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+import hpcdispatch as hd
+import pbs_standin
+import private_slurm
+from helpers import Site, processes
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--site",
+        nargs="?",
+        const="{}",
+        metavar="JSON",
+        help="Test on the SLURM or PBS that is on PATH, giving its jobs these options.",
+    )
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """Each test works in a folder of its own, and must leave no process behind."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=os.pathsep)
+    for variable in ("SLURM_JOB_ID", "PBS_JOBID"):
+        monkeypatch.delenv(variable, raising=False)
+    (tmp_path / "bin").mkdir()
+    yield tmp_path
+    if not (runs := [marker.parent for marker in tmp_path.glob("*/leases")]):
+        return
+    deadline = time.monotonic() + 60
+    while (left := processes()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    described = [" ".join(process.as_dict(["cmdline"])["cmdline"] or [])[:200] for process in left]
+    for run in runs if left else []:
+        with suppress(hd.DispatchError):
+            hd.Run(run).cancel()
+    for process in processes():
+        with suppress(psutil.Error):
+            process.kill()
+    assert not described, "processes were left behind"
+
+
+def real_site(request, kind, command):
+    """With --site, the real scheduler; or None where a private one is wanted."""
+    if (options := request.config.getoption("--site")) is None:
+        return None
+    if not shutil.which(command):
+        pytest.skip(f"this site has no {command}")
+    return Site(kind, json.loads(options))
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster():
+    if missing := private_slurm.missing_programs():
+        unavailable(f"Slurm is missing ({', '.join(missing)}). Run: {private_slurm.INSTALL}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TEST_FOLDER", raising=False)
+        with private_slurm.private_slurm() as variables:
+            patch.undo()
+            yield variables
+
+
+@pytest.fixture
+def own_slurm(request, monkeypatch):
+    """The private Slurm, for tests that count on its settings or act as its administrator."""
+    if request.config.getoption("--site") is not None:
+        pytest.skip("needs the private Slurm")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", os.environ["PATH"].partition(os.pathsep)[2])
+        patch.chdir("/")
+        variables = request.getfixturevalue("slurm_cluster")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return Site("slurm", path=os.environ["PATH"].partition(os.pathsep)[2])
+
+
+@pytest.fixture
+def slurm(request):
+    return real_site(request, "slurm", "sbatch") or request.getfixturevalue("own_slurm")
+
+
+@pytest.fixture
+def standin(folder, monkeypatch):
+    """The folder of a stand-in PBS, whose commands are on PATH."""
+    shadows, _, path = os.environ["PATH"].partition(os.pathsep)
+    commands = pbs_standin.install(folder / "pbs")
+    monkeypatch.setenv("PATH", os.pathsep.join([shadows, str(commands), path]))
+    return folder / "pbs"
+
+
+@pytest.fixture
+def pbs(request):
+    if not (site := real_site(request, "pbs", "qsub")):
+        request.getfixturevalue("standin")
+        site = Site("pbs")
+    site.path = os.environ["PATH"].partition(os.pathsep)[2]
+    return site
+
+
+@pytest.fixture
+def local():
+    return Site("local")
+
+
+@pytest.fixture(params=["local", "slurm", "pbs"])
+def site(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["slurm", "pbs"])
+def batch(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def isolated(request):
+    """For tests that must not run where anything outside could be reached."""
+    has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
+    if has_routes or any(
+        name != "lo" and psutil.net_if_stats()[name].isup for _, name in socket.if_nameindex()
+    ):
+        unavailable("needs a network namespace of its own, which scripts/test makes where it can")
+
+
+@pytest.fixture
+def ray(request):
+    if request.config.getoption("--site") is None:
+        request.getfixturevalue("isolated")  # Ray listens on every interface.
+    return "ray"
+
+
+@pytest.fixture(params=["dask", "ray"])
+def backend(request):
+    return request.getfixturevalue("ray") if request.param == "ray" else "dask"

@@ -1,0 +1,177 @@
+"""What the tests share, apart from fixtures."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+import hpcdispatch as hd
+
+TESTS = Path(__file__).parent
+WORK = TESTS / "work.py"
+
+
+def wait_for(condition, timeout=180):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return result
+
+
+def cli_argv(line):
+    return [
+        sys.executable,
+        "-m",
+        "hpcdispatch",
+        *shlex.split(line.replace("WORK", shlex.quote(str(WORK)))),
+    ]
+
+
+def cli(line, expect=0):
+    done = subprocess.run(cli_argv(line), capture_output=True, text=True)
+    assert done.returncode == expect, done.stderr
+    assert "Traceback" not in done.stderr or expect == 1
+    return done
+
+
+def start_cli(line):
+    return subprocess.Popen(
+        cli_argv(line), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def script(source, *arguments, name="script.py"):
+    """Start a user's script, which can import `work`."""
+    shutil.copy(WORK, "work.py")
+    Path(name).write_text(source)
+    argv = [sys.executable, "-B", name, *map(str, arguments)]
+    return subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finished(process, expect=0):
+    out, err = process.communicate()
+    assert process.returncode == expect, err
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def status(run="run"):
+    return hd.Run(run).status()
+
+
+def results(run="run"):
+    return [row["result"] for row in hd.Run(run).results()]
+
+
+def job_ids(state=None, run="run"):
+    with suppress(hd.DispatchError):
+        return [
+            job["id"] for job in status(run)["jobs"] if job["id"] and state in (None, job["state"])
+        ]
+    return []
+
+
+def manager_pid(run="run"):
+    return wait_for(lambda: status(run)["manager"])["pid"]
+
+
+def squares(count):
+    return [i * i for i in range(count)]
+
+
+def processes(containing=""):
+    """Those that this test started, however indirectly: they all carry its folder."""
+    folder, found = f"{os.environ['TEST_FOLDER']}/", []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            words = process.cmdline()
+            carried = [*words, *(f"{value}/" for value in process.environ().values())]
+            if process.pid != os.getpid() and containing in " ".join(words):
+                found += [process] if any(folder in each for each in carried) else []
+    return found
+
+
+def transcript(name):
+    return json.loads((TESTS / "transcripts" / f"{name}.json").read_text())
+
+
+def shadow(name, body):
+    """Put a shell script before a command on PATH. `real` in it runs the command itself."""
+    real = shutil.which(name, path=os.environ["PATH"].partition(os.pathsep)[2])
+    path = Path(os.environ["TEST_FOLDER"], "bin", name)
+    calls = shlex.quote(f"{os.environ['TEST_FOLDER']}/{name}.calls")
+    path.with_suffix(".new").write_text(
+        f'#!/bin/bash\nreal() {{ {shlex.quote(real or "false")} "$@"; }}\n'
+        f'in_job() {{ [[ $HPCDISPATCH_JOB ]]; }}\nin_job || echo "$*" >> {calls}\n'
+        f"call=$(cat {calls} 2>/dev/null | wc -l)\ncd {shlex.quote(os.environ['TEST_FOLDER'])}\n{body}\n"
+    )
+    path.with_suffix(".new").chmod(0o755)
+    path.with_suffix(".new").replace(path)
+
+
+def calls(name):
+    """The arguments of each call of a shadowed command from outside a job."""
+    path = Path(f"{name}.calls")
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def output_of(*argv):
+    return subprocess.run(argv, capture_output=True, text=True).stdout
+
+
+@dataclass
+class Site:
+    """A scheduler to test on, with the options that every job needs there."""
+
+    kind: str
+    options: dict = field(default_factory=dict)
+    #: The commands as they were before any test shadowed them.
+    path: str = field(default_factory=lambda: os.environ["PATH"])
+
+    def scheduler(self, **options):
+        kinds = {"local": hd.Local, "slurm": hd.SLURM, "pbs": hd.PBS}
+        return kinds[self.kind](**{"cores": 1, "poll_interval": "2s", **self.options, **options})
+
+    def flags(self, **options):
+        options = {"cores": 1, "poll_interval": "2s", **self.options, **options}
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        return shlex.join([f"--scheduler={self.kind}", *words])
+
+    def command(self, name, *arguments):
+        return output_of(shutil.which(name, path=self.path), *arguments)
+
+    def queued(self, run="run"):
+        """Those of the run's jobs that the scheduler itself still has."""
+        names = {path.name for path in Path(run, "jobs").iterdir()}
+        if self.kind == "slurm":
+            rows = [
+                row.split() for row in self.command("squeue", "--me", "-h", "-o%i %j").splitlines()
+            ]
+        elif self.kind == "pbs":
+            rows = re.findall(r"Job Id: (\S+)\n +Job_Name = (\S+)", self.command("qstat", "-f"))
+        else:
+            leaders = (p for p in processes("local.sh") if _leads_session(p))
+            rows = [(str(p.pid), "") for p in leaders]
+        return [id_ for id_, name in rows if name in names or id_ in job_ids(run=run)]
+
+    def cancel(self, *ids):
+        if self.kind == "local":
+            for pid in ids:
+                os.killpg(int(pid), 15)
+        else:
+            self.command("scancel" if self.kind == "slurm" else "qdel", *ids)
+
+
+def _leads_session(process):
+    with suppress(OSError):
+        return os.getsid(process.pid) == process.pid
+    return False
