@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import time
 from contextlib import suppress
@@ -13,7 +14,7 @@ from hypothesis import HealthCheck, settings
 import hpcdispatch as hd
 import pbs_standin
 import private_slurm
-from helpers import Site, processes
+from helpers import Site, processes, unavailable
 
 settings.register_profile(
     "seeded",
@@ -24,6 +25,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A shell that starts the tests in the background makes them, and all they start, deaf to Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -33,12 +37,6 @@ def pytest_addoption(parser):
         metavar="JSON",
         help="Test on the SLURM or PBS that is on PATH, giving its jobs these options.",
     )
-
-
-def unavailable(reason):
-    if os.environ.get("CI"):
-        pytest.fail(reason)
-    pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)

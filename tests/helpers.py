@@ -1,5 +1,6 @@
 """What the tests share, apart from fixtures."""
 
+import base64
 import json
 import os
 import re
@@ -13,11 +14,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import pytest
 
 import hpcdispatch as hd
 
 TESTS = Path(__file__).parent
 WORK = TESTS / "work.py"
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def needs(program):
+    if not shutil.which(program):
+        unavailable(f"{program} is missing. Run: sudo apt-get install {program}")
 
 
 def wait_for(condition, timeout=180):
@@ -101,7 +114,10 @@ def processes(containing=""):
 
 
 def transcript(name):
-    return json.loads((TESTS / "transcripts" / f"{name}.json").read_text())
+    recorded = json.loads((TESTS / "transcripts" / f"{name}.json").read_text())
+    if "stdout_base64" in recorded:
+        recorded["stdout"] = base64.b64decode(recorded["stdout_base64"]).decode(errors="replace")
+    return recorded
 
 
 def shadow(name, body):

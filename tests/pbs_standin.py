@@ -108,7 +108,7 @@ def qsub(arguments):
     for name in resources.keys() - RESOURCES:
         fail(187, f"qsub: Unknown resource Resource_List.{name}")
     if "select" in resources and resources.keys() & {"mem", "ncpus"}:
-        fail(129, 'qsub: "-lresource=" cannot be used with "select" or "place", resource is: mem')
+        fail(5, 'qsub: "-lresource=" cannot be used with "select" or "place", resource is: mem')
     with database() as jobs:
         live = sum(job["job_state"] != "F" for job in jobs.values())
         if setting("max_queued") is not None and live >= setting("max_queued"):

@@ -112,13 +112,8 @@ def resume(
         state = session.replay.refresh().state
         named = named_tasks(state, name)
         changed(TaskOptions(), **task_options)
-        cancelled = {key for each in state.standing_withdrawals() for key, _ in each.tasks}
-        tasks = [
-            task
-            for task in named
-            if task.status in (Status.OPEN, Status.FAILED)
-            or (task.status is Status.CANCELLED and task.key in cancelled)
-        ]
+        cancelled = state.recently_cancelled()
+        tasks = [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
         if not (tasks and state.asked):
             return []
         session.ask(_ask_again(session.directory, state.asked, scheduler, job_options, settings))

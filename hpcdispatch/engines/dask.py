@@ -27,6 +27,7 @@ _CONFIG: dict[str, object] = {
     "distributed.scheduler.worker-ttl": None,
     "distributed.scheduler.idle-timeout": None,
     "distributed.worker.lifetime.duration": None,
+    "distributed.worker.use-file-locking": False,
     # These only cost CPU where there are no tasks.
     "distributed.scheduler.work-stealing": False,
     "distributed.scheduler.active-memory-manager.start": False,

@@ -37,3 +37,5 @@ class Reply(Struct):
     idle_slots: int
     #: Seconds until the node ends the tasks that still run.
     time_left: float | None
+    #: Whether that is still nearly all the time that it had.
+    is_early: bool

@@ -157,6 +157,8 @@ class Began(Record):
 
     slot: int
     keys: list[Key]
+    #: Whether the node still had nearly all its time.
+    is_early: bool
 
 
 class Returned(Record):

@@ -146,6 +146,12 @@ class RunState:
         """The cancels since which nothing has been submitted."""
         return [each for each in self.withdrawals if each.submissions >= len(self.submissions)]
 
+    def recently_cancelled(self) -> set[Task]:
+        withdrawn = (
+            self.tasks[key] for each in self.standing_withdrawals() for key, _ in each.tasks
+        )
+        return {task for task in withdrawn if task.status is Status.CANCELLED}
+
     @property
     def has_work(self) -> bool:
         return bool(self.totals[Status.OPEN] and self.asked and not self.stopped)
@@ -268,6 +274,8 @@ class RunState:
             return
         for key, arguments in zip(record.keys, record.arguments, strict=True):
             task = self._task(key)
+            if task.arguments is None and task.outcome:
+                self.tasks[key] = self.tasks.pop(key)  # Only now has it a place in the order.
             if (record.round, record.submission) > (task.round, task.submission):
                 task.round, task.arguments, task.label = record.round, arguments, record.label
                 self._recount(task, record.submission)

@@ -46,12 +46,12 @@ def summarize(replay: Replay) -> Summary:
     for key in state.running:
         if running_name := names.get(state.tasks[key].submission):
             counts[running_name].update(running=1, waiting=-1)
-    cancel_stands = bool(state.standing_withdrawals())
+    cancelled = {task.submission for task in state.recently_cancelled()}
     return Summary(
         counts={name: {word: count[word] for word in COUNTED} for name, count in counts.items()},
         jobs=list(state.jobs.values()),
         stopped=state.stopped.message if state.stopped else None,
-        cancelled=[name for name, count in counts.items() if cancel_stands and count["cancelled"]],
+        cancelled=sorted({names[id_] for id_ in cancelled if id_ in names}),
         unread_inputs={
             name: None if state.clients[number].closed else state.clients[number].process
             for name, number in state.unread_inputs().items()

@@ -24,6 +24,10 @@ class Books:
     def scheduler(self) -> Scheduler:
         return scheduler_of(self.pool)
 
+    @property
+    def file_latency(self) -> float:
+        return 0 if self.scheduler._is_loopback else self.state.settings.file_latency
+
     def record(self, record: ManagerRecord) -> None:
         self.state.apply_manager(record)
         self._unwritten.append(record)

@@ -57,11 +57,7 @@ class Capacity:
             now < failed_at + delay or any(w.is_live and w.is_probing for w in unchained)
         ):
             return False
-        in_queue = [
-            watch
-            for watch in unchained
-            if watch.ended_at is None or (not watch.job.gone and now < watch.ended_at + _EXIT_GRACE)
-        ]
+        in_queue = [w for w in unchained if not w.job.gone and now < w.vacated_at + _EXIT_GRACE]
         return len(in_queue) < self._books.scheduler.max_jobs
 
     def _coming(self) -> list[Watch]:
@@ -72,7 +68,7 @@ class Capacity:
             if watch.is_wanted
             and not self._roster.is_chained(watch)
             and all(
-                node.is_open and node.is_fresh and not node.has_replied
+                node.is_open and not (node.has_taken or node.has_replied)
                 for node in watch.nodes.values()
             )
         ]
@@ -131,7 +127,8 @@ class Capacity:
             is_spare = is_surplus or not has_work
             return min(grace, _PENDING_GRACE) if is_spare else None
         if self._tasks.unplaced:
-            return 1.0  # Tasks wait that it cannot take, and they may need its place.
+            # If it asks for tasks and none of those that wait fit, they may need its place.
+            return 1.0 if any(node.idle_slots > 0 for node in watch.nodes.values()) else None
         return None if backlog or (is_own and has_work) else grace
 
     def _dismiss(self, watch: Watch, now: float) -> None:

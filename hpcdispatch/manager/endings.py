@@ -81,10 +81,8 @@ class Endings:
             in_doubt = node.was_signalled and self._tasks.has_history(node)
             if not (in_doubt and self._awaits_poll(watch, ended_at, now)):
                 self._write_off(watch, node, watch.job.reason)
-        else:
-            may_lag = node.held and not self._books.scheduler._is_loopback
-            if watch.looked_at >= ended_at + (settings.file_latency if may_lag else 0):
-                self._write_off(watch, node, watch.job.reason or "its runner died")
+        elif watch.looked_at >= ended_at + (self._books.file_latency if node.held else 0):
+            self._write_off(watch, node, watch.job.reason or "its runner died")
 
     def _judge_live_job(self, watch: Watch, now: float) -> None:
         nodes, patience = watch.nodes.values(), self._state.settings.takeover_after

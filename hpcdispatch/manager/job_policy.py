@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from hpcdispatch.journal.records import Job
+from hpcdispatch.journal.records import Job, JobState
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.capacity import Capacity
 from hpcdispatch.manager.endings import Endings
@@ -34,6 +34,10 @@ class JobPolicy:
         self._books, self._state, self._tasks = books, books.state, tasks
         self._asks = self._state.asks
         self._winding_down_since: float | None = None
+        self._inherited = [
+            w for w in self.roster if w.job.id and w.job.state is not JobState.PENDING
+        ]
+        self._began = now
 
     def step(self, now: float) -> list[Errand]:
         if self._asks != self._state.asks:
@@ -41,6 +45,8 @@ class JobPolicy:
             self.roster.try_again()
         self.roster.adopt(now)
         self.roster.note_greetings(now)
+        if self._may_overlook_assignments(now):
+            return self.roster.errands(now, self._poll_interval(now))
         self.endings.judge(now)
         self._tasks.assign(now)
         self._capacity.give_back(now)
@@ -51,6 +57,19 @@ class JobPolicy:
             self._winding_down_since = now
         errands = self.roster.errands(now, self._poll_interval(now))
         return [submission, *errands] if submission else errands
+
+    def _may_overlook_assignments(self, now: float) -> bool:
+        """What a node took from the last manager may not show in its journal yet."""
+        self._inherited = [
+            watch
+            for watch in self._inherited
+            if not (watch.job.settled or watch.exit_status is not None and not watch.nodes)
+            and not (watch.nodes and all(n.has_replied or n.has_left for n in watch.nodes.values()))
+        ]
+        return (
+            bool(self._inherited and self._state.has_work)
+            and now < self._began + self._books.file_latency
+        )
 
     def is_over(self, now: float) -> bool:
         if self._winding_down_since is None:

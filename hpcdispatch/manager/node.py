@@ -19,10 +19,10 @@ class Node:
     hello: Hello | None = None
     held: dict[Key, Attempt] = field(default_factory=dict)
     batches: dict[int, list[Key]] = field(default_factory=dict)
-    #: The task with which each slot began, and which therefore had the whole job.
+    #: The tasks that had the whole job: each began early, and first in its slot.
     openers: set[Key] = field(default_factory=set)
     checkpointed: set[Key] = field(default_factory=set)
-    is_fresh: bool = True
+    has_taken: bool = False
     leaving: Leaving | None = None
     has_left: bool = False
 
@@ -31,6 +31,7 @@ class Node:
     wants: int = 0
     idle_slots: int = 0
     ends_at: float = math.inf
+    is_early: bool = False
 
     # For its next request.
     outbox: list[Work] = field(default_factory=list)

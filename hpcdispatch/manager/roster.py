@@ -47,6 +47,8 @@ class Watch:
     exit_status: int | None = None
     ended_at: float | None = None
     end: End | None = None
+    #: When its script ended or a cancel went through, so that its place in the queue is free.
+    vacated_at: float = math.inf
     made_progress: bool = False
     #: Its end says nothing about whether jobs work.
     is_excused: bool = False
@@ -291,7 +293,8 @@ class Roster:
             self._books.tell(f"Jobs could not be cancelled yet. {answer}", topic="cancel")
             return
         for job in jobs:
-            if (watch := self.watches.get(job.name)) and watch.job.state is JobState.PENDING:
+            if (watch := self.watches.get(job.name)) and watch.job.state is not JobState.RUNNING:
+                watch.vacated_at = min(watch.vacated_at, now)
                 self.end(watch, "no longer needed", now)
 
     # What the jobs' own files tell
@@ -303,7 +306,7 @@ class Roster:
             node = self._tasks.node(watch.job.name, rank, now)
             node.ended_at = node.ended_at or now
         if (status := files.exit_status) is not None and watch.exit_status is None:
-            watch.exit_status = status
+            watch.exit_status, watch.vacated_at = status, now
             # The shell reports a death by signal as 128 and its number.
             self.end(watch, describe_exit(128 - status if 128 < status < 160 else status), now)
 

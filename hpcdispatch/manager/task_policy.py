@@ -90,8 +90,8 @@ class TaskPolicy:
                 case Took(attempts) if not node.is_written_off:
                     for attempt in attempts:
                         self._hold(node, attempt)
-                case Began(slot, keys):
-                    if slot not in node.batches:
+                case Began(slot, keys, is_early):
+                    if is_early and slot not in node.batches:
                         node.openers.add(keys[0])
                     node.batches[slot] = keys
                 case Returned(keys):
@@ -109,7 +109,7 @@ class TaskPolicy:
             self._books.record(Accepted(node.job, successes))
 
     def observe_reply(self, node: Node, reply: Reply, now: float) -> None:
-        node.has_replied, node.heard_at = True, now
+        node.has_replied, node.heard_at, node.is_early = True, now, reply.is_early
         node.wants = reply.wants - len(node.outbox)
         node.idle_slots = reply.idle_slots - len(node.outbox)
         node.ends_at = math.inf if reply.time_left is None else now + reply.time_left
@@ -147,7 +147,7 @@ class TaskPolicy:
         if self._state.stopped:
             return
         for node in nodes:
-            is_fresh = node.is_fresh
+            is_fresh = node.is_early and not node.has_taken
             self._assign_choosy(node, is_fresh)
             self._assign_waiting(
                 node, node.idle_slots, math.inf if is_fresh else node.ends_at - now
@@ -230,7 +230,7 @@ class TaskPolicy:
         if attempt.key not in node.held:
             self._holders[attempt.key] += 1
         node.held[attempt.key] = attempt
-        node.is_fresh = False
+        node.has_taken = True
 
     def _release(self, node: Node, key: Key) -> None:
         if node.held.pop(key, None):

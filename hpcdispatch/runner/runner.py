@@ -29,6 +29,7 @@ from hpcdispatch.runner.workshop import Workshop
 from hpcdispatch.timing import Every
 
 _TICK = 0.1
+_EARLY_SHARE = 0.1
 #: The least time between replies while every slot has work, which bounds the manager's load.
 _BUSY_REPLY_GAP = 0.1
 _MAX_REPLY_BYTES = 16 * 2**20
@@ -146,6 +147,8 @@ class Runner:
     def _receive(self, now: float) -> None:
         for request in self._exchange.receive(now):
             self._uplink.heard(now)
+            early_until = now + max(_EARLY_SHARE * (self._leave_at - now), 5)
+            self._workshop.early_until = min(self._workshop.early_until, early_until)
             self._workshop.take(request.submissions, request.work, now)
             if request.drop:
                 self._workshop.drop(set(request.drop), now)
@@ -168,7 +171,11 @@ class Runner:
         self._workshop.has_news = len(data) == _MAX_REPLY_BYTES
         left = self._leave_at - now
         reply = Reply(
-            data, self._workshop.wants, self._workshop.idle_slots, left if left < math.inf else None
+            data,
+            self._workshop.wants,
+            self._workshop.idle_slots,
+            left if left < math.inf else None,
+            now < self._workshop.early_until,
         )
         self._exchange.answer(reply, now)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
@@ -39,6 +40,8 @@ class Workshop:
         #: Whether the manager should hear of something soon. Whoever tells it resets this.
         self.has_news = False
         self.finished = 0
+        #: A task that starts before this has the whole job, near enough.
+        self.early_until = math.inf
         #: Why this node cannot run tasks, once that is known.
         self.fault: str | None = None
         self._size = size
@@ -202,7 +205,9 @@ class Workshop:
                 self._slots.pop(number).kill()
             if number not in self._slots:
                 self._slots[number] = self._start_slot()
-            self._journal.append(Began(number, [work.attempt.key for work in batch]))
+            self._journal.append(
+                Began(number, [work.attempt.key for work in batch], now < self.early_until)
+            )
             self._slots[number].run(submission, batch, now)
             self._queue_moved_at = now
 

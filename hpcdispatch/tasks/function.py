@@ -8,8 +8,6 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Arguments, Code, Key
@@ -41,7 +39,7 @@ def pickle_function(function: AnyCallable) -> bytes:
             "arguments: submit(f, x), not submit(f(x))."
         )
     try:
-        return bytes(cloudpickle.dumps(function, values.PROTOCOL))
+        return values.dump_code(function)
     except Exception as error:
         raise UsageTypeError(
             f"{function_name(function)} cannot be sent to other nodes: {error}. Make that object "

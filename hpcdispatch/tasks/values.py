@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -19,10 +19,19 @@ PROTOCOL = 5
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            # cloudpickle hides the file's name, without which a traceback shows no source.
+            build, parts = self.dispatch_table[CodeType](value)
+            return build, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
+        return super().reducer_override(value)
+
+
+class _ValuePickler(_CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ == "__main__":
-            return script_class, (value.__qualname__, cloudpickle.dumps(value, PROTOCOL))
+            return script_class, (value.__qualname__, dump_code(value))
         if isinstance(value, BaseException) and _has_own_constructor(type(value)):
             rebuild = copyreg.__newobj__  # type: ignore[attr-defined]
             return rebuild, (type(value), *value.args), vars(value)
@@ -48,11 +57,17 @@ def script_class(name: str, definition: bytes) -> type:
     return copy
 
 
+def dump_code(function_or_class: object) -> bytes:
+    return _dump(_CodePickler, function_or_class)
+
+
 def dumps(value: object) -> bytes:
-    if type(value) in _SCALARS:
-        return pickle.dumps(value, PROTOCOL)
+    return pickle.dumps(value, PROTOCOL) if type(value) in _SCALARS else _dump(_ValuePickler, value)
+
+
+def _dump(pickler: type[_CodePickler], value: object) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer, PROTOCOL).dump(value)
+    pickler(buffer, PROTOCOL).dump(value)
     return buffer.getvalue()
 
 

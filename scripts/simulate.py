@@ -1,0 +1,367 @@
+#!/usr/bin/env python3
+"""Drive the manager's policies through seeded schedules of faults, with a fake clock and queue.
+
+scripts/simulate.py 100000        # that many schedules
+scripts/simulate.py --seed 1234   # one, printing every record
+"""
+
+import argparse
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hpcdispatch.engines.messages import Reply
+from hpcdispatch.journal import records as r
+from hpcdispatch.journal.directory import JobFiles
+from hpcdispatch.journal.state import RunState, Status
+from hpcdispatch.manager.books import Books
+from hpcdispatch.manager.errands import Cancel, Find, Poll, Submit
+from hpcdispatch.manager.job_policy import JobPolicy
+from hpcdispatch.manager.task_policy import TaskPolicy
+from hpcdispatch.schedulers.queue import FORGOTTEN, End, QueueError, Report
+
+TICK, WALLTIME, WARNING, LATENCY, TAKEOVER = 10, 200, 20, 30, 60
+#: What each kind of task should come to, whatever happens around it.
+FATES = {
+    "sound": r.Verdict.DONE,
+    "raises": r.Verdict.RAISED,
+    "deadly": r.Verdict.JOB_DIED,
+    "endless": r.Verdict.OUTGREW_JOB,
+}
+
+
+@dataclass
+class Runner:
+    """A node: it runs tasks, and writes a journal that other hosts see late."""
+
+    world: "World"
+    job: "Job"
+    journal: list = field(default_factory=list)
+    running: dict = field(default_factory=dict)
+    leaving: bool = False
+    is_alive: bool = True
+    frozen_until: float = 0
+
+    def write(self, record):
+        self.journal.append((self.world.now + self.world.random.uniform(0, LATENCY - TICK), record))
+
+    def visible(self):
+        return [
+            record
+            for _, record in itertools.takewhile(lambda e: e[0] <= self.world.now, self.journal)
+        ]
+
+    @property
+    def is_awake(self):
+        return self.is_alive and self.world.now >= self.frozen_until
+
+    @property
+    def is_early(self):
+        return self.world.now <= self.job.started_at + 2 * TICK
+
+    def take(self, work):
+        if work:
+            self.write(r.Took([each.attempt for each in work]))
+        for each in work:
+            key, free = each.attempt.key, set(range(self.world.slots)) - self.running.keys()
+            if self.leaving:
+                self.write(r.Returned([key]))
+                continue
+            assert free, "a node was given more tasks than it asked for"
+            self.world.note_start(key)
+            self.write(r.Began(min(free), [key], self.is_early))
+            self.running[min(free)] = each.attempt, self.world.now + self.world.tasks[key][1]
+
+    def step(self):
+        for slot, (attempt, ends_at) in list(self.running.items()):
+            kind = self.world.tasks[attempt.key][0]
+            if self.world.now < ends_at:
+                continue
+            if kind == "deadly":
+                self.job.kill(End.OTHER)
+                return
+            del self.running[slot]
+            value = self.world.random.randbytes(4)
+            self.write(
+                r.Outcome(attempt, FATES[kind], value, error="raised" if kind == "raises" else None)
+            )
+            if kind == "sound":
+                self.world.finished.setdefault(attempt.key, self)
+        self.write(r.Beat())
+        time_left = self.job.started_at + WALLTIME - self.world.now
+        if self.job.name in self.world.marked:
+            self.leave(r.Cause.TERMINATED, at_once=True)
+        elif time_left <= WARNING or self.leaving:
+            self.leave(r.Cause.WALLTIME, at_once=time_left <= TICK)
+
+    def leave(self, cause, at_once):
+        if not self.leaving:
+            self.leaving = True
+            self.write(r.Leaving(cause))
+        if at_once or not self.running:
+            self.write(r.Left())
+            self.is_alive = False
+
+
+@dataclass
+class Job:
+    world: "World"
+    name: str
+    id: str
+    starts_at: float
+    started_at: float = 0
+    runners: list = field(default_factory=list)
+    end: End | None = None
+    exit_status: int | None = None
+
+    def step(self):
+        now = self.world.now
+        if not (self.end or self.runners) and now >= self.starts_at:
+            self.started_at = now
+            self.runners = [Runner(self.world, self) for _ in range(self.world.nodes)]
+            for runner in self.runners:
+                runner.write(r.Hello(self.world.process, self.id, self.world.slots))
+        for runner in self.runners:
+            if runner.is_awake:
+                runner.step()
+        if self.runners and not self.end:
+            if not any(runner.is_alive for runner in self.runners):
+                self.end, self.exit_status = End.OTHER, 0
+            elif now > self.started_at + WALLTIME:
+                self.kill(End.WALLTIME)
+
+    def kill(self, end):
+        self.end = self.end or end
+        for runner in self.runners:
+            runner.is_alive = False
+
+    def terminate(self, end):
+        for runner in self.runners:
+            if runner.is_awake:
+                runner.leave(r.Cause.TERMINATED, at_once=True)
+                self.exit_status = 0
+        self.kill(end)
+
+    def report(self):
+        if self.end:
+            return Report(r.JobState.ENDED, self.end.name, self.end)
+        return Report(r.JobState.RUNNING if self.runners else r.JobState.PENDING)
+
+
+class Manager:
+    """The real policies, in a shell that talks to the fake world."""
+
+    def __init__(self, world):
+        self.world, self.state = world, RunState()
+        for client_record in world.client_journal:
+            self.state.apply_client(1, client_record)
+        for record in world.manager_journal:
+            self.state.apply_manager(record)
+        self.books = Books(self.state)
+        self.tasks = TaskPolicy(self.books)
+        self.jobs = JobPolicy(
+            self.books, self.tasks, world.now, new_name=world.new_name, log_tail=str
+        )
+        self.answers, self.offsets = [], Counter()
+
+    def step(self):
+        world, now = self.world, self.world.now
+        while self.answers:
+            self.jobs.roster.answered(*self.answers.pop(0), now)
+        links = [
+            link for watch in self.jobs.roster if not watch.job.settled for link in self.look(watch)
+        ]
+        errands = self.jobs.step(now)
+        world.journal(self.books.take_unwritten())
+        if world.mishap(0.02):
+            return False  # Killed between its decisions and its deeds.
+        self.answers = [(errand, world.run(errand)) for errand in errands]
+        for node, runner in links:
+            if runner.is_awake:
+                runner.take(node.outbox)
+                node.outbox = []
+                if node.is_dismissed or node.is_written_off:
+                    runner.leave(r.Cause.DISMISSED, at_once=False)
+        return not world.mishap(0.02)
+
+    def look(self, watch):
+        job, now = self.world.jobs.get(watch.job.name), self.world.now
+        for rank, runner in enumerate(job.runners if job else ()):
+            records = (
+                [record for _, record in runner.journal] if runner.is_awake else runner.visible()
+            )
+            if not records:
+                continue
+            node, offset = self.tasks.node(job.name, str(rank), now), self.offsets[job.name, rank]
+            self.tasks.observe(node, records[offset:], now)
+            self.offsets[job.name, rank] = max(offset, len(records))
+            if runner.is_awake:
+                idle = 0 if runner.leaving else self.world.slots - len(runner.running)
+                self.tasks.observe_reply(node, Reply(b"", idle, idle, None, runner.is_early), now)
+                yield node, runner
+        self.jobs.roster.looked(watch, JobFiles(exit_status=job and job.exit_status), now)
+
+
+class World:
+    def __init__(self, seed, verbose=False):
+        self.random, self.verbose, self.now = random.Random(seed), verbose, 1000.0
+        pick = self.random.choice
+        self.slots, self.nodes, self.max_jobs = pick([1, 2, 4]), pick([1, 1, 2]), pick([1, 2, 3])
+        self.max_retries = pick([0, 1])
+        kinds = ["sound"] * self.random.randint(1, 12) + pick([[], [], *([kind] for kind in FATES)])
+        self.random.shuffle(kinds)
+        self.tasks = {
+            bytes([index]): (kind, 1e9 if kind == "endless" else pick([1, 1, 30, 100]))
+            for index, kind in enumerate(kinds)
+        }
+        # Three deaths that nothing explains, one of them alone, do convict an innocent task.
+        self.blind_kills = 0 if "deadly" in kinds else 2
+        self.mishaps_left = self.random.randint(0, 8)
+        self.process = r.ProcessId("node", 1, 0, "")
+        self.jobs, self.marked, self.finished, self.accepted = {}, set(), {}, {}
+        self.new_name = map("job{}".format, itertools.count()).__next__
+        code, options = r.Code(b"", b"", "", [], ""), {"max_retries": self.max_retries}
+        pool = r.Pool(
+            "pool",
+            "slurm",
+            {"max_jobs": self.max_jobs, "poll_interval": 30},
+            "",
+            self.slots * self.nodes,
+            "",
+            "",
+        )
+        self.asked = r.Asked({"takeover_after": TAKEOVER, "file_latency": LATENCY}, pool)
+        self.manager_journal = []
+        self.client_journal = [
+            self.asked,
+            r.Submission((1, 0), "f", code, options, [], b"", {}, 0),
+            r.Added((1, 0), 0, list(self.tasks), [b""] * len(self.tasks)),
+            r.Closed(),
+        ]
+        self.may_repeat = False
+
+    def mishap(self, chance):
+        happens = self.mishaps_left > 0 and self.random.random() < chance
+        self.mishaps_left -= happens
+        return happens
+
+    def note_start(self, key):
+        assert key not in self.accepted, "a task was started after it had been accepted"
+        assert key not in self.finished or self.may_repeat, "a finished task was started again"
+
+    def journal(self, records):
+        for record in records:
+            if self.verbose:
+                print(self.now, record)
+            self.manager_journal.append(record)
+            if isinstance(record, r.Job) and record.settled:
+                self.marked.add(record.name)
+            for outcome in record.outcomes if isinstance(record, r.Accepted) else ():
+                assert outcome.attempt.key not in self.accepted, "a task was accepted twice"
+                self.accepted[outcome.attempt.key] = outcome
+
+    def run(self, errand):
+        if self.mishap(0.05):
+            if isinstance(errand, Submit | Cancel) and self.random.random() < 0.5:
+                self.answer(errand)  # It took effect, and the answer was lost.
+            return QueueError("timed out")
+        return self.answer(errand)
+
+    def answer(self, errand):
+        match errand:
+            case Submit(job):
+                starts_at = self.now + self.random.choice([0, 0, 30, 150])
+                self.jobs[job.name] = Job(self, job.name, str(len(self.jobs)), starts_at)
+                return self.jobs[job.name].id
+            case Find(job):
+                return self.jobs[job.name].id if job.name in self.jobs else None
+            case Poll(jobs):
+                reports = {job.id: self.jobs[job.name].report() for job in jobs}
+                return {
+                    id_: FORGOTTEN if report.end is End.OTHER and self.mishap(0.2) else report
+                    for id_, report in reports.items()
+                }
+            case Cancel(jobs):
+                for job in jobs:
+                    self.marked.add(job.name)
+                    self.jobs[job.name].terminate(End.OUTSIDE)
+        return None
+
+    def harm(self, job):
+        match self.random.choice(["cancel", "preempt", "kill", "lose node", "freeze"]):
+            case "cancel":
+                job.terminate(End.OUTSIDE)
+            case "preempt":
+                job.terminate(End.PREEMPTED)
+            case "kill" if self.blind_kills:
+                self.blind_kills -= 1
+                job.kill(End.OTHER)
+            case "lose node":  # The queue gives it up, and it runs on.
+                job.end, self.may_repeat = End.OUTSIDE, True
+            case "freeze" if job.runners and self.blind_kills:
+                self.blind_kills -= 1
+                self.may_repeat = True
+                self.random.choice(job.runners).frozen_until = self.now + self.random.choice(
+                    [30, 120]
+                )
+
+    def play(self):
+        manager, stops = Manager(self), 0
+        for _ in range(2000):
+            self.now += TICK
+            live = [job for job in self.jobs.values() if not job.end]
+            if live and self.mishap(0.1):
+                self.harm(self.random.choice(live))
+            for job in self.jobs.values():
+                if not job.end or any(runner.is_alive for runner in job.runners):
+                    job.step()
+            if not manager.step():
+                manager = Manager(self)
+            wanted = [
+                job for job in self.jobs.values() if not job.end and job.name not in self.marked
+            ]
+            assert len(wanted) <= self.max_jobs, "there are more jobs than max_jobs"
+            if manager.jobs.is_over(self.now):
+                assert all(job.end for job in self.jobs.values()), "a job was left behind"
+                if not manager.state.totals[Status.OPEN]:
+                    return self.check(Manager(self).state)
+                assert manager.state.stopped, "the run ended without saying why"
+                assert (stops := stops + 1) <= 3, "the brake stops a run that could finish"
+                self.client_journal.append(self.asked)
+                manager = Manager(self)
+        raise AssertionError("the run hangs")
+
+    def check(self, state):
+        for key, (kind, _) in self.tasks.items():
+            task = state.tasks[key]
+            assert task.outcome.verdict is FATES[kind], (
+                f"a {kind} task ended {task.outcome.verdict}"
+            )
+            assert task.outcome == self.accepted[key], "an accepted result changed"
+            charges = sum(setback.verdict is r.Verdict.RAISED for setback in task.setbacks)
+            assert charges == (self.max_retries if kind == "raises" else 0), (
+                "retries were miscounted"
+            )
+
+
+def simulate(seeds, verbose=False):
+    for seed in seeds:
+        try:
+            World(seed, verbose).play()
+        except Exception as error:
+            raise AssertionError(
+                f"{error}. To see it: scripts/simulate.py --seed {seed}"
+            ) from error
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("schedules", nargs="?", type=int, default=10_000)
+    parser.add_argument("--seed", type=int)
+    arguments = parser.parse_args()
+    seeds = range(arguments.schedules) if arguments.seed is None else [arguments.seed]
+    simulate(seeds, verbose=arguments.seed is not None)
+    print(f"All checks held in {len(seeds):,} schedules.")

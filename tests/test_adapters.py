@@ -1,0 +1,192 @@
+"""The adapters, on replies recorded from Slurm 22.05 and OpenPBS 23.06."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import transcript
+from hpcdispatch.journal.records import JobState
+from hpcdispatch.schedulers.pbs import PbsQueue
+from hpcdispatch.schedulers.queue import FORGOTTEN, End, QueueError, RefusedError, Reply
+from hpcdispatch.schedulers.slurm import SlurmQueue
+
+
+class Playback:
+    def __init__(self, *replies):
+        self.replies = [transcript(each) if isinstance(each, str) else each for each in replies]
+        self.asked = []
+
+    def run(self, *argv, **_):
+        self.asked.append(" ".join(argv))
+        reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
+        return Reply(argv, reply.get("exit", 0), reply.get("stdout", ""), reply.get("stderr", ""))
+
+
+def queue_for(name, *more):
+    commands = Playback(name, *more)
+    return SlurmQueue(commands, None) if "slurm/" in name else PbsQueue(commands, is_torque=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "job_id"),
+    [
+        ("slurm/sbatch-parsable", "53"),
+        ("slurm/sbatch-parsable-warning", "51"),
+        ("slurm/sbatch-parsable-cluster", "22;facts-acct"),
+        ("openpbs/qsub-ok", "0.pbsserver"),
+    ],
+)
+def test_a_submissions_id(name, job_id):
+    assert queue_for(name).submit("name", "", None) == job_id
+
+
+@pytest.mark.parametrize(
+    ("name", "is_final"),
+    [
+        ("slurm/sbatch-bad-partition", True),
+        ("slurm/sbatch-bad-account", True),
+        ("slurm/sbatch-qos-max-wall", True),
+        ("slurm/sbatch-unknown-option", True),
+        ("slurm/sbatch-qos-max-submit", False),
+        ("slurm/sbatch-assoc-max-submit", False),
+        ("slurm/sbatch-maxjobcount", False),
+        ("slurm/sbatch-controller-down", False),
+        ("slurm/sbatch-controller-paused", False),
+        ("openpbs/qsub-reject-unknown-queue", True),
+        ("openpbs/qsub-reject-walltime-over-max", True),
+        ("openpbs/qsub-reject-max-queued", False),
+        ("openpbs/qsub-reject-max-queued-server", False),
+        ("openpbs/qsub-server-down", False),
+    ],
+)
+def test_which_refusals_are_final(name, is_final):
+    with pytest.raises(QueueError) as refusal:
+        queue_for(name).submit("name", "", None)
+    assert isinstance(refusal.value, RefusedError) == is_final
+    assert transcript(name)["stderr"].strip() in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "slurm/squeue-controller-down",
+        "slurm/squeue-one-id-controller-paused",
+        "openpbs/qstat-plain-server-down",
+        "openpbs/qselect-server-down",
+    ],
+)
+def test_a_failed_query_is_never_an_empty_queue(name):
+    with pytest.raises(QueueError):
+        queue_for(name).poll(["1"])
+    with pytest.raises(QueueError):
+        queue_for(name).find("name")
+
+
+@pytest.mark.parametrize(
+    ("name", "job_id"),
+    [
+        ("slurm/squeue-purged-one", "1"),
+        ("slurm/squeue-purged-several", "1"),
+        ("openpbs/qstat-plain-unknown", "99999.pbsserver"),
+        ("openpbs/qstat-plain-finished-history-on", "8.pbsserver"),
+    ],
+)
+def test_a_forgotten_job(name, job_id):
+    assert queue_for(name).poll([job_id]) == {job_id: FORGOTTEN}
+
+
+@pytest.mark.parametrize(
+    "answer", ["42;c2", "Submitted batch job 42 on cluster c2", "Note 7\n42;c2\nBye"]
+)
+def test_the_cluster_is_kept_for_polling_and_cancelling(answer):
+    commands = Playback({"stdout": f"{answer}\n"}, {"stdout": "CLUSTER: c2\n42@RUNNING@None@x\n"})
+    queue = SlurmQueue(commands, None)
+    job_id = queue.submit("x", "", None)
+    assert queue.poll([job_id])[job_id].state is JobState.RUNNING
+    queue.cancel([job_id])
+    assert commands.asked[1].endswith("--jobs=42 --clusters=c2")
+    assert commands.asked[2] == "scancel --clusters=c2 42"
+    assert queue.find("x") == job_id
+
+
+def test_slurm_jobs_that_will_not_start_by_themselves():
+    rows = [row.split("|") for row in transcript("slurm/squeue-never-start")["stdout"].splitlines()]
+    listing = "".join(f"{id_}@{state}@{reason}@{name}\n" for id_, name, state, reason in rows)
+    reports = SlurmQueue(Playback({"stdout": listing}), None).poll([row[0] for row in rows])
+    stuck = {name for id_, name, _, _ in rows if reports[id_].is_stuck}
+    assert stuck == {"pdown", "depnever", "widetask", "held", "overtime", "overnodes", "overcpus"}
+
+
+@given(
+    st.from_regex(r"X[A-Z_]{0,9}", fullmatch=True) | st.sampled_from(["COMPLETING", "SUSPENDED"])
+)
+def test_a_state_that_we_do_not_know_is_live(state):
+    slurm = SlurmQueue(Playback({"stdout": f"1@{state}@None@x\n"}), None)
+    pbs = PbsQueue(Playback({"stdout": f"Job Id: 1\n    job_state = {state}?\n"}), is_torque=False)
+    assert JobState.ENDED not in (slurm.poll(["1"])["1"].state, pbs.poll(["1"])["1"].state)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qstat-plain-R",
+        "qstat-plain-wide-R",
+        "qstat-plain-wide-env-newline",
+        "qstat-plain-wide-env-bash-function",
+        "release-qstat-plain-workdir-nonascii",
+    ],
+)
+@pytest.mark.parametrize("server", ["", ".pbsserver", ".pbs*", ".pbsserver.example.org"])
+def test_a_live_pbs_job_is_recognised_whatever_its_values_and_id(name, server):
+    job_id = transcript(f"openpbs/{name}")["argv"][-1].split(".")[0] + server
+    assert queue_for(f"openpbs/{name}").poll([job_id])[job_id].state is not JobState.ENDED
+
+
+def test_pbs_jobs_live_unknown_finished_and_unmentioned():
+    reports = queue_for("openpbs/qstat-plain-x-mixed").poll(["0", "99999", "9", "5"])
+    assert {id_: (report.state, report.end) for id_, report in reports.items()} == {
+        "0": (JobState.RUNNING, None),
+        "99999": (JobState.ENDED, End.FORGOTTEN),
+        "9": (JobState.ENDED, End.OTHER),
+    }
+
+
+def test_a_pbs_server_with_no_history_is_asked_for_it_once():
+    commands = Playback("openpbs/qstat-json-x-history-off-running", "openpbs/qstat-plain-wide-R")
+    queue = PbsQueue(commands, is_torque=False)
+    for _ in range(2):
+        assert queue.poll(["0"])["0"].state is JobState.RUNNING
+    assert ["-x" in asked for asked in commands.asked] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("finished-success", End.OTHER),
+        ("finished-walltime-trap-exit0", End.WALLTIME),
+        ("finished-memory-kill", End.MEMORY),
+        ("finished-qdel-running", End.OUTSIDE),
+        ("finished-qdel-queued", End.OUTSIDE),
+        ("finished-mom-restarted-not-rerunnable", End.OUTSIDE),
+        ("qstat-json-Q-never-runnable", "stuck"),
+        ("qstat-json-H", "stuck"),
+        ("qstat-json-H-depend", None),
+        ("qstat-json-Q-after-qrerun", None),
+    ],
+)
+def test_why_a_pbs_job_ended_or_waits(name, end):
+    """These were recorded as JSON, whose attributes are those of the plain listing."""
+    [(job_id, job)] = json.loads(transcript(f"openpbs/{name}")["stdout"])["Jobs"].items()
+    listing = f"Job Id: {job_id}\n" + "".join(f"    {k} = {v}\n" for k, v in job.items())
+    report = PbsQueue(Playback({"stdout": listing}), is_torque=False).poll([job_id])[job_id]
+    assert ("stuck" if report.is_stuck else report.end) == end
+
+
+def test_torque_gets_none_of_the_flags_that_mean_something_else_to_it():
+    listing = "Job Id: 7.srv\n    job_state = C\n    exit_status = -11\n"
+    commands = Playback({"stdout": "7.srv\n"}, {"stdout": listing})
+    queue = PbsQueue(commands, is_torque=True)
+    assert queue.poll([queue.submit("x", "", None)])["7.srv"].end is End.WALLTIME
+    assert commands.asked == ["qsub -N x", "qstat -f 7.srv"]

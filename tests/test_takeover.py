@@ -1,0 +1,195 @@
+"""The run goes on when the processes of the login node are dead, or were never there."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import hpcdispatch as hd
+import work
+from helpers import (
+    calls,
+    cli,
+    finished,
+    job_ids,
+    manager_pid,
+    output_of,
+    processes,
+    results,
+    script,
+    shadow,
+    squares,
+    start_cli,
+    status,
+    wait_for,
+)
+
+GATED = "run WORK:gated --grid i=0:19 --grid first_gated=10"
+SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
+
+
+def test_with_client_and_manager_killed_the_run_finishes_unaided(site, backend):
+    line = f"submit {GATED} {site.flags(backend=backend, max_jobs=1)}"
+    client = start_cli(line)
+    wait_for(lambda: 10 in work.noted("start"))
+    client.kill()
+    os.kill(manager_pid(), signal.SIGKILL)
+    finished(client, expect=-9)
+    work.open_gate()
+    wait_for(lambda: status()["state"] == "done" and not processes() and not site.queued())
+    jobs = job_ids()
+    cli(line)
+    assert (results(), work.noted("start"), job_ids()) == (squares(20), list(range(20)), jobs)
+
+
+def test_a_manager_that_was_only_frozen_does_no_harm_when_it_wakes(slurm):
+    with hd.Dispatcher("run", slurm.scheduler(max_jobs=1), takeover_after="10s") as d:
+        values = d.map(work.gated, range(4), [2] * 4)
+        wait_for(lambda: 2 in work.noted("start"))
+        frozen = psutil.Process(manager_pid())
+        frozen.suspend()
+        wait_for(lambda: manager_pid() != frozen.pid)
+        frozen.resume()
+        wait_for(lambda: frozen not in processes("hpcdispatch.manager"))
+        work.open_gate()
+        assert list(values) == squares(4)
+    assert work.noted("start") == [0, 1, 2, 3]
+
+
+def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, isolated):
+    cli(f"script {GATED} {own_slurm.flags(max_jobs=1, takeover_after='10s', head_interface='lo')}")
+    manage = "import socket, hpcdispatch; socket.sethostname('login2'); hpcdispatch.JobManager('run').run()"
+    elsewhere = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child"]
+    manager = subprocess.Popen([*elsewhere, sys.executable, "-c", manage])
+    wait_for(lambda: 10 in work.noted("start"))
+    assert status()["manager"] == {"host": "login2", "pid": 1}
+    manager.kill()
+    manager.wait()
+    work.open_gate()
+    wait_for(lambda: status()["state"] == "done")
+    assert (results(), work.noted("start")) == (squares(20), list(range(20)))
+
+
+def test_a_manager_in_the_foreground(slurm):
+    cli(f"script run WORK:gated --grid i=0:2 {slurm.flags(max_jobs=1)}")
+    assert (status()["state"], processes()) == ("stopped", [])
+    manager = script("import hpcdispatch; hpcdispatch.JobManager('run').run()")
+    wait_for(lambda: work.noted("start"))
+    assert manager_pid() == manager.pid
+    with pytest.raises(hd.DispatchError, match="already has a manager"):
+        hd.JobManager("run").run()
+    work.open_gate()
+    finished(manager)
+    assert (results(), slurm.queued()) == (squares(3), [])
+
+
+def test_a_manager_in_a_job_chains_itself_across_walltimes(batch):
+    flags = batch.flags(manager="job", walltime="1m", warn_before="40s", max_jobs=1)
+    cli(f"submit run WORK:use_up_job --grid i=0:2 --grid count=2 --detach {flags}")
+    wait_for(lambda: work.noted("start"))
+    assert all("HPCDISPATCH_JOB" in each.environ() for each in processes("hpcdispatch.manager"))
+    wait_for(lambda: status()["state"] == "done" and not batch.queued())
+    assert len(set(results())) == 3
+    assert work.noted("start") == [0, 1, 2]
+
+
+def test_a_script_that_was_edited_and_submitted_by_hand_is_every_later_job(batch):
+    Path("task.py").write_text(
+        "import os, work\ndef f(i): return work.use_up_job(i), os.environ['EDIT']"
+    )
+    script("").wait()
+    flags = batch.flags(walltime="1m", warn_before="40s", max_jobs=1)
+    text = cli(f"script run task.py:f --grid i=0:1 {flags}").stdout
+    assert processes() == []
+    Path("job.sh").write_text(text.replace("    exec ", "    export EDIT=mine\n    exec "))
+    output_of(SUBMIT[batch.kind], "job.sh")
+    wait_for(lambda: status()["state"] == "done" and not batch.queued())
+    (first, edit), (second, later_edit) = results()
+    assert first != second
+    assert edit == later_edit == "mine"
+
+
+def test_a_successor_takes_over_from_a_job_that_was_killed_with_its_manager(own_slurm):
+    cli(f"submit {GATED} --detach {own_slurm.flags(manager='job', max_jobs=1, file_latency=1)}")
+    wait_for(lambda: 10 in work.noted("start") and job_ids("pending"))
+    own_slurm.command("scancel", "--full", "--signal=KILL", *job_ids("running"))
+    wait_for(lambda: 11 in work.noted("start") or work.noted("start").count(10) == 2)
+    cli("cancel run")
+    wait_for(lambda: not own_slurm.queued())
+    assert results()[:10] == squares(10)
+
+
+def test_where_compute_nodes_may_not_submit_a_manager_there_says_what_to_do(own_slurm):
+    shadow("sbatch", 'in_job && { echo "sbatch: not on compute nodes" >&2; exit 1; }; real "$@"')
+    flags = own_slurm.flags(manager="job", walltime="1m", warn_before="45s", max_jobs=1)
+    cli(f"submit run WORK:use_up_job --grid i=0:2 --detach {flags}")
+    wait_for(lambda: status()["reason"] and not processes())
+    assert "not on compute nodes" in status()["reason"]
+    assert "hpcdispatch resume" in status()["reason"]
+    assert status()["tasks"]["done"] == 1
+    cli("resume run --manager here")
+    assert (status()["state"], len(calls("sbatch"))) == ("done", 2)
+
+
+def test_a_dispatcher_inside_an_allocation_uses_it(batch):
+    source = """
+import os, time, hpcdispatch as hd, work
+def where(i):
+    work.note("start", i)
+    while len(work.noted("start")) < 4:
+        time.sleep(0.05)
+    return os.environ["HPCDISPATCH_RANK"], hd.current_task().time_left < 300
+with hd.Dispatcher("run") as d:
+    print(sorted(d.map(where, range(4))))
+"""
+    script("").wait()
+    Path("driver.py").write_text(source)
+    lines = batch.scheduler(nodes=2, cores=2, walltime="5m").job_script().splitlines()
+    header = [
+        line for line in lines if line.startswith(("#!", "#SBATCH", "#PBS")) and "logs" not in line
+    ]
+    body = f"cd {shlex.quote(str(Path.cwd()))}; {shlex.quote(sys.executable)} driver.py >out 2>err; touch over"
+    Path("job.sh").write_text("\n".join([*header, body, ""]))
+    output_of(SUBMIT[batch.kind], "job.sh")
+    wait_for(Path("over").exists)
+    assert "Using the allocation" in Path("err").read_text()
+    assert Path("out").read_text() == f"{[('0', True)] * 2 + [('1', True)] * 2}\n"
+
+
+def test_when_everything_is_killed_at_once_results_are_still_read_and_the_state_is_stopped(
+    own_slurm,
+):
+    cli(f"submit {GATED} --detach {own_slurm.flags(max_jobs=1, file_latency=1)}")
+    wait_for(lambda: 10 in work.noted("start"))
+    manager, slot = psutil.Process(manager_pid()), psutil.Process(work.pid_of(10))
+    manager.suspend()
+    work.open_gate()
+    wait_for(lambda: 10 in work.noted("end") and slot.status() == psutil.STATUS_SLEEPING)
+    slot.parent().kill()
+    manager.kill()
+    wait_for(lambda: not processes())
+    assert status()["state"] == "stopped"
+    assert results()[:11] == squares(11)
+    cli("resume run")
+    assert work.noted("start").count(10) == 1
+    assert results() == squares(20)
+
+
+def test_managers_that_keep_dying_are_counted_and_given_up(monkeypatch, folder):
+    Path("sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def die(event, args):\n"
+        "    if event == 'import' and args[0].endswith('.job_manager'):\n"
+        "        print('out of memory', flush=True); os._exit(9)\n"
+        "sys.addaudithook(die)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    said = cli("submit run WORK:square --grid i=1 --scheduler local", expect=1).stderr
+    assert "10 managers in a row" in said
+    assert "out of memory" in said
+    assert len(list(Path("run/leases").iterdir())) == 10
