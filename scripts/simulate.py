@@ -14,12 +14,13 @@ from dataclasses import dataclass, field
 from hpcdispatch.engines.messages import Reply
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import JobFiles
+from hpcdispatch.journal.records import End
 from hpcdispatch.journal.state import RunState, Status
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Cancel, Find, Poll, Submit
 from hpcdispatch.manager.job_policy import JobPolicy
 from hpcdispatch.manager.task_policy import TaskPolicy
-from hpcdispatch.schedulers.queue import FORGOTTEN, End, QueueError, Report
+from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, Report
 
 TICK, WALLTIME, WARNING, LATENCY, TAKEOVER = 10, 200, 20, 30, 60
 #: What each kind of task should come to, whatever happens around it.

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hpcdispatch as hd
+
 import pbs_standin
 import private_slurm
 from helpers import Site, processes, unavailable

@@ -127,8 +127,10 @@ def shadow(name, body):
     calls = shlex.quote(f"{os.environ['TEST_FOLDER']}/{name}.calls")
     path.with_suffix(".new").write_text(
         f'#!/bin/bash\nreal() {{ {shlex.quote(real or "false")} "$@"; }}\n'
-        f'in_job() {{ [[ $HPCDISPATCH_JOB ]]; }}\nin_job || echo "$*" >> {calls}\n'
-        f"call=$(cat {calls} 2>/dev/null | wc -l)\ncd {shlex.quote(os.environ['TEST_FOLDER'])}\n{body}\n"
+        f"in_job() {{ grep -qsz ^HPCDISPATCH_JOB= /proc/$$/environ /proc/$PPID/environ; }}\n"
+        f'in_job || echo "$*" >> {calls}\n'
+        f"call=$(cat {calls} 2>/dev/null | wc -l)\n"
+        f"cd {shlex.quote(os.environ['TEST_FOLDER'])}\n{body}\n"
     )
     path.with_suffix(".new").chmod(0o755)
     path.with_suffix(".new").replace(path)

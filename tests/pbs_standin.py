@@ -157,10 +157,17 @@ def run(number, options, nodes, cores, walltime):
     nodefile.write_text("".join(f"node{index + 1}\n" for index in range(nodes)))
     scratch.mkdir()
     environment = {
-        **{"HOME": str(home), "PATH": f"{home}/bin:/usr/bin:/bin", "TMPDIR": str(scratch)},
-        **{"NCPUS": str(cores), "OMP_NUM_THREADS": str(cores), "PBS_NODEFILE": str(nodefile)},
-        **{"PBS_JOBID": job_id, "PBS_JOBNAME": update(number)["Job_Name"], "PBS_NODENUM": "0"},
-        **{"PBS_O_PATH": os.environ["PATH"], "PBS_O_WORKDIR": str(Path.cwd())},
+        "HOME": str(home),
+        "PATH": f"{home}/bin:/usr/bin:/bin",
+        "TMPDIR": str(scratch),
+        "NCPUS": str(cores),
+        "OMP_NUM_THREADS": str(cores),
+        "PBS_NODEFILE": str(nodefile),
+        "PBS_JOBID": job_id,
+        "PBS_JOBNAME": update(number)["Job_Name"],
+        "PBS_NODENUM": "0",
+        "PBS_O_PATH": os.environ["PATH"],
+        "PBS_O_WORKDIR": str(Path.cwd()),
     }
     limit = sum(int(part) * 60**place for place, part in enumerate(reversed(walltime.split(":"))))
     update(number, job_state="R", Hold_Types="n")
@@ -168,8 +175,13 @@ def run(number, options, nodes, cores, walltime):
     with output.open("a") as log:
         job = subprocess.Popen(
             [home / f"{number}.SC"],
-            **{"cwd": home, "env": environment, "umask": 0o077, "start_new_session": True},
-            **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log},
+            cwd=home,
+            env=environment,
+            umask=0o077,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
         )
         while job.poll() is None:
             used = time.monotonic() - began

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import transcript
-from hpcdispatch.journal.records import JobState
+from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.schedulers.pbs import PbsQueue
-from hpcdispatch.schedulers.queue import FORGOTTEN, End, QueueError, RefusedError, Reply
+from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Reply
 from hpcdispatch.schedulers.slurm import SlurmQueue
+
+from helpers import transcript
 
 
 class Playback:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import cli, finished, results, script, status, wait_for
 
@@ -40,7 +41,8 @@ def main(x, given):
         y = helper.step(x) * SCALE
     finally:
         pass
-    return rounded(Model().apply(y) + TABLE["twice"](x) + helper.cached(x) + late.f(x) + given.value())
+    y = Model().apply(y) + TABLE["twice"](x)
+    return rounded(y + helper.cached(x) + late.f(x) + given.value())
 
 with hd.Dispatcher("run", hd.Local(cores=1)) as d:
     print(d.submit(main, 1, Given()).result())
@@ -141,7 +143,14 @@ def test_rerun_starts_a_generation_and_keeps_the_old_results():
 
 
 def test_a_new_generation_takes_up_no_older_attempt_or_checkpoint():
-    source = "import work, hpcdispatch as hd\ndef f():\n    state = hd.restore('{0}')\n    hd.checkpoint(state)\n    work.gated({1})\n    return state"
+    source = """
+import work, hpcdispatch as hd
+def f():
+    state = hd.restore("{0}")
+    hd.checkpoint(state)
+    work.gated({1})
+    return state
+"""
     line = "submit run task.py:f --scheduler local --detach"
     write_task("")
     Path("task.py").write_text(source.format("old", 0))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import hpcdispatch as hd
+
 from helpers import cli, cli_argv, job_ids, results, squares, status
 
 SQUARE = "submit run WORK:square --scheduler slurm"
@@ -112,7 +113,12 @@ def test_grid_values_status_and_results():
     assert row.pop("seconds") >= 0
     del row["peak_memory"]
     assert row == {
-        **{"n": 4, "T": 0.3, "param_status": "007", "e": 0.001, "status": "done", "error": None},
+        "n": 4,
+        "T": 0.3,
+        "param_status": "007",
+        "e": 0.001,
+        "status": "done",
+        "error": None,
         "result": {"seen": [4, 0.3, "007", 0.001], "n": 4},
     }
     header, _, first, *_ = cli("results run").stdout.splitlines()

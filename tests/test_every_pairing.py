@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 import hpcdispatch as hd
+
 import work
 from helpers import cli, finished, job_ids, processes, results, squares, start_cli, status, wait_for
 

@@ -11,6 +11,7 @@ import threading
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import finished, job_ids, script, squares, status, wait_for
 

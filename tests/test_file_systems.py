@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+
 import work
-from helpers import cli, cli_argv, job_ids, needs, results, squares, status, wait_for
+from helpers import cli, cli_argv, job_ids, results, squares, status, wait_for
 
 LINE = "submit run WORK:square --grid i=0:49 --grid seconds=0.01 --scheduler local"
 
@@ -122,18 +123,20 @@ def test_a_full_disk_stops_the_run_and_it_resumes(isolated):
 
 def test_file_locks_may_fail(monkeypatch, folder):
     Path("sitecustomize.py").write_text(
-        "import fcntl\ndef refuse(*_): raise OSError(37, 'No locks')\nfcntl.flock = fcntl.lockf = refuse"
+        "import fcntl\ndef refuse(*_): raise OSError(37, 'No locks')\n"
+        "fcntl.flock = fcntl.lockf = refuse"
     )
     monkeypatch.setenv("PYTHONPATH", str(folder))
     cli(LINE)
     assert results() == squares(50)
 
 
-@pytest.mark.parametrize("offset", ["+3d", "-3d"])
-def test_the_login_nodes_clock_may_be_days_off(standin, offset):
-    needs("faketime")
-    line = "submit run WORK:square --grid i=0:9 --scheduler pbs --max-jobs 1 --walltime 5m"
-    subprocess.run(["faketime", "--exclude-monotonic", "-f", offset, *cli_argv(line)], check=True)
+@pytest.mark.parametrize("days", [3, -3])
+def test_the_login_nodes_clock_may_be_days_off(standin, monkeypatch, folder, days):
+    skew = f"import time\nreal = time.time\ntime.time = lambda: real() + {days} * 86400"
+    Path("sitecustomize.py").write_text(skew)
+    monkeypatch.setenv("PYTHONPATH", str(folder))  # Which PBS does not pass on to jobs.
+    cli("submit run WORK:square --grid i=0:9 --scheduler pbs --max-jobs 1 --walltime 5m")
     assert (results(), len(job_ids())) == (squares(10), 1)
 
 

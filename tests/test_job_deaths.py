@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import cli, job_ids, squares, status, wait_for
 

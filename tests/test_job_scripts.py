@@ -14,6 +14,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hpcdispatch as hd
+
 from helpers import TESTS, output_of, shadow
 
 CENTRES = runpy.run_path(TESTS.parent / "examples" / "centres.py")["CENTRES"]

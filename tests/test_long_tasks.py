@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import cli, job_ids, results, wait_for
 

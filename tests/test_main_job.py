@@ -3,6 +3,7 @@
 import json
 
 import hpcdispatch as hd
+
 import work
 from helpers import cli, job_ids, processes, results, squares, status
 

@@ -26,7 +26,7 @@ $on_node ip link set ib0 up
 @pytest.fixture
 def submit(isolated, standin):
     def run(flags, *, is_cut=False):
-        line = f"submit run WORK:square --grid i=0:4 --scheduler pbs --max-jobs 1 --poll-interval 2 {flags}"
+        line = f"submit run WORK:square --grid i=0:4 --scheduler pbs --max-jobs 1 {flags}"
         cut = "$on_node ip route add prohibit 10.99.0.1/32" if is_cut else ""
         python = f'--python "$on_node {shlex.quote(sys.executable)}"'
         steps = f"{NETWORK}\n{cut}\n{shlex.join(cli_argv(line))} {python}"

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import cli, finished, results, script, wait_for
 

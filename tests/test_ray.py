@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import hpcdispatch as hd
+
 import work
 from helpers import (
     cli,

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import (
     cli,
@@ -52,7 +53,8 @@ def test_version_and_key_decide_identity_and_names_group():
 
 def test_a_rerun_and_a_resume_retry_only_what_failed():
     Path("fragile.py").write_text(
-        "import work, os\ndef f(i): return work.fail_on(i, [] if os.path.exists('gate') else [1, 3])"
+        "import work, os\n"
+        "def f(i): return work.fail_on(i, [] if os.path.exists('gate') else [1, 3])"
     )
     script("").wait()
     line = "submit run fragile.py:f --grid i=0:4 --scheduler local"

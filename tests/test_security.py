@@ -3,20 +3,18 @@
 import http.client
 import json
 import re
-import shutil
-import socket
 import stat
 import subprocess
 import sys
 import urllib.error
 import urllib.request
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import cli, cli_argv, needs, processes, wait_for
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+
 import work
 from helpers import (
     calls,
@@ -63,7 +64,8 @@ def test_a_manager_that_was_only_frozen_does_no_harm_when_it_wakes(slurm):
 
 def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, isolated):
     cli(f"script {GATED} {own_slurm.flags(max_jobs=1, takeover_after='10s', head_interface='lo')}")
-    manage = "import socket, hpcdispatch; socket.sethostname('login2'); hpcdispatch.JobManager('run').run()"
+    manage = "import socket, hpcdispatch as hd; socket.sethostname('login2'); "
+    manage += "hd.JobManager('run').run()"
     elsewhere = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child"]
     manager = subprocess.Popen([*elsewhere, sys.executable, "-c", manage])
     wait_for(lambda: 10 in work.noted("start"))
@@ -153,7 +155,8 @@ with hd.Dispatcher("run") as d:
     header = [
         line for line in lines if line.startswith(("#!", "#SBATCH", "#PBS")) and "logs" not in line
     ]
-    body = f"cd {shlex.quote(str(Path.cwd()))}; {shlex.quote(sys.executable)} driver.py >out 2>err; touch over"
+    here, python = shlex.quote(str(Path.cwd())), shlex.quote(sys.executable)
+    body = f"cd {here}; {python} driver.py >out 2>err; touch over"
     Path("job.sh").write_text("\n".join([*header, body, ""]))
     output_of(SUBMIT[batch.kind], "job.sh")
     wait_for(Path("over").exists)
@@ -164,7 +167,8 @@ with hd.Dispatcher("run") as d:
 def test_when_everything_is_killed_at_once_results_are_still_read_and_the_state_is_stopped(
     own_slurm,
 ):
-    cli(f"submit {GATED} --detach {own_slurm.flags(max_jobs=1, file_latency=1)}")
+    grid = "--grid i=0:999 --grid first_gated=10"
+    cli(f"submit run WORK:gated {grid} --detach {own_slurm.flags(max_jobs=1, file_latency=1)}")
     wait_for(lambda: 10 in work.noted("start"))
     manager, slot = psutil.Process(manager_pid()), psutil.Process(work.pid_of(10))
     manager.suspend()
@@ -177,7 +181,7 @@ def test_when_everything_is_killed_at_once_results_are_still_read_and_the_state_
     assert results()[:11] == squares(11)
     cli("resume run")
     assert work.noted("start").count(10) == 1
-    assert results() == squares(20)
+    assert results() == squares(1000)
 
 
 def test_managers_that_keep_dying_are_counted_and_given_up(monkeypatch, folder):

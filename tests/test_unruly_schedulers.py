@@ -1,4 +1,4 @@
-"""Schedulers that fail, hang, lie, limit and forget, played by wrappers around the real commands."""
+"""Schedulers that fail, hang, lie, limit and forget, played by wrappers of the real commands."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import hpcdispatch as hd
+
 import pbs_standin
 import work
 from helpers import calls, cli, job_ids, results, shadow, squares, status, wait_for
@@ -136,9 +137,15 @@ def test_jobs_that_survive_a_cancel_are_named(own_slurm):
 
 def test_the_users_environment_and_the_sites_banners_mean_nothing(own_slurm, monkeypatch):
     stale = {
-        **{"SLURM_JOB_ID": "1", "SLURM_MEM_PER_CPU": "99", "SLURM_CPU_BIND": "mask_cpu:0xF0"},
-        **{"SLURM_NTASKS": "64", "SBATCH_ARRAY_INX": "0-3", "SBATCH_WAIT": "1"},
-        **{"SBATCH_PARTITION": "nope", "SQUEUE_PARTITION": "short", "SCANCEL_PARTITION": "short"},
+        "SLURM_JOB_ID": "1",
+        "SLURM_MEM_PER_CPU": "99",
+        "SLURM_CPU_BIND": "mask_cpu:0xF0",
+        "SLURM_NTASKS": "64",
+        "SBATCH_ARRAY_INX": "0-3",
+        "SBATCH_WAIT": "1",
+        "SBATCH_PARTITION": "nope",
+        "SQUEUE_PARTITION": "short",
+        "SCANCEL_PARTITION": "short",
     }
     for command in ("sbatch", "squeue"):
         shadow(

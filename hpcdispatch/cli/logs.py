@@ -47,7 +47,8 @@ def command(
         found = [t for t in tasks if t.label == task_id or t.key.hex().startswith(task_id)]
         if len(found) != 1:
             raise UsageError(
-                f"{len(found)} tasks match {task_id!r}. Give a future's key, or an id from `logs --failed`."
+                f"{len(found)} tasks match {task_id!r}. "
+                "`logs --failed` shows ids, as does a future's key."
             )
         _print_tasks(directory, state, found)
         _print_jobs(directory, [job for job in jobs if job.name == found[0].job])

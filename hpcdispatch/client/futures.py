@@ -74,7 +74,7 @@ class Results:
 
 
 class TaskFuture(futures.Future[Any]):
-    """To its base class it stays pending until it settles, so that cancelling a run can cancel it."""
+    """To its base class it is pending until it settles, so cancelling the run can cancel it."""
 
     def __init__(self, results: Results, task: Task) -> None:
         super().__init__()

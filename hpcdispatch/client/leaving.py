@@ -61,5 +61,6 @@ def interrupt(session: Session) -> None:
 def _say_goodbye(session: Session) -> None:
     say(
         f"The run goes on, with {count_of(len(session.awaited), 'task')} to do. See it with "
-        f"`hpcdispatch status {session.directory}`; end it with `hpcdispatch cancel {session.directory}`."
+        f"`hpcdispatch status {session.directory}`; "
+        f"end it with `hpcdispatch cancel {session.directory}`."
     )

@@ -48,7 +48,7 @@ class Run:
         return self.status(name)
 
     def resume(self, name: str | None = None) -> None:
-        """Retry failed tasks, undo a cancel, and go on after a stop. Returns once a job is queued."""
+        """Retry failed tasks, undo a cancel, or go on after a stop. Returns once a job is in."""
         session = open_session(self._directory)
         try:
             control.resume(session, name)
@@ -86,7 +86,7 @@ def read_state(directory: RunDirectory) -> RunState:
 def read_rows(
     directory: RunDirectory, name: str | None, *, old: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """With `old`, also the results of code that has since been replaced, each with its generation."""
+    """With `old`, also the results of code that was replaced, each with its generation."""
     directory.check_private()
     state = read_state(directory)
     outcomes = Outcomes(directory, state)

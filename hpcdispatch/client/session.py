@@ -101,8 +101,8 @@ class Session:
                     self._journal = None
             except OSError as error:
                 raise DispatchError(
-                    f"The run directory {self.directory} cannot be written: {error.strerror}. Free "
-                    "some space or quota, then run the same command again."
+                    f"The run {self.directory} cannot be written: {error.strerror}. "
+                    "Free some space or quota, then run the same command again."
                 ) from None
             self.replay.read_client(self._number)
             self._active_at = time.monotonic()
@@ -120,8 +120,8 @@ class Session:
         ours, theirs = restored(RunSettings, asked.settings).backend, self.state.settings.backend
         if ours != theirs and (jobs := self.state.live_jobs()):
             raise UsageError(
-                f"{self.directory} has {count_of(len(jobs), 'live job')} on the backend {theirs!r}, "
-                f"so it cannot change to {ours!r} now. Wait for them, or cancel the run first."
+                f"{self.directory} has {count_of(len(jobs), 'live job')} on the backend "
+                f"{theirs!r}, so it cannot change to {ours!r} now. Wait, or cancel the run."
             )
 
     def ask(self, asked: Asked) -> None:
@@ -302,7 +302,7 @@ class Session:
             self.sync()
 
     def tidy(self, patience: float = _TIDY_PATIENCE) -> bool:
-        """If the run has ended, wait for its jobs and its manager to go. Returns whether they did."""
+        """If the run has ended, wait for its jobs and manager to go. False at the time-out."""
         watch = self._succession.watch
 
         def is_tidy() -> bool:

@@ -165,7 +165,8 @@ class Submitter:
             retried = tally[Status.FAILED] + tally[Status.CANCELLED]
             say(
                 f"{count_of(tally[Status.DONE], 'finished task')} reused, "
-                f"{tally[Status.OPEN]:,} unfinished joined, {retried:,} failed or cancelled retried, "
+                f"{tally[Status.OPEN]:,} unfinished joined, "
+                f"{retried:,} failed or cancelled retried, "
                 f"{tally[Status.UNKNOWN]:,} new; {count_of(self._jobs_found, 'live job')} adopted; "
                 f"{count_of(max(0, earlier), 'earlier task')} still waiting."
             )

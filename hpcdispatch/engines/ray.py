@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import secrets
-import signal
 import subprocess
 import sys
 import threading
@@ -35,10 +34,9 @@ _THREAD_POOLS = (
 )
 
 
-def _environment(credential: object) -> dict[str, str]:
-    """Ray reads these as it is imported, so that happens only after they are set."""
+def closed_environment(credential: object) -> dict[str, str]:
+    """What makes Ray demand a token and contact no outside address."""
     return {
-        **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(credential),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -46,6 +44,14 @@ def _environment(credential: object) -> dict[str, str]:
         # Otherwise each process looks up the route to a public address, to learn its own.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_START_HOOK": f"{__name__}.start_hook",
+    }
+
+
+def _environment(credential: object) -> dict[str, str]:
+    """Ray reads these as it is imported, so that happens only after they are set."""
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
+        **closed_environment(credential),
         "RAY_worker_niceness": "0",
         # It judges by the whole machine's memory, and would kill our actor for other users' jobs.
         "RAY_memory_monitor_refresh_ms": "0",
@@ -103,7 +109,7 @@ class RayHead:
         os.environ.update(environment)
         import ray
 
-        self._ray = ray
+        self._ray: Any = ray
         address = self._await_address()
         ray.init(address, _node_ip_address=host, logging_level=logging.ERROR, log_to_driver=False)
         self.addresses = [(each, int(address.rpartition(":")[2])) for each in hosts]

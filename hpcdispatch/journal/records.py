@@ -261,6 +261,19 @@ class JobState(str, Enum):
     ENDED = "ended"
 
 
+class End(str, Enum):
+    """Why the queue says that a job ended, as far as blame and the brake care."""
+
+    WALLTIME = "walltime"
+    PREEMPTED = "preempted"
+    MEMORY = "memory"
+    #: Cancelled, or its node was lost: nothing that a task did.
+    OUTSIDE = "outside"
+    #: The queue does not know the job, which may be because it is too new.
+    FORGOTTEN = "forgotten"
+    OTHER = "other"
+
+
 class Job(Record):
     """A job as it now stands. A job that was submitted by hand writes the first one itself."""
 
@@ -278,6 +291,7 @@ class Job(Record):
     settled: bool = False
     #: Whether the batch system is known to be done with it.
     gone: bool = False
+    end: End | None = None
 
     @property
     def number(self) -> str:

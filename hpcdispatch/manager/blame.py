@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hpcdispatch.journal.records import Cause, Outcome, Verdict
-from hpcdispatch.schedulers.queue import End
+from hpcdispatch.journal.records import Cause, End, Outcome, Verdict
 from hpcdispatch.settings import TaskOptions
 
 _CHARGED = (Verdict.RAISED, Verdict.CRASHED, Verdict.TIMED_OUT)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hpcdispatch.journal.records import Brake, Cause, Job, JobState
+from hpcdispatch.journal.records import Brake, Cause, End, Job, JobState
 from hpcdispatch.manager import brake
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.roster import Roster, Watch
 from hpcdispatch.manager.task_policy import TaskPolicy
-from hpcdispatch.schedulers.queue import End
 from hpcdispatch.units import count_of, format_duration
 
 _REASONS = {
@@ -113,19 +112,19 @@ class Endings:
         return self._state.has_work and not (watch.job.gone or watch.is_cancelled or is_overdue)
 
     def _write_off(self, watch: Watch, node: Node, reason: str) -> None:
-        watch.is_excused |= self._tasks.write_off(node, watch.end, reason)
+        watch.is_excused |= self._tasks.write_off(node, watch.job.end, reason)
 
     def _settle(self, watch: Watch, now: float) -> None:
         reason = watch.job.reason
         for node in watch.nodes.values():
             if not node.is_written_off:
                 self._write_off(watch, node, reason)
-            if node.leaving and watch.end in (None, End.OTHER, End.FORGOTTEN):
+            if node.leaving and watch.job.end in (None, End.OTHER, End.FORGOTTEN):
                 reason = _REASONS[node.leaving.cause]
         self._roster.settle(watch, reason)
         if not self._state.has_work or (watch.is_excused and not watch.nodes):
             return
-        is_harmless = watch.made_progress or watch.is_excused or watch.end is End.PREEMPTED
+        is_harmless = watch.made_progress or watch.is_excused or watch.job.end is End.PREEMPTED
         if is_harmless or not self._tasks.unplaced:
             is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
             self._books.tell(f"{watch.label} ended: {reason}.", routine=is_routine)

@@ -122,7 +122,7 @@ class Term:
                 self._books.record(record)
             self._links.read_files(time.monotonic(), everything=True)
             while self._step(now := time.monotonic()):
-                # Engines and errands raise the alarm. Only a client's next task has to be looked for.
+                # Engines and errands raise the alarm, but a client's tasks must be looked for.
                 quiet = now - self._active_at if self.state.may_get_work else math.inf
                 self._alarm.wait(pause_after(quiet))
                 self._alarm.clear()

@@ -63,7 +63,7 @@ class JobPolicy:
         self._inherited = [
             watch
             for watch in self._inherited
-            if not (watch.job.settled or watch.exit_status is not None and not watch.nodes)
+            if not (watch.job.settled or (watch.exit_status is not None and not watch.nodes))
             and not (watch.nodes and all(n.has_replied or n.has_left for n in watch.nodes.values()))
         ]
         return (

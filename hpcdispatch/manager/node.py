@@ -42,6 +42,7 @@ class Node:
     ended_at: float | None = None
     #: Its tasks have been taken from it.
     is_written_off: bool = False
+    died_running: int = 0
 
     @property
     def slots(self) -> int:

@@ -14,13 +14,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcdispatch.journal.directory import JobFiles
-from hpcdispatch.journal.records import Job, JobState
+from hpcdispatch.journal.records import End, Job, JobState
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Cancel, Errand, Find, Poll, Submit
 from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.processes import describe_exit
-from hpcdispatch.schedulers.queue import End, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import QueueError, RefusedError, Report
 
 #: Time for a submission whose answer was lost to reach the queue, and for a new job to be listed.
 _LOOKUP_DELAY, _LISTING_DELAY = 5.0, 10.0
@@ -46,7 +46,6 @@ class Watch:
     looked_at: float = -math.inf
     exit_status: int | None = None
     ended_at: float | None = None
-    end: End | None = None
     #: When its script ended or a cancel went through, so that its place in the queue is free.
     vacated_at: float = math.inf
     made_progress: bool = False
@@ -259,12 +258,10 @@ class Roster:
             if report.state is not JobState.ENDED:
                 self._still_listed(watch, report, now)
             elif report.end is not End.FORGOTTEN or _may_be_forgotten(watch, poll.began):
-                watch.end = report.end
-                self.end(watch, report.reason, now)
-                explains = report.end not in (End.OTHER, End.FORGOTTEN)
-                self.update(
-                    watch, gone=True, reason=report.reason if explains else watch.job.reason
-                )
+                is_news = not watch.is_cancelled and report.end not in (End.OTHER, End.FORGOTTEN)
+                reason = report.reason if watch.is_live or is_news else watch.job.reason
+                watch.ended_at = watch.ended_at or now
+                self.update(watch, state=JobState.ENDED, reason=reason, gone=True, end=report.end)
 
     def _still_listed(self, watch: Watch, report: Report, now: float) -> None:
         watch.was_listed = True

@@ -14,6 +14,7 @@ from hpcdispatch.journal.records import (
     Attempt,
     Began,
     Checkpointed,
+    End,
     Hello,
     Key,
     Leaving,
@@ -30,7 +31,6 @@ from hpcdispatch.manager import blame
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.node import Node
 from hpcdispatch.options import restored
-from hpcdispatch.schedulers.queue import End
 from hpcdispatch.settings import TaskOptions
 
 _MAX_REQUEST_BYTES = 16 * 2**20
@@ -119,7 +119,11 @@ class TaskPolicy:
         closer to a verdict: a culprit was narrowed down, or a task failed for good."""
         node.is_written_off = True
         running, cause = node.running(), node.leaving.cause if node.leaving else None
-        suspects = sum(len(other.running()) for other in self.nodes[node.job].values())
+        others = (other for other in self.nodes[node.job].values() if other is not node)
+        suspects = len(running) + sum(
+            other.died_running or len(other.running()) for other in others
+        )
+        node.died_running = len(running)
         was_trial = any(key in self._suspects for key in running)
         failed = False
         for key in running:

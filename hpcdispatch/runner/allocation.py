@@ -78,7 +78,7 @@ class Allocation:
 
 
 def _read_time_left(reply: str) -> float | None:
-    """Seconds in [[D-]HH:]MM:SS or in a plain number, whatever a site's wrapper prints around it."""
+    """Seconds in [[D-]HH:]MM:SS or a plain number, whatever a site's wrapper prints around it."""
     if "UNLIMITED" in reply.split():
         return math.inf
     found = re.findall(r"^\s*(?:(\d+)-)?(\d+(?::\d\d){0,2})\s*$", reply, re.MULTILINE)

@@ -61,7 +61,7 @@ def _functions_within(function: object) -> list[FunctionType]:
 
 
 def _reseed(values: Iterable[object]) -> None:
-    """Each slot has a copy of the generators that the code holds, and must not repeat the others."""
+    """Each slot has a copy of the generators that the code holds, and must not repeat others."""
     numpy_random = sys.modules.get("numpy.random")
     for value in values:
         # `from random import random` gives a method of a generator.

@@ -25,9 +25,7 @@ class TaskOutput:
             log(data[:room])
         if len(data) > room:
             if not self._tail:
-                log(
-                    b"\n[hpcdispatch: this log is capped at 8 MiB; its end follows when the job ends]\n"
-                )
+                log(b"\n[hpcdispatch: log capped at 8 MiB; its end follows when the job ends]\n")
             self._tail = (self._tail + data[room:])[-_TAIL_BYTES:]
         self._seen += len(data)
 

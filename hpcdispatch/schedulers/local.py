@@ -12,10 +12,10 @@ from contextlib import suppress
 import psutil
 
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import JobState
+from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.options import Option, at_least, optional
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.queue import End, QueueError, Report
+from hpcdispatch.schedulers.queue import QueueError, Report
 from hpcdispatch.units import parse_duration, parse_period
 
 #: Seconds from the first TERM to the KILL.

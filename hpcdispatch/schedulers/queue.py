@@ -6,28 +6,14 @@ import shlex
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from hpcdispatch.journal.records import JobState
+from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.processes import Child
 
 #: sbatch retries by itself for 120 s when the controller is full.
 SUBMIT_TIMEOUT = 150
 QUERY_TIMEOUT = 60
-
-
-class End(Enum):
-    """Why a job ended, as far as blame and the brake care."""
-
-    WALLTIME = auto()
-    PREEMPTED = auto()
-    MEMORY = auto()
-    #: Cancelled, or its node was lost: nothing that a task did.
-    OUTSIDE = auto()
-    #: The queue does not know the job, which may be because it is too new.
-    FORGOTTEN = auto()
-    OTHER = auto()
 
 
 @dataclass(frozen=True)

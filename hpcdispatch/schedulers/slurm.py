@@ -10,14 +10,13 @@ from typing import ClassVar
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import JobState
+from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.options import Option, line, optional
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
 from hpcdispatch.schedulers.queue import (
     FORGOTTEN,
     SUBMIT_TIMEOUT,
     Commands,
-    End,
     QueueError,
     RefusedError,
     Report,
