@@ -7,6 +7,7 @@ Start-up is left out for all. Each figure is the median of interleaved runs, wit
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import statistics
@@ -45,7 +46,11 @@ def plain_dask(tasks):
     from distributed import Client
 
     with Client(
-        n_workers=SLOTS, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        n_workers=SLOTS,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=logging.CRITICAL,
     ) as client:
         return rate(lambda inputs: client.gather(client.map(lambda x: x, inputs)), tasks)
 
@@ -62,6 +67,7 @@ def plain_ray(tasks):
         flags = (
             f"--head --block --port=0 --num-cpus={SLOTS} --temp-dir={folder} --disable-usage-stats"
         )
+        flags += " --node-ip-address=127.0.0.1 --include-dashboard=false"
         command = [
             sys.executable,
             "-m",
