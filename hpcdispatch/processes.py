@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import functools
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -112,6 +113,14 @@ def describe_exit(returncode: int) -> str:
         return f"exit code {returncode}"
     names = {number.value: number.name for number in signal.Signals}
     return f"signal {-returncode} ({names.get(-returncode, 'unnamed')})"
+
+
+def allow_many_files() -> None:
+    """Each slot and each node takes a few file descriptors, and the usual 1,024 soon run out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def private_scratch() -> tempfile.TemporaryDirectory[str]:

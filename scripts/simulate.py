@@ -236,7 +236,7 @@ class World:
         self.manager_journal = []
         self.client_journal = [
             self.asked,
-            r.Submission((1, 0), "f", code, options, [], b"", {}, 0),
+            r.Submission((1, 0), "f", code, options, [], b"", {}, b""),
             r.Added((1, 0), 0, list(self.tasks), [b""] * len(self.tasks)),
             r.Closed(),
         ]
@@ -290,7 +290,7 @@ class World:
         return None
 
     def harm(self, job):
-        match self.random.choice(["cancel", "preempt", "kill", "lose node", "freeze"]):
+        match self.random.choice(["cancel", "preempt", "kill", "lose node", "freeze", "stall"]):
             case "cancel":
                 job.terminate(End.OUTSIDE)
             case "preempt":
@@ -300,12 +300,20 @@ class World:
                 job.kill(End.OTHER)
             case "lose node":  # The queue gives it up, and it runs on.
                 job.end, self.may_repeat = End.OUTSIDE, True
-            case "freeze" if job.runners and self.blind_kills:
-                self.blind_kills -= 1
+            case "stall":  # The file system holds up the manager and all runners alike.
+                self.stall()
+            case "freeze" if job.runners:
                 self.may_repeat = True
                 self.random.choice(job.runners).frozen_until = self.now + self.random.choice(
                     [30, 120]
                 )
+
+    def stall(self):
+        self.now += 2 * TAKEOVER
+        for job in self.jobs.values():
+            job.started_at += 2 * TAKEOVER
+            for runner in job.runners:
+                runner.frozen_until = max(runner.frozen_until, self.now + TICK)
 
     def play(self):
         manager, stops = Manager(self), 0

@@ -179,7 +179,8 @@ class Site:
         else:
             leaders = (p for p in processes("local.sh") if _leads_session(p))
             rows = [(str(p.pid), "") for p in leaders]
-        return [id_ for id_, name in rows if name in names or id_ in job_ids(run=run)]
+        ids = job_ids(run=run)
+        return [id_ for id_, name in rows if name in names or id_ in ids]
 
     def cancel(self, *ids):
         if self.kind == "local":

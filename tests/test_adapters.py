@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.schedulers.pbs import PbsQueue
-from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Reply
+from hpcdispatch.schedulers.queue import FORGOTTEN, Output, QueueError, RefusedError
 from hpcdispatch.schedulers.slurm import SlurmQueue
 
 from helpers import transcript
@@ -22,7 +22,7 @@ class Playback:
     def run(self, *argv, **_):
         self.asked.append(" ".join(argv))
         reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
-        return Reply(argv, reply.get("exit", 0), reply.get("stdout", ""), reply.get("stderr", ""))
+        return Output(argv, reply.get("exit", 0), reply.get("stdout", ""), reply.get("stderr", ""))
 
 
 def queue_for(name, *more):

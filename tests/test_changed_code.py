@@ -14,16 +14,18 @@ from helpers import cli, finished, results, script, status, wait_for
 
 FILES = {
     "script.py": """
-import dataclasses, functools, sys
+import collections, dataclasses, functools, math
 from math import floor as rounded
 import hpcdispatch as hd, helper
 
 SCALE, UNUSED = 10, 1
+OPTIONS = {"queue": collections.deque([0])}
 TABLE = {"twice": lambda x: 2 * x}
 
 @dataclasses.dataclass
 class Model:
     offset: int = 3
+    act = staticmethod(math.ceil)
     def apply(self, x): return x + self.offset
 
 class Given:
@@ -38,7 +40,7 @@ def main(x, given):
     "Does it all."
     import late
     try:
-        y = helper.step(x) * SCALE
+        y = helper.step(x=x) * SCALE + OPTIONS["queue"][0] * cached(x)
     finally:
         pass
     y = Model().apply(y) + TABLE["twice"](x)
@@ -47,9 +49,13 @@ def main(x, given):
 with hd.Dispatcher("run", hd.Local(cores=1)) as d:
     print(d.submit(main, 1, Given()).result())
 """,
-    "helper.py": "import functools\nLIMIT = 100\ndef step(x): return min(x + 1, LIMIT)\n"
+    "helper.py": "import functools, threading\nLIMITS = [100, threading.Lock()]\n"
+    "def step(x=0, y=0): return min(x + 1, LIMITS[0])\n"
     "def idle(): return 0\n@functools.cache\ndef cached(x): return x * 8\n",
-    "late.py": "def g(x): return x - 4\ndef f(x): return g(x)\ndef spare(): return 6\n",
+    "late.py": "import base, mid\ndef f(x): return mid.h(x)\ndef spare(): return 6\n"
+    "if __name__ == '__main__': print(1)\n",
+    "mid.py": "import base\ndef h(x): return base.g(x)\n",
+    "base.py": "def g(x): return x - 4\n",
 }
 
 
@@ -78,8 +84,9 @@ def rerun_after(origin, name, old, new):
         ("script.py", "unrelated(): return 1", "unrelated(): return 2"),
         ("script.py", "cores=1", "cores=2"),
         ("helper.py", "idle(): return 0", "idle(): return 1"),
-        ("helper.py", "def step(x): return", "def step(x):\n    # Why.\n    return"),
+        ("helper.py", "y=0): return", "y=0):\n    # Why.\n    return"),
         ("late.py", "return 6", "return 7"),
+        ("late.py", "print(1)", "print(2)"),
     ],
 )
 def test_a_harmless_edit_reuses_the_result(finished_run, edit):
@@ -99,15 +106,20 @@ def test_a_harmless_edit_reuses_the_result(finished_run, edit):
         (("script.py", "return 5", "return 6"), "Given.value"),
         (("script.py", "floor as", "ceil as"), "rounded"),
         (("helper.py", "x + 1", "x + 2"), "helper.step"),
-        (("helper.py", "= 100", "= 1"), "helper.LIMIT"),
+        (("helper.py", "[100", "[1"), "helper.LIMITS"),
         (("helper.py", "x * 8", "x * 9"), "helper.cached"),
-        (("late.py", "x - 4", "x - 5"), "late"),
+        (("base.py", "x - 4", "x - 5"), "base"),
+        (("script.py", "step(x=x)", "step(y=x)"), "main"),
+        (("script.py", "deque([0])", "deque([1])"), "OPTIONS"),
+        (("script.py", "math.ceil", "math.floor"), "Model.act"),
+        (("script.py", "x * 7", "x * 6"), "cached"),
+        (("helper.py", "y=0", "y=1"), "helper.step"),
     ],
 )
 def test_a_real_edit_is_named(finished_run, edit, named):
     error = rerun_after(finished_run, *edit).stderr.splitlines()[-1]
     assert "CodeChangedError" in error
-    assert named in error.partition("stored: ")[2].partition(". Nothing")[0].split(", ")
+    assert named in error.partition("stored: ")[2].partition(". To reuse")[0].split(", ")
 
 
 def write_task(body):
@@ -172,16 +184,57 @@ def test_code_with_no_results_may_change_freely():
     assert results() == [3] * 100
 
 
-def test_a_global_that_changes_between_submissions_travels_with_each():
-    source = """
+LOOP = """
 import sys, hpcdispatch as hd
 def f(): return T
-with hd.Dispatcher("run", hd.Local()) as d:
+with hd.Dispatcher("run", hd.Local(), on_code_change=sys.argv[1]) as d:
     futures = []
-    for T in sys.argv[1:]:
+    for T in sys.argv[2]:
         futures.append(d.submit(f))
-print(*(future.result() for future in futures))
+print(*(future.result() for future in futures), sep="")
 """
+
+
+def test_a_global_that_changes_between_submissions_is_compared_task_by_task():
     for _ in range(2):
-        assert finished(script(source, "a", "b")).stdout == "a b\n"
-    assert "CodeChangedError" in finished(script(source, "b", "a"), expect=1).stderr
+        assert finished(script(LOOP, "error", "aab")).stdout == "aab\n"
+    for other in ("baa", "abb", "aaa"):
+        assert "CodeChangedError" in finished(script(LOOP, "error", other), expect=1).stderr
+    for policy in ("rerun", "error"):
+        assert finished(script(LOOP, policy, "aac")).stdout == "aac\n"
+    assert results() == ["a", "a", "c"]
+
+
+def test_new_points_of_changed_code_do_not_join_old_results_in_silence():
+    write_task("1")
+    cli("submit run task.py:f --grid i=0 --scheduler local")
+    write_task("2")
+    cli("submit run task.py:f --grid i=1 --scheduler local", expect=2)
+
+
+def test_closures_among_the_arguments_may_come_and_go():
+    def adder(amount):
+        return lambda: amount
+
+    for amounts in ([1, 2], [0, 1, 2]):
+        with hd.Dispatcher("run", hd.Local()) as d:
+            assert list(d.map(lambda f: f(), map(adder, amounts))) == amounts
+
+
+def test_a_key_of_ones_own_hides_neither_an_edit_nor_a_new_version():
+    with hd.Dispatcher("run", hd.Local()) as d:
+        d.options(key="k").submit(lambda: 1)
+    with hd.Dispatcher("run", hd.Local()) as d:
+        with pytest.raises(hd.CodeChangedError):
+            d.options(key="k").submit(lambda: 2)
+        assert d.options(key="k", version=2).submit(lambda: 2).result() == 2
+
+
+def test_a_module_that_was_edited_after_its_import_is_refused():
+    write_task("1")
+    source = (
+        "import pathlib, task, hpcdispatch as hd\n"
+        "pathlib.Path('task.py').write_text('def f(i): return 2')\n"
+        "hd.Dispatcher('run', hd.Local()).submit(task.f, 0)"
+    )
+    assert "task.py was edited after it was imported" in finished(script(source), expect=1).stderr

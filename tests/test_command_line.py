@@ -147,3 +147,14 @@ def test_grid_values_status_and_results():
     closed = subprocess.run(cli_argv("results run"), stdout=unheard, stderr=subprocess.PIPE)
     os.close(unheard)
     assert closed.stderr == b""
+
+
+def test_results_are_data_only_and_of_any_size():
+    Path("chatty.py").write_text(
+        "import dataclasses\nprint('hello')\n"
+        "@dataclasses.dataclass\nclass Big: n: int\ndef f(): return Big(10**5000)"
+    )
+    cli("submit run chatty.py:f --scheduler local")
+    Path("chatty.py").unlink()
+    assert cli("results run --format jsonl").stdout.startswith('{"result": {"n": 1' + "0" * 5000)
+    assert "Big(n=100" in cli("results run").stdout

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -154,6 +155,21 @@ def test_a_stop_is_raised_even_if_no_result_is_read():
         hd.Dispatcher("run", scheduler, max_failed_jobs=0) as d,
     ):
         d.submit(abs, 1)
+
+
+def test_a_dispatcher_goes_on_after_a_stop_and_no_wait_hangs():
+    retried = cf.Future()
+
+    def mend_and_retry(_):
+        Path("licence").touch()
+        retried.set_result(d.submit(abs, -2))
+        sys.exit()
+
+    with hd.Dispatcher("run", hd.Local(setup="cat licence"), max_failed_jobs=0) as d:
+        sweep = d.parameter_sweep(work.square, {"i": [3]})
+        d.submit(abs, -1).add_done_callback(mend_and_retry)
+        assert retried.result().result() == 2
+        assert sweep[0] == 9
 
 
 def test_the_progress_bar_counts_to_the_end_and_logging_is_left_alone(capsys):

@@ -10,7 +10,7 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import cli, cli_argv, job_ids, results, squares, status, wait_for
+from helpers import cli, cli_argv, finished, job_ids, results, squares, start_cli, status, wait_for
 
 LINE = "submit run WORK:square --grid i=0:49 --grid seconds=0.01 --scheduler local"
 
@@ -144,3 +144,40 @@ def test_files_grow_with_jobs_and_not_with_tasks():
     with hd.Dispatcher("run", hd.Local()) as d:
         assert sum(d.map(abs, range(20_000))) == sum(range(20_000))
     assert len(contents()) < 25
+
+
+def test_a_failure_to_write_the_summary_stops_nothing():
+    cli(LINE)
+    Path("run/summary.json").unlink()
+    Path("run/summary.json").mkdir()
+    cli(LINE.replace("0:49", "0:59"))
+    assert (status()["state"], results()) == ("done", squares(60))
+
+
+def test_storing_a_value_again_mends_its_damaged_file():
+    cli(LINE)
+    [modules] = Path("run/blobs").iterdir()
+    modules.write_bytes(bytes(modules.stat().st_size))
+    cli(LINE.replace("0:49", "0:59"))
+    assert results() == squares(60)
+
+
+def test_a_node_journal_that_shows_zeros_at_first_is_read_in_the_end():
+    flags = "--scheduler local --cores 1 --detach"
+    cli(f"submit run WORK:gated --grid i=3 {flags}")
+    wait_for(lambda: work.noted("start"))
+    manager, slot = psutil.Process(status()["manager"]["pid"]), psutil.Process(work.pid_of(3))
+    runner, [journal] = slot.parent(), Path("run").glob("jobs/*/0.journal")
+    runner.suspend()
+    manager.kill()
+    visible = journal.stat().st_size
+    work.open_gate()
+    wait_for(lambda: journal.stat().st_size > visible)
+    whole = journal.read_bytes()
+    journal.write_bytes(whole[:visible].ljust(len(whole), b"\0"))
+    client = start_cli("resume run")
+    wait_for(Path("run/leases/000002/credential").exists)
+    journal.write_bytes(whole)
+    runner.resume()
+    finished(client)
+    assert (results(), work.noted("start")) == ([9], [3])

@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdispatch.journal import records as r
+from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalReader, JournalWriter
+from hpcdispatch.journal.lease import Lease
+from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import RunState
 
 payloads = st.lists(
@@ -77,7 +80,7 @@ def outcome(round_, verdict):
     return r.Accepted("job", [r.Outcome(r.Attempt(b"k", round_, 0), verdict)])
 
 
-SUBMISSION = r.Submission((1, 0), "f", r.Code(b"", b"", "", [], ""), {}, [], b"", {}, 0)
+SUBMISSION = r.Submission((1, 0), "f", r.Code(b"", b"", "", [], ""), {}, [], b"", {}, b"")
 HISTORY = [
     (SUBMISSION, "unknown"),
     (r.Added((1, 0), 0, [b"k"], [b""]), "waiting"),
@@ -101,3 +104,18 @@ def test_the_order_in_which_journals_are_read_makes_no_difference(history):
     expected = HISTORY[len(history) - 1][1]
     assert state.tasks[b"k"].status.value == expected
     assert +state.totals == {expected: 1}
+
+
+def test_a_sealed_journal_is_followed_until_all_of_it_shows_and_no_further():
+    directory = RunDirectory("run").create()
+    first, _ = (Lease(directory, directory.leases.claim_next()) for _ in range(2))
+    writer = JournalWriter(first.journal)
+    writer.append(r.Notice("in time"))
+    first.seal()
+    writer.append(r.Notice("from a deposed manager"))
+    writer.close()
+    whole = first.journal.read_bytes()
+    first.journal.write_bytes(whole[:5])
+    replay = Replay(directory).refresh()
+    first.journal.write_bytes(whole)
+    assert replay.refresh().state.notices == [r.Notice("in time")]

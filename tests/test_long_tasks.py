@@ -79,6 +79,7 @@ def test_a_task_too_long_for_two_jobs_fails_and_succeeds_with_a_longer_walltime(
     assert "longer --walltime" in cli(line, expect=1).stderr
     assert work.noted("start") == [2, 2]
     work.open_gate()
+    assert "2h" in cli("resume run --expected-time 2h", expect=2).stderr
     cli("resume run --walltime 1h")
     assert results() == [4]
 

@@ -30,10 +30,11 @@ def test_a_task_runs_like_a_direct_call_and_leaks_nothing(folder):
         values.append(1)
         os.environ["LEAK"] = "1"
         os.chdir("/")
-        sys.stdout.close()
+        (sys.stdout if values == [1] else sys.stderr).close()
         return values
 
     def look_around():
+        print("still", file=sys.stderr)
         print("still printing")
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         return Path.cwd(), os.environ.get("LEAK"), sys.stdin.read(), os.environ["OMP_NUM_THREADS"]
@@ -45,7 +46,7 @@ def test_a_task_runs_like_a_direct_call_and_leaks_nothing(folder):
 
     shared = []
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
-        assert list(d.map(untidy, [shared, shared])) == [[1], [1]]
+        assert list(d.map(untidy, [shared, shared, [0]])) == [[1], [1], [0, 1]]
         assert d.submit(look_around).result() == (folder, None, "", "1")
         assert d.submit(with_a_pool).result() == [1, 2]
     assert "still printing" in cli("logs run").stdout
@@ -128,26 +129,27 @@ def test_slots_share_no_stream_of_random_numbers():
         "import numpy as np\nnp.random.seed(1)\nrng = np.random.default_rng(1)"
     )
     source = """
-import numpy as np, hpcdispatch as hd, seeded, time, work
+import functools, numpy as np, hpcdispatch as hd, seeded, time, work
 from random import random
 mine = np.random.default_rng(2)
 
-def draw(i, given):
+def draw(i, given, bound):
     work.note("start", i)
     while len(work.noted("start")) < 2:
         time.sleep(0.05)
-    return random(), np.random.rand(), mine.random(), seeded.rng.random(), given.random()
+    return random(), np.random.rand(), *(g.random() for g in (mine, seeded.rng, bound, given))
 
 with hd.Dispatcher("run", hd.Local(cores=2)) as d:
-    one, other = d.map(draw, range(2), [np.random.default_rng(3)] * 2)
+    one, other = d.map(functools.partial(draw, bound=np.random.default_rng(4)),
+                       range(2), [np.random.default_rng(3)] * 2)
 print([a == b for a, b in zip(one, other)])
 """
-    assert finished(script(source)).stdout == "[False, False, False, False, True]\n"
+    assert finished(script(source)).stdout == "[False, False, False, False, False, True]\n"
 
 
 def test_a_scripts_classes_come_back_as_themselves_and_the_script_never_runs_again():
     source = """
-import dataclasses, multiprocessing, hpcdispatch as hd, work
+import dataclasses, functools, multiprocessing, hpcdispatch as hd, work
 work.note("script", 0)
 
 @dataclasses.dataclass
@@ -156,7 +158,10 @@ class Point:
 
 class Mine(Exception): pass
 
-def double(x): return 2 * x
+@functools.cache
+def factorial(n): return n * factorial(n - 1) if n else 1
+
+def double(x): return factorial(2) * x
 
 def move(point):
     if point.x < 0:
@@ -226,6 +231,13 @@ def test_another_version_on_the_node_is_named(pretence, complaint):
         "with hd.Dispatcher('run', hd.Local(), max_failed_jobs=0) as d: d.submit(abs, 1)"
     )
     assert complaint in finished(script(source), expect=1).stderr
+
+
+def test_many_slots_fit_under_a_low_limit_of_open_files():
+    with hd.Dispatcher("run", hd.Local(cores=10, setup="ulimit -Sn 40"), max_failed_jobs=0) as d:
+        d.map(work.gated, range(10))
+        wait_for(lambda: len(work.noted("start")) == 10)
+        work.open_gate()
 
 
 def test_python_may_be_a_wrapper():

@@ -47,6 +47,9 @@ def test_version_and_key_decide_identity_and_names_group():
         assert d.options(key="mine").submit(work.square, 99).result() == 9
         assert [future.result() for future in d.futures("first")] == [4]
         assert "mine" in [future.key for future in d.futures()]
+    with dispatcher() as d:
+        d.options(name="renamed").submit(work.square, 2)
+    assert [row["result"] for row in hd.Run("run").results("renamed")] == [4]
     assert work.noted("start") == [2, 3, 2]
     assert hd.Run("run").status("square")["tasks"]["total"] == 2
 

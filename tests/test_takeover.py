@@ -35,7 +35,7 @@ SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
 
 
 def test_with_client_and_manager_killed_the_run_finishes_unaided(site, backend):
-    line = f"submit {GATED} {site.flags(backend=backend, max_jobs=1)}"
+    line = f"submit {GATED} {site.flags(backend=backend, max_jobs=1, takeover_after='30s')}"
     client = start_cli(line)
     wait_for(lambda: 10 in work.noted("start"))
     client.kill()
@@ -88,6 +88,34 @@ def test_a_manager_in_the_foreground(slurm):
     work.open_gate()
     finished(manager)
     assert (results(), slurm.queued()) == (squares(3), [])
+
+
+def test_a_manager_that_is_interrupted_lets_go_though_its_process_lives_on():
+    cli("submit run WORK:gated --grid i=3 --scheduler local --detach")
+    wait_for(lambda: work.noted("start"))
+    runner = psutil.Process(work.pid_of(3)).parent()
+    runner.suspend()
+    os.kill(manager_pid(), signal.SIGKILL)
+    wait_for(lambda: not status()["manager"])
+    source = (
+        "import sys, hpcdispatch as hd, work\n"
+        "try: hd.JobManager('run').run()\n"
+        "except KeyboardInterrupt: work.note('interrupted', 0); work.wait_for_gate()"
+    )
+    manager = script(source)
+    wait_for(
+        lambda: (
+            "head started" in "".join(map(Path.read_text, Path("run").glob("leases/*2/events*")))
+        )
+    )
+    manager.send_signal(signal.SIGINT)
+    wait_for(lambda: work.noted("interrupted"))
+    ports = [each.laddr for each in psutil.Process(manager.pid).net_connections() if not each.raddr]
+    assert (status()["manager"], ports) == (None, [])
+    runner.resume()
+    work.open_gate()
+    finished(manager)
+    assert hd.Run("run").wait()["state"] == "done"
 
 
 def test_a_manager_in_a_job_chains_itself_across_walltimes(batch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import click
@@ -34,6 +35,8 @@ def main() -> None:
     Exit status: 0 all done, 1 tasks failed or the run stopped, 2 bad usage or input,
     130 interrupted.
     """
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)  # A result may be a factorial.
 
 
 for verb in (submit, script, status, results, logs, resume, cancel):

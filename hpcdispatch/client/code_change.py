@@ -1,63 +1,85 @@
-"""What to do when a function's code differs from that of its earlier submission."""
+"""Making sure that results of one code never pass for those of another."""
 
 from __future__ import annotations
 
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
 from hpcdispatch.errors import CodeChangedError
-from hpcdispatch.journal.records import Submission, Withdrawn
+from hpcdispatch.journal.records import Kept, Key, Replaced, Submission
 from hpcdispatch.journal.state import Status, Task
 from hpcdispatch.tasks.fingerprint import differences
+from hpcdispatch.tasks.keys import next_generation
 
 _MAX_NAMED = 8
 
 
-def next_generation(session: Session, new: Submission, policy: str) -> tuple[int, list[Task]]:
-    """The generation that `new` belongs to, and earlier tasks that should take up its code."""
-    state = session.state
-    generation = state.generation(new.identity)
-    lineage = [each for each in state.lineages[new.identity] if each.generation == generation]
-    old = _counterpart(lineage, new, session.own_numbers)
-    if old is None or old.fingerprint == new.fingerprint:
-        return generation, []
-    submissions = {each.id for each in lineage if each.id[0] not in session.own_numbers}
-    tasks = [task for task in state.tasks.values() if task.submission in submissions]
-    unfinished = [task for task in tasks if task.status is Status.OPEN]
-    has_results = (
-        any(task.status is Status.DONE or task.key in state.running for task in tasks)
-        or any(any(session.directory.task(t.key).glob("checkpoint-*")) for t in tasks if t.job)
-        or any(session.replay.unaccepted())
-    )
-    change = _describe(old, new)
-    if not has_results:
-        return generation, unfinished
-    if policy == "keep":
-        say(f"{change} Stored results are kept, and the other tasks run on the new code.")
-        return generation, unfinished
-    if policy == "rerun":
-        say(f"{change} Its tasks run again; `hpcdispatch results --all` shows the old results.")
-        session.write(Withdrawn([(task.key, task.round) for task in unfinished], submissions=0))
-        return generation + 1, []
-    raise CodeChangedError(
-        f"{change} Nothing was submitted. To reuse the stored results and run only the rest, pass "
-        'on_code_change="keep" (--on-code-change keep). To compute all again, pass "rerun".'
-    )
+class CodeGuard:
+    def __init__(self, session: Session, policy: str) -> None:
+        self._session = session
+        self._state = session.state
+        self._policy = policy
+        self._checked: set[bytes] = set()
+        self._told: set[str] = set()
 
+    def check_function(self, new: Submission) -> None:
+        """On a function's first submission, compare it with the code of all its stored results.
 
-def _counterpart(lineage: list[Submission], new: Submission, own: set[int]) -> Submission | None:
-    """A script may submit a function several times, with other values in its globals. Our first
-    such variant stands for the last client's first, our second for its second, and so on."""
-    last = max((each.id[0] for each in lineage if each.id[0] not in own), default=None)
-    theirs = _variants([each for each in lineage if each.id[0] == last])
-    ours = _variants([*(each for each in lineage if each.id[0] in own), new])
-    return theirs[len(ours) - 1] if ours[-1] is new and len(ours) <= len(theirs) else None
+        Later ones may differ from the first on purpose, as when a script loops over a global, so
+        those are compared task by task.
+        """
+        if new.lineage in self._checked:
+            return
+        self._session.replay.refresh()
+        lineage = {each.id: each for each in self._state.lineages[new.lineage]}
+        if not all(self._agrees(old, new) for old in lineage.values()):
+            tasks = [t for t in self._state.tasks.values() if t.submission in lineage]
+            unaccepted = {
+                o.attempt.key for each in self._session.replay.unaccepted() for o in each.outcomes
+            }
+            makers = {t.submission for t in tasks if self._has_result(t) or t.key in unaccepted}
+            olds = [lineage[id_] for id_ in sorted(makers)]
+            is_known = any(old.code_id == new.code_id for old in olds)
+            if not is_known and not all(self._agrees(old, new) for old in olds):
+                self._resolve(olds, new, [t.key for t in tasks if t.status is not Status.REPLACED])
+        self._checked.add(new.lineage)
 
+    def current_key(self, key: Key, new: Submission) -> Key:
+        """The key under which this call's result belongs, now that its code is that of `new`."""
+        while task := self._state.tasks.get(key):
+            old = self._state.submissions.get(task.submission)
+            if old and not self._agrees(old, new) and self._has_result(task):
+                self._resolve([old], new, [key])
+            if not task.is_replaced:
+                break
+            key = next_generation(key)
+        return key
 
-def _variants(submissions: list[Submission]) -> list[Submission]:
-    variants: dict[frozenset[tuple[str, bytes]], Submission] = {}
-    for submission in submissions:
-        variants.setdefault(frozenset(submission.fingerprint.items()), submission)
-    return list(variants.values())
+    def _agrees(self, old: Submission, new: Submission) -> bool:
+        return old.code_id == new.code_id or (old.code_id, new.code_id) in self._state.kept
+
+    def _has_result(self, task: Task) -> bool:
+        """Whether work has gone into it: it is done, runs, or has a checkpoint."""
+        if task.status is Status.DONE or task.key in self._state.running:
+            return True
+        folder = self._session.directory.task(task.key)
+        return bool(task.job) and not task.is_replaced and any(folder.glob("checkpoint-*"))
+
+    def _resolve(self, olds: list[Submission], new: Submission, keys: list[Key]) -> None:
+        change = _describe(olds[-1], new)
+        if self._policy == "error":
+            raise CodeChangedError(
+                f"{change} To reuse the stored results and run only the rest, pass "
+                'on_code_change="keep" (--on-code-change keep). To compute all again, pass "rerun".'
+            )
+        if self._policy == "keep":
+            self._session.write(*(Kept(old.code_id, new.code_id) for old in olds))
+            consequence = "Stored results are kept, and the other tasks run on the new code."
+        else:
+            self._session.write(Replaced(keys))
+            consequence = "Its tasks run again; `hpcdispatch results --all` shows the old results."
+        if change not in self._told:
+            self._told.add(change)
+            say(f"{change} {consequence}")
 
 
 def _describe(old: Submission, new: Submission) -> str:

@@ -32,9 +32,9 @@ class Console:
         self._line(time.monotonic())
 
     def notify(self, notices: Sequence[Notice]) -> None:
-        routine = [] if self._is_quiet else [notice for notice in notices if notice.is_routine]
+        is_flood = sum(notice.is_routine for notice in notices) > _MAX_ROUTINE_AT_ONCE
         for notice in notices:
-            if not notice.is_routine or len(routine) in range(1, _MAX_ROUTINE_AT_ONCE + 1):
+            if not (notice.is_routine and (self._is_quiet or is_flood)):
                 say(notice.message)
 
     def show(self, settled: int, total: int, detail: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from msgspec.structs import replace
 import hpcdispatch
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.submitter import added_again
+from hpcdispatch.client.submitter import check_fit
 from hpcdispatch.engines import check_installed
 from hpcdispatch.engines.addresses import interface_address
 from hpcdispatch.errors import DispatchError, UsageError, suggest
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Asked, Submission, SubmissionId, Withdrawn
+from hpcdispatch.journal.records import Added, Asked, Submission, SubmissionId, Withdrawn
 from hpcdispatch.journal.state import RunState, Status, Task
 from hpcdispatch.options import changed, declared, restored, stored
 from hpcdispatch.schedulers import BY_NAME, default_scheduler, queue_of, scheduler_of
@@ -29,6 +29,7 @@ from hpcdispatch.settings import RunSettings, TaskOptions
 from hpcdispatch.units import count_of
 
 _MANAGER_PATIENCE = 10
+_CHUNK = 2000
 
 
 def make_ask(
@@ -116,7 +117,11 @@ def resume(
         tasks = [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
         if not (tasks and state.asked):
             return []
-        session.ask(_ask_again(session.directory, state.asked, scheduler, job_options, settings))
+        asked = _ask_again(session.directory, state.asked, scheduler, job_options, settings)
+        for id_ in {task.submission for task in tasks}:
+            options = changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
+            check_fit(options, scheduler_of(asked.pool))
+        session.ask(asked)
         altered = {
             t for t in tasks if task_options and (t.status is Status.FAILED or not failed_only)
         }
@@ -128,7 +133,7 @@ def resume(
             copies[id_] = replace(state.submissions[id_], id=new_id, options=stored(options))
         again = [task for task in tasks if task.status is not Status.OPEN or task in altered]
         failed = sum(task.status is Status.FAILED for task in tasks)
-        records = added_again(
+        records = _added_again(
             again, lambda t: copies[t.submission].id if t in altered else t.submission
         )
         session.write(*copies.values(), *records)
@@ -138,6 +143,22 @@ def resume(
         )
         session.follow(tasks)
         return tasks
+
+
+def _added_again(
+    tasks: Iterable[Task], submission_of: Callable[[Task], SubmissionId]
+) -> list[Added]:
+    """Records that open these tasks again if they have settled, under the given submissions."""
+    groups: defaultdict[tuple[SubmissionId, int, str | None], list[Task]] = defaultdict(list)
+    for task in tasks:
+        groups[submission_of(task), task.round_to_run, task.label].append(task)
+    return [
+        Added(
+            submission, round_, [t.key for t in chunk], [t.arguments or b"" for t in chunk], label
+        )
+        for (submission, round_, label), group in groups.items()
+        for chunk in (group[start : start + _CHUNK] for start in range(0, len(group), _CHUNK))
+    ]
 
 
 def _ask_again(

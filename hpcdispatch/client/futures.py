@@ -34,6 +34,9 @@ class Results:
             return key in tasks and tasks[key].status not in (Status.OPEN, Status.UNKNOWN)
 
         if not is_settled():
+            with self.session.lock:  # A stop that has since been lifted ended the first wait.
+                if key in tasks and not self.session.failure:
+                    self.session.follow([tasks[key]])
             self.wait_until(is_settled, None if deadline is None else deadline - time.monotonic())
         return tasks[key]
 
@@ -59,18 +62,16 @@ class Results:
         future._settle(None)
         return future
 
-    def _resolve(self, tasks: list[Task], failure: DispatchError | None) -> None:
-        if not self._pending:
-            return
-        with self.session.lock:
-            keys = (
-                [*self._pending]
-                if failure
-                else [t.key for t in tasks if t.status is not Status.OPEN]
-            )
-            due = [self._pending.pop(key) for key in keys if key in self._pending]
-        for future in due:
-            future._settle(failure)
+    def _resolve(self, tasks: list[Task], failure: DispatchError | None) -> Callable[[], None]:
+        keys = [*self._pending] if failure else [task.key for task in tasks]
+        due = [self._pending.pop(key) for key in keys if key in self._pending]
+
+        def deliver() -> None:
+            for future in due:
+                with suppress(BaseException):  # A callback's SystemExit must not end the thread.
+                    future._settle(failure)
+
+        return deliver
 
 
 class TaskFuture(futures.Future[Any]):
@@ -122,7 +123,7 @@ class TaskFuture(futures.Future[Any]):
             self.set_running_or_notify_cancel()
 
     def _settle(self, failure: DispatchError | None) -> None:
-        if self._task.status is Status.CANCELLED:
+        if self._task.status in (Status.CANCELLED, Status.REPLACED):
             self._settle_as_cancelled()
         elif self._task.status is Status.OPEN:
             self.set_exception(failure)

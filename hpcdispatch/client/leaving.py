@@ -17,6 +17,7 @@ def finish(session: Session) -> None:
         session.close()
         with session.lock:
             session.lock.wait_for(lambda: not session.awaited)
+        session.catch_up()
         session.tidy()
         session.depart()
 

@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import Any, TypeVar
 
 from hpcdispatch.errors import DispatchError, TaskCrashedError, TaskTimeoutError, WalltimeError
@@ -41,7 +41,7 @@ class Outcomes:
 
     def result(self, task: Task) -> Any:
         """The value of a settled task, or else its error is raised."""
-        if task.status is Status.CANCELLED:
+        if task.status in (Status.CANCELLED, Status.REPLACED):
             raise CancelledError
         assert task.outcome
         if task.status is Status.FAILED:
@@ -64,14 +64,16 @@ class Outcomes:
 
     def row(self, task: Task, extra: Mapping[str, Any] = {}) -> dict[str, Any]:
         """It never raises for one unreadable value, which would hide all the other rows."""
-        outcome = task.outcome if task.status in (Status.DONE, Status.FAILED) else None
+        outcome = None if task.status in (Status.OPEN, Status.CANCELLED) else task.outcome
+        status = "running" if task.key in self._state.running else task.status.value
+        if outcome:
+            status = "done" if outcome.verdict is Verdict.DONE else "failed"
         params, result, error = {}, None, outcome and outcome.error
         try:
             params = self.params(task)
-            result = self._load_value(task) if task.status is Status.DONE else None
+            result = self._load_value(task) if status == "done" else None
         except Exception as unreadable:
             error = f"The task's values cannot be loaded here: {unreadable!r}"
-        status = "running" if task.key in self._state.running else task.status.value
         measures = (outcome.seconds, outcome.peak_memory) if outcome else (None, None)
         columns = dict(
             zip(OUTCOME_COLUMNS, (result, status, error, *measures), strict=True), **extra
@@ -106,7 +108,8 @@ class Outcomes:
             saved = SavedModules(self._fetch(self._state.submissions[task.submission].code.modules))
             sys.meta_path.append(saved)
             try:
-                return load()
+                with redirect_stdout(sys.stderr):  # What a module prints is not data.
+                    return load()
             finally:
                 sys.meta_path.remove(saved)
 

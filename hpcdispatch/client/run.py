@@ -86,10 +86,9 @@ def read_state(directory: RunDirectory) -> RunState:
 def read_rows(
     directory: RunDirectory, name: str | None, *, old: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """With `old`, also the results of code that was replaced, each with its generation."""
+    """With `old`, also the results of code that was replaced, and a column that says which."""
     directory.check_private()
     state = read_state(directory)
     outcomes = Outcomes(directory, state)
     for task in control.named_tasks(state, name, old=old):
-        generation = {"generation": state.submissions[task.submission].generation} if old else {}
-        yield outcomes.row(task, generation)
+        yield outcomes.row(task, {"replaced": task.is_replaced} if old else {})

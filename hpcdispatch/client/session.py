@@ -35,7 +35,8 @@ from hpcdispatch.timing import Every, pause_after
 from hpcdispatch.units import count_of, format_duration
 
 #: Hears of awaited tasks that have settled, or of the error that ended the wait for all others.
-Listener = Callable[[list[Task], DispatchError | None], None]
+#: It is called with the lock, and returns what is to be done without.
+Listener = Callable[[list[Task], DispatchError | None], Callable[[], None]]
 
 _SILENCE_WORTH_TELLING = 20
 _TIDY_PATIENCE = 120
@@ -56,7 +57,7 @@ class Session:
         self.awaited: set[Key] = set()
         #: Why the wait ended early, until the next `ask`.
         self.failure: DispatchError | None = None
-        self.listener: Listener = lambda tasks, failure: None
+        self.listener: Listener = lambda tasks, failure: lambda: None
         #: Called on the session's thread, with the lock, each time that it looks around.
         self.chore: Callable[[], None] = lambda: None
         self._console = Console(progress)
@@ -66,7 +67,6 @@ class Session:
         self._journal: JournalWriter | None = None
         self._is_synced = True
         self.has_asked = self.is_closed = self.has_departed = False
-        self.own_numbers: set[int] = set()
         self._looks = self._tidy_from = 0
         self._is_tidying = self._told_of_silence = False
         self._followed = 0
@@ -89,7 +89,6 @@ class Session:
             try:
                 if not self._journal:
                     self._number = self.directory.clients.claim_next()
-                    self.own_numbers.add(self._number)
                     self._journal = JournalWriter(self.directory.clients[self._number] / "journal")
                     self._journal.append(Opened(ProcessId.of(os.getpid())))
                 self._journal.append(*records)
@@ -188,14 +187,15 @@ class Session:
             self._nudge.clear()
             with self.lock:
                 settled, failure = self._look_around()
-            self.listener(settled, failure)
-            with self.lock:
-                self.awaited.difference_update(
-                    task.key for task in settled if task.status is not Status.OPEN
-                )
                 if failure:
                     self.failure = failure
                     self.awaited.clear()
+                deliver = self.listener(settled, failure)
+            deliver()  # Without the lock, as it runs the user's callbacks.
+            with self.lock:
+                self.awaited.difference_update(
+                    t.key for t in settled if t.status is not Status.OPEN
+                )
                 self._looks += 1
                 self._show_progress()
                 self.lock.notify_all()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdispatch.client.code_change import next_generation
+from hpcdispatch.client.code_change import CodeGuard
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
 from hpcdispatch.errors import UsageError
@@ -22,7 +22,7 @@ from hpcdispatch.schedulers import scheduler_of
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.settings import RunSettings, TaskOptions
 from hpcdispatch.tasks.function import AnyCallable, Call, Function, pickle_function
-from hpcdispatch.tasks.keys import digest, generation_key, qualified_name, repeat_key
+from hpcdispatch.tasks.keys import Encoder, digest, repeat_key
 from hpcdispatch.tasks.modules import OwnModules
 from hpcdispatch.units import count_of, format_duration
 
@@ -48,6 +48,7 @@ class Submitter:
         self._asked = asked
         self._settings = restored(RunSettings, asked.settings)
         self._scheduler = scheduler_of(asked.pool)
+        self._guard = CodeGuard(session, self._settings.on_code_change)
         self._modules = OwnModules()
         self._streams: dict[Hashable, Stream] = {}
         self._numbers = itertools.count()
@@ -81,7 +82,14 @@ class Submitter:
     def add(self, stream: Stream, call: Call, label: str | None = None) -> Key:
         """Submit a call. It reaches the journal at the next `flush`, which comes by itself."""
         with self._session.lock:
-            submission = stream.submissions.get(call.own_code) or self._submit(stream, call)
+            # Closures of one function share their code, and so a submission.
+            kinds = (
+                tuple(getattr(each, "__code__", each) for each in call.own_code)
+                if call.own_code
+                else ()
+            )
+            if (submission := stream.submissions.get(kinds)) is None:
+                submission = stream.submissions[kinds] = self._submit(stream, call)
             key = call.key
             if label is not None:
                 self.flush()
@@ -89,7 +97,7 @@ class Submitter:
                 earlier = self._calls_made.get(key, 0)
                 self._calls_made[key] = earlier + 1
                 key = repeat_key(key, earlier) if earlier else key
-            key = generation_key(key, submission.generation)
+            key = self._guard.current_key(key, submission)
             self._unwritten.append((submission.id, key, call.arguments))
             self._unwritten_bytes += len(call.arguments)
             if (
@@ -103,24 +111,20 @@ class Submitter:
     def _submit(self, stream: Stream, call: Call) -> Submission:
         session, function = self._session, stream.function
         code, fingerprint = function.save(session.directory, self._modules, call.own_code)
-        names = sorted(map(qualified_name, call.own_code))
-        identity = digest(function.identity + " ".join(names).encode())
-        session.replay.refresh()
-        session.check_backend(self._asked)
         draft = Submission(
-            (0, 0),
-            stream.name,
-            code,
-            stored(stream.options),
-            function.parameters(),
-            identity,
-            fingerprint,
-            0,
+            id=(0, 0),
+            name=stream.name,
+            code=code,
+            options=stored(stream.options),
+            parameters=function.parameters(),
+            lineage=function.lineage(call.own_code),
+            fingerprint=fingerprint,
+            code_id=digest(Encoder().encode(fingerprint)),
         )
-        generation, carried_over = next_generation(session, draft, self._settings.on_code_change)
-        submission = replace(draft, id=(session.number, next(self._numbers)), generation=generation)
-        session.write(submission, *added_again(carried_over, lambda _: submission.id))
-        stream.submissions[call.own_code] = submission
+        session.check_backend(self._asked)
+        self._guard.check_function(draft)
+        submission = replace(draft, id=(session.number, next(self._numbers)))
+        session.write(submission)
         return submission
 
     def flush(self, label: str | None = None) -> None:
@@ -131,19 +135,26 @@ class Submitter:
                 task = self._state.tasks.get(key)
                 status = task.status if task else Status.UNKNOWN
                 self._tally[status] += 1
-                if status is not Status.DONE:
+                if not (task and status is Status.DONE and self._is_named_alike(task, submission)):
                     round_ = task.round_to_run if task else 0
                     if (submission, round_) not in records:
                         records[submission, round_] = Added(submission, round_, [], [], label)
                     records[submission, round_].keys.append(key)
                     records[submission, round_].arguments.append(arguments)
             if records:
-                self.ask()
+                if self._tally.total() > self._tally[Status.DONE]:
+                    self.ask()
                 self._session.write(*records.values())
                 tasks = self._state.tasks
                 self._session.follow(tasks[key] for added in records.values() for key in added.keys)
             if unwritten:
                 self._tallied_at = time.monotonic()
+
+    def _is_named_alike(self, task: Task, submission: SubmissionId) -> bool:
+        return (
+            self._state.submissions[task.submission].name
+            == self._state.submissions[submission].name
+        )
 
     def ask(self) -> None:
         if self._session.needs_to_ask:
@@ -160,7 +171,8 @@ class Submitter:
             tally, self._tally = self._tally, Counter()
             if not (self._is_rerun and tally):
                 return
-            self._is_rerun = False
+            # A later stage of the script is worth another report only if this one met old tasks.
+            self._is_rerun = tally.total() > tally[Status.UNKNOWN]
             earlier = self._state.totals[Status.OPEN] - len(self._session.awaited)
             retried = tally[Status.FAILED] + tally[Status.CANCELLED]
             say(
@@ -179,19 +191,3 @@ def check_fit(options: TaskOptions, scheduler: Scheduler) -> None:
             f"a walltime of {format_duration(scheduler.walltime)}. Ask for a longer walltime or, "
             "if the task saves checkpoints, leave expected_time out."
         )
-
-
-def added_again(
-    tasks: Iterable[Task], submission_of: Callable[[Task], SubmissionId]
-) -> list[Added]:
-    """Records that open these tasks again if they have settled, under the given submissions."""
-    groups: defaultdict[tuple[SubmissionId, int, str | None], list[Task]] = defaultdict(list)
-    for task in tasks:
-        groups[submission_of(task), task.round_to_run, task.label].append(task)
-    return [
-        Added(
-            submission, round_, [t.key for t in chunk], [t.arguments or b"" for t in chunk], label
-        )
-        for (submission, round_, label), group in groups.items()
-        for chunk in (group[start : start + _CHUNK] for start in range(0, len(group), _CHUNK))
-    ]

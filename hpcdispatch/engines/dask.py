@@ -6,7 +6,7 @@ import asyncio
 import datetime
 import logging
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 import dask
@@ -98,7 +98,11 @@ class DaskHead:
         return replies[address]
 
     def close(self) -> None:
-        """Nothing outlives the manager's process, which is about to end."""
+        async def stop() -> None:
+            await self._client.close()
+            await self._scheduler.close()
+
+        wait([asyncio.run_coroutine_threadsafe(stop(), self._loop)], timeout=2)
 
 
 def start_head(hosts: list[str], credential: Path) -> DaskHead:

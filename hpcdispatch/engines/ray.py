@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -127,15 +128,19 @@ class RayHead:
 
     def _follow_members(self) -> None:
         actor = self._ray.remote(num_cpus=0, max_concurrency=4, max_restarts=-1)(_Relay)
-        while True:
-            offered = (
-                name for node in self._ray.nodes() if node["Alive"] for name in node["Resources"]
-            )
-            self._members = {
-                name: self._members.get(name) or actor.options(resources={name: 1}).remote()
-                for name in offered
-                if name.startswith(_MEMBER)
-            }
+        while self._process.process.returncode is None:
+            with suppress(self._ray.exceptions.RayError):  # `members` tells if the head is dead.
+                offered = (
+                    name
+                    for node in self._ray.nodes()
+                    if node["Alive"]
+                    for name in node["Resources"]
+                )
+                self._members = {
+                    name: self._members.get(name) or actor.options(resources={name: 1}).remote()
+                    for name in offered
+                    if name.startswith(_MEMBER)
+                }
             time.sleep(max(0.25, len(self._members) / 200))
 
     def members(self) -> set[str]:

@@ -33,6 +33,7 @@ class RunDirectory:
         self.jobs = self.path / "jobs"
         self.scheduler_logs = self.path / "logs"
         self.queue_seen = self.path / "queue-seen.json"
+        self._sound_blobs: set[str] = set()
         self.summary = self.path / "summary.json"
 
     def __str__(self) -> str:
@@ -140,8 +141,9 @@ class RunDirectory:
     def store_blob(self, data: bytes) -> Blob:
         name = _blob_name(data)
         path = self.path / "blobs" / name
-        if not (path.exists() and path.stat().st_size == len(data)):
+        if name not in self._sound_blobs and not (path.exists() and path.read_bytes() == data):
             write_whole(path, data)
+        self._sound_blobs.add(name)
         return Blob(name)
 
     def fetch(self, value: Stored, latency: float = 0) -> bytes:
@@ -244,8 +246,9 @@ class JobFolder:
 
     def mark_cancelled(self) -> None:
         """Make the job leave at once, should it start in spite of being cancelled."""
-        self.path.mkdir(mode=0o700, exist_ok=True)
-        self.cancelled.touch()
+        with suppress(OSError):  # The cancel itself must go ahead, even on a full disk.
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            self.cancelled.touch()
 
     def look(self) -> JobFiles:
         try:

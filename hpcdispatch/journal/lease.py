@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import msgspec
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import write_whole
 from hpcdispatch.processes import ProcessId
+
+_LONGEST_GAP = 3
 
 
 class Contact(msgspec.Struct, frozen=True):
@@ -26,7 +29,7 @@ class Holder(msgspec.Struct, frozen=True):
     """The content of a lease, which its manager rewrites with each beat."""
 
     process: ProcessId
-    #: Managers that died young and without progress, one after another, plus this one.
+    #: Managers that died young and without progress, one after another, this one included.
     starts: int
     takeover_after: float
     beat: int = 0
@@ -74,12 +77,16 @@ class Lease:
         write_whole(self.folder / "holder.json", msgspec.json.encode(holder), durable=False)
 
     def is_superseded(self) -> bool:
-        return self.directory.leases[self.number + 1].exists()
+        # By a listing, since NFS remembers for a while that a name did not exist.
+        return self.directory.leases.last() > self.number
 
     def seal(self) -> None:
         """Fix the journal's length, so that a deposed manager's later writes count for nothing."""
         if self.sealed_length() is None:
-            length = self.journal.stat().st_size if self.journal.exists() else 0
+            length = 0
+            # Only opening the file makes NFS ask for its true length.
+            with suppress(FileNotFoundError), self.journal.open("rb") as journal:
+                length = journal.seek(0, os.SEEK_END)
             write_whole(self.folder / "sealed", str(length).encode())
 
     def sealed_length(self) -> int | None:
@@ -92,25 +99,22 @@ class Lease:
 class LeaseWatch:
     """Tells whether the latest manager lives, by the observer's own clock alone."""
 
-    def __init__(
-        self, directory: RunDirectory, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._clock = clock
+    def __init__(self, directory: RunDirectory) -> None:
         self.lease = Lease(directory, 0)
         self.holder: Holder | None = None
-        self._changed_at = clock()
+        #: Seconds for which the lease was seen to stand still.
+        self.silence = 0.0
+        self._looked_at = time.monotonic()
 
     def look(self) -> None:
         lease = Lease(self.lease.directory, self.lease.directory.leases.last())
-        holder = lease.holder()
+        holder, now = lease.holder(), time.monotonic()
         if lease.number == self.lease.number and holder in (None, self.holder):
-            return
-        self.lease, self.holder, self._changed_at = lease, holder, self._clock()
-
-    @property
-    def silence(self) -> float:
-        """Seconds for which the lease has stood still."""
-        return self._clock() - self._changed_at
+            # If the observer was held up, so perhaps was the manager, by the same file system.
+            self.silence += min(now - self._looked_at, _LONGEST_GAP)
+        else:
+            self.lease, self.holder, self.silence = lease, holder, 0
+        self._looked_at = now
 
     def is_vacant(self, takeover_after: float) -> bool:
         if self.lease.number == 0:

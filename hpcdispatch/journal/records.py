@@ -86,12 +86,11 @@ class Submission(Record):
     options: dict[str, Any]
     #: The names of the function's positional parameters.
     parameters: list[str]
-    #: The function's name, bound values and version, hashed.
-    identity: bytes
-    #: A digest of each function, class and global that the function reaches.
+    #: Shared by the submissions of one function and version, whatever edits it goes through.
+    lineage: bytes
+    #: A digest of each function, class and global that the function reaches, and of all these.
     fingerprint: dict[str, bytes]
-    #: Rises when changed code makes earlier results of this identity obsolete.
-    generation: int
+    code_id: bytes
 
 
 class Added(Record):
@@ -113,6 +112,19 @@ class Withdrawn(Record):
     submissions: int
     #: Whether the whole run was cancelled, so that its jobs should go too.
     everything: bool = False
+
+
+class Kept(Record):
+    """The user accepts results of the old code for the new."""
+
+    old_code_id: bytes
+    new_code_id: bytes
+
+
+class Replaced(Record):
+    """Tasks of outdated code. The same calls now go by the next generation of their keys."""
+
+    keys: list[Key]
 
 
 class Feeding(Record):
@@ -330,6 +342,17 @@ class Notice(Record):
 
 NodeRecord = Hello | Took | Began | Returned | Checkpointed | Outcome | Beat | Leaving | Left
 ClientRecord = (
-    Opened | Asked | Submission | Added | Withdrawn | Feeding | Closed | Departed | Job | Stopped
+    Opened
+    | Asked
+    | Submission
+    | Added
+    | Withdrawn
+    | Kept
+    | Replaced
+    | Feeding
+    | Closed
+    | Departed
+    | Job
+    | Stopped
 )
 ManagerRecord = Accepted | SetBack | Running | Job | Brake | Stopped | Notice

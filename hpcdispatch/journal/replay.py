@@ -55,9 +55,10 @@ class Replay:
             self.state.apply_client(number, record)
         return self._clients[number]
 
-    def read_managers(self) -> None:
-        numbers = self.directory.leases.numbers()
-        for number in numbers:
+    def read_managers(self, own: int | None = None) -> None:
+        """A manager names its `own` lease, whose records it has applied already."""
+        numbers = self.directory.leases.numbers() if own is None else list(range(1, own + 1))
+        for number in numbers if own is None else numbers[:-1]:
             lease = Lease(self.directory, number)
             if number not in self._leases:
                 self._leases[number] = JournalReader(lease.journal, ManagerRecord)
@@ -66,7 +67,7 @@ class Replay:
             length = lease.sealed_length() if number < numbers[-1] else None
             for record in reader.read(length):
                 self.state.apply_manager(record)
-            if length is not None and not reader.gaps:
+            if length is not None and reader.offset >= length and not reader.gaps:
                 self._complete.add(reader)
 
     def unaccepted(self) -> Iterator[Accepted]:
@@ -109,8 +110,11 @@ class Replay:
         if reader is self._clients.get(number):
             process = self.state.clients[number].process
             return process is not None and process.is_gone()
-        holder = Lease(self.directory, number).holder()
-        return holder is not None and (holder.released or holder.process.is_gone())
+        lease = Lease(self.directory, number)
+        holder = lease.holder()
+        return lease.is_superseded() or bool(
+            holder and (holder.released or holder.process.is_gone())
+        )
 
 
 def describe_damage(reader: JournalReader[Any], start: int, end: int) -> str:

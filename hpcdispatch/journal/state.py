@@ -7,7 +7,6 @@ whichever of two such records comes first.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -24,12 +23,14 @@ from hpcdispatch.journal.records import (
     Feeding,
     Job,
     JobState,
+    Kept,
     Key,
     ManagerRecord,
     Notice,
     Opened,
     Outcome,
     Pool,
+    Replaced,
     Running,
     SetBack,
     Stopped,
@@ -49,6 +50,7 @@ class Status(str, Enum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    REPLACED = "replaced"
     #: Outcomes were read, but not yet the record that adds the task.
     UNKNOWN = "unknown"
 
@@ -60,6 +62,7 @@ class Task:
     arguments: Arguments | None = None
     round: int = 0
     cancelled_round: int = -1
+    is_replaced: bool = False
     status: Status = Status.UNKNOWN
     #: The first success or else the latest round's failure.
     outcome: Outcome | None = None
@@ -80,12 +83,15 @@ class Task:
     @property
     def round_to_run(self) -> int:
         """The round in which to add it so that it is open, unless it has succeeded."""
-        failed = self.outcome.attempt.round if self.outcome else -1
+        outcome = self.outcome
+        failed = outcome.attempt.round if outcome and outcome.verdict is not Verdict.DONE else -1
         return max(self.round, failed + 1, self.cancelled_round + 1)
 
     def judge(self) -> Status:
         if self.arguments is None:
             return Status.UNKNOWN
+        if self.is_replaced:
+            return Status.REPLACED
         if self.outcome and self.outcome.verdict is Verdict.DONE:
             return Status.DONE
         if self.outcome and self.outcome.attempt.round >= self.round:
@@ -106,7 +112,7 @@ class RunState:
     def __init__(self) -> None:
         self.clients: defaultdict[int, Client] = defaultdict(Client)
         self.submissions: dict[SubmissionId, Submission] = {}
-        #: The submissions of each function, by its identity.
+        #: The submissions of each function.
         self.lineages: defaultdict[bytes, list[Submission]] = defaultdict(list)
         self.tasks: dict[Key, Task] = {}
         self.counts: Counter[tuple[SubmissionId, Status]] = Counter()
@@ -115,6 +121,7 @@ class RunState:
         self._changed: list[Task] = []
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
+        self.kept: set[tuple[bytes, bytes]] = set()
         self.withdrawals: list[Withdrawn] = []
         #: How often the whole run has been cancelled.
         self.cancels = 0
@@ -126,7 +133,6 @@ class RunState:
         self._asker = 0
         self._brake = Brake(0)
         self._stopped: Stopped | None = None
-        self._generations: dict[bytes, int] = {}
         #: Tasks whose submission is damaged, or has not shown yet.
         self._orphans: defaultdict[SubmissionId, list[Added]] = defaultdict(list)
 
@@ -166,24 +172,14 @@ class RunState:
     def live_jobs(self) -> list[Job]:
         return [job for job in self.jobs.values() if job.state is not JobState.ENDED]
 
-    def generation(self, identity: bytes) -> int:
-        return self._generations.get(identity, 0)
-
-    def submissions_named(self, name: str | None, *, old: bool = False) -> set[SubmissionId]:
-        """Those with this name, or all; with `old`, also those that changed code made obsolete."""
-        return {
-            submission.id
-            for submission in self.submissions.values()
-            if name in (None, submission.name)
-            and (old or submission.generation == self.generation(submission.identity))
-        }
-
     def tasks_named(self, name: str | None, *, old: bool = False) -> list[Task]:
-        wanted = self.submissions_named(name, old=old)
-        return [task for task in self.tasks.values() if task.submission in wanted]
-
-    def count(self, submissions: Iterable[SubmissionId], status: Status) -> int:
-        return sum(self.counts[submission, status] for submission in submissions)
+        """Those with this name, or all; with `old`, also the results of replaced code."""
+        wanted = {id_ for id_, each in self.submissions.items() if name in (None, each.name)}
+        return [
+            task
+            for task in self.tasks.values()
+            if task.submission in wanted and (not task.is_replaced or (old and task.outcome))
+        ]
 
     def unread_inputs(self) -> dict[str, int]:
         """Each name whose latest map has not read all its input, and that map's client."""
@@ -216,10 +212,9 @@ class RunState:
                 self.pools[pool.id] = pool
                 if number >= self._asker:
                     self.asked, self._asker = record, number
-            case Submission(identity=identity):
+            case Submission(lineage=lineage):
                 self.submissions[record.id] = record
-                self.lineages[identity].append(record)
-                self._generations[identity] = max(record.generation, self.generation(identity))
+                self.lineages[lineage].append(record)
                 for orphan in self._orphans.pop(record.id, []):
                     self._add(orphan)
             case Withdrawn(tasks):
@@ -228,6 +223,12 @@ class RunState:
                 for key, round_ in tasks:
                     task = self._task(key)
                     task.cancelled_round = max(task.cancelled_round, round_)
+                    self._recount(task, task.submission)
+            case Kept(old, new):
+                self.kept.add((old, new))
+            case Replaced(keys):
+                for task in map(self._task, keys):
+                    task.is_replaced = True
                     self._recount(task, task.submission)
             case Feeding(name, finished):
                 client.feeding[name] += -1 if finished else 1

@@ -27,6 +27,7 @@ class Succession:
         self._directory = directory
         self._node = node
         self._claiming = 0
+        self._next_start_at = 0.0
         self._output: IO[bytes]
         self._starts_from: int | None = None
         self._own_starts: list[float] = []
@@ -45,10 +46,15 @@ class Succession:
             self._output.seek(0)
             if status > 0 and (said := self._output.read().decode(errors="replace").strip()):
                 raise DispatchError(f"The manager failed to start. {said[-2000:]}")
+            if status == 0:  # It lost to a rival whose lease does not show here yet.
+                self._own_starts[-1:] = []
+                self._next_start_at = time.monotonic() + 2
+            return
+        if time.monotonic() < self._next_start_at:
             return
         holder, now = self.watch.holder, time.monotonic()
         forgiven = self._starts_from == self.watch.lease.number
-        starts = holder.starts if holder and not holder.released and not forgiven else 0
+        starts = holder.starts if holder and not forgiven else 0
         self._own_starts = [when for when in self._own_starts if now - when < MATURE_AFTER]
         if max(starts, len(self._own_starts)) >= MAX_STARTS:
             log = self.watch.lease.log

@@ -39,7 +39,7 @@ class Summary(msgspec.Struct):
 
 def summarize(replay: Replay) -> Summary:
     state = replay.state
-    names = {id_: state.submissions[id_].name for id_ in sorted(state.submissions_named(None))}
+    names = {id_: submission.name for id_, submission in state.submissions.items()}
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for submission, name in names.items():
         counts[name].update({status.value: state.counts[submission, status] for status in Status})

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.manager.tenure import Tenure
@@ -17,9 +18,12 @@ if __name__ == "__main__":
         os.dup2(log, 1)
         os.dup2(log, 2)
 
-        # Imported only now, so that a manager that dies of an import is counted and has a log.
-        from hpcdispatch.manager.job_manager import Term
+        try:
+            # Imported only now, so that a manager that dies of an import is counted and has a log.
+            from hpcdispatch.manager.job_manager import Term
 
-        Term(tenure, inside=node or None).serve()
+            Term(tenure, inside=node or None).serve()
+        except Exception:
+            traceback.print_exc()
         # Engines and hung scheduler commands leave threads that would delay a normal exit.
         os._exit(0)

@@ -35,8 +35,10 @@ class Endings:
         self.failed_at = now
         self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
         self._log_tail = log_tail
+        self._judged_at = now
 
     def judge(self, now: float) -> None:
+        self._forgive_absence(now)
         self._note_progress()
         for watch in self._roster:
             if not watch.job.settled:
@@ -59,22 +61,30 @@ class Endings:
                 self._roster.update(own, gone=True)
         self._stop_if_stuck()
 
+    def _forgive_absence(self, now: float) -> None:
+        """Silence counts only while we listen: what held us up may have held up the nodes too."""
+        absence, self._judged_at = now - self._judged_at, now
+        if absence > self._state.settings.takeover_after / 3:
+            for node in self._tasks.all_nodes():
+                node.heard_at = min(now, node.heard_at + absence)
+
     def _set_brake(self, new: Brake) -> None:
         if new != self._state.brake:
             self._books.record(new)
 
     def _note_progress(self) -> None:
-        for name in self._tasks.take_progress():
-            self.saw_progress = True
+        for name, is_news in self._tasks.take_progress().items():
+            self.saw_progress |= is_news
             if watch := self._roster.watches.get(name):
                 is_probe, watch.made_progress = watch.is_probing, True
-                self._set_brake(brake.after_progress(self._state.brake, of_probe=is_probe))
+                if is_news:
+                    self._set_brake(brake.after_progress(self._state.brake, of_probe=is_probe))
 
     def _judge_node(self, watch: Watch, node: Node, now: float) -> None:
         ended_at, settings = node.ended_at or watch.ended_at, self._state.settings
         if ended_at is None:
             if watch.looked_at - node.heard_at > settings.takeover_after:
-                self._write_off(watch, node, "its node fell silent")
+                watch.is_excused |= self._tasks.write_off(node, End.OUTSIDE, "its node fell silent")
         elif node.has_left:
             # Only the queue knows whether the signal came for using too much memory.
             in_doubt = node.was_signalled and self._tasks.has_history(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import signal
@@ -34,11 +35,16 @@ from hpcdispatch.manager.job_policy import JobPolicy
 from hpcdispatch.manager.links import Links
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.manager.tenure import Tenure
+from hpcdispatch.processes import allow_many_files
 from hpcdispatch.schedulers import queue_of, scheduler_of
 from hpcdispatch.schedulers.queue import Queue, QueueError
 from hpcdispatch.timing import Every, pause_after
 
 T = TypeVar("T")
+
+
+class _JournalFullError(Exception):
+    """Any other error just ends this manager, and the next one adopts its jobs."""
 
 
 class JobManager:
@@ -97,7 +103,7 @@ class Term:
         self._links = Links(
             self._directory,
             self._lease.number,
-            self.state,
+            self._books,
             self._tasks,
             self._jobs.roster,
             self._alarm.set,
@@ -114,6 +120,7 @@ class Term:
         self._queues: dict[str, Queue] = {}
 
     def serve(self) -> None:
+        allow_many_files()
         self._events.info("manager started", pid=os.getpid(), inside=self._own_node)
         on_main_thread = threading.current_thread() is threading.main_thread()
         previous = on_main_thread and signal.signal(signal.SIGTERM, self._terminate)
@@ -128,16 +135,22 @@ class Term:
                 self._alarm.clear()
             if not self._lease.is_superseded():
                 self._commit()
-                write_summary(self._replay, self._lease)
-        except OSError as error:
+                self._write_summary()
+            self._tenure.announce(starts=0)
+        except _JournalFullError as error:
             self._abandon(error)
         finally:
             if on_main_thread:
                 signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
-            if self._head and self._head.done() and not self._head.exception():
+            if self._head and not self._head.exception():
                 self._head.result().close()
-        self._events.info("manager ended")
-        self._tenure.announce(released=True)
+            self._events.info("manager ended")
+            self._tenure.announce(released=True)
+
+    def _write_summary(self) -> None:
+        with suppress(OSError):  # Readers can do without it.
+            write_summary(self._replay, self._lease)
+        self._is_summary_stale = False
 
     def _terminate(self, *_: object) -> None:
         self._is_terminated = True
@@ -162,13 +175,13 @@ class Term:
         if self._jobs.endings.saw_progress:
             self._tenure.announce(starts=0)
         if self._is_summary_stale and self._summarize(now):
-            write_summary(self._replay, self._lease)
-            self._is_summary_stale = False
+            self._write_summary()
         return not self._jobs.is_over(now)
 
     def _observe(self, now: float) -> Head | None:
         lengths = self._replay.client_lengths()
         self._replay.read_clients()
+        self._replay.read_managers(own=self._lease.number)
         if lengths != self._replay.client_lengths():
             self._active_at, self._is_summary_stale = now, True
         self._tenure.announce(
@@ -239,8 +252,13 @@ class Term:
     def _commit(self) -> None:
         if not (records := self._books.take_unwritten()):
             return
-        self._journal.append(*records)
-        self._journal.sync()
+        try:
+            self._journal.append(*records)
+            self._journal.sync()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise _JournalFullError(error) from None
+            raise
         self._active_at, self._is_summary_stale = time.monotonic(), True
         for record in records:
             if not isinstance(record, Accepted | SetBack | Running):
@@ -261,7 +279,8 @@ class Term:
         queue, ids = self._queues[pool.id], [job.id for job in jobs if job.id]
         match errand:
             case Submit(job, after_id):
-                self._directory.job(job.name).path.mkdir(mode=0o700, exist_ok=True)
+                with suppress(OSError):  # The job would make it, but NFS would show that late.
+                    self._directory.job(job.name).path.mkdir(mode=0o700)
                 return queue.submit(job.name, pool.script, after_id)
             case Find(job):
                 return queue.find(job.name)
@@ -269,8 +288,7 @@ class Term:
                 return queue.poll(ids)
             case Cancel():
                 for job in jobs:
-                    with suppress(OSError):
-                        self._directory.job(job.name).mark_cancelled()
+                    self._directory.job(job.name).mark_cancelled()
                 queue.cancel(ids)
                 return None
 
@@ -288,7 +306,7 @@ class Term:
         threading.Thread(target=run, daemon=True).start()
         return future
 
-    def _abandon(self, error: OSError) -> None:
+    def _abandon(self, error: _JournalFullError) -> None:
         """Nothing more can be recorded, so no job should go on burning its allocation."""
         message = (
             f"The run stopped, since its directory cannot be written: {error}. Free some space or "

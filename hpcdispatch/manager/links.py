@@ -11,10 +11,11 @@ import msgspec
 
 from hpcdispatch.engines.base import Head
 from hpcdispatch.engines.messages import WAKE, Reply, Request
-from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.files import JournalReader
 from hpcdispatch.journal.records import NodeRecord, SubmissionId
-from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.replay import describe_damage
+from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.roster import Roster, Watch
 from hpcdispatch.manager.task_policy import TaskPolicy
@@ -50,14 +51,15 @@ class Links:
         self,
         directory: RunDirectory,
         lease: int,
-        state: RunState,
+        books: Books,
         tasks: TaskPolicy,
         roster: Roster,
         wake: Callable[[], None],
     ) -> None:
         self._directory = directory
         self._numbers = zip(itertools.repeat(lease), itertools.count())
-        self._state, self._tasks, self._roster = state, tasks, roster
+        self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
+        self._strays: set[str] = set()
         self._wake = wake
         self._links: dict[tuple[str, str], _Link] = {}
 
@@ -73,16 +75,11 @@ class Links:
         return job in self._roster.watches and not self._roster.watches[job].job.settled
 
     def receive(self, head: Head | None, now: float) -> None:
-        self._links = {key: link for key, link in self._links.items() if self._is_followed(key[0])}
-        # A node whose worker was replaced may be listed twice for a moment; the newer one counts.
-        members = (
-            sorted((member.split("/") for member in head.members()), key=lambda m: int(m[2]))
-            if head
-            else []
-        )
-        attached = {
-            (job, rank): f"{job}/{rank}/{n}" for job, rank, n in members if self._is_followed(job)
-        }
+        for key in [key for key in self._links if not self._is_followed(key[0])]:
+            reader = self._links.pop(key).reader
+            for gap in reader.gaps:
+                self._books.tell(describe_damage(reader, *gap))
+        attached = self._attached(head.members() if head else set())
         for job, rank in attached:
             self._link(job, rank, now)
         for key, link in self._links.items():
@@ -90,6 +87,22 @@ class Links:
                 self._take_reply(link, link.call, now)
             if link.member != attached.get(key):
                 link.member, link.call = attached.get(key), None
+
+    def _attached(self, members: set[str]) -> dict[tuple[str, str], str]:
+        attached = {}
+        # A node whose worker was replaced may be listed twice for a moment; the newer one counts.
+        for member in sorted(members, key=lambda name: int(name.rpartition("/")[2])):
+            job, rank, _ = member.split("/")
+            if self._is_followed(job):
+                attached[job, rank] = member
+            elif (
+                job not in self._state.jobs
+                and not job.startswith(BY_HAND)
+                and job not in self._strays
+            ):
+                self._strays.add(job)  # A deposed manager submitted it.
+                self._directory.job(job).mark_cancelled()
+        return attached
 
     def _take_reply(self, link: _Link, call: Future[bytes], now: float) -> None:
         link.call = None
@@ -122,6 +135,7 @@ class Links:
                 for rank in sorted(files.nodes):
                     link = self._link(watch.job.name, rank, now)
                     self._tasks.observe(link.node, link.reader.read(), now)
+                    link.reader.tail = b""  # It may be zeros that stand for bytes yet to show.
                 self._roster.looked(watch, files, now)
 
     def _answers(self, watch: Watch, now: float) -> bool:
@@ -133,7 +147,10 @@ class Links:
             watch.is_live
             and bool(links)
             and all(
-                link and link.member and not link.node.ended_at and now - link.node.heard_at < quiet
+                link
+                and link.member
+                and not (link.node.ended_at or link.reader.gaps)
+                and now - link.node.heard_at < quiet
                 for link in links
             )
         )

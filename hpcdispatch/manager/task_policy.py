@@ -45,10 +45,12 @@ class TaskPolicy:
         self._holders: Counter[Key] = Counter()
         #: Waiting tasks by client and expected time. Entries that no longer wait are skipped.
         self._lanes: defaultdict[tuple[int, float], deque[Task]] = defaultdict(deque)
-        #: Waiting tasks that need a fresh job, or a job to themselves.
-        self._choosy: dict[Key, Task] = {}
+        #: Waiting tasks that need a fresh job, and those that must be tried apart.
+        self._cut_off: deque[Task] = deque()
+        self._accused: dict[Key, Task] = {}
+        #: Accused tasks that a node holds, each with the most tasks that its job may run.
         self._suspects: dict[Key, int] = {}
-        self._progressed: set[str] = set()
+        self._progressed: defaultdict[str, bool] = defaultdict(bool)
 
     def node(self, job: str, rank: str, now: float) -> Node:
         if rank not in self.nodes[job]:
@@ -69,9 +71,9 @@ class TaskPolicy:
         queued = (len(node.held) - node.slots for node in self.all_nodes() if node.is_open)
         return self.unplaced + sum(max(0, count) for count in queued)
 
-    def take_progress(self) -> set[str]:
-        """The jobs that made progress since the last call."""
-        progressed, self._progressed = self._progressed, set()
+    def take_progress(self) -> dict[str, bool]:
+        """The jobs seen to make progress since the last call, and if no manager knew of it yet."""
+        progressed, self._progressed = self._progressed, defaultdict(bool)
         return progressed
 
     def observe(self, node: Node, records: Iterable[NodeRecord], now: float) -> None:
@@ -81,11 +83,11 @@ class TaskPolicy:
             node.heard_at = now
             match record:
                 case Outcome():
-                    self._progressed.add(node.job)
                     self._release(node, record.attempt.key)
                     if self._state.is_first_success(record):
                         successes.append(record)
                     else:
+                        self._progressed[node.job] |= self._is_due(record)
                         self._judge(node, record)
                 case Took(attempts) if not node.is_written_off:
                     for attempt in attempts:
@@ -98,7 +100,7 @@ class TaskPolicy:
                     self._take_back(node, keys)
                 case Checkpointed(key):
                     node.checkpointed.add(key)
-                    self._progressed.add(node.job)
+                    self._progressed[node.job] |= node.has_replied
                 case Hello():
                     node.hello = record
                 case Leaving():
@@ -106,6 +108,7 @@ class TaskPolicy:
                 case Left():
                     node.has_left, node.ended_at = True, node.ended_at or now
         if successes:
+            self._progressed[node.job] = True
             self._books.record(Accepted(node.job, successes))
 
     def observe_reply(self, node: Node, reply: Reply, now: float) -> None:
@@ -152,7 +155,9 @@ class TaskPolicy:
             return
         for node in nodes:
             is_fresh = node.is_early and not node.has_taken
-            self._assign_choosy(node, is_fresh)
+            self._assign_accused(node, is_fresh)
+            if is_fresh:
+                self._assign_cut_off(node)
             self._assign_waiting(
                 node, node.idle_slots, math.inf if is_fresh else node.ends_at - now
             )
@@ -170,7 +175,10 @@ class TaskPolicy:
 
     def _enqueue(self, task: Task, *, first: bool) -> None:
         if task.all_setbacks and _is_choosy(task):
-            self._choosy[task.key] = task
+            if blame.company_limit(task.setbacks):
+                self._accused[task.key] = task
+            else:
+                self._cut_off.append(task)
             return
         expected = self._state.submissions[task.submission].options.get("expected_time", 0)
         lane = self._lanes[task.submission[0], expected]
@@ -186,26 +194,33 @@ class TaskPolicy:
         nodes = self.nodes[job].values()
         return [key for key in self._suspects if any(key in node.held for node in nodes)]
 
-    def _assign_choosy(self, node: Node, is_fresh: bool) -> None:
-        for task in list(self._choosy.values()):
+    def _assign_accused(self, node: Node, is_fresh: bool) -> None:
+        if not self._accused:
+            return
+        suspects = self._held_suspects(node.job)
+        if sum(len(other.held) for other in self.nodes[node.job].values()) > len(suspects):
+            return
+        limits = [self._suspects[key] for key in suspects]
+        for task in list(self._accused.values()):
             if node.idle_slots <= 0:
                 return
-            if not (self._waits(task) and _is_choosy(task)):
-                del self._choosy[task.key]
-                continue
-            if blame.needs_fresh_job(task.setbacks) and not is_fresh:
-                continue
-            suspects = self._held_suspects(node.job)
-            if limit := blame.company_limit(task.setbacks):
-                held = sum(len(other.held) for other in self.nodes[node.job].values())
-                room = min([limit, *(self._suspects[key] for key in suspects)])
-                if held > len(suspects) or held >= room:
-                    continue
+            if not (self._waits(task) and (limit := blame.company_limit(task.setbacks))):
+                del self._accused[task.key]
+            elif len(limits) < min([limit, *limits]) and (
+                is_fresh or not blame.needs_fresh_job(task.setbacks)
+            ):
+                del self._accused[task.key]
+                limits.append(limit)
                 self._suspects[task.key] = limit
-            elif suspects:
-                continue
-            del self._choosy[task.key]
-            self._give(node, task)
+                self._give(node, task)
+
+    def _assign_cut_off(self, node: Node) -> None:
+        if self._held_suspects(node.job):
+            return
+        while self._cut_off and node.idle_slots > 0:
+            task = self._cut_off.popleft()
+            if self._waits(task) and not blame.company_limit(task.setbacks):
+                self._give(node, task)
 
     def _assign_waiting(self, node: Node, count: int, time_left: float) -> None:
         if self._held_suspects(node.job):
@@ -248,12 +263,17 @@ class TaskPolicy:
             if (task := self._state.tasks.get(key)) and self._waits(task):
                 self._enqueue(task, first=True)
 
+    def _is_due(self, outcome: Outcome) -> bool:
+        """Whether the task waits for this very attempt, and not one that was judged before."""
+        task = self._state.tasks.get(outcome.attempt.key)
+        return bool(task and task.status is Status.OPEN and outcome.attempt == task.next_attempt)
+
     def _judge(self, node: Node, outcome: Outcome) -> bool:
         """Deal with an attempt that brought no result. Returns whether its task has failed."""
         task = self._state.tasks.get(outcome.attempt.key)
         if not (task and task.status is Status.OPEN):
             return False
-        if outcome.attempt != task.next_attempt:  # It was judged before, or has been overtaken.
+        if not self._is_due(outcome):
             self._enqueue(task, first=True)
             return False
         options = restored(TaskOptions, self._state.submissions[task.submission].options)

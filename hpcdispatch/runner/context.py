@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import os
 import pickle
-import select
 import signal
 import tempfile
 import threading
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class StorageFailed(BaseException):
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeContext:
     """What the tasks of one node share."""
 
     directory: RunDirectory
@@ -75,7 +75,7 @@ class CurrentTask:
 
 
 class TaskInSlot(CurrentTask):
-    def __init__(self, node: Node, attempt: Attempt, time_limit: float | None) -> None:
+    def __init__(self, node: NodeContext, attempt: Attempt, time_limit: float | None) -> None:
         self._node = node
         self._attempt = attempt
         self._saved_at = time.monotonic()
@@ -100,7 +100,7 @@ class TaskInSlot(CurrentTask):
     @property
     def stopping(self) -> bool:
         _outlive_termination()
-        return bool(select.select([self._node.warning], [], [], 0)[0])
+        return bool(wait([self._node.warning], 0))
 
     def _checkpoints(self) -> list[Path]:
         """Newest first. Each attempt has its own file, since a "dead" one may still be running."""
@@ -148,11 +148,11 @@ class TaskInSlot(CurrentTask):
                 outdated.unlink(missing_ok=True)
 
 
-_current = _OUTSIDE = CurrentTask()
+_current: CurrentTask | None = None
 _catches_termination = False
 
 
-def set_current(task: CurrentTask = _OUTSIDE) -> None:
+def set_current(task: CurrentTask | None = None) -> None:
     global _current
     _current = task
     _restore_termination()
@@ -181,12 +181,12 @@ os.register_at_fork(after_in_child=_restore_termination)
 
 def current_task() -> CurrentTask:
     """The running task: its `dir`, `attempt`, `seed`, `time_left`, `stopping` and `cores`."""
-    return _current
+    return _current or CurrentTask()
 
 
 def restore(default: Any = None) -> Any:
     """The state of this task's last `checkpoint`, or `default` if it has none."""
-    return _current._restore(default)
+    return current_task()._restore(default)
 
 
 def checkpoint(state: Any, every: Duration | None = None) -> None:
@@ -199,4 +199,4 @@ def checkpoint(state: Any, every: Duration | None = None) -> None:
         interval = 0 if every is None else parse_interval(every)
     except ValueError as error:
         raise UsageError(f"every={every!r} {error}.") from None
-    _current._checkpoint(state, interval)
+    current_task()._checkpoint(state, interval)

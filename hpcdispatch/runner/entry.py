@@ -16,6 +16,7 @@ import hpcdispatch
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
+from hpcdispatch.processes import allow_many_files
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.by_hand import register_job
 from hpcdispatch.runner.runner import Runner
@@ -25,6 +26,7 @@ from hpcdispatch.runner.runner import Runner
 @click.option("--serialized-runner-kwargs", required=True, help="Base64, or @ and a file of it.")
 def main(serialized_runner_kwargs: str) -> None:
     """Run a node's share of the tasks. Job scripts call this."""
+    allow_many_files()
     try:
         settings = _read_settings(serialized_runner_kwargs)
         directory = RunDirectory(settings.run_dir).check()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from hpcdispatch.errors import DispatchError
@@ -39,8 +41,9 @@ def load_function(code: Code, fetch: Callable[[Stored], bytes]) -> Callable[...,
         if each.__globals__.get("__name__") == "__main__":
             vars(script).update({each.__name__: each, **each.__globals__})
     namespaces = [vars(module) for name, module in list(sys.modules.items()) if is_own(name)]
-    _reseed(value for namespace in namespaces for value in namespace.values())
-    _reseed(value for each in inner for value in bound_values(each))
+    held = [function, *(value for namespace in namespaces for value in namespace.values())]
+    held += (value for each in inner for value in bound_values(each))
+    _reseed([*held, *(member for value in held for member in _members(value))])
     return function
 
 
@@ -58,6 +61,15 @@ def _functions_within(function: object) -> list[FunctionType]:
         else:
             todo += (m for m in vars(type(value)).values() if isinstance(m, FunctionType))
     return found
+
+
+def _members(value: Any) -> Iterable[object]:
+    if isinstance(value, functools.partial):
+        return [*value.args, *value.keywords.values()]
+    if isinstance(value, dict | list | tuple):
+        return itertools.islice(value.values() if isinstance(value, dict) else value, 1000)
+    owner = value.__self__ if isinstance(value, MethodType) else value
+    return getattr(owner, "__dict__", {}).values() if is_own(type(owner).__module__) else ()
 
 
 def _reseed(values: Iterable[object]) -> None:

@@ -63,8 +63,6 @@ class Runner:
             str(self._journal.path),
             settings.file_latency,
             leave_at,
-            0,
-            0,
             warning,
         )
         self._workshop = Workshop(

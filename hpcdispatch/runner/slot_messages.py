@@ -12,9 +12,9 @@ class SlotSettings(Struct):
     file_latency: float
     leave_at: float | None
     #: Inherited file descriptors.
-    connection: int
-    tickets: int
     warning: int
+    connection: int = -1
+    tickets: int = -1
 
 
 class Batch(Struct):

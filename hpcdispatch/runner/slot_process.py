@@ -39,7 +39,7 @@ class SlotProcess:
         self._directory = RunDirectory(settings.run_dir)
         self._journal = JournalWriter(Path(settings.journal))
         leave_at = settings.leave_at or math.inf
-        self._node = context.Node(self._directory, self._journal, settings.warning, leave_at)
+        self._node = context.NodeContext(self._directory, self._journal, settings.warning, leave_at)
         self._pid = os.getpid()
         self._function: Callable[..., Any] | None = None
 
@@ -147,6 +147,7 @@ class _Surroundings:
             os.environ.update(self._environment)
         if (
             sys.stdout.closed
+            or sys.stderr.closed
             or sys.stdout is not sys.__stdout__
             or sys.stderr is not sys.__stderr__
         ):

@@ -72,6 +72,7 @@ class LocalQueue:
     def submit(self, name: str, script: str, after: str | None) -> str:
         path = self._directory.job(name).path / "local.sh"
         try:
+            path.parent.mkdir(mode=0o700, exist_ok=True)
             path.write_text(script, errors="surrogateescape")
             quiet = subprocess.DEVNULL
             process = subprocess.Popen(

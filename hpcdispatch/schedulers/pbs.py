@@ -8,23 +8,25 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import ClassVar
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import End, JobState
+from hpcdispatch.journal.records import End, JobState, Pool
 from hpcdispatch.options import Option, line, one_of, optional
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
 from hpcdispatch.schedulers.queue import (
     FORGOTTEN,
     SUBMIT_TIMEOUT,
     Commands,
+    Output,
     QueueError,
     RefusedError,
-    Reply,
     Report,
 )
 from hpcdispatch.schedulers.quoting import pbs_value
+from hpcdispatch.settings import RunSettings
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
 
@@ -139,6 +141,12 @@ class PBS(BatchScheduler):
             settings |= {"nodes", "ncpus", "mem", "ngpus"}
         return settings
 
+    def _pool(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> Pool:
+        pool = super()._pool(directory, settings, cwd)
+        if self._is_torque:  # So that no manager has to find it out again.
+            pool.options["dialect"] = "torque"
+        return pool
+
     def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> PbsQueue:
         return PbsQueue(self._commands(environ), is_torque=self._is_torque)
 
@@ -218,7 +226,7 @@ class PbsQueue:
         ):
             raise QueueError(str(reply))
 
-    def _qstat(self, ids: Collection[str]) -> Reply:
+    def _qstat(self, ids: Collection[str]) -> Output:
         flags = ["-f"] if self._is_torque else ["-f", "-w"]
         return self._commands.run("qstat", *(["-x"] if self._has_history else []), *flags, *ids)
 

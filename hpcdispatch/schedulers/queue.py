@@ -49,7 +49,7 @@ class Queue(Protocol):
     def cancel(self, ids: Collection[str]) -> None: ...
 
 
-class Reply(NamedTuple):
+class Output(NamedTuple):
     argv: Sequence[str]
     status: int
     stdout: str
@@ -67,7 +67,7 @@ class Commands:
     prefix: Sequence[str]
     environment: Mapping[str, str]
 
-    def run(self, *words: str, stdin: str = "", timeout: float = QUERY_TIMEOUT) -> Reply:
+    def run(self, *words: str, stdin: str = "", timeout: float = QUERY_TIMEOUT) -> Output:
         argv = [*self.prefix, *words]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         try:
@@ -83,4 +83,4 @@ class Commands:
         finally:
             child.kill()
         stdout, stderr = (data.decode(errors="replace") for data in output)
-        return Reply(argv, child.process.returncode, stdout, stderr)
+        return Output(argv, child.process.returncode, stdout, stderr)

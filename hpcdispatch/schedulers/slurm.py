@@ -145,7 +145,7 @@ def _clean_environment(inherited: Mapping[str, str], header: Collection[str]) ->
 
 _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.M)
 _PASSING_TROUBLE = re.compile(
-    r"timed out|Unable to contact|temporarily|MaxSubmit|Connection (refused|reset|closed)"
+    r"timed out|Unable to contact|temporarily|(Max|Grp)Submit|Connection (refused|reset|closed)"
     r"|Zero Bytes|Unexpected message|backup controller|Communication connection failure",
     re.IGNORECASE,
 )

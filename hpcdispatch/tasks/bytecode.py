@@ -24,7 +24,10 @@ def essence(code: CodeType) -> tuple[Any, ...]:
     instructions = [each for each in bytecode if each.opname not in _PADDING]
     offsets = [each.offset for each in instructions]
     steps = [
-        (each.opname, bisect_left(offsets, each.argval) if each.opcode in _JUMPS else each.argval)
+        (
+            each.opname,
+            bisect_left(offsets, each.argval) if each.opcode in _JUMPS else _operand(code, each),
+        )
         for each, following in pairwise([*instructions, None])
         if each and not (following and following.argval in ("__doc__", "__firstlineno__"))
     ]
@@ -36,11 +39,29 @@ def essence(code: CodeType) -> tuple[Any, ...]:
     return parameters, code.co_flags & _SIGNATURE_FLAGS, steps, handlers
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from (each for each in dis.get_instructions(code) if each.opname not in _PADDING)
+def outline(code: CodeType) -> list[tuple[str, object]]:
+    """Its own instructions in a form that compares with `==`, nested code left out."""
+    steps: list[tuple[str, object]] = essence(code)[2]
+    return [(name, None if isinstance(operand, CodeType) else operand) for name, operand in steps]
+
+
+def _operand(code: CodeType, instruction: dis.Instruction) -> object:
+    # On Python 3.11, `dis` leaves out the names of a call's keywords.
+    is_constant = instruction.opcode in dis.hasconst and instruction.arg is not None
+    return code.co_consts[instruction.arg or 0] if is_constant else instruction.argval
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of all functions and classes defined in it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from nested(constant)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for inner in nested(code):
+        yield from (each for each in dis.get_instructions(inner) if each.opname not in _PADDING)
 
 
 def globals_read(code: CodeType) -> set[str]:

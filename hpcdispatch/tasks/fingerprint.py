@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ast
 import dataclasses
 import datetime
@@ -10,7 +11,7 @@ import functools
 import numbers
 import re
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import PurePath
@@ -24,20 +25,24 @@ from hpcdispatch.tasks.modules import OwnModules, is_own
 _DATA = (
     *(type(None), numbers.Number, str, bytes, range, slice, tuple, list, dict, set, frozenset),
     *(PurePath, enum.Enum, re.Pattern, SimpleNamespace, datetime.date, datetime.timedelta),
+    *(Mapping, deque, bytearray, array.array),
     *(type, FunctionType, BuiltinFunctionType, ModuleType, functools.partial),
 )
-_DATA_BY_NAME = {"ndarray", "DataFrame", "Series", "Namespace", "ufunc"}
+_DATA_BY_NAME = {"ndarray", "DataFrame", "Series", "Namespace", "ufunc", "poly1d", "Tensor"}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Fingerprint:
     def __init__(self, roots: Iterable[object], modules: OwnModules) -> None:
+        """The values bound to `roots` are left out, since those are part of the task's key."""
         #: Modules that the code imports only once it runs.
         self.imported_later: set[str] = set()
         self._modules = modules
         self._parts: defaultdict[str, set[bytes]] = defaultdict(set)
+        self._read: dict[str, set[str]] = {}
         self._seen: dict[int, object] = {}
         self._todo = list(roots)
+        self._roots = set(map(id, self._todo))
         while self._todo:
             if id(value := self._todo.pop()) not in self._seen:
                 self._seen[id(value)] = value
@@ -78,11 +83,12 @@ class Fingerprint:
         if not is_own(module):
             return
         name = f"{module}.{function.__qualname__}"
-        self._record(name, (code, function))
+        self._record(name, code if id(function) in self._roots else (code, function))
+        self._modules.check_unedited(module, function)
         attributes = bytecode.attributes_read(code)
         self._visit_names(module, namespace, bytecode.globals_read(code), attributes, set())
         for imported in bytecode.imports(code, namespace.get("__package__")):
-            self._visit_source(imported, attributes, set())
+            self._visit_source(imported, attributes)
 
     def _visit_class(self, kind: type) -> None:
         if not is_own(kind.__module__):
@@ -90,10 +96,9 @@ class Fingerprint:
         name = qualified_name(kind)
         self._record(name, kind.__bases__)
         for member, value in vars(kind).items():
-            if callable(value) or hasattr(value, "__get__"):
-                self._todo.append(value)
-            elif not re.fullmatch(r"__\w+__|_abc_impl", member):
-                self._visit_data(f"{name}.{member}", value)
+            self._todo.append(value)
+            if not re.fullmatch(r"__\w+__|_abc_impl", member):
+                self._visit_data(f"{name}.{member}", getattr(value, "__func__", value))
 
     def _visit_names(
         self,
@@ -121,21 +126,25 @@ class Fingerprint:
         ):
             self._record(name, value)
 
-    def _visit_source(self, module: str, names: set[str], entered: set[str]) -> None:
+    def _visit_source(self, module: str, names: set[str]) -> None:
         """A module that is imported inside a function is read, since it may not run here."""
         self.imported_later.add(module)
-        if module in entered or not (source := self._modules.source(module)):
+        is_known = module in self._read and names <= self._read[module]
+        if is_known or not (source := self._modules.source(module)):
             return
-        statements, names = _statements_reached(ast.parse(source.text), names)
+        statements, names = _statements_reached(
+            ast.parse(source.text), names | self._read.get(module, set())
+        )
+        self._read[module] = names
         code = compile(ast.Module(statements, []), module, "exec", dont_inherit=True)
+        self._parts.pop(module, None)  # This reading takes in any earlier one.
         self._record(module, code)
-        entered.add(module)
-        for imported in sorted(bytecode.imports(code, source.package(module))):
-            self._visit_source(imported, names, entered)
+        for imported in bytecode.imports(code, source.package(module)):
+            self._visit_source(imported, names)
 
     def _record(self, name: str, value: object) -> None:
-        encoder = Encoder()
-        with suppress(TypeError, RecursionError):  # It holds a lock or a file: not plain data.
+        encoder = Encoder(lenient=True)
+        with suppress(RecursionError):
             self._parts[name].add(digest(encoder.encode(value)))
         self._todo += encoder.own_code
 
@@ -147,7 +156,7 @@ def _is_namespace_package(module: ModuleType) -> bool:
 def _statements_reached(module: ast.Module, names: set[str]) -> tuple[list[ast.stmt], set[str]]:
     """All but the definitions that nothing reaches, and the names that those statements use."""
     while True:
-        kept = [s for s in module.body if not isinstance(s, _DEFINITIONS) or s.name in names]
+        kept = [each for each in module.body if _is_reached(each, names)]
         used = {
             getattr(node, field)
             for statement in kept
@@ -158,6 +167,12 @@ def _statements_reached(module: ast.Module, names: set[str]) -> tuple[list[ast.s
         if used <= names:
             return kept, names
         names = names | used
+
+
+def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
+    if isinstance(statement, ast.If):
+        return ast.unparse(statement.test) != "__name__ == '__main__'"
+    return not isinstance(statement, _DEFINITIONS) or statement.name in names
 
 
 def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:

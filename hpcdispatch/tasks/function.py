@@ -13,7 +13,7 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Arguments, Code, Key
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
-from hpcdispatch.tasks.keys import Encoder, digest
+from hpcdispatch.tasks.keys import Encoder, digest, qualified_name
 from hpcdispatch.tasks.modules import OwnModules, own_import_path
 
 AnyCallable = Callable[..., Any]
@@ -52,8 +52,11 @@ class Function:
         self.name = function_name(function)
         self._function = function
         self._pickled = pickled
+        self._version = version
+        encoder = Encoder()
         try:
-            self.identity = digest(Encoder().encode((function, version)))
+            self._identity = digest(encoder.encode((function, version)))
+            self._own_code = encoder.own_code
         except Exception as error:
             raise UsageTypeError(
                 f"The values bound to {self.name} cannot be told apart from others: {error}. "
@@ -75,7 +78,7 @@ class Function:
         except Exception as error:
             raise self._unpicklable(args, kwargs, error) from None
         if key is not None:
-            return Call(digest(encoder.encode(key)), arguments, ())
+            return Call(digest(encoder.encode((key, self._version))), arguments, ())
         try:
             encoded = encoder.encode(args) + (encoder.encode(kwargs) if kwargs else b"")
         except Exception as error:
@@ -83,7 +86,7 @@ class Function:
                 f"No key can be made from the arguments of {self.name}: {error}. "
                 "Name the task yourself, with options(key=...)."
             ) from None
-        return Call(digest(self.identity + encoded), arguments, tuple(encoder.own_code))
+        return Call(digest(self._identity + encoded), arguments, tuple(encoder.own_code))
 
     def _unpicklable(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
@@ -99,11 +102,19 @@ class Function:
             "such as a path, and make the object inside the function."
         )
 
+    def lineage(self, own_code: Collection[Any]) -> bytes:
+        """Which of the user's functions and classes are called, whatever their code says today."""
+        names = {
+            (qualified_name(each), each.__code__ if each.__name__ == "<lambda>" else None)
+            for each in (*self._own_code, *own_code)
+        }
+        return digest(Encoder().encode((self.name, self._version, names)))
+
     def save(
         self, directory: RunDirectory, modules: OwnModules, own_code: Collection[Any]
     ) -> tuple[Code, dict[str, bytes]]:
         """What a slot needs to run it, and its fingerprint."""
-        fingerprint = Fingerprint([self._function, *own_code], modules)
+        fingerprint = Fingerprint([self._function, *self._own_code, *own_code], modules)
         code = Code(
             function=directory.store(self._pickled),
             modules=directory.store_blob(modules.save(fingerprint.imported_later)),

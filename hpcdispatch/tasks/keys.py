@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from hpcdispatch.journal.records import Key
@@ -42,9 +42,9 @@ def repeat_key(first: Key, earlier_calls: int) -> Key:
     return digest(b"%b#%d" % (first, earlier_calls))
 
 
-def generation_key(key: Key, generation: int) -> Key:
-    """Each generation has tasks of its own, so none can take up an older result or checkpoint."""
-    return digest(b"%b@%d" % (key, generation)) if generation else key
+def next_generation(key: Key) -> Key:
+    """New code gets a task of its own, which can take up no older result or checkpoint."""
+    return digest(key + b"'")
 
 
 def qualified_name(thing: Any) -> str:
@@ -54,7 +54,9 @@ def qualified_name(thing: Any) -> str:
 class Encoder:
     """Encodes one value. Equal values give equal bytes, in any process."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, lenient: bool = False) -> None:
+        """If `lenient`, an object that has no state to tell, like a lock, counts by its type."""
+        self._lenient = lenient
         #: The user's functions and classes that the value holds.
         self.own_code: list[Any] = []
         self._objects: dict[int, tuple[object, bytes]] = {}
@@ -107,6 +109,8 @@ class Encoder:
                 return "partial", value.func, value.args, value.keywords
             case ModuleType():
                 return "module", value.__name__
+            case MappingProxyType():
+                return "mapping", dict(value)
             case PurePath():
                 return "path", str(value)
             case enum.Enum():
@@ -124,18 +128,24 @@ class Encoder:
         if "<" not in name and not is_own(function.__module__):
             return "function", name
         body = function.__code__ if function.__name__ == "<lambda>" else None
-        return "function", name, body, tuple(map(self._encode_bound, bound_values(function)))
+        return "function", name, body, self._encode_bound(function)
 
-    def _encode_bound(self, value: object) -> bytes:
+    def _encode_bound(self, function: FunctionType) -> bytes:
+        # A decorator's closure may hold a lock, which never travels with the function.
+        was_lenient, self._lenient = self._lenient, True
         try:
-            return self.encode(value)
-        except TypeError:
-            # Such as the lock in a decorator's closure, which never travels with the function.
-            return self.encode(type(value))
+            return self.encode(tuple(bound_values(function)))
+        finally:
+            self._lenient = was_lenient
 
     def _describe_by_reduction(self, value: Any) -> tuple[Any, ...]:
         reducer = copyreg.dispatch_table.get(type(value))
-        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        try:
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            if self._lenient:
+                return "opaque", type(value)
+            raise
         if isinstance(reduced, str):
             return "global", getattr(value, "__module__", None), reduced
         return "object", *(list(part) if isinstance(part, Iterator) else part for part in reduced)

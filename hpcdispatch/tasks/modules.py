@@ -12,12 +12,13 @@ from contextlib import suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 import msgspec
 
-from hpcdispatch.tasks.bytecode import imports
+from hpcdispatch.errors import UsageError
+from hpcdispatch.tasks.bytecode import imports, nested, outline
 
 _INSTALLED = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent.parent]
 
@@ -63,6 +64,11 @@ def _is_own_source(spec: ModuleSpec | None) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _outlines(source: Source) -> list[object]:
+    return list(map(outline, nested(source.compile())))
+
+
 def own_import_path() -> list[str]:
     folders = [str(Path(entry).absolute()) for entry in sys.path]
     return [folder for folder in dict.fromkeys(folders) if not is_installed(folder)]
@@ -100,6 +106,18 @@ class OwnModules:
             except (OSError, SyntaxError):
                 return None  # If a task does import it, the task gets to see this error.
         return self._read[name][1]
+
+    def check_unedited(self, name: str, function: FunctionType) -> None:
+        """Slots get the file's text, so that must be the text from which the function came."""
+        spec, code = _spec_of(sys.modules.get(name)), function.__code__
+        # Other loaders, like pytest's, compile something else than the text.
+        if not (spec and type(spec.loader) is SourceFileLoader and (source := self.source(name))):
+            return
+        if code.co_filename == source.file and outline(code) not in _outlines(source):
+            raise UsageError(
+                f"{source.file} was edited after it was imported, so {function.__name__} would not "
+                "be the same in a job as here. Reload the module or restart Python."
+            )
 
     def save(self, imported_later: Iterable[str]) -> bytes:
         """All that are loaded, and all that those or the given names would import."""

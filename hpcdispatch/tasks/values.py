@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import functools
 import io
 import pickle
 import sys
@@ -16,6 +17,7 @@ from hpcdispatch.journal.directory import INLINE_LIMIT, RunDirectory
 from hpcdispatch.journal.records import Arguments, Stored
 
 PROTOCOL = 5
+_CACHED_FUNCTION: Any = type(functools.cache(abs))
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -25,6 +27,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle hides the file's name, without which a traceback shows no source.
             build, parts = self.dispatch_table[CodeType](value)
             return build, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
+        if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":
+            return cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
@@ -55,6 +59,12 @@ def script_class(name: str, definition: bytes) -> type:
         return found
     copy: type = pickle.loads(definition)
     return copy
+
+
+def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    """A script's cached function, which would else travel by name. Part of the run format too."""
+    maxsize: int | None = parameters["maxsize"]
+    return functools.lru_cache(maxsize, bool(parameters["typed"]))(function)
 
 
 def dump_code(function_or_class: object) -> bytes:

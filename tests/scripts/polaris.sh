@@ -11,16 +11,15 @@
 
 job_name=$PBS_JOBNAME
 export HPCDISPATCH_JOB_ID=$PBS_JOBID
-jobs=/scratch/run/jobs
-export HPCDISPATCH_JOB=$jobs/$job_name
-[[ -d $HPCDISPATCH_JOB ]] || HPCDISPATCH_JOB=$jobs/by-hand-${HPCDISPATCH_JOB_ID%%.*}
+[[ $job_name =~ ^hd[0-9]+-[0-9a-f]{6}$ ]] || job_name=by-hand-${HPCDISPATCH_JOB_ID%%.*}
+export HPCDISPATCH_JOB=/scratch/run/jobs/$job_name
 mkdir -p "$HPCDISPATCH_JOB" && exec >>"$HPCDISPATCH_JOB/log" 2>&1 || exit
 trap ': >"$HPCDISPATCH_JOB/exit.$?"' EXIT
 
 # A job that was cancelled has nothing to do, and one that was requeued has been replaced.
 [[ -e $HPCDISPATCH_JOB/cancelled || -e $HPCDISPATCH_JOB/script.sh ]] && exit 0
 cp "$0" "$HPCDISPATCH_JOB/script.sh"
-PATH=$PBS_O_PATH:$PATH
+[[ $PBS_O_PATH == *":$PATH" ]] && PATH=$PBS_O_PATH || PATH=$PBS_O_PATH:$PATH
 export HPCDISPATCH_TIME_LEFT=$(timeout 20 qstat -f "$PBS_JOBID" | awk '
     $1 ~ /\.walltime$/ { split($3, t, ":"); seconds[$1] = t[1] * 3600 + t[2] * 60 + t[3] }
     END { if (limit = seconds["Resource_List.walltime"]) print limit - seconds["resources_used.walltime"] }')

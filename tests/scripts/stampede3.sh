@@ -12,9 +12,8 @@
 
 job_name=$SLURM_JOB_NAME
 export HPCDISPATCH_JOB_ID=$SLURM_JOB_ID
-jobs=/scratch/run/jobs
-export HPCDISPATCH_JOB=$jobs/$job_name
-[[ -d $HPCDISPATCH_JOB ]] || HPCDISPATCH_JOB=$jobs/by-hand-${HPCDISPATCH_JOB_ID%%.*}
+[[ $job_name =~ ^hd[0-9]+-[0-9a-f]{6}$ ]] || job_name=by-hand-${HPCDISPATCH_JOB_ID%%.*}
+export HPCDISPATCH_JOB=/scratch/run/jobs/$job_name
 mkdir -p "$HPCDISPATCH_JOB" && exec >>"$HPCDISPATCH_JOB/log" 2>&1 || exit
 trap ': >"$HPCDISPATCH_JOB/exit.$?"' EXIT
 
