@@ -8,7 +8,7 @@ class RunSettings(Options):
     backend = Option(one_of("dask", "ray"), "dask", "The engine that links nodes: dask or ray.")
     manager = Option(one_of("here", "job"), "here", "Where the manager runs: here, or in a job.")
     max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
-    max_failed_jobs = Option(at_least(0), 3, "Failed probe jobs after which the run stops.")
+    max_failed_jobs = Option(at_least(0), 3, "Further jobs to try, one by one, after one fails.")
     on_code_change = Option(
         one_of("error", "keep", "rerun"),
         "error",

@@ -141,6 +141,8 @@ def test_keep_runs_only_the_failed_tasks_on_the_new_code_and_is_remembered():
     cli(LINE)
     assert sorted(work.noted("start")[100:]) == [0, 40, 80]
     assert results() == [1 if i % 40 else 2 for i in range(100)]
+    cli(f"{LINE.replace('0:99', '0:1')} --on-code-change rerun")
+    assert results() == [2] * 4
 
 
 def test_rerun_starts_a_generation_and_keeps_the_old_results():

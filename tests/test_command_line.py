@@ -93,6 +93,8 @@ def test_a_refusal_is_shown_word_for_word_and_not_repeated(batch):
     assert said.count(words[batch.kind]) == 1
     assert len(list(Path("run/jobs").iterdir())) == 1
     assert status()["state"] == "stopped"
+    if batch.kind == "slurm":
+        cli("resume run --partition main --max-jobs 1")
 
 
 def test_a_run_folder_may_have_any_printable_name(batch):
@@ -105,9 +107,9 @@ def test_a_run_folder_may_have_any_printable_name(batch):
 
 def test_grid_values_status_and_results():
     Path("echo.py").write_text("def f(**kw): return {'seen': list(kw.values()), 'n': kw['n']}")
-    grid = "--grid n=1,3:4 --grid T=0.1:0.3:0.1 --grid status=007 --grid e=1e-3"
+    grid = "--grid n=1,3:4 --grid T=0.1:0.3:0.1 --grid status=007 --grid e=1e-3 --grid on=False"
     assert cli(f"submit run echo:f {grid} --scheduler local --name echoes").stdout == ""
-    assert results()[2]["seen"] == [1, 0.3, "007", 0.001]
+    assert results()[2]["seen"] == [1, 0.3, "007", 0.001, False]
 
     row = json.loads(cli("results run --format jsonl --name echoes").stdout.splitlines()[-1])
     assert row.pop("seconds") >= 0
@@ -117,12 +119,13 @@ def test_grid_values_status_and_results():
         "T": 0.3,
         "param_status": "007",
         "e": 0.001,
+        "on": False,
         "status": "done",
         "error": None,
-        "result": {"seen": [4, 0.3, "007", 0.001], "n": 4},
+        "result": {"seen": [4, 0.3, "007", 0.001, False], "n": 4},
     }
     header, _, first, *_ = cli("results run").stdout.splitlines()
-    assert header.split()[:7] == ["n", "T", "param_status", "e", "seen", "result_n", "status"]
+    assert header.split()[:8] == ["n", "T", "param_status", "e", "on", "seen", "result_n", "status"]
     assert first.split()[:3] == ["1", "0.1", "007"]
 
     report = json.loads(cli("status run --json").stdout)

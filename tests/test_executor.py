@@ -123,7 +123,7 @@ def test_a_sweep_is_a_sequence_in_grid_order(d):
     assert len(hd.Run("run").to_dataframe()) == 8
 
 
-def test_retries_are_counted_for_each_task():
+def test_retries_are_counted_for_each_task(capsys):
     def flaky(i, succeeds_at):
         work.note("start", i)
         assert hd.current_task().attempt >= succeeds_at
@@ -138,6 +138,7 @@ def test_retries_are_counted_for_each_task():
         type(None),
     ]
     assert sorted(work.noted("start")) == [0, 0, 1, 1, 2, 2, 2]
+    assert "1 task failed" in capsys.readouterr().err
 
 
 def test_leaving_after_an_exception_waits_and_says_so(capsys):

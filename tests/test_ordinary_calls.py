@@ -286,3 +286,18 @@ def test_rows_have_time_and_peak_memory_and_runners_report(folder):
     assert max(report["memory"] for report in reports) > 160_000_000
     assert max(report["cpu_seconds"] for report in reports) > 0
     assert reports[-1]["finished"] == 1
+
+
+def test_a_constant_that_the_script_changes_in_a_module_travels():
+    Path("config.py").write_text(
+        "import os\nJ = 1\nPID = os.getpid()\ndef f(): return J, PID == os.getpid()"
+    )
+    source = """
+import config, hpcdispatch as hd
+with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+    futures = []
+    for config.J in (1, 5, 1):
+        futures.append(d.submit(config.f))
+print([future.result() for future in futures])
+"""
+    assert finished(script(source)).stdout == "[(1, True), (5, True), (1, True)]\n"

@@ -51,7 +51,7 @@ def test_version_and_key_decide_identity_and_names_group():
         d.options(name="renamed").submit(work.square, 2)
     assert [row["result"] for row in hd.Run("run").results("renamed")] == [4]
     assert work.noted("start") == [2, 3, 2]
-    assert hd.Run("run").status("square")["tasks"]["total"] == 2
+    assert [row["version"] for row in hd.Run("run").results("square")] == [None, "2"]
 
 
 def test_a_rerun_and_a_resume_retry_only_what_failed():

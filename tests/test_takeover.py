@@ -128,6 +128,19 @@ def test_a_manager_in_a_job_chains_itself_across_walltimes(batch):
     assert work.noted("start") == [0, 1, 2]
 
 
+def test_waiting_for_a_managers_job_to_start_takes_one_stand_in(own_slurm):
+    shadow("squeue", 'real "$@"')
+    cli(
+        f"submit run WORK:square --grid i=3 --detach {own_slurm.flags(manager='job', directive='--hold')}"
+    )
+    wait_for(lambda: not processes())
+    waiter = script("import hpcdispatch as hd; hd.Run('run').wait()")
+    wait_for(lambda: len(calls("squeue")) > 3)
+    assert len(list(Path("run/leases").iterdir())) == 2
+    own_slurm.command("scontrol", "release", *job_ids())
+    finished(waiter)
+
+
 def test_a_script_that_was_edited_and_submitted_by_hand_is_every_later_job(batch):
     Path("task.py").write_text(
         "import os, work\ndef f(i): return work.use_up_job(i), os.environ['EDIT']"

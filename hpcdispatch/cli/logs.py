@@ -43,6 +43,8 @@ def command(
         _print_tasks(directory, state, failures)
         if not failures:
             say("No task has failed.")
+        else:
+            say("For what a task printed, give its id to --task.")
     elif task_id:
         found = [t for t in tasks if t.label == task_id or t.key.hex().startswith(task_id)]
         if len(found) != 1:

@@ -39,6 +39,9 @@ def command(run_dir: str, name: str | None, form: str, old: bool) -> None:
         return
     columns = spread(rows)
     columns["seconds"] = [value and round(value, 3) for value in columns["seconds"]]
+    columns["peak_memory"] = [
+        value and f"{value / 2**20:,.0f}M" for value in columns["peak_memory"]
+    ]
     click.echo(table(columns))
 
 

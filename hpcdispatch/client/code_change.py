@@ -38,8 +38,11 @@ class CodeGuard:
             }
             makers = {t.submission for t in tasks if self._has_result(t) or t.key in unaccepted}
             olds = [lineage[id_] for id_ in sorted(makers)]
-            is_known = any(old.code_id == new.code_id for old in olds)
-            if not is_known and not all(self._agrees(old, new) for old in olds):
+            if any(old.code_id == new.code_id for old in olds):
+                # This code has run beside the others before. They stay, unless they were only kept.
+                olds = [old for old in olds if self._was_kept(old, new)]
+                tasks = [t for t in tasks if self._was_kept(lineage[t.submission], new)]
+            if not all(self._agrees(old, new) for old in olds):
                 self._resolve(olds, new, [t.key for t in tasks if t.status is not Status.REPLACED])
         self._checked.add(new.lineage)
 
@@ -55,7 +58,10 @@ class CodeGuard:
         return key
 
     def _agrees(self, old: Submission, new: Submission) -> bool:
-        return old.code_id == new.code_id or (old.code_id, new.code_id) in self._state.kept
+        return old.code_id == new.code_id or (self._policy != "rerun" and self._was_kept(old, new))
+
+    def _was_kept(self, old: Submission, new: Submission) -> bool:
+        return (old.code_id, new.code_id) in self._state.kept
 
     def _has_result(self, task: Task) -> bool:
         """Whether work has gone into it: it is done, runs, or has a checkpoint."""

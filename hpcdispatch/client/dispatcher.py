@@ -39,6 +39,10 @@ class Dispatcher(Calls):
         progress: bool | None = None,
         **options: Any,
     ) -> None:
+        if not isinstance(run_dir, str | os.PathLike):
+            raise UsageTypeError(
+                f'A folder for the run comes first: Dispatcher("run", {run_dir!r}).'
+            )
         settings, directory = RunSettings(**options), RunDirectory(run_dir)
         if scheduler is None:
             kind, choice = default_scheduler()
@@ -107,6 +111,9 @@ class Dispatcher(Calls):
             return
         atexit.unregister(self._leave_at_exit)
         leaving.finish(session)
+        if session.failed:
+            failures = count_of(session.failed, "task")
+            say(f"{failures} failed. See why with `hpcdispatch logs {session.directory} --failed`.")
         if session.failure and session.failure is not self._results.shown:
             self._results.shown = session.failure
             raise session.failure

@@ -62,7 +62,9 @@ class Outcomes:
         )
         return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
-    def row(self, task: Task, extra: Mapping[str, Any] = {}) -> dict[str, Any]:
+    def row(
+        self, task: Task, traits: Mapping[str, Any] = {}, extra: Mapping[str, Any] = {}
+    ) -> dict[str, Any]:
         """It never raises for one unreadable value, which would hide all the other rows."""
         outcome = None if task.status in (Status.OPEN, Status.CANCELLED) else task.outcome
         status = "running" if task.key in self._state.running else task.status.value
@@ -71,6 +73,7 @@ class Outcomes:
         params, result, error = {}, None, outcome and outcome.error
         try:
             params = self.params(task)
+            params |= {name: value for name, value in traits.items() if name not in params}
             result = self._load_value(task) if status == "done" else None
         except Exception as unreadable:
             error = f"The task's values cannot be loaded here: {unreadable!r}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
@@ -13,8 +14,9 @@ from hpcdispatch.client.outcomes import Outcomes, to_dataframe
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.status import live_manager, read_status
 from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Closed, Submission, SubmissionId
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.state import RunState, Status
 
 
 class Run:
@@ -38,13 +40,17 @@ class Run:
         """Wait for the tasks to settle, keeping a manager alive meanwhile. Returns the status."""
         session = open_session(self._directory)
         with session.lock:
-            session.follow(control.named_tasks(session.state, name))
+            tasks = control.named_tasks(session.state, name)
+            if any(task.status is Status.OPEN for task in tasks):
+                session.write(Closed())  # A manager that only stands in stays while someone waits.
+            session.follow(tasks)
         try:
             if not session.wait_until(lambda: not (session.awaited or session.failure), timeout):
                 raise futures.TimeoutError
+            session.tidy()
         finally:
             session.forget()
-        session.tidy()
+            session.depart()
         return self.status(name)
 
     def resume(self, name: str | None = None) -> None:
@@ -90,5 +96,22 @@ def read_rows(
     directory.check_private()
     state = read_state(directory)
     outcomes = Outcomes(directory, state)
-    for task in control.named_tasks(state, name, old=old):
-        yield outcomes.row(task, {"replaced": task.is_replaced} if old else {})
+    tasks = control.named_tasks(state, name, old=old)
+    telling = _telling_traits([state.submissions[id_] for id_ in {t.submission for t in tasks}])
+    for task in tasks:
+        extra = {"replaced": task.is_replaced} if old else {}
+        yield outcomes.row(task, telling[task.submission], extra)
+
+
+def _telling_traits(submissions: list[Submission]) -> dict[SubmissionId, dict[str, Any]]:
+    """For each submission, those of its traits in which tasks of the same name differ."""
+    seen = defaultdict(set)
+    for each in submissions:
+        for trait, value in each.traits.items():
+            seen[each.name, trait].add(repr(value))
+    return {
+        each.id: {
+            trait: value for trait, value in each.traits.items() if len(seen[each.name, trait]) > 1
+        }
+        for each in submissions
+    }

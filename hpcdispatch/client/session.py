@@ -69,6 +69,8 @@ class Session:
         self.has_asked = self.is_closed = self.has_departed = False
         self._looks = self._tidy_from = 0
         self._is_tidying = self._told_of_silence = False
+        #: How many of the awaited tasks have failed.
+        self.failed = 0
         self._followed = 0
         self._active_at = time.monotonic()
         self._thread: threading.Thread | None = None
@@ -228,6 +230,7 @@ class Session:
         changed = self.state.take_changes()
         settled = [t for t in changed if t.status is not Status.OPEN and t.key in self.awaited]
         if settled:
+            self.failed += sum(task.status is Status.FAILED for task in set(settled))
             self._active_at = time.monotonic()
             self._succession.forgive()
         self._console.notify(self.state.notices)

@@ -22,6 +22,9 @@ from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import queue_of, scheduler_of
 from hpcdispatch.schedulers.queue import QueueError
 
+_UNATTENDED = "Tasks wait, with no manager and no job."
+_MAYBE_BY_HAND = " If you have submitted a script by hand, its job shows here once it starts."
+
 
 def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
     manager = live_manager(directory)
@@ -58,7 +61,9 @@ def _judge(
         if summary.stopped:
             return "stopped", summary.stopped
         return (
-            ("running", None) if goes_on else ("stopped", "Tasks wait, with no manager and no job.")
+            ("running", None)
+            if goes_on
+            else ("stopped", _UNATTENDED if summary.jobs else _UNATTENDED + _MAYBE_BY_HAND)
         )
     feeders = {name: summary.unread_inputs[name] for name in names if name in summary.unread_inputs}
     if any(name in summary.cancelled for name in names):

@@ -67,7 +67,7 @@ class Submitter:
         pickled = pickle_function(fn)
         shared = {name: value for name, value in stored(options).items() if name != "key"}
         like = digest(pickled), getattr(fn, "__code__", None), os.getcwd(), *sorted(shared.items())  # noqa: PTH109
-        if anew or like not in self._streams:
+        if anew or like not in self._streams or not self._streams[like].function.is_current():
             check_fit(options, self._scheduler)
             options = restored(TaskOptions, {"max_retries": self._settings.max_retries, **shared})
             self._streams[like] = Stream(Function(fn, pickled, options.version), options)
@@ -119,6 +119,7 @@ class Submitter:
             parameters=function.parameters(),
             lineage=function.lineage(call.own_code),
             fingerprint=fingerprint,
+            traits=function.traits(),
             code_id=digest(Encoder().encode(fingerprint)),
         )
         session.check_backend(self._asked)

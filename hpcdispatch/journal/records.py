@@ -75,6 +75,8 @@ class Code(Part):
     directory: str
     path: list[str]
     python: str
+    #: The globals that the submitter has changed in those modules, by module and name.
+    changed_globals: Stored | None = None
 
 
 class Submission(Record):
@@ -91,6 +93,8 @@ class Submission(Record):
     #: A digest of each function, class and global that the function reaches, and of all these.
     fingerprint: dict[str, bytes]
     code_id: bytes
+    #: Its version, defaults and bound keywords, to tell rows apart that would look alike.
+    traits: dict[str, bool | float | int | str | None] = {}
 
 
 class Added(Record):

@@ -10,7 +10,7 @@ from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.roster import Roster, Watch
 from hpcdispatch.manager.task_policy import TaskPolicy
-from hpcdispatch.units import count_of, format_duration
+from hpcdispatch.units import format_duration
 
 _REASONS = {
     Cause.DISMISSED: "no longer needed",
@@ -155,18 +155,17 @@ class Endings:
             job = self._state.jobs[self._state.brake.job]
             self._books.stop(
                 "MaxRestartsReachedError",
-                "The run stopped, since jobs kept ending without progress "
-                f"({count_of(self._state.brake.failed_probes, 'probe')} failed). The last was job "
+                "The run stopped, since its jobs end without progress. The last was job "
                 f"{job.id or job.name}: {job.reason}. The end of its log:\n"
                 f"{self._log_tail(job) or '(nothing)'}\n"
-                "Mend the cause, then run the same command again. No result is lost.",
+                "Mend the cause or the options, then submit again. No result is lost.",
             )
 
     def _heed_refusal(self, refusal: str) -> None:
         if self._roster.own_job:
             advice = "If compute nodes may not submit, run `hpcdispatch resume` on a login node."
         else:
-            advice = "Change the job's options to suit, then run the same command again."
+            advice = "Change the options, or the scheduler, to suit. Then submit again."
         if any(not watch.job.settled and watch.job.id for watch in self._roster):
             message = f"A job was refused; going on with those that there are. {refusal}\n{advice}"
             self._books.tell(message, topic="refusal")

@@ -115,6 +115,7 @@ class Roster:
         for job in jobs.values():
             if job.name not in self.watches and not (job.settled and job.gone):
                 watch = self._follow(job, now)
+                watch.has_greeted = job.state is JobState.RUNNING
                 if job.state is JobState.ENDED:
                     watch.ended_at = now
                     self.update(watch, gone=job.gone or job.id is None)
@@ -250,6 +251,9 @@ class Roster:
         if isinstance(answer, QueueError):
             message = f"The queue cannot be read, so its jobs count as alive. {answer}"
             self._books.tell(message, topic="poll")
+            for pending in self:
+                if pending.job.state is JobState.PENDING:
+                    self.update(pending, reason="unknown, as the queue cannot be read")
             return
         for job in poll.jobs:
             watch, report = self.watches.get(job.name), answer.get(job.id or "")
@@ -274,7 +278,10 @@ class Roster:
         elif watch.is_live and not (is_pending and watch.nodes):
             if watch.job.state is not JobState.RUNNING:
                 watch.running_since = now
-            self.update(watch, state=report.state, reason=report.reason)
+            reason = (
+                f"{report.reason}; will not start by itself" if report.is_stuck else report.reason
+            )
+            self.update(watch, state=report.state, reason=reason)
             if report.is_stuck:
                 self._books.tell(
                     f"{watch.label} will not start by itself: {report.reason}. Change the job's "

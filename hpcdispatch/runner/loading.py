@@ -14,6 +14,7 @@ from typing import Any
 
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Code, Stored
+from hpcdispatch.tasks.constants import apply_changed
 from hpcdispatch.tasks.fingerprint import python_version
 from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import SavedModules, is_own
@@ -29,6 +30,9 @@ def import_as_submitted(code: Code, fetch: Callable[[Stored], bytes]) -> None:
         )
     sys.path[:1] = code.path
     sys.meta_path.insert(0, SavedModules(fetch(code.modules)))
+    if code.changed_globals:
+        os.chdir(code.directory)
+        apply_changed(fetch(code.changed_globals))
 
 
 def load_function(code: Code, fetch: Callable[[Stored], bytes]) -> Callable[..., Any]:

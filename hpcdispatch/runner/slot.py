@@ -29,6 +29,10 @@ _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 _decode = msgspec.msgpack.Decoder(SlotMessage).decode
 
 
+def _imports(code: Code) -> object:
+    return code.modules, code.path, code.changed_globals
+
+
 class Slot:
     def __init__(self, settings: SlotSettings, output: int) -> None:
         self.connection, theirs = Pipe()
@@ -57,7 +61,7 @@ class Slot:
 
     def can_load(self, code: Code) -> bool:
         loaded = self.submission and self.submission.code
-        return not loaded or (loaded.modules, loaded.path) == (code.modules, code.path)
+        return not loaded or _imports(loaded) == _imports(code)
 
     def run(self, submission: Submission, batch: list[Work], now: float) -> None:
         message = Batch(None if submission is self.submission else submission, batch)

@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
@@ -70,11 +70,15 @@ class SLURM(BatchScheduler):
         "--wait": "sbatch has to return at once",
     }
 
-    def _check(self) -> None:
-        for one, other in (("queue", "partition"), ("memory", "memory_per_core")):
-            if one in self._given and other in self._given:
-                raise UsageError(f"SLURM takes {one} or {other}, not both. Drop one of them.")
-        super()._check()
+    def _update(self, options: Mapping[str, Any]) -> None:
+        """Of two rival options, a new one takes the place of the other."""
+        for rivals in (("queue", "partition"), ("memory", "memory_per_core")):
+            given = [name for name in rivals if options.get(name) is not None]
+            if len(given) > 1:
+                raise UsageError(f"SLURM takes {' or '.join(rivals)}, not both. Drop one of them.")
+            if given:
+                self._given = {k: v for k, v in self._given.items() if k not in rivals}
+        super()._update(options)
 
     def _own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
         if "\\" in str(directory.path):

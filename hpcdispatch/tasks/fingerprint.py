@@ -19,6 +19,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, Sim
 from typing import Any
 
 from hpcdispatch.tasks import bytecode
+from hpcdispatch.tasks.constants import ModuleConstants
 from hpcdispatch.tasks.keys import Encoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.modules import OwnModules, is_own
 
@@ -37,6 +38,7 @@ class Fingerprint:
         """The values bound to `roots` are left out, since those are part of the task's key."""
         #: Modules that the code imports only once it runs.
         self.imported_later: set[str] = set()
+        self.constants = ModuleConstants()
         self._modules = modules
         self._parts: defaultdict[str, set[bytes]] = defaultdict(set)
         self._read: dict[str, set[str]] = {}
@@ -111,6 +113,8 @@ class Fingerprint:
         for name in names.intersection(namespace) - {"__file__", "__doc__"}:
             value = namespace[name]
             self._visit_data(f"{module}.{name}", value)
+            if source := self._modules.source(module):
+                self.constants.add(module, source, name)
             inner = value.__name__ if isinstance(value, ModuleType) else None
             if inner and inner not in entered and (is_own(inner) or _is_namespace_package(value)):
                 self._visit_names(inner, vars(value), attributes, attributes, entered | {inner})

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import reprlib
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, sugges
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Arguments, Code, Key
 from hpcdispatch.tasks import values
+from hpcdispatch.tasks.constants import ModuleConstants
 from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.keys import Encoder, digest, qualified_name
 from hpcdispatch.tasks.modules import OwnModules, own_import_path
@@ -53,6 +56,8 @@ class Function:
         self._function = function
         self._pickled = pickled
         self._version = version
+        self._constants = ModuleConstants()
+        self._changed_globals = b""
         encoder = Encoder()
         try:
             self._identity = digest(encoder.encode((function, version)))
@@ -91,6 +96,8 @@ class Function:
     def _unpicklable(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
     ) -> DispatchError:
+        if any(isinstance(value, Future) for value in (*args, *kwargs.values())):
+            return UsageTypeError(f"{self.name} cannot be given a future. Pass its .result().")
         culprit = "an argument"
         for name, value in name_arguments(self.parameters(), args, kwargs).items():
             try:
@@ -101,6 +108,10 @@ class Function:
             f"In a call of {self.name}, {culprit} cannot be pickled: {error}. Pass plain data, "
             "such as a path, and make the object inside the function."
         )
+
+    def is_current(self) -> bool:
+        """Whether the globals of the user's modules are as they were at the last `save`."""
+        return self._constants.dump_changed() == self._changed_globals
 
     def lineage(self, own_code: Collection[Any]) -> bytes:
         """Which of the user's functions and classes are called, whatever their code says today."""
@@ -115,14 +126,29 @@ class Function:
     ) -> tuple[Code, dict[str, bytes]]:
         """What a slot needs to run it, and its fingerprint."""
         fingerprint = Fingerprint([self._function, *self._own_code, *own_code], modules)
+        self._constants |= fingerprint.constants
+        self._changed_globals = changed = self._constants.dump_changed()
         code = Code(
             function=directory.store(self._pickled),
             modules=directory.store_blob(modules.save(fingerprint.imported_later)),
             directory=str(Path.cwd()),
             path=own_import_path(),
             python=python_version(),
+            changed_globals=directory.store(changed) if changed else None,
         )
         return code, fingerprint.digests()
+
+    def traits(self) -> dict[str, Any]:
+        signature = _signature(self._function)
+        defaults = {
+            name: parameter.default
+            for name, parameter in (signature.parameters.items() if signature else ())
+            if parameter.default is not parameter.empty
+        }
+        return {
+            name: value if _is_plain(value) else reprlib.repr(value)
+            for name, value in {"version": self._version, **defaults}.items()
+        }
 
     def parameters(self) -> list[str]:
         signature = _signature(self._function)
@@ -131,6 +157,14 @@ class Function:
             for parameter in (signature.parameters.values() if signature else ())
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         ]
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is int:
+        return abs(value) < 2**63
+    return type(value) in (type(None), bool, float) or (
+        type(value) is str and value.isprintable() and len(value) < 200
+    )
 
 
 def name_arguments(

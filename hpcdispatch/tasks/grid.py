@@ -16,6 +16,7 @@ MAX_POINTS = 20_000_000
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
+_WORDS = {"True": True, "true": True, "False": False, "false": False, "None": None}
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]*)")
 _FLOAT = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -90,7 +91,7 @@ def parse_grid(axes: Iterable[str]) -> dict[str, list[Any]]:
 
 def _expand(item: str) -> Iterator[Any]:
     parts = [_read_value(part.strip()) for part in item.split(":")]
-    numbers = [part for part in parts if not isinstance(part, str)]
+    numbers = [part for part in parts if type(part) in (int, float)]
     if len(parts) in (2, 3) and numbers == parts:
         yield from steps(*numbers)
     elif len(parts) > 1 and re.fullmatch(r"[-+.0-9 ]*(:[-+.0-9a-zA-Z ]*)+", item) and numbers:
@@ -99,8 +100,10 @@ def _expand(item: str) -> Iterator[Any]:
         yield _read_value(item)
 
 
-def _read_value(text: str) -> float | str:
+def _read_value(text: str) -> Any:
     """A number if it is written as one. 007 stays text, since it is likely an id."""
+    if text in _WORDS:
+        return _WORDS[text]
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if _FLOAT.fullmatch(text) else text
