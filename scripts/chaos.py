@@ -53,7 +53,7 @@ FAULTS_PER_SWEEP, TAKEOVER, PATIENCE = 25, 10, 400
 class Sweep:
     def __init__(self, folder, backend, tasks):
         self.folder, self.tasks = folder, tasks
-        self.restarts = Counter()
+        self.stops = []
         self._seen = {}
         (folder / "sweep.py").write_text(TASK)
         self._line = (
@@ -117,13 +117,14 @@ class Sweep:
                 assert self._seen.setdefault(row["i"], row["result"]) == row["result"], (
                     "a result changed"
                 )
-        state = self.run.status()["state"]
+        status = self.run.status()
+        state = status["state"]
         if (
             self.client.poll() is not None
             and state != "done"
             and (comes_back or state != "running")
         ):
-            self.restarts[state] += 1
+            self.stops += [] if state == "running" else [(status["reason"] or state).split(".")[0]]
             self._start_client()
         return state == "done"
 
@@ -176,7 +177,7 @@ def harass(folder, backend, faults, chance):
         tally.update(filter(None, [sweep.harm(chance)]))
     _await(lambda: sweep.is_done(comes_back=False), f"the run in {folder} hangs")
     _await(lambda: not sweep.leftovers(), f"the run in {folder} left something behind")
-    return tally, sweep.check(), sweep.restarts
+    return tally, sweep.check(), sweep.stops
 
 
 def main():
@@ -191,12 +192,11 @@ def main():
     backends = itertools.cycle(arguments.backends)
     while (left := arguments.faults - faults.total()) > 0:
         folder, backend = Path(tempfile.mkdtemp(prefix="chaos")), next(backends)
-        tally, repeated, restarts = harass(folder, backend, min(left, FAULTS_PER_SWEEP), chance)
+        tally, repeated, stops = harass(folder, backend, min(left, FAULTS_PER_SWEEP), chance)
         shutil.rmtree(folder)  # After a failed check it stays, to be looked at.
         faults += tally
-        stops = restarts.total() - restarts["running"]
         print(
-            f"{backend}: {tally.total()} faults, {repeated} tasks finished twice, {stops} stops",
+            f"{backend}: {tally.total()} faults, {repeated} tasks finished twice, stops: {stops}",
             flush=True,
         )
     print(", ".join(f"{name} {count}" for name, count in sorted(faults.items())))

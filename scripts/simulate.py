@@ -22,7 +22,7 @@ from hpcdispatch.manager.job_policy import JobPolicy
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, Report
 
-TICK, WALLTIME, WARNING, LATENCY, TAKEOVER = 10, 200, 20, 30, 60
+TICK, WALLTIME, WARNING, LATENCY, TAKEOVER, POLL_INTERVAL = 10, 200, 20, 30, 60, 30
 #: What each kind of task should come to, whatever happens around it.
 FATES = {
     "sound": r.Verdict.DONE,
@@ -164,7 +164,7 @@ class Manager:
         self.jobs = JobPolicy(
             self.books, self.tasks, world.now, new_name=world.new_name, log_tail=str
         )
-        self.answers, self.offsets = [], Counter()
+        self.answers, self.offsets, self.polled_at = [], Counter(), 0
 
     def step(self):
         world, now = self.world, self.world.now
@@ -174,6 +174,9 @@ class Manager:
             link for watch in self.jobs.roster if not watch.job.settled for link in self.look(watch)
         ]
         errands = self.jobs.step(now)
+        if self.state.has_work and any(isinstance(errand, Poll) for errand in errands):
+            assert now >= self.polled_at + POLL_INTERVAL, "the queue was polled too soon"
+            self.polled_at = now
         world.journal(self.books.take_unwritten())
         if world.mishap(0.02):
             return False  # Killed between its decisions and its deeds.
@@ -226,7 +229,7 @@ class World:
         pool = r.Pool(
             "pool",
             "slurm",
-            {"max_jobs": self.max_jobs, "poll_interval": 30},
+            {"max_jobs": self.max_jobs, "poll_interval": POLL_INTERVAL},
             "",
             self.slots * self.nodes,
             "",

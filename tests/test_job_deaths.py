@@ -31,6 +31,18 @@ def test_no_signal_to_a_job_is_charged_to_its_task(own_slurm):
         assert future.result() == 7
 
 
+def test_preemption_costs_no_retry_and_does_not_brake(own_slurm):
+    with hd.Dispatcher("run", own_slurm.scheduler(), max_failed_jobs=0) as d:
+        future = d.submit(work.gated, 3)
+        wait_for(lambda: work.noted("start"))
+        everything = ["--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null"]
+        own_slurm.command("sbatch", *everything, "--wrap=true")
+        wait_for(lambda: len(work.noted("start")) == 2)
+        work.open_gate()
+        assert future.result() == 9
+    assert "PREEMPTED" in status()["jobs"][0]["reason"]
+
+
 def test_the_only_job_is_killed_outright_and_the_cause_is_shown(own_slurm, capsys):
     with hd.Dispatcher("run", own_slurm.scheduler(), file_latency="1s") as d:
         future = d.submit(work.gated, 3)

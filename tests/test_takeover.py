@@ -130,9 +130,8 @@ def test_a_manager_in_a_job_chains_itself_across_walltimes(batch):
 
 def test_waiting_for_a_managers_job_to_start_takes_one_stand_in(own_slurm):
     shadow("squeue", 'real "$@"')
-    cli(
-        f"submit run WORK:square --grid i=3 --detach {own_slurm.flags(manager='job', directive='--hold')}"
-    )
+    flags = own_slurm.flags(manager="job", directive="--hold")
+    cli(f"submit run WORK:square --grid i=3 --detach {flags}")
     wait_for(lambda: not processes())
     waiter = script("import hpcdispatch as hd; hd.Run('run').wait()")
     wait_for(lambda: len(calls("squeue")) > 3)

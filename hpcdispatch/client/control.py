@@ -65,7 +65,7 @@ def cancel(session: Session, name: str | None) -> int:
         for job in jobs:
             session.directory.job(job.name).mark_cancelled()
         if not session.tidy(_MANAGER_PATIENCE):
-            if session.manager_silence > _MANAGER_PATIENCE / 2:
+            if session.steward.watch.silence > _MANAGER_PATIENCE / 2:
                 _cancel_jobs(session)
             else:
                 session.tidy()

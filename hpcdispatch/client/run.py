@@ -12,7 +12,7 @@ from hpcdispatch.client import control, leaving
 from hpcdispatch.client.console import say
 from hpcdispatch.client.outcomes import Outcomes, to_dataframe
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.status import live_manager, read_status
+from hpcdispatch.client.status import is_managed, read_status
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Closed, Submission, SubmissionId
 from hpcdispatch.journal.replay import Replay
@@ -81,8 +81,9 @@ def open_session(directory: RunDirectory) -> Session:
 
 
 def read_state(directory: RunDirectory) -> RunState:
+    is_complete = is_managed(directory)
     replay = Replay(directory).refresh()
-    if not live_manager(directory):
+    if not is_complete:
         replay.read_unaccepted()
     for damage in replay.damage():
         say(damage)

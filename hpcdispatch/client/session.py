@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import Counter
@@ -11,34 +10,30 @@ from contextlib import suppress
 
 from hpcdispatch import errors
 from hpcdispatch.client.console import Console, say
+from hpcdispatch.client.own_journal import OwnJournal
+from hpcdispatch.client.steward import Steward
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import (
     Asked,
     ClientRecord,
     Closed,
-    Departed,
     JobState,
     Key,
-    Opened,
     Stopped,
 )
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import Status, Task
-from hpcdispatch.journal.succession import Succession
 from hpcdispatch.journal.summary import stored_summary, write_summary
 from hpcdispatch.options import restored
-from hpcdispatch.processes import ProcessId
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.timing import Every, pause_after
-from hpcdispatch.units import count_of, format_duration
+from hpcdispatch.units import count_of
 
 #: Hears of awaited tasks that have settled, or of the error that ended the wait for all others.
 #: It is called with the lock, and returns what is to be done without.
 Listener = Callable[[list[Task], DispatchError | None], Callable[[], None]]
 
-_SILENCE_WORTH_TELLING = 20
 _TIDY_PATIENCE = 120
 
 
@@ -61,14 +56,11 @@ class Session:
         #: Called on the session's thread, with the lock, each time that it looks around.
         self.chore: Callable[[], None] = lambda: None
         self._console = Console(progress)
-        self._succession = Succession(directory)
-        self._starts_managers = starts_managers
-        self._number = 0
-        self._journal: JournalWriter | None = None
-        self._is_synced = True
+        self.steward = Steward(self.replay)
         self.has_asked = self.is_closed = self.has_departed = False
-        self._looks = self._tidy_from = 0
-        self._is_tidying = self._told_of_silence = False
+        self._starts_managers = starts_managers
+        self._journal = OwnJournal(directory)
+        self._looks = 0
         #: How many of the awaited tasks have failed.
         self.failed = 0
         self._followed = 0
@@ -81,37 +73,26 @@ class Session:
 
     @property
     def number(self) -> int:
-        """This client's number. A client that only reads never takes one."""
-        if not self._journal:
+        if not self._journal.is_open:
             self.write()
-        return self._number
+        return self._journal.number
 
     def write(self, *records: ClientRecord) -> None:
         with self.lock:
             try:
-                if not self._journal:
-                    self._number = self.directory.clients.claim_next()
-                    self._journal = JournalWriter(self.directory.clients[self._number] / "journal")
-                    self._journal.append(Opened(ProcessId.of(os.getpid())))
                 self._journal.append(*records)
-                self._is_synced = False
                 if self.has_departed:
-                    self._journal.append(Departed())
-                    self.sync()
-                    self._journal.close()
-                    self._journal = None
+                    self._journal.finish()
             except OSError as error:
                 raise DispatchError(
                     f"The run {self.directory} cannot be written: {error.strerror}. "
                     "Free some space or quota, then run the same command again."
                 ) from None
-            self.replay.read_client(self._number)
+            self.replay.read_client(self._journal.number)
             self._active_at = time.monotonic()
 
     def sync(self) -> None:
-        if self._journal and not self._is_synced:
-            self._journal.sync()
-            self._is_synced = True
+        self._journal.sync()
 
     @property
     def needs_to_ask(self) -> bool:
@@ -132,8 +113,8 @@ class Session:
             self.check_backend(asked)
             self.write(asked)
             self.has_asked, self.failure = True, None
-            self._succession.watch.look()
-            self._succession.forgive()
+            self.steward.watch.look()
+            self.steward.forgive()
 
     def follow(self, tasks: Iterable[Task]) -> None:
         """Await these, where they are open. Someone who waits keeps a manager alive."""
@@ -179,10 +160,6 @@ class Session:
             self.awaited.clear()
             self._console.close()
 
-    @property
-    def manager_silence(self) -> float:
-        return self._succession.watch.silence
-
     def _watch(self) -> None:
         while True:
             self._nudge.wait(pause_after(time.monotonic() - self._active_at))
@@ -201,13 +178,13 @@ class Session:
                 self._looks += 1
                 self._show_progress()
                 self.lock.notify_all()
-                if not (self.awaited or self._is_tidying or self._is_feeding):
+                if not (self.awaited or self.steward.tidying_since is not None or self._is_feeding):
                     self._thread = None
                     return
 
     @property
     def _is_feeding(self) -> bool:
-        client = self.state.clients.get(self._number)
+        client = self.state.clients.get(self._journal.number)
         return bool(client and not client.closed and not self.failure and +client.feeding)
 
     def _look_around(self) -> tuple[list[Task], DispatchError | None]:
@@ -232,34 +209,14 @@ class Session:
         if settled:
             self.failed += sum(task.status is Status.FAILED for task in set(settled))
             self._active_at = time.monotonic()
-            self._succession.forgive()
+            self.steward.forgive()
         self._console.notify(self.state.notices)
         self.state.notices.clear()
         return settled, failure
 
     def _keep_manager(self) -> None:
-        watch = self._succession.watch
-        watch.look()
-        if watch.is_vacant(self.state.settings.takeover_after):
-            self._told_of_silence = False
-            self.replay.refresh()  # Its last words may be that the work is done.
-            is_wanted = self.awaited and self.state.has_work
-            if self._starts_managers and (
-                is_wanted or (self._is_tidying and self._has_loose_ends())
-            ):
-                self._succession.start_manager()
-        elif watch.holder and watch.silence > _SILENCE_WORTH_TELLING and not self._told_of_silence:
-            self._told_of_silence = True
-            say(
-                f"The manager on {watch.holder.process.host} has gone silent. Another takes over "
-                f"after {format_duration(watch.holder.takeover_after)} of that."
-            )
-
-    def _has_loose_ends(self) -> bool:
-        """Whether a job needs a manager. One that let go in good order has done what it could."""
-        holder = self._succession.watch.holder
-        tried = holder and holder.released and self._succession.watch.lease.number > self._tidy_from
-        return not tried and not all(job.settled for job in self.state.jobs.values())
+        if self._starts_managers:
+            self.steward.keep_manager(is_awaited=bool(self.awaited))
 
     def _show_progress(self) -> None:
         if self.has_departed or self.failure:
@@ -277,7 +234,7 @@ class Session:
         """Promise to add no more tasks, so that jobs need not wait for any."""
         with self.lock:
             self.is_closed = True
-            if self._journal and not self.state.clients[self._number].closed:
+            if self._journal.is_open and not self.state.clients[self._journal.number].closed:
                 self.write(Closed())
                 self.sync()
 
@@ -286,14 +243,14 @@ class Session:
 
         def is_queued() -> bool:
             summary = stored_summary(self.directory)
-            read = summary.client_lengths.get(self._number, -1) if summary else -1
+            read = summary.client_lengths.get(self._journal.number, -1) if summary else -1
             return bool(summary and read >= length) and any(
                 job.state in (JobState.PENDING, JobState.RUNNING)
                 for job in self.state.jobs.values()
             )
 
         with self.lock:
-            length = self.replay.client_lengths().get(self._number, -1)
+            length = self.replay.client_lengths().get(self._journal.number, -1)
         self.wait_until(
             lambda: not (self.awaited or self.failure) or (self.awaited and is_queued())
         )
@@ -306,41 +263,28 @@ class Session:
 
     def tidy(self, patience: float = _TIDY_PATIENCE) -> bool:
         """If the run has ended, wait for its jobs and manager to go. False at the time-out."""
-        watch = self._succession.watch
-
-        def is_tidy() -> bool:
-            started = self._succession.started
-            is_vacant = watch.is_vacant(self.state.settings.takeover_after)
-            return (
-                is_vacant
-                and not (started and started.poll() is None)
-                and not self._has_loose_ends()
-            )
-
+        state, steward = self.state, self.steward
         with self.lock:
             self.replay.refresh()
-            watch.look()
-            self._is_tidying, self._tidy_from = True, watch.lease.number
+            steward.watch.look()
+            steward.tidying_since = steward.watch.lease.number
             self._active_at = time.monotonic()
             self.wake()
             try:
-                return bool(
-                    self.lock.wait_for(
-                        lambda: self.state.has_work or self.state.may_get_work or is_tidy(),
-                        patience,
-                    )
+                return self.lock.wait_for(
+                    lambda: state.has_work or state.may_get_work or steward.is_tidy(), patience
                 )
             finally:
-                self._is_tidying = False
+                steward.tidying_since = None
 
     def depart(self) -> None:
         with self.lock, suppress(DispatchError, OSError):
             self.is_closed = self.has_departed = True
             self._console.close()
-            if self._journal:
+            if self._journal.is_open:
                 self.write()
                 # Our last record has outdated the summary, and no manager will renew it.
-                watch = self._succession.watch
+                watch = self.steward.watch
                 watch.look()
                 if watch.holder and watch.holder.released:
                     write_summary(self.replay.refresh(), watch.lease)

@@ -17,7 +17,7 @@ from hpcdispatch.journal.files import JournalReader, write_whole
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Hello, Job, JobState, NodeRecord
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.summary import COUNTED, Summary, read_summary
+from hpcdispatch.journal.summary import COUNTED, Summary, read_summary, stored_summary
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import queue_of, scheduler_of
 from hpcdispatch.schedulers.queue import QueueError
@@ -28,7 +28,7 @@ _MAYBE_BY_HAND = " If you have submitted a script by hand, its job shows here on
 
 def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
     manager = live_manager(directory)
-    summary = read_summary(directory, manager_alive=manager is not None)
+    summary = read_summary(directory, is_managed=is_managed(directory))
     check_name(name, set(summary.counts))
     names = [each for each in summary.counts if name in (None, each)]
     counts: Counter[str] = Counter()
@@ -85,6 +85,12 @@ def live_manager(directory: RunDirectory) -> ProcessId | None:
     # One look cannot see a counter move, so for display alone the file's age has to do.
     is_stale = time.time() - lease.written_at() > holder.takeover_after
     return None if is_stale and not holder.process.is_local else holder.process
+
+
+def is_managed(directory: RunDirectory) -> bool:
+    """Whether a live manager has got as far as accepting what the nodes' journals held."""
+    summary = stored_summary(directory)
+    return bool(summary and summary.lease == directory.leases.last() and live_manager(directory))
 
 
 def _without_manager(directory: RunDirectory, jobs: list[Job]) -> list[Job]:

@@ -75,26 +75,24 @@ def stored_summary(directory: RunDirectory) -> Summary | None:
         return None
 
 
-def read_summary(directory: RunDirectory, *, manager_alive: bool) -> Summary:
+def read_summary(directory: RunDirectory, *, is_managed: bool) -> Summary:
     """The stored summary if it can be trusted, or else a new one from the journals."""
     with suppress(OSError):
-        if (summary := stored_summary(directory)) and _is_current(
-            summary, directory, manager_alive
-        ):
+        if (summary := stored_summary(directory)) and _is_current(summary, directory, is_managed):
             return summary
     replay = Replay(directory).refresh()
-    if not manager_alive:
+    if not is_managed:
         replay.read_unaccepted()
     return summarize(replay)
 
 
-def _is_current(summary: Summary, directory: RunDirectory, manager_alive: bool) -> bool:
+def _is_current(summary: Summary, directory: RunDirectory, is_managed: bool) -> bool:
     clients = directory.clients.numbers()
     if summary.lease != directory.leases.last() or clients != sorted(summary.client_lengths):
         return False
-    if manager_alive and sum(sum(count.values()) for count in summary.counts.values()) > 10_000:
+    if is_managed and sum(sum(count.values()) for count in summary.counts.values()) > 10_000:
         return True  # About a second old, and too large a run to replay for the sake of that.
-    if not manager_alive and not all(job.settled for job in summary.jobs):
+    if not is_managed and not all(job.settled for job in summary.jobs):
         return False
     lengths = {directory.clients[n] / "journal": size for n, size in summary.client_lengths.items()}
     lengths[Lease(directory, summary.lease).journal] = summary.lease_length

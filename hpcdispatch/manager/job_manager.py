@@ -8,39 +8,30 @@ import os
 import signal
 import threading
 import time
-import traceback
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
 
 import msgspec
 
 from hpcdispatch import errors
-from hpcdispatch.engines import load_engine
-from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
 from hpcdispatch.engines.base import Head
 from hpcdispatch.errors import UsageError
 from hpcdispatch.events import event_log
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
-from hpcdispatch.journal.lease import Contact, LeaseWatch
+from hpcdispatch.journal.lease import LeaseWatch
 from hpcdispatch.journal.records import Accepted, Job, JobState, Running, SetBack, Stopped
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import Status
 from hpcdispatch.journal.summary import write_summary
 from hpcdispatch.manager.books import Books
-from hpcdispatch.manager.errands import Cancel, Errand, Find, Poll, Submit
+from hpcdispatch.manager.courier import Courier
+from hpcdispatch.manager.errands import Cancel
+from hpcdispatch.manager.hosting import Hosting
 from hpcdispatch.manager.job_policy import JobPolicy
 from hpcdispatch.manager.links import Links
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.manager.tenure import Tenure
 from hpcdispatch.processes import allow_many_files
-from hpcdispatch.schedulers import queue_of, scheduler_of
-from hpcdispatch.schedulers.queue import Queue, QueueError
 from hpcdispatch.timing import Every, pause_after
-
-T = TypeVar("T")
 
 
 class _JournalFullError(Exception):
@@ -108,16 +99,12 @@ class Term:
             self._jobs.roster,
             self._alarm.set,
         )
-        self._errands: list[tuple[Errand, Future[Any]]] = []
-        self._head: Future[Head] | None = None
-        self._head_plan = self._plan_head()
+        self._courier = Courier(self._directory, self.state.pools, self._alarm.set)
+        self._hosting = Hosting(tenure, self._books, self._events, self._alarm.set)
         self._is_terminated = False
         self._active_at = time.monotonic()
         self._is_summary_stale = True
         self._summarize, self._note_running = Every(0.5), Every(0.2)
-        # Jobs inherit this, and should not see what an engine adds.
-        self._environ = dict(os.environ)
-        self._queues: dict[str, Queue] = {}
 
     def serve(self) -> None:
         allow_many_files()
@@ -142,8 +129,7 @@ class Term:
         finally:
             if on_main_thread:
                 signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
-            if self._head and not self._head.exception():
-                self._head.result().close()
+            self._hosting.close()
             self._events.info("manager ended")
             self._tenure.announce(released=True)
 
@@ -169,7 +155,7 @@ class Term:
         if self._lease.is_superseded():
             return False
         for errand in errands:
-            self._errands.append((errand, self._in_background(self._run_errand, errand)))
+            self._courier.send(errand)
         if head:
             self._links.send(head, now)
         if self._jobs.endings.saw_progress:
@@ -187,67 +173,32 @@ class Term:
         self._tenure.announce(
             takeover_after=self.state.settings.takeover_after, stand_in=self._stands_in
         )
-        for errand, answer in [entry for entry in self._errands if entry[1].done()]:
-            self._errands.remove((errand, answer))
-            error = answer.exception()
-            self._jobs.roster.answered(
-                errand, error if isinstance(error, QueueError) else answer.result(), now
-            )
-        head = self._keep_head()
+        for errand, answer in self._courier.answers():
+            self._jobs.roster.answered(errand, answer, now)
+        head = None if self._stands_in else self._hosting.head()
         self._links.receive(head, now)
         self._links.read_files(now)
         return head
 
     @property
     def _stands_in(self) -> bool:
-        asked = self.state.asked
-        wanted = (
-            asked and self.state.settings.manager == "job" and scheduler_of(asked.pool)._is_batch
-        )
-        return bool(wanted and self._may_stand_in)
+        is_for_jobs = self.state.settings.manager == "job" and self._books.scheduler._is_batch
+        return is_for_jobs and self._may_stand_in
 
     def _must_leave(self, now: float) -> bool:
         own = self._own_node and self._tasks.nodes[self._own_node[0]].get(self._own_node[1])
         if own and own.has_left:
             self._jobs.endings.judge_own_job(now)
             return True
-        if self._is_terminated or (self._head and self._plan_head() != self._head_plan):
+        if self._is_terminated or self._hosting.is_outdated:
             return True
+        return self._stands_in and (self._hosting.has_head or self._has_handed_over())
+
+    def _has_handed_over(self) -> bool:
+        """Whether a job is on its way to manage the run, and nobody waits to hear of it."""
         is_queued = any(job.state is JobState.PENDING for job in self.state.live_jobs())
-        unwatched = all(client.departed for client in self.state.clients.values())
-        is_at_rest = not self._errands and self.state.totals[Status.OPEN] > 0
-        return self._stands_in and is_queued and unwatched and is_at_rest and not self.state.stopped
-
-    def _plan_head(self) -> tuple[str, str | None, bool, bool]:
-        """What the head depends on. When a client changes that, a new manager has to take over."""
-        settings, asked = self.state.settings, self.state.asked
-        is_loopback = bool(asked and scheduler_of(asked.pool)._is_loopback)
-        return settings.backend, settings.head_interface, is_loopback, self._stands_in
-
-    def _keep_head(self) -> Head | None:
-        if not self._head:
-            if self.state.totals[Status.OPEN] and not (self.state.stopped or self._stands_in):
-                self._head_plan = self._plan_head()
-                self._head = self._in_background(self._start_head, *self._head_plan[:3])
-            return None
-        if not self._head.done():
-            return None
-        if error := self._head.exception():
-            if self.state.stopped is None:
-                traceback.print_exception(error)
-            self._books.stop(
-                "DispatchError", f"The manager could not start {self._head_plan[0]}: {error}"
-            )
-            self._head = None
-            return None
-        return self._head.result()
-
-    def _start_head(self, backend: str, interface: str | None, is_loopback: bool) -> Head:
-        hosts = [LOOPBACK] if is_loopback and not interface else head_hosts(interface)
-        head = load_engine(backend).start_head(hosts, self._lease.credential)
-        self._tenure.announce(contact=Contact(backend, head.addresses))
-        self._events.info("head started", backend=backend, addresses=head.addresses)
-        return head
+        is_unwatched = all(client.departed for client in self.state.clients.values())
+        return self.state.has_work and is_queued and is_unwatched and self._courier.is_idle
 
     def _commit(self) -> None:
         if not (records := self._books.take_unwritten()):
@@ -271,41 +222,6 @@ class Term:
                 if folder.look().exit_status is None:
                     folder.mark_cancelled()  # In case it lives on, or turns up after all.
 
-    def _run_errand(self, errand: Errand) -> object:
-        jobs = errand.jobs if isinstance(errand, Poll | Cancel) else [errand.job]
-        pool = self.state.pools[jobs[0].pool]
-        if pool.id not in self._queues:
-            self._queues[pool.id] = queue_of(pool, self._directory, self._environ)
-        queue, ids = self._queues[pool.id], [job.id for job in jobs if job.id]
-        match errand:
-            case Submit(job, after_id):
-                with suppress(OSError):  # The job would make it, but NFS would show that late.
-                    self._directory.job(job.name).path.mkdir(mode=0o700)
-                return queue.submit(job.name, pool.script, after_id)
-            case Find(job):
-                return queue.find(job.name)
-            case Poll():
-                return queue.poll(ids)
-            case Cancel():
-                for job in jobs:
-                    self._directory.job(job.name).mark_cancelled()
-                queue.cancel(ids)
-                return None
-
-    def _in_background(self, function: Callable[..., T], *arguments: object) -> Future[T]:
-        """On a thread of its own, which may hang without holding anything up."""
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*arguments))
-            except Exception as error:
-                future.set_exception(error)
-            self._alarm.set()
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
-
     def _abandon(self, error: _JournalFullError) -> None:
         """Nothing more can be recorded, so no job should go on burning its allocation."""
         message = (
@@ -315,7 +231,6 @@ class Term:
         if self._lease.is_superseded():
             return
         for job in self.state.live_jobs():
-            with suppress(QueueError):
-                self._run_errand(Cancel([job]))
+            self._courier.run(Cancel([job]))
         with suppress(OSError):
             self._journal.append(Stopped(self.state.asks, "DispatchError", message))

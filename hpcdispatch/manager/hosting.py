@@ -1,0 +1,72 @@
+"""Hosting the engine's head, which starts in the background while the first jobs are submitted."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from hpcdispatch.engines import load_engine
+from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
+from hpcdispatch.engines.base import Head
+from hpcdispatch.events import EventLog
+from hpcdispatch.journal.lease import Contact
+from hpcdispatch.manager.background import in_background
+from hpcdispatch.manager.books import Books
+from hpcdispatch.manager.tenure import Tenure
+
+
+class _Plan(NamedTuple):
+    backend: str
+    interface: str | None
+    is_loopback: bool
+
+
+class Hosting:
+    def __init__(
+        self, tenure: Tenure, books: Books, events: EventLog, wake: Callable[[], None]
+    ) -> None:
+        self._tenure, self._books, self._events, self._wake = tenure, books, events, wake
+        self._head: Future[Head] | None = None
+        self._plan: _Plan | None = None
+
+    def _wanted(self) -> _Plan:
+        settings = self._books.state.settings
+        return _Plan(settings.backend, settings.head_interface, self._books.scheduler._is_loopback)
+
+    @property
+    def has_head(self) -> bool:
+        return self._head is not None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a client has asked for another kind of head, which takes another manager."""
+        return self.has_head and self._plan != self._wanted()
+
+    def head(self) -> Head | None:
+        """None until there is work for one, and while it starts."""
+        if not self._head and self._books.state.has_work:
+            self._plan = plan = self._wanted()
+            self._head = in_background(lambda: self._start(plan), self._wake)
+        if not (self._head and self._head.done()):
+            return None
+        if error := self._head.exception():
+            traceback.print_exception(error)
+            self._books.stop("DispatchError", f"The manager could not start its head: {error}")
+            self._head = None
+            return None
+        return self._head.result()
+
+    def _start(self, plan: _Plan) -> Head:
+        hosts = (
+            [LOOPBACK] if plan.is_loopback and not plan.interface else head_hosts(plan.interface)
+        )
+        head = load_engine(plan.backend).start_head(hosts, self._tenure.lease.credential)
+        self._tenure.announce(contact=Contact(plan.backend, head.addresses))
+        self._events.info("head started", backend=plan.backend, addresses=head.addresses)
+        return head
+
+    def close(self) -> None:
+        if self._head and not self._head.exception():
+            self._head.result().close()
