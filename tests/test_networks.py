@@ -25,11 +25,11 @@ $on_node ip link set ib0 up
 
 @pytest.fixture
 def submit(isolated, standin):
-    def run(flags, *, is_cut=False):
+    def run(flags, *, is_cut=False, then=""):
         line = f"submit run WORK:square --grid i=0:4 --scheduler pbs --max-jobs 1 {flags}"
         cut = "$on_node ip route add prohibit 10.99.0.1/32" if is_cut else ""
         python = f'--python "$on_node {shlex.quote(sys.executable)}"'
-        steps = f"{NETWORK}\n{cut}\n{shlex.join(cli_argv(line))} {python}"
+        steps = f"{NETWORK}\n{cut}\n{shlex.join(cli_argv(line))} {python}\n{then}"
         argv = [TESTS.parent / "scripts" / "isolated", "bash", "-c", steps]
         return subprocess.run(argv, capture_output=True, text=True)
 
@@ -40,6 +40,13 @@ def submit(isolated, standin):
 def test_a_node_finds_the_way_to_the_head(submit, backend, flags):
     done = submit(f"--backend {backend} {flags}")
     assert done.returncode == 0, done.stderr
+    assert results() == squares(5)
+
+
+def test_a_manager_that_takes_over_on_a_node_does_without_the_login_nodes_interface(submit):
+    manager = "$(grep -o '\"pid\":[0-9]*' run/leases/000001/holder.json | cut -d: -f2)"
+    finish = f"kill -9 {manager}; until grep -qs '\"done\":5' run/summary.json; do sleep 0.2; done"
+    submit("--head-interface login0 --detach", then=finish)
     assert results() == squares(5)
 
 

@@ -86,3 +86,10 @@ def test_a_dead_head_is_replaced(ray):
         work.open_gate()
         assert list(values) == squares(3)
     assert work.noted("start") == [0, 1, 2]
+
+
+def test_a_head_that_is_killed_while_it_starts_does_not_stop_the_run(ray):
+    with hd.Dispatcher("run", hd.Local(cores=1), backend=ray) as d:
+        future = d.submit(abs, -1)
+        wait_for(lambda: processes("start --block --head"))[0].kill()
+        assert future.result() == 1

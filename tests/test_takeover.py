@@ -35,7 +35,15 @@ SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
 
 
 def test_with_client_and_manager_killed_the_run_finishes_unaided(site, backend):
-    line = f"submit {GATED} {site.flags(backend=backend, max_jobs=1, takeover_after='30s')}"
+    check_it_finishes_unaided(site, site.flags(backend=backend, max_jobs=1, takeover_after="30s"))
+
+
+def test_it_does_so_with_default_options_too(own_slurm):
+    check_it_finishes_unaided(own_slurm, "--scheduler slurm --max-jobs 1")
+
+
+def check_it_finishes_unaided(site, flags):
+    line = f"submit {GATED} {flags}"
     client = start_cli(line)
     wait_for(lambda: 10 in work.noted("start"))
     client.kill()

@@ -122,7 +122,7 @@ class RayHead:
         while not (announcement.exists() and (address := announcement.read_text().strip())):
             if self._process.process.poll() is not None or time.monotonic() > deadline:
                 self.close()
-                raise EngineError("`ray start --head` failed. See the manager's log, in leases/.")
+                raise EngineError("`ray start --head` failed.")
             time.sleep(0.05)
         return address
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from hpcdispatch.engines import load_engine
 from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
 from hpcdispatch.engines.base import Head
+from hpcdispatch.errors import UsageError
 from hpcdispatch.events import EventLog
 from hpcdispatch.journal.lease import Contact
 from hpcdispatch.manager.background import in_background
@@ -25,15 +25,25 @@ class _Plan(NamedTuple):
 
 class Hosting:
     def __init__(
-        self, tenure: Tenure, books: Books, events: EventLog, wake: Callable[[], None]
+        self,
+        tenure: Tenure,
+        books: Books,
+        events: EventLog,
+        wake: Callable[[], None],
+        *,
+        is_in_job: bool,
     ) -> None:
         self._tenure, self._books, self._events, self._wake = tenure, books, events, wake
+        self._is_in_job = is_in_job
         self._head: Future[Head] | None = None
         self._plan: _Plan | None = None
 
     def _wanted(self) -> _Plan:
         settings = self._books.state.settings
-        return _Plan(settings.backend, settings.head_interface, self._books.scheduler._is_loopback)
+        # After a takeover we are on a compute node, and the option was meant for the login node.
+        is_displaced = self._is_in_job and settings.manager == "here"
+        interface = None if is_displaced else settings.head_interface
+        return _Plan(settings.backend, interface, self._books.scheduler._is_loopback)
 
     @property
     def has_head(self) -> bool:
@@ -51,9 +61,9 @@ class Hosting:
             self._head = in_background(lambda: self._start(plan), self._wake)
         if not (self._head and self._head.done()):
             return None
-        if error := self._head.exception():
-            traceback.print_exception(error)
-            self._books.stop("DispatchError", f"The manager could not start its head: {error}")
+        # Any other error ends this manager, and the next may fare better.
+        if isinstance(error := self._head.exception(), UsageError):
+            self._books.stop("UsageError", str(error))
             self._head = None
             return None
         return self._head.result()

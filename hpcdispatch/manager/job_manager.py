@@ -100,7 +100,9 @@ class Term:
             self._alarm.set,
         )
         self._courier = Courier(self._directory, self.state.pools, self._alarm.set)
-        self._hosting = Hosting(tenure, self._books, self._events, self._alarm.set)
+        self._hosting = Hosting(
+            tenure, self._books, self._events, self._alarm.set, is_in_job=bool(inside)
+        )
         self._is_terminated = False
         self._active_at = time.monotonic()
         self._is_summary_stale = True
