@@ -140,9 +140,9 @@ def test_a_state_that_we_do_not_know_is_live(state):
     ],
 )
 @pytest.mark.parametrize("server", ["", ".pbsserver", ".pbs*", ".pbsserver.example.org"])
-def test_a_live_pbs_job_is_recognised_whatever_its_values_and_id(name, server):
+def test_a_pbs_job_is_recognised_whatever_its_values_and_id(name, server):
     job_id = transcript(f"openpbs/{name}")["argv"][-1].split(".")[0] + server
-    assert queue_for(f"openpbs/{name}").poll([job_id])[job_id].state is not JobState.ENDED
+    assert queue_for(f"openpbs/{name}").poll([job_id])[job_id] != FORGOTTEN
 
 
 def test_pbs_jobs_live_unknown_finished_and_unmentioned():

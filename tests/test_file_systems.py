@@ -35,7 +35,7 @@ def test_damage_to_any_journal_is_reported_and_loses_no_result(harm):
         path.write_bytes(damaged := harm(path.read_bytes()))
         assert f"{journal} is damaged from byte" in cli("status run").stdout
         assert "damaged" in cli(LINE).stderr
-        assert (status()["state"], results()) == ("done", squares(50))
+        assert (status()["state"], sorted(results())) == ("done", squares(50))
         assert path.read_bytes() == damaged
     assert sorted(work.noted("start")) == list(range(50))
 

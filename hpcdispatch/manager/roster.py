@@ -143,7 +143,7 @@ class Roster:
     def settle(self, watch: Watch, reason: str) -> None:
         self._tasks.nodes.pop(watch.job.name, None)
         self.update(watch, settled=True, reason=reason)
-        if watch.made_progress:
+        if watch.made_progress and not self.is_own(watch):  # A refusal may have been a limit.
             self.try_again()
 
     # Asking the queue
