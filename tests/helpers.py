@@ -37,7 +37,7 @@ def wait_for(condition, timeout=180):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        time.sleep(0.2)
     return result
 
 

@@ -36,9 +36,9 @@ def submit(isolated, standin):
     return run
 
 
-@pytest.mark.parametrize("flags", ["", "--interface ib0 --head-interface login0"])
-def test_a_node_finds_the_way_to_the_head(submit, backend, flags):
-    done = submit(f"--backend {backend} {flags}")
+@pytest.mark.parametrize("flags", ["", "--backend ray", "--interface ib0 --head-interface login0"])
+def test_a_node_finds_the_way_to_the_head(submit, flags):
+    done = submit(flags)
     assert done.returncode == 0, done.stderr
     assert results() == squares(5)
 

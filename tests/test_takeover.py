@@ -34,8 +34,12 @@ GATED = "run WORK:gated --grid i=0:19 --grid first_gated=10"
 SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
 
 
-def test_with_client_and_manager_killed_the_run_finishes_unaided(site, backend):
-    check_it_finishes_unaided(site, site.flags(backend=backend, max_jobs=1, takeover_after="30s"))
+def test_with_client_and_manager_killed_the_run_finishes_unaided(site):
+    check_it_finishes_unaided(site, site.flags(max_jobs=1, takeover_after="30s"))
+
+
+def test_it_does_so_on_ray(pbs, ray):
+    check_it_finishes_unaided(pbs, pbs.flags(backend=ray, max_jobs=1, takeover_after="30s"))
 
 
 def test_it_does_so_with_default_options_too(own_slurm):
