@@ -37,9 +37,12 @@ class JobPolicy:
         self._inherited = [
             w for w in self.roster if w.job.id and w.job.state is not JobState.PENDING
         ]
-        self._began = now
+        self._began = self._stepped_at = now
 
     def step(self, now: float) -> list[Errand]:
+        if now - self._stepped_at > _WIND_DOWN_PATIENCE / 3:
+            self._winding_down_since = None  # We were held up, so start the wait again.
+        self._stepped_at = now
         if self._asks != self._state.asks:
             self._asks = self._state.asks
             self.roster.try_again()
