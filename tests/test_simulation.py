@@ -10,5 +10,5 @@ def test_the_promise_holds(first_seed):
     simulate(range(first_seed, first_seed + 500))
 
 
-def test_a_schedule_that_once_failed():
-    simulate([2290])
+def test_jobs_are_not_left_behind_after_a_stall_or_for_tasks_settled_elsewhere():
+    simulate([2290, 4833])

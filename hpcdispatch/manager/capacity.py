@@ -121,7 +121,7 @@ class Capacity:
             return 0
         if self._roster.is_chained(watch):
             return None if has_work and watch.job.after == self._roster.own_job else 0
-        if any(node.held for node in watch.nodes.values()):
+        if has_work and any(node.held for node in watch.nodes.values()):
             return None
         if not any(node.has_replied for node in watch.nodes.values()):
             is_spare = is_surplus or not has_work
