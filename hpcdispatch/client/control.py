@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import hpcdispatch
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.submitter import check_fit
+from hpcdispatch.client.submitter import CHUNK, check_fit
 from hpcdispatch.engines import check_installed
 from hpcdispatch.engines.addresses import interface_address
 from hpcdispatch.errors import DispatchError, UsageError, suggest
@@ -29,7 +29,6 @@ from hpcdispatch.settings import RunSettings, TaskOptions
 from hpcdispatch.units import count_of
 
 _MANAGER_PATIENCE = 10
-_CHUNK = 2000
 
 
 def make_ask(
@@ -118,9 +117,12 @@ def resume(
         if not (tasks and state.asked):
             return []
         asked = _ask_again(session.directory, state.asked, scheduler, job_options, settings)
-        for id_ in {task.submission for task in tasks}:
-            options = changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
-            check_fit(options, scheduler_of(asked.pool))
+        options = {
+            id_: changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
+            for id_ in {task.submission for task in tasks}
+        }
+        for each in options.values():
+            check_fit(each, scheduler_of(asked.pool))
         session.ask(asked)
         altered = {
             t for t in tasks if task_options and (t.status is Status.FAILED or not failed_only)
@@ -128,9 +130,8 @@ def resume(
         numbers = itertools.count()
         copies: dict[SubmissionId, Submission] = {}
         for id_ in sorted({task.submission for task in altered}):
-            options = changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
             new_id = session.number, next(numbers)
-            copies[id_] = replace(state.submissions[id_], id=new_id, options=stored(options))
+            copies[id_] = replace(state.submissions[id_], id=new_id, options=stored(options[id_]))
         again = [task for task in tasks if task.status is not Status.OPEN or task in altered]
         failed = sum(task.status is Status.FAILED for task in tasks)
         records = _added_again(
@@ -157,7 +158,7 @@ def _added_again(
             submission, round_, [t.key for t in chunk], [t.arguments or b"" for t in chunk], label
         )
         for (submission, round_, label), group in groups.items()
-        for chunk in (group[start : start + _CHUNK] for start in range(0, len(group), _CHUNK))
+        for chunk in (group[start : start + CHUNK] for start in range(0, len(group), CHUNK))
     ]
 
 

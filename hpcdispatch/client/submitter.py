@@ -27,7 +27,7 @@ from hpcdispatch.tasks.modules import OwnModules
 from hpcdispatch.units import count_of, format_duration
 
 #: The most tasks, and roughly the most bytes, in one record.
-_CHUNK, _CHUNK_BYTES = 2000, 2**20
+CHUNK, _CHUNK_BYTES = 2000, 2**20
 
 
 class Stream:
@@ -102,7 +102,7 @@ class Submitter:
             self._unwritten_bytes += len(call.arguments)
             if (
                 label is not None
-                or len(self._unwritten) >= _CHUNK
+                or len(self._unwritten) >= CHUNK
                 or self._unwritten_bytes > _CHUNK_BYTES
             ):
                 self.flush(label)

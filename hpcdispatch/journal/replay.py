@@ -57,14 +57,15 @@ class Replay:
 
     def read_managers(self, own: int | None = None) -> None:
         """A manager names its `own` lease, whose records it has applied already."""
-        numbers = self.directory.leases.numbers() if own is None else list(range(1, own + 1))
-        for number in numbers if own is None else numbers[:-1]:
+        numbers = self.directory.leases.numbers() if own is None else range(1, own)
+        latest = own or max(numbers, default=0)
+        for number in numbers:
             lease = Lease(self.directory, number)
             if number not in self._leases:
                 self._leases[number] = JournalReader(lease.journal, ManagerRecord)
             if (reader := self._leases[number]) in self._complete:
                 continue
-            length = lease.sealed_length() if number < numbers[-1] else None
+            length = lease.sealed_length() if number < latest else None
             for record in reader.read(length):
                 self.state.apply_manager(record)
             if length is not None and reader.offset >= length and not reader.gaps:

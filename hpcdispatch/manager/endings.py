@@ -84,7 +84,7 @@ class Endings:
         ended_at, settings = node.ended_at or watch.ended_at, self._state.settings
         if ended_at is None:
             if watch.looked_at - node.heard_at > settings.takeover_after:
-                watch.is_excused |= self._tasks.write_off(node, End.OUTSIDE, "its node fell silent")
+                self._write_off(watch, node, "its node fell silent", End.OUTSIDE)
         elif node.has_left:
             # Only the queue knows whether the signal came for using too much memory.
             in_doubt = node.was_signalled and self._tasks.has_history(node)
@@ -121,8 +121,8 @@ class Endings:
         is_overdue = now > ended_at + 2 * self._books.scheduler.poll_interval + 10
         return self._state.has_work and not (watch.job.gone or watch.is_cancelled or is_overdue)
 
-    def _write_off(self, watch: Watch, node: Node, reason: str) -> None:
-        watch.is_excused |= self._tasks.write_off(node, watch.job.end, reason)
+    def _write_off(self, watch: Watch, node: Node, reason: str, end: End | None = None) -> None:
+        watch.is_excused |= self._tasks.write_off(node, end or watch.job.end, reason)
 
     def _settle(self, watch: Watch, now: float) -> None:
         reason = watch.job.reason
