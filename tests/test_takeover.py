@@ -178,10 +178,16 @@ def test_a_successor_takes_over_from_a_job_that_was_killed_with_its_manager(own_
     assert results()[:10] == squares(10)
 
 
+def events():
+    return "".join(path.read_text() for path in Path("run/leases").glob("*/events.jsonl"))
+
+
 def test_where_compute_nodes_may_not_submit_a_manager_there_says_what_to_do(own_slurm):
     shadow("sbatch", 'in_job && { echo "sbatch: not on compute nodes" >&2; exit 1; }; real "$@"')
-    flags = own_slurm.flags(manager="job", walltime="1m", warn_before="45s", max_jobs=1)
+    flags = own_slurm.flags(manager="job", max_jobs=1)
     cli(f"submit run WORK:use_up_job --grid i=0:2 --detach {flags}")
+    wait_for(lambda: work.noted("start") and "was refused" in events())
+    own_slurm.command("scancel", "--batch", "--signal=USR1", *job_ids())
     wait_for(lambda: status()["reason"] and not processes())
     assert "not on compute nodes" in status()["reason"]
     assert "hpcdispatch resume" in status()["reason"]

@@ -166,7 +166,9 @@ class Endings:
             advice = "If compute nodes may not submit, run `hpcdispatch resume` on a login node."
         else:
             advice = "Change the options, or the scheduler, to suit. Then submit again."
-        if any(not watch.job.settled and watch.job.id for watch in self._roster):
+        # Our own job takes this manager along, so nobody would be left to stop the run after it.
+        jobs = (w.job for w in self._roster if w.is_live or not self._roster.is_own(w))
+        if any(job.id and not job.settled for job in jobs):
             message = f"A job was refused; going on with those that there are. {refusal}\n{advice}"
             self._books.tell(message, topic="refusal")
         else:
