@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from hpcdispatch.errors import (
     CodeChangedError,
+    CommandError,
     DispatchError,
     MaxRestartsReachedError,
     SubmitError,
@@ -19,6 +20,8 @@ __all__ = [
     "PBS",
     "SLURM",
     "CodeChangedError",
+    "Command",
+    "CommandError",
     "DispatchError",
     "Dispatcher",
     "JobManager",
@@ -39,10 +42,11 @@ if TYPE_CHECKING:
     from hpcdispatch.client.dispatcher import Dispatcher
     from hpcdispatch.client.run import Run
     from hpcdispatch.manager.job_manager import JobManager
-    from hpcdispatch.runner.context import checkpoint, current_task, restore
     from hpcdispatch.schedulers.local import Local
     from hpcdispatch.schedulers.pbs import PBS
     from hpcdispatch.schedulers.slurm import SLURM
+    from hpcdispatch.tasks.command import Command
+    from hpcdispatch.tasks.context import checkpoint, current_task, restore
     from hpcdispatch.tasks.grid import steps
 else:
     # Imported on first use: every slot imports this package, and needs almost none of it.
@@ -50,12 +54,13 @@ else:
         "Dispatcher": "client.dispatcher",
         "Run": "client.run",
         "JobManager": "manager.job_manager",
-        "checkpoint": "runner.context",
-        "current_task": "runner.context",
-        "restore": "runner.context",
+        "checkpoint": "tasks.context",
+        "current_task": "tasks.context",
+        "restore": "tasks.context",
         "Local": "schedulers.local",
         "PBS": "schedulers.pbs",
         "SLURM": "schedulers.slurm",
+        "Command": "tasks.command",
         "steps": "tasks.grid",
     }
 

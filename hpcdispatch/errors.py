@@ -28,6 +28,14 @@ class CodeChangedError(DispatchError):
     """A function's code differs from the code that made its stored results."""
 
 
+class CommandError(DispatchError):
+    """A command could not start, or ended with a status that is not in its `ok_codes`."""
+
+    returncode: int
+    stdout: str
+    stderr: str
+
+
 class TaskCrashedError(DispatchError):
     """A task ended the process or the job that ran it."""
 

@@ -137,6 +137,12 @@ def one_of(*choices: str) -> Callable[[Any], str]:
     return parse
 
 
+def switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be true or false")
+    return value
+
+
 def text(value: object) -> str:
     if not isinstance(value, str | int | os.PathLike) or "\0" in str(value):
         raise ValueError("must be text")

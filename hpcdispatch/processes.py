@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import functools
+import gc
 import os
 import resource
 import signal
@@ -121,6 +122,18 @@ def allow_many_files() -> None:
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def travel_light() -> None:
+    """For a process of ours that only passes bytes on, and so never runs the user's code."""
+    # Engines import these wherever they are installed, for half a second and 100 MB.
+    sys.modules.update(dict.fromkeys(("numpy", "pandas", "pyarrow")))  # type: ignore[arg-type]
+    collect_rarely()
+
+
+def collect_rarely() -> None:
+    """At its usual pace, the garbage collector takes 40% of the time to replay a large run."""
+    gc.set_threshold(100_000, 50, 100)
 
 
 def private_scratch() -> tempfile.TemporaryDirectory[str]:

@@ -1,7 +1,16 @@
 """The options of a run and of its tasks. Those of jobs are with the schedulers."""
 
-from hpcdispatch.options import Option, Options, at_least, line, one_of, optional, text
+import signal
+
+from hpcdispatch.options import Option, Options, at_least, line, one_of, optional, switch, text
 from hpcdispatch.units import parse_duration, parse_interval, parse_period
+
+
+def _signal_name(value: object) -> str:
+    for known in signal.Signals:
+        if value == known or str(value).upper() in (known.name, known.name[3:], str(known.value)):
+            return known.name[3:]
+    raise ValueError("must name a signal, like TERM or USR1")
 
 
 class RunSettings(Options):
@@ -33,7 +42,14 @@ class TaskOptions(Options):
         optional(parse_duration), None, "A task starts only in a job with this much time left."
     )
     time_limit = Option(optional(parse_duration), None, "A task that runs longer is ended.")
+    resumable = Option(switch, False, "Warn the command at the walltime, then run it again.")
+    signal = Option(_signal_name, "TERM", "The signal that warns a resumable command.")
+    until = Option(optional(text), None, "A shell test: run the command again until it passes.")
     max_continuations = Option(at_least(0), 50, "How often a task may go on in another job.")
+
+    def _check(self) -> None:
+        if self.until:
+            self._given["resumable"] = True
 
     def _title(self) -> str:
         return "options()"

@@ -85,5 +85,17 @@ def parse_memory(value: object) -> int:
     return math.ceil(float(size[1]) * 1024.0 ** ("kmgt".index(size[2]) - 1))
 
 
+def format_memory(size: float) -> str:
+    """From bytes."""
+    return f"{size / 2**30:.1f}G" if size >= 2**30 else f"{size / 2**20:.0f}M"
+
+
+def format_rate(per_second: float) -> str:
+    units = {"a second": 1, "a minute": 60, "an hour": 3600}
+    unit = next((unit for unit, seconds in units.items() if per_second * seconds >= 1), "an hour")
+    count = per_second * units[unit]
+    return f"{count:,.0f} tasks {unit}" if count >= 10 else f"{count:.2g} tasks {unit}"
+
+
 def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

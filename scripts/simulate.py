@@ -159,7 +159,7 @@ class Manager:
             self.state.apply_client(1, client_record)
         for record in world.manager_journal:
             self.state.apply_manager(record)
-        self.books = Books(self.state)
+        self.books = Books(self.state, lambda: world.now)
         self.tasks = TaskPolicy(self.books)
         self.jobs = JobPolicy(
             self.books, self.tasks, world.now, new_name=world.new_name, log_tail=str

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -46,10 +47,17 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CONFIG_HOME", f"{tmp_path}/config")
+    monkeypatch.setenv("DASK_CONFIG", f"{tmp_path}/config/dask")
     for variable in ("SLURM_JOB_ID", "PBS_JOBID"):
         monkeypatch.delenv(variable, raising=False)
     (tmp_path / "bin").mkdir()
+    monkeypatch.setattr(sys, "path", [*sys.path])
     yield tmp_path
+    for name, module in list(sys.modules.items()):  # Files that `here` has loaded.
+        file = getattr(module, "__dict__", {}).get("__file__") or ""
+        if name.startswith("work_") or file.startswith(str(tmp_path)):
+            del sys.modules[name]
     if not (runs := [marker.parent for marker in tmp_path.glob("*/leases")]):
         return
     deadline = time.monotonic() + 60
@@ -79,7 +87,8 @@ def slurm_cluster():
     if missing := private_slurm.missing_programs():
         unavailable(f"Slurm is missing ({', '.join(missing)}). Run: {private_slurm.INSTALL}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("TEST_FOLDER", raising=False)
+        for variable in ("TEST_FOLDER", "XDG_CONFIG_HOME", "DASK_CONFIG"):
+            patch.delenv(variable, raising=False)
         with private_slurm.private_slurm() as variables:
             patch.undo()
             yield variables

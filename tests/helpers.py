@@ -15,8 +15,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import hpcdispatch as hd
+from hpcdispatch.cli import main
 
 TESTS = Path(__file__).parent
 WORK = TESTS / "work.py"
@@ -55,6 +57,21 @@ def cli(line, expect=0):
     assert done.returncode == expect, done.stderr
     assert "Traceback" not in done.stderr or expect == 1
     return done
+
+
+def here(line, expect=0):
+    """As `cli`, but in this process, which is much quicker. For what starts no job."""
+    argv = cli_argv(line)[3:]
+    result = CliRunner().invoke(main, argv, catch_exceptions=False)
+    assert result.exit_code == expect, result.stderr
+    return result
+
+
+def refusal(line):
+    """What is said of bad input, which must leave no trace."""
+    said = here(line, expect=2).stderr
+    assert not Path("run").exists()
+    return said
 
 
 def start_cli(line):

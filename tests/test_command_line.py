@@ -10,7 +10,7 @@ import pytest
 
 import hpcdispatch as hd
 
-from helpers import cli, cli_argv, job_ids, results, squares, status
+from helpers import cli, cli_argv, job_ids, refusal, results, squares, status
 
 SQUARE = "submit run WORK:square --scheduler slurm"
 
@@ -49,8 +49,7 @@ SQUARE = "submit run WORK:square --scheduler slurm"
 )
 def test_bad_input_is_named_and_nothing_is_made(line, complaint):
     Path("broken.py").write_text("\n1 / 0")
-    assert complaint in cli(line, expect=2).stderr
-    assert not Path("run").exists()
+    assert complaint in refusal(line)
 
 
 def test_bad_input_in_python_submits_nothing():

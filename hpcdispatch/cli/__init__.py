@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 import hpcdispatch
-from hpcdispatch.cli import cancel, logs, results, resume, script, status, submit
+from hpcdispatch.cli import cancel, doctor, logs, report, results, resume, script, status, submit
 from hpcdispatch.errors import CodeChangedError, DispatchError, UsageError
+from hpcdispatch.processes import collect_rarely
 
 
 class _Verbs(click.Group):
@@ -35,9 +36,10 @@ def main() -> None:
     Exit status: 0 all done, 1 tasks failed or the run stopped, 2 bad usage or input,
     130 interrupted.
     """
+    collect_rarely()
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)  # A result may be a factorial.
 
 
-for verb in (submit, script, status, results, logs, resume, cancel):
+for verb in (submit, script, status, results, logs, resume, cancel, report, doctor):
     main.add_command(verb.command)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from hpcdispatch.options import Option, Options, declared
+from hpcdispatch.options import Option, Options, declared, switch
 from hpcdispatch.schedulers import BY_NAME
 from hpcdispatch.settings import RunSettings, TaskOptions
 
@@ -34,7 +34,11 @@ name_flag = click.option("--name", help="Only the tasks of this name.")
 scheduler_flag = click.option(
     "--scheduler",
     type=click.Choice(list(BY_NAME), case_sensitive=False),
-    help="By default the allocation that this runs in, else the batch system on PATH, else local.",
+    help="By default the profile's, else the allocation that this runs in,"
+    " else the batch system on PATH, else local.",
+)
+profile_flag = click.option(
+    "--profile", metavar="NAME", help="Options from a profile, jobqueue:slurm or jobqueue:pbs."
 )
 detach_flag = click.option("--detach", is_flag=True, help="Return once a job is queued.")
 
@@ -47,10 +51,10 @@ def option_flags(
             if name not in without:
                 default = f"  [default: {option.default}]" if option.default else ""
                 flag = f"--{option.item_flag or name.replace('_', '-')}"
-                many = option.item_flag is not None
-                command = click.option(
-                    flag, name, multiple=many, metavar="X", help=option.help + default
-                )(command)
+                shape: dict[str, Any] = {"multiple": option.item_flag is not None, "metavar": "X"}
+                if option.parse is switch:
+                    shape = {"is_flag": True, "default": None}
+                command = click.option(flag, name, help=option.help + default, **shape)(command)
         return command
 
     return decorate

@@ -2,96 +2,184 @@ from __future__ import annotations
 
 import shutil
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import click
 
 from hpcdispatch.cli import flags
+from hpcdispatch.cli.tables import harmless
 from hpcdispatch.client.console import say
 from hpcdispatch.client.control import named_tasks
 from hpcdispatch.client.outcomes import Outcomes
-from hpcdispatch.client.run import read_state
+from hpcdispatch.client.run import read_replay
+from hpcdispatch.client.status import read_status
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Job
-from hpcdispatch.journal.state import RunState, Status, Task
+from hpcdispatch.journal.records import Job, Verdict
+from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.timing import Every
+
+_FOLLOW_PERIOD = 0.5
 
 
 @click.command("logs")
 @flags.run_argument
 @flags.name_flag
-@click.option("--failed", is_flag=True, help="The error and traceback of each failed task.")
-@click.option("--task", "task_id", metavar="ID", help="One task's attempts, and its job's log.")
+@click.option("--failed", is_flag=True, help="The output and error of each failed task.")
+@click.option("--task", "task_id", metavar="ID", help="One task's, by its id or by NAME=VALUE,...")
 @click.option("--job", "job_id", metavar="ID", help="One job's log.")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing until there can be no more.")
 def command(
-    run_dir: str, name: str | None, failed: bool, task_id: str | None, job_id: str | None
+    run_dir: str,
+    name: str | None,
+    failed: bool,
+    task_id: str | None,
+    job_id: str | None,
+    follow: bool,
 ) -> None:
     """Print what the jobs and their tasks printed, or why tasks failed.
 
     \b
     hpcdispatch logs run --failed
+    hpcdispatch logs run --task T=2.2,L=16
     """
     if failed + bool(task_id) + bool(job_id) > 1:
         raise UsageError("Give only one of --failed, --task and --job.")
-    directory = RunDirectory(run_dir).check()
-    state = read_state(directory)
-    tasks = named_tasks(state, name)
-    jobs = [job for job in state.jobs.values() if job.id]
-    if failed:
-        failures = [task for task in tasks if task.status is Status.FAILED]
-        _print_tasks(directory, state, failures)
-        if not failures:
-            say("No task has failed.")
-        else:
-            say("For what a task printed, give its id to --task.")
-    elif task_id:
-        found = [t for t in tasks if t.label == task_id or t.key.hex().startswith(task_id)]
-        if len(found) != 1:
-            raise UsageError(
-                f"{len(found)} tasks match {task_id!r}. "
-                "`logs --failed` shows ids, as does a future's key."
-            )
-        _print_tasks(directory, state, found)
-        _print_jobs(directory, [job for job in jobs if job.name == found[0].job])
-    elif job_id:
-        chosen = [job for job in jobs if job_id in (job.id, job.name, job.number)]
-        if not chosen:
-            raise UsageError(
-                f"The run has no job {job_id}. `hpcdispatch status {directory}` lists them."
-            )
-        _print_jobs(directory, chosen)
+    logs = _Logs(RunDirectory(run_dir).check(), name)
+    if task_id:
+        show = logs.of_tasks(logs.find_tasks(task_id))
     else:
-        used = {task.job for task in tasks}
-        _print_jobs(directory, [job for job in jobs if name is None or job.name in used])
+        show = logs.of_failures if failed else logs.of_jobs(job_id)
+    goes_on, check_run = follow, Every(2)
+    while show() and goes_on:
+        time.sleep(_FOLLOW_PERIOD)
+        if check_run(time.monotonic()):
+            goes_on = read_status(logs.directory, name)["state"] == "running"
+        logs.replay.refresh()
+    if failed and not logs.printed:
+        say("No task has failed.")
 
 
-def _print_tasks(directory: RunDirectory, state: RunState, tasks: Iterable[Task]) -> None:
-    directory.check_private()
-    outcomes = Outcomes(directory, state)
-    for task in tasks:
-        params = "..."
+class _Logs:
+    """Each way of showing prints what is new, and returns whether more may come."""
+
+    def __init__(self, directory: RunDirectory, name: str | None) -> None:
+        self.directory, self.replay = directory, read_replay(directory)
+        self.printed: set[tuple[bytes, int, Status]] = set()
+        self._state = self.replay.state
+        self._tasks = named_tasks(self._state, name)
+        self._name = name
+        self._outcomes = Outcomes(directory, self._state)
+        self._offsets: dict[Path, int] = {}
+        self._heading: str | None = None
+
+    def find_tasks(self, wanted: str) -> list[Task]:
+        self.directory.check_private()
+        found = [t for t in self._tasks if t.label == wanted or t.key.hex().startswith(wanted)]
+        if not found and "=" in wanted:
+            pairs = {pair.strip() for pair in wanted.split(",")}
+            found = [
+                task
+                for task in self._tasks
+                if (has := {f"{k}={v}" for k, v in self._params(task).items()}) >= pairs
+                or wanted in has
+            ]
+        if not found:
+            raise UsageError(
+                f"No task matches {wanted!r}. Give an id from `status` or a future's key, or "
+                "parameters as `results` shows them, like T=2.2,L=16."
+            )
+        return found
+
+    def of_tasks(self, tasks: list[Task]) -> Callable[[], bool]:
+        def show() -> bool:
+            for task in tasks:
+                self._print_task(task)
+                # It keeps its own output only if it comes to an orderly end.
+                kept_output = task.outcome and task.outcome.verdict in (
+                    Verdict.DONE,
+                    Verdict.RAISED,
+                )
+                job = self._state.running.get(task.key) or task.job
+                if job in self._state.jobs and (task.status is Status.OPEN or not kept_output):
+                    self._print_job(self._state.jobs[job])
+            return any(task.status is Status.OPEN for task in tasks)
+
+        return show
+
+    def of_failures(self) -> bool:
+        self.directory.check_private()
+        for task in self._state.take_changes():
+            is_named = self._name in (None, self._state.submissions[task.submission].name)
+            if task.status is Status.FAILED and is_named:
+                self._print_task(task)
+        return True
+
+    def of_jobs(self, job_id: str | None) -> Callable[[], bool]:
+        def chosen() -> list[Job]:
+            jobs = [job for job in self._state.jobs.values() if job.id]
+            if job_id:
+                return [job for job in jobs if job_id in (job.id, job.name, job.number)]
+            return [
+                job for job in jobs if self._name is None or job.name in used or not job.settled
+            ]
+
+        def show() -> bool:
+            for job in chosen():
+                self._print_job(job)
+            return not job_id or not all(job.settled for job in chosen())
+
+        used = {task.job for task in self._tasks}
+        if job_id and not chosen():
+            raise UsageError(
+                f"The run has no job {job_id}. `hpcdispatch status {self.directory}` lists them."
+            )
+        return show
+
+    def _params(self, task: Task) -> dict[str, Any]:
         with suppress(Exception):
-            params = ", ".join(
-                f"{name}={value!r:.60}" for name, value in outcomes.params(task).items()
-            )
-        job = state.jobs.get(task.job or "")
-        where = f" in job {job.id}" if job else ""
-        call = f"{state.submissions[task.submission].name}({params})"
-        click.secho(f"== task {task.key.hex()}: {call}, {task.status.value}{where}", bold=True)
-        for setback in task.setbacks:
-            click.echo(
-                f"attempt {setback.attempt.number}: {setback.verdict.value} {setback.error or ''}"
-            )
+            return self._outcomes.params(task)
+        return {}
+
+    def _print_heading(self, heading: str) -> None:
+        if heading != self._heading:
+            self._heading = heading
+            click.secho(harmless(f"== {heading}"), bold=True)
+
+    def _print_task(self, task: Task) -> None:
+        if (task.key, task.round, task.status) in self.printed:
+            return
+        self.printed.add((task.key, task.round, task.status))
+        params = ", ".join(f"{name}={value!r:.200}" for name, value in self._params(task).items())
+        job = self._state.jobs.get(self._state.running.get(task.key) or task.job or "")
+        status = "running" if task.key in self._state.running else task.status.value
+        self._print_heading(
+            f"task {task.key.hex()}: {self._state.submissions[task.submission].name}({params}), "
+            + (f"{status} in job {job.id}" if job else status)
+        )
+        lines = [
+            f"attempt {s.attempt.number}: {s.verdict.value} {s.error or ''}" for s in task.setbacks
+        ]
+        lines.append(self._outcomes.output(task))
         if task.outcome and task.status is Status.FAILED:
-            click.echo(task.outcome.traceback or f"{task.outcome.error}\n")
+            lines.append(task.outcome.traceback or task.outcome.error or "")
+        for line in filter(None, lines):
+            click.echo(harmless(line.rstrip()))
 
-
-def _print_jobs(directory: RunDirectory, jobs: Iterable[Job]) -> None:
-    output = sys.stdout.buffer
-    for job in jobs:
-        click.secho(f"== job {job.id}: {job.reason or job.state.value}", bold=True)
-        for path in directory.job_logs(job):
+    def _print_job(self, job: Job) -> None:
+        for path in self.directory.job_logs(job):
+            is_first = path not in self._offsets and path.name == "log"
+            offset = self._offsets.setdefault(path, 0)
+            if is_first:
+                self._print_heading(f"job {job.id}: {job.reason or job.state.value}")
             with suppress(FileNotFoundError), path.open("rb") as log:
-                shutil.copyfileobj(log, output)
-        output.flush()
+                if log.seek(0, 2) > offset:
+                    self._print_heading(f"job {job.id}: {job.reason or job.state.value}")
+                    log.seek(offset)
+                    shutil.copyfileobj(log, sys.stdout.buffer)
+                    self._offsets[path] = log.tell()
+                    sys.stdout.buffer.flush()

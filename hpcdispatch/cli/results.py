@@ -1,64 +1,46 @@
 from __future__ import annotations
 
-import dataclasses
-import json
 import sys
-from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.tables import table
-from hpcdispatch.client.outcomes import spread
-from hpcdispatch.client.run import read_rows
+from hpcdispatch.cli.formats import WRITERS
+from hpcdispatch.cli.output_file import output_file
+from hpcdispatch.client.run import Rows
+from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
+
+_BY_SUFFIX = {
+    ".csv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".parquet": "parquet",
+    ".txt": "table",
+}
 
 
 @click.command("results")
 @flags.run_argument
 @flags.name_flag
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["table", "jsonl"]),
-    default="table",
-    help="A table to read, or a JSON object on each line.",
-)
+@click.option("-o", "--output", metavar="FILE", default="-", help="Its suffix gives the format.")
+@click.option("--format", "form", type=click.Choice(list(WRITERS)), help="By default a table.")
 @click.option("--all", "old", is_flag=True, help="Also the results of code that was replaced.")
-def command(run_dir: str, name: str | None, form: str, old: bool) -> None:
+def command(run_dir: str, name: str | None, output: str, form: str | None, old: bool) -> None:
     """Print a row for each task, in the order of submission, unfinished ones too.
 
     \b
-    hpcdispatch results run --format jsonl > results.jsonl
+    hpcdispatch results run -o results.csv
     """
-    rows = read_rows(RunDirectory(run_dir).check(), name, old=old)
-    if form == "jsonl":
-        sys.stdout.writelines(json.dumps(_plain(row)) + "\n" for row in rows)
-        sys.stdout.flush()
-        return
-    columns = spread(rows)
-    columns["seconds"] = [value and round(value, 3) for value in columns["seconds"]]
-    columns["peak_memory"] = [
-        value and f"{value / 2**20:,.0f}M" for value in columns["peak_memory"]
-    ]
-    click.echo(table(columns))
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """What JSON can hold. Anything else, and whatever contains itself, becomes its text."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if depth < 100:
-        if isinstance(value, Mapping):
-            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple | set | frozenset):
-            return [_plain(item, depth + 1) for item in value]
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return _plain(
-                {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth + 1
-            )
-        for method in ("to_dict", "tolist"):
-            if hasattr(type(value), method):
-                return _plain(getattr(value, method)(), depth + 1)
-    return str(value)
+    form = form or ("table" if output == "-" else _BY_SUFFIX.get(Path(output).suffix.lower()))
+    if not form:
+        raise UsageError(
+            f"The name {output} shows no format. End it with one of {', '.join(_BY_SUFFIX)}, or "
+            f"add --format."
+        )
+    if form == "parquet" and output == "-" and sys.stdout.isatty():
+        raise UsageError("Parquet is not for a terminal. Add -o results.parquet.")
+    rows = Rows(RunDirectory(run_dir).check(), name, old=old)
+    with output_file(output) as file:
+        WRITERS[form](rows, file)

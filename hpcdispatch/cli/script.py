@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from hpcdispatch.cli.work import Work, work_flags
+from hpcdispatch.cli.work import Work, WorkVerb, work_flags
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
 from hpcdispatch.errors import UsageError
@@ -12,7 +12,7 @@ from hpcdispatch.schedulers.batch import BatchScheduler
 from hpcdispatch.units import count_of
 
 
-@click.command("script")
+@click.command("script", cls=WorkVerb)
 @work_flags
 def command(**given: Any) -> None:
     """Store the tasks as `submit` would, start nothing, and print a job script.

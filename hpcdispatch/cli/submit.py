@@ -6,24 +6,28 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.following import follow
-from hpcdispatch.cli.work import Work, work_flags
+from hpcdispatch.cli.work import Work, WorkVerb, work_flags
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
 from hpcdispatch.units import count_of
 
 
-@click.command("submit")
+@click.command("submit", cls=WorkVerb)
 @work_flags
 @flags.detach_flag
 @click.option("--dry-run", is_flag=True, help="Print the job script, and submit nothing.")
 def command(detach: bool, dry_run: bool, **given: Any) -> None:
-    """Call a function for each point of a grid, and keep the results in the folder RUN.
+    """Run a function or a program for each set of parameters, and keep the results in RUN.
 
     The same line again picks up where the run stands. A function may also be named as
     module:function.
 
     \b
     hpcdispatch submit run work.py:simulate --grid T=1.0:3.0:0.1 --grid L=16,32 --walltime 4h
+    hpcdispatch submit run --params params.csv -- ./solver --input {file}
+    hpcdispatch submit run --params params.csv --shell 'bwa mem ref {fq} | sort > {id}.sam'
+    hpcdispatch submit run --commands commands.txt
+    hpcdispatch submit run --walltime 24h --resumable -- ./long-simulation
     """
     work = Work(given)
     if dry_run:

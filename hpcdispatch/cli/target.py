@@ -19,7 +19,10 @@ from hpcdispatch.errors import UsageError, suggest
 def load_target(target: str) -> Callable[..., Any]:
     source, _, name = target.rpartition(":")
     if not (source and name):
-        raise UsageError(f"{target!r} names no function. Write it like work.py:simulate.")
+        raise UsageError(
+            f"{target!r} names no function. Write it like work.py:simulate, or put -- before a "
+            f"program."
+        )
     module = _load_module(source)
     try:
         function = functools.reduce(getattr, name.split("."), module)

@@ -11,26 +11,49 @@ import click
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.target import load_target
 from hpcdispatch.client.calls import Calls
+from hpcdispatch.client.checks import check_calls, check_fit, check_programs
 from hpcdispatch.client.console import say
 from hpcdispatch.client.control import make_ask
 from hpcdispatch.client.futures import Results
 from hpcdispatch.client.leaving import leaving_on_interrupt
+from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.submitter import Submitter, check_fit
+from hpcdispatch.client.submitter import Submitter
+from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Task
-from hpcdispatch.schedulers import BY_NAME, default_scheduler
-from hpcdispatch.settings import RunSettings, TaskOptions
-from hpcdispatch.tasks.function import check_keywords, pickle_function
-from hpcdispatch.tasks.grid import parse_grid, points
+from hpcdispatch.options import changed
+from hpcdispatch.tasks.command import Command
+from hpcdispatch.tasks.function import AnyCallable, pickle_function
+from hpcdispatch.tasks.grid import cross
+from hpcdispatch.tasks.parameter_files import read_commands, read_parameters
+
+_WAYS = "FILE.py:FUNCTION, `-- PROGRAM ARGUMENTS`, `--shell LINE` or `--commands FILE`"
+
+
+class WorkVerb(click.Command):
+    """Keeps the words after `--` apart from a function's name."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ctx.params["argv"] = args[split + 1 :]
+        return super().parse_args(ctx, args[:split])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["RUN [OPTIONS] [FILE.py:FUNCTION | -- PROGRAM ARGUMENTS...]"]
 
 
 def work_flags(command: flags.F) -> flags.F:
     grid_help = "A parameter and its values: L=16,32 or T=1.0:3.0:0.1. A range includes its end."
+    params_help = "A row for each task: CSV, TSV, JSON or JSON Lines, or - for standard input."
     decorators: list[Callable[[flags.F], flags.F]] = [
         flags.run_argument,
-        click.argument("target", metavar="FILE.py:FUNCTION"),
+        click.argument("target", nargs=-1),
+        click.option("--shell", metavar="LINE", help="A line for bash, with {name} placeholders."),
+        click.option("--commands", metavar="FILE", help="A command on each line, or -."),
         click.option("--grid", multiple=True, metavar="NAME=VALUES", help=grid_help),
+        click.option("--params", metavar="FILE", help=params_help),
+        flags.profile_flag,
         flags.scheduler_flag,
         flags.option_flags(flags.JOB_OPTIONS, flags.TASK_OPTIONS, flags.RUN_OPTIONS),
     ]
@@ -43,23 +66,40 @@ class Work:
     """Making one checks all the input, and writes nothing."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
+        _check_one_way(given)
         self.directory = RunDirectory(given["run_dir"])
         self.directory.check_usable()
-        kind, choice = (
-            (BY_NAME[given["scheduler"]], "") if given["scheduler"] else default_scheduler()
-        )
-        if choice:
-            say(choice)
-        self.scheduler = kind(**flags.given(given, flags.JOB_OPTIONS))
-        self._options = TaskOptions(**flags.given(given, flags.TASK_OPTIONS))
+        profile = Profile(given["profile"], given["scheduler"])
+        self.scheduler = profile.scheduler(flags.given(given, flags.JOB_OPTIONS))
+        self._options = profile.task_options(flags.given(given, flags.TASK_OPTIONS))
         check_fit(self._options, self.scheduler)
-        settings = RunSettings(**flags.given(given, flags.RUN_OPTIONS))
-        grid = parse_grid(given["grid"])
-        self.points = points(grid)
+        settings = profile.settings(flags.given(given, flags.RUN_OPTIONS))
+        self.points: list[dict[str, Any]] = [{}]
+        verbatim = not given["target"]
+        if given["params"]:
+            self.points = read_parameters(given["params"], verbatim=verbatim, tell=say)
+        self.points = cross(self.points, given["grid"], verbatim=verbatim)
         self.asked = make_ask(self.directory, self.scheduler, settings, Path.cwd())
-        self._function = load_target(given["target"])
-        check_keywords(self._function, grid)
+        self._function = self._find_function(given)
+        check_calls(self._function, self.points, self._options)
+        if not self.directory.exists():
+            check_programs(self._function, self.points, self._options, self.scheduler)
         pickle_function(self._function)
+
+    def _find_function(self, given: Mapping[str, Any]) -> AnyCallable:
+        if given["target"]:
+            return load_target(given["target"][0])
+        if given["commands"]:
+            return self._as_they_are(
+                list(map(Command, read_commands(given["commands"]))), "commands"
+            )
+        command = Command(given["argv"] or given["shell"])
+        return self._as_they_are([command], command._name) if self.points == [{}] else command
+
+    def _as_they_are(self, commands: list[Command], name: str) -> AnyCallable:
+        self._options = changed(self._options, name=self._options.name or name)
+        self.points = [{"command": command._cmd} for command in commands]
+        return commands[0]._as_argument()[0]
 
     def store(self, session: Session) -> list[Task]:
         submitter = Submitter(session, self.asked)
@@ -68,3 +108,14 @@ class Work:
             sweep = calls.parameter_sweep(self._function, self.points)
             submitter.report()
             return [session.state.tasks[key] for key in sweep._keys]
+
+
+def _check_one_way(given: Mapping[str, Any]) -> None:
+    if len(given["target"]) > 1:
+        raise UsageError(
+            f"{' '.join(given['target'])!r} is more than one word. Name the work as {_WAYS}."
+        )
+    if sum(bool(given[way]) for way in ("target", "argv", "shell", "commands")) != 1:
+        raise UsageError(f"Name the work in exactly one way: {_WAYS}.")
+    if given["commands"] and (given["params"] or given["grid"]):
+        raise UsageError("--commands takes no parameters. Use --shell with --params or --grid.")

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, Executor
 from typing import Any, TypeVar
 
+from hpcdispatch.client.checks import check_calls
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.submitter import Stream, Submitter
 from hpcdispatch.errors import UsageError, UsageTypeError
 from hpcdispatch.journal.records import Feeding, Key
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
-from hpcdispatch.tasks.function import AnyCallable, Call, check_keywords
+from hpcdispatch.tasks.command import Command
+from hpcdispatch.tasks.function import AnyCallable, Call, function_name
 from hpcdispatch.tasks.grid import Grid, points
 
 T = TypeVar("T")
@@ -29,14 +31,20 @@ class Calls(Executor):
         self._options = options
 
     def options(self, **options: Any) -> Calls:
-        """A view whose tasks have these options: `name`, `key`, `version`, `max_retries`,
-        `expected_time`, `time_limit` or `max_continuations`."""
+        """A view whose tasks have these options: see docs/reference.md."""
         return Calls(self._submitter, self._results, changed(self._options, **options))
 
     def submit(self, fn: AnyCallable, /, *args: Any, **kwargs: Any) -> TaskFuture:
         """Have `fn(*args, **kwargs)` run, unless the run has its result already."""
         self._check_open()
-        stream, label = self._submitter.stream(fn, self._options), self._options.key
+        options = self._options
+        if isinstance(fn, Command):
+            check_calls(fn, [kwargs], options)
+            self._submitter.check_programs(fn, [kwargs], options)
+            if not (args or kwargs):
+                options = changed(options, name=options.name or function_name(fn))
+                fn, kwargs["command"] = fn._as_argument()
+        stream, label = self._submitter.stream(fn, options), options.key
         call = self._submitter.prepare(stream, args, kwargs, label)
         with self._session.lock:
             key = self._submitter.add(stream, call, label)
@@ -82,10 +90,11 @@ class Calls(Executor):
         return results()
 
     def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
-        """Call `fn` with the keywords of each point: of a dict of lists, or a list of dicts."""
+        """Call `fn` with the keywords of each point: of a dict of lists, a list of dicts, or
+        a DataFrame."""
         stream, rows = self._open_stream(fn), points(grid)
-        for names in {tuple(row) for row in rows}:
-            check_keywords(fn, names)
+        check_calls(fn, rows, self._options)
+        self._submitter.check_programs(fn, rows, self._options)
         calls = [self._submitter.prepare(stream, (), row) for row in rows]
         return Sweep(self._results, self._take(self._feed(stream, calls), None))
 

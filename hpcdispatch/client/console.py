@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from hpcdispatch.client import notebook
 from hpcdispatch.journal.records import Notice
 from hpcdispatch.timing import Every
 
@@ -24,9 +25,10 @@ def say(message: str) -> None:
 
 class Console:
     def __init__(self, progress: bool | None) -> None:
-        """By default a terminal gets a bar, and anything else a line each minute."""
+        """By default a terminal or a notebook gets a bar, and anything else a line each minute."""
         self._is_quiet = progress is False
-        self._has_bar = sys.stderr.isatty() if progress is None else progress
+        self._in_kernel = notebook.is_in_kernel()
+        self._has_bar = (self._in_kernel or sys.stderr.isatty()) if progress is None else progress
         self._bar: tqdm[Any] | None = None
         self._line = Every(_LINE_PERIOD)
         self._line(time.monotonic())
@@ -43,7 +45,8 @@ class Console:
                 say(f"{settled:,} of {total:,} tasks finished; {detail}.")
             return
         if self._bar is None and settled < total:
-            self._bar = tqdm(
+            kind = notebook.Bar if self._in_kernel else tqdm
+            self._bar = kind(
                 total=total, initial=settled, unit="task", dynamic_ncols=True, miniters=0
             )
         if self._bar is not None:

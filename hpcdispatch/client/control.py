@@ -11,9 +11,10 @@ from typing import Any
 from msgspec.structs import replace
 
 import hpcdispatch
+from hpcdispatch.client.checks import check_fit
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.submitter import CHUNK, check_fit
+from hpcdispatch.client.submitter import CHUNK
 from hpcdispatch.engines import check_installed
 from hpcdispatch.engines.addresses import interface_address
 from hpcdispatch.errors import DispatchError, UsageError, suggest

@@ -9,16 +9,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal
 
-from hpcdispatch.client import control, leaving
+from hpcdispatch.client import control, leaving, notebook
 from hpcdispatch.client.calls import Calls
 from hpcdispatch.client.console import say
 from hpcdispatch.client.futures import Results, TaskFuture
+from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.session import Session
+from hpcdispatch.client.status import read_status
 from hpcdispatch.client.submitter import Submitter
 from hpcdispatch.errors import DispatchError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Status, Task
-from hpcdispatch.schedulers import default_scheduler
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.settings import RunSettings, TaskOptions
 from hpcdispatch.units import count_of
@@ -27,14 +28,15 @@ from hpcdispatch.units import count_of
 class Dispatcher(Calls):
     """Runs calls in jobs, and keeps each result in `run_dir`. Calls made again pick up from there.
 
-    Without a `scheduler` it takes the allocation that it runs in, else the batch system on PATH,
-    else `Local`. The other keywords are listed in docs/reference.md.
+    `scheduler` may name a profile. Without one it takes the default profile, else the allocation
+    that it runs in, else the batch system on PATH, else `Local`.
+    The other keywords are listed in docs/reference.md.
     """
 
     def __init__(
         self,
         run_dir: str | os.PathLike[str],
-        scheduler: Scheduler | None = None,
+        scheduler: Scheduler | str | None = None,
         *,
         progress: bool | None = None,
         **options: Any,
@@ -43,21 +45,26 @@ class Dispatcher(Calls):
             raise UsageTypeError(
                 f'A folder for the run comes first: Dispatcher("run", {run_dir!r}).'
             )
-        settings, directory = RunSettings(**options), RunDirectory(run_dir)
-        if scheduler is None:
-            kind, choice = default_scheduler()
-            scheduler = kind()
-            say(choice)
+        settings, task_options, directory = (
+            RunSettings(**options),
+            TaskOptions(),
+            RunDirectory(run_dir),
+        )
+        if scheduler is None or isinstance(scheduler, str):
+            profile = Profile(scheduler)
+            scheduler, task_options = profile.scheduler({}), profile.task_options({})
+            settings = profile.settings(options)
         if not isinstance(scheduler, Scheduler):
             raise UsageTypeError(
-                f"scheduler={scheduler!r} is no scheduler. Pass SLURM(...), PBS(...) or Local()."
+                f"scheduler={scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), Local() or "
+                "a profile's name."
             )
         scheduler._check_available()
         directory.check_usable()
         asked = control.make_ask(directory, scheduler, settings, Path.cwd())
         session = Session(directory.create(), progress)
         results = Results(session, settings.file_latency)
-        super().__init__(Submitter(session, asked), results, TaskOptions())
+        super().__init__(Submitter(session, asked), results, task_options)
         self._pid = os.getpid()
         atexit.register(self._leave_at_exit)
 
@@ -142,7 +149,8 @@ class Dispatcher(Calls):
     def _leave_at_exit(self) -> None:
         if os.getpid() != self._pid or self._session.has_departed:
             return
-        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        if was_interrupted and not notebook.cell_number():
             leaving.interrupt(self._session)
             return
         try:
@@ -152,3 +160,6 @@ class Dispatcher(Calls):
 
     def __repr__(self) -> str:
         return f"Dispatcher({str(self._session.directory.path)!r})"
+
+    def _repr_html_(self) -> str:
+        return notebook.status_html(repr(self), read_status(self._session.directory, None))

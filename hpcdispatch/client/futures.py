@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, overload
 
-from hpcdispatch.client.outcomes import Outcomes, to_dataframe
+from hpcdispatch.client import notebook
+from hpcdispatch.client.columns import to_dataframe
+from hpcdispatch.client.outcomes import Outcomes
 from hpcdispatch.client.session import Session
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, Withdrawn
@@ -167,3 +170,10 @@ class Sweep(Sequence[Any]):
 
     def __repr__(self) -> str:
         return f"<sweep of {len(self)} tasks>"
+
+    def _repr_html_(self) -> str:
+        """It never waits."""
+        with self._results.session.lock:
+            tasks = [self._results.session.state.tasks[key] for key in self._keys]
+            rows = [self._results.outcomes.row(task) for task in tasks[: notebook.ROWS_SHOWN]]
+            return notebook.sweep_html(Counter(task.status.value for task in tasks), rows)

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import redirect_stdout, suppress
 from typing import Any, TypeVar
 
-from hpcdispatch.errors import DispatchError, TaskCrashedError, TaskTimeoutError, WalltimeError
+from hpcdispatch.client.columns import OUTCOME_COLUMNS, renamed
+from hpcdispatch.errors import (
+    CommandError,
+    DispatchError,
+    TaskCrashedError,
+    TaskTimeoutError,
+    WalltimeError,
+)
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Stored, Verdict
 from hpcdispatch.journal.state import RunState, Status, Task
+from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
 from hpcdispatch.tasks.modules import SavedModules
 from hpcdispatch.tasks.values import load_arguments
@@ -25,8 +33,8 @@ _ERRORS: dict[Verdict, type[DispatchError]] = {
     Verdict.TIMED_OUT: TaskTimeoutError,
     Verdict.OUTGREW_JOB: WalltimeError,
     Verdict.CONTINUED: WalltimeError,
+    Verdict.UNFINISHED: WalltimeError,
 }
-OUTCOME_COLUMNS = ("result", "status", "error", "seconds", "peak_memory")
 
 
 class RemoteTraceback(Exception):
@@ -81,7 +89,18 @@ class Outcomes:
         columns = dict(
             zip(OUTCOME_COLUMNS, (result, status, error, *measures), strict=True), **extra
         )
-        return _renamed(params, "param_", taken=columns) | columns
+        return {
+            new: params[old] for old, new in renamed(params, "param_", columns).items()
+        } | columns
+
+    def output(self, task: Task) -> str:
+        """The end of what its last attempt printed."""
+        attempt = task.outcome or (task.setbacks[-1] if task.setbacks else None)
+        printed = (attempt and attempt.output) or ""
+        with suppress(Exception):
+            if isinstance(value := self._load_value(task), CommandResult | CommandError):
+                return f"{printed}{value.stdout}{value.stderr}"
+        return printed
 
     def _exception(self, task: Task) -> BaseException:
         outcome = task.outcome
@@ -115,43 +134,3 @@ class Outcomes:
                     return load()
             finally:
                 sys.meta_path.remove(saved)
-
-
-def _renamed(columns: Mapping[str, Any], prefix: str, taken: Mapping[str, Any]) -> dict[str, Any]:
-    renamed: dict[str, Any] = {}
-    for original, value in columns.items():
-        name = original
-        while name in taken or name in renamed or (name != original and name in columns):
-            name = prefix + name
-        renamed[name] = value
-    return renamed
-
-
-def spread(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """The rows as columns, with each dict result spread over columns of its own."""
-    rows = list(rows)
-    names = dict.fromkeys(name for row in rows for name in row if name not in OUTCOME_COLUMNS)
-    columns = {name: [row.get(name) for row in rows] for name in (*names, *OUTCOME_COLUMNS)}
-    dicts: list[Any] = [result if _is_record(result) else {} for result in columns["result"]]
-    fields = dict.fromkeys(field for result in dicts for field in result)
-    spread_out = {field: [result.get(field) for result in dicts] for field in fields}
-    spread_out = _renamed(spread_out, "result_", taken=columns)
-    columns["result"] = [None if _is_record(result) else result for result in columns["result"]]
-    if fields and all(result is None for result in columns["result"]):
-        del columns["result"]
-    return {name: columns.pop(name) for name in names} | spread_out | columns
-
-
-def _is_record(result: object) -> bool:
-    return isinstance(result, dict) and bool(result) and all(isinstance(key, str) for key in result)
-
-
-def to_dataframe(rows: Iterable[Mapping[str, Any]]) -> Any:
-    try:
-        import pandas
-    except ImportError:
-        raise DispatchError(
-            "to_dataframe needs pandas, which is not installed. "
-            "Run: pip install 'hpcdispatch[pandas]'"
-        ) from None
-    return pandas.DataFrame(spread(rows))

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
-from hpcdispatch.client import control, leaving
+from hpcdispatch.client import control, leaving, notebook
+from hpcdispatch.client.columns import to_dataframe
 from hpcdispatch.client.console import say
-from hpcdispatch.client.outcomes import Outcomes, to_dataframe
+from hpcdispatch.client.outcomes import Outcomes
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.status import is_managed, read_status
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Closed, Submission, SubmissionId
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import RunState, Status
+from hpcdispatch.journal.state import Status
 
 
 class Run:
@@ -31,10 +32,10 @@ class Run:
 
     def results(self, name: str | None = None) -> list[dict[str, Any]]:
         """A row for each task in the order of submission, unfinished ones too."""
-        return list(read_rows(self._directory, name))
+        return list(Rows(self._directory, name))
 
     def to_dataframe(self, name: str | None = None) -> Any:
-        return to_dataframe(read_rows(self._directory, name))
+        return to_dataframe(Rows(self._directory, name))
 
     def wait(self, name: str | None = None, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the tasks to settle, keeping a manager alive meanwhile. Returns the status."""
@@ -74,34 +75,43 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self._directory.path)!r})"
 
+    def _repr_html_(self) -> str:
+        return notebook.status_html(repr(self), self.status())
+
 
 def open_session(directory: RunDirectory) -> Session:
     directory.check().check_private()
     return Session(directory.create())
 
 
-def read_state(directory: RunDirectory) -> RunState:
+def read_replay(directory: RunDirectory) -> Replay:
     is_complete = is_managed(directory)
     replay = Replay(directory).refresh()
     if not is_complete:
         replay.read_unaccepted()
     for damage in replay.damage():
         say(damage)
-    return replay.state
+    return replay
 
 
-def read_rows(
-    directory: RunDirectory, name: str | None, *, old: bool = False
-) -> Iterator[dict[str, Any]]:
-    """With `old`, also the results of code that was replaced, and a column that says which."""
-    directory.check_private()
-    state = read_state(directory)
-    outcomes = Outcomes(directory, state)
-    tasks = control.named_tasks(state, name, old=old)
-    telling = _telling_traits([state.submissions[id_] for id_ in {t.submission for t in tasks}])
-    for task in tasks:
-        extra = {"replaced": task.is_replaced} if old else {}
-        yield outcomes.row(task, telling[task.submission], extra)
+class Rows:
+    """The rows as they stood when this was made. Each pass loads the values anew, one at a time.
+
+    With `old`, also the results of code that was replaced, and a column that says which.
+    """
+
+    def __init__(self, directory: RunDirectory, name: str | None, *, old: bool = False) -> None:
+        directory.check_private()
+        state = read_replay(directory).state
+        self._old, self._outcomes = old, Outcomes(directory, state)
+        self._tasks = control.named_tasks(state, name, old=old)
+        used = {task.submission for task in self._tasks}
+        self._traits = _telling_traits([state.submissions[id_] for id_ in used])
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for task in self._tasks:
+            extra = {"replaced": task.is_replaced} if self._old else {}
+            yield self._outcomes.row(task, self._traits[task.submission], extra)
 
 
 def _telling_traits(submissions: list[Submission]) -> dict[SubmissionId, dict[str, Any]]:

@@ -40,18 +40,31 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
         counts.update(waiting=counts["running"], running=-counts["running"])
     goes_on = manager or has_jobs or any(p.is_local and not p.is_gone() for p in summary.watchers)
     state, reason = _judge(summary, names, counts, bool(goes_on))
+    is_busy = state == "running" and any(job.state is JobState.RUNNING for job in jobs)
+    rate = summary.rate if is_busy else None
     return {
         "state": state,
         "reason": reason,
         "tasks": {"total": sum(counts.values()), **{word: counts[word] for word in COUNTED}},
+        "rate": rate,
+        "time_left": rate and (counts["waiting"] + counts["running"]) / rate,
+        "failures": [msgspec.structs.asdict(f) for f in summary.failures if f.name in names],
         "jobs": [
-            {"id": job.id, "state": job.state.value, "reason": job.reason}
+            {"id": job.id, "state": job.state.value, "reason": job.reason, "seconds": _age(job)}
             for job in jobs
             if job.id or job.state is not JobState.ENDED
         ],
         "manager": manager and {"host": manager.host, "pid": manager.pid},
         "damage": summary.damage,
     }
+
+
+def _age(job: Job) -> float | None:
+    """For how long it has waited, has run, or ran."""
+    if job.state is JobState.ENDED:
+        return job.started_at and job.ended_at and max(0.0, job.ended_at - job.started_at)
+    since = job.queued_at if job.state is not JobState.RUNNING else job.started_at
+    return since and max(0.0, time.time() - since)
 
 
 def _judge(

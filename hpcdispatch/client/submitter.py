@@ -11,20 +11,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hpcdispatch.client import notebook
+from hpcdispatch.client.checks import Points, check_fit, check_programs
 from hpcdispatch.client.code_change import CodeGuard
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
-from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.records import Added, Arguments, Asked, Key, Submission, SubmissionId
 from hpcdispatch.journal.state import Status, Task
 from hpcdispatch.options import restored, stored
 from hpcdispatch.schedulers import scheduler_of
-from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.settings import RunSettings, TaskOptions
 from hpcdispatch.tasks.function import AnyCallable, Call, Function, pickle_function
 from hpcdispatch.tasks.keys import Encoder, digest, repeat_key
 from hpcdispatch.tasks.modules import OwnModules
-from hpcdispatch.units import count_of, format_duration
+from hpcdispatch.units import count_of
 
 #: The most tasks, and roughly the most bytes, in one record.
 CHUNK, _CHUNK_BYTES = 2000, 2**20
@@ -59,11 +59,23 @@ class Submitter:
         self._jobs_found = len(self._state.live_jobs())
         self._tally: Counter[Status] = Counter()
         self._tallied_at = 0.0
+        self._cell = notebook.cell_number()
         session.chore = self._chore
+
+    def _notice_new_cell(self) -> None:
+        """In a notebook each cell is like another run of a script."""
+        if (cell := notebook.cell_number()) != self._cell:
+            self.report()
+            self._cell, self._is_rerun = cell, bool(self._state.tasks)
+            self._jobs_found = len(self._state.live_jobs())
+            self._guard = CodeGuard(self._session, self._settings.on_code_change)
+            self._calls_made.clear()
+            self._streams.clear()
 
     def stream(self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False) -> Stream:
         """The function is pickled each time, since a script's globals travel inside it. Its
         modules and fingerprint are looked at again only if that pickle is new, or if `anew`."""
+        self._notice_new_cell()
         pickled = pickle_function(fn)
         shared = {name: value for name, value in stored(options).items() if name != "key"}
         like = digest(pickled), getattr(fn, "__code__", None), os.getcwd(), *sorted(shared.items())  # noqa: PTH109
@@ -72,6 +84,11 @@ class Submitter:
             options = restored(TaskOptions, {"max_retries": self._settings.max_retries, **shared})
             self._streams[like] = Stream(Function(fn, pickled, options.version), options)
         return self._streams[like]
+
+    def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
+        """An unfinished task may be the one that builds the program."""
+        if not (self._state.totals[Status.OPEN] or self._unwritten):
+            check_programs(fn, points, options, self._scheduler)
 
     def prepare(
         self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None = None
@@ -183,12 +200,3 @@ class Submitter:
                 f"{tally[Status.UNKNOWN]:,} new; {count_of(self._jobs_found, 'live job')} adopted; "
                 f"{count_of(max(0, earlier), 'earlier task')} still waiting."
             )
-
-
-def check_fit(options: TaskOptions, scheduler: Scheduler) -> None:
-    if options.expected_time and scheduler.walltime and options.expected_time > scheduler.walltime:
-        raise UsageError(
-            f"The task is expected to take {format_duration(options.expected_time)}, but jobs have "
-            f"a walltime of {format_duration(scheduler.walltime)}. Ask for a longer walltime or, "
-            "if the task saves checkpoints, leave expected_time out."
-        )

@@ -153,6 +153,8 @@ class Hello(Record):
     process: ProcessId
     job_id: str
     slots: int
+    #: In seconds since 1970, like every time in a record. Such times are only for showing.
+    at: float | None = None
 
 
 class Attempt(Part):
@@ -196,6 +198,8 @@ class Verdict(str, Enum):
     TIMED_OUT = "timed out"
     #: It saved a checkpoint, and goes on from there.
     CONTINUED = "continued"
+    #: A command ended well, and its `until` test did not pass.
+    UNFINISHED = "unfinished"
     #: It had a job's whole time, and neither finished nor saved.
     OUTGREW_JOB = "outgrew job"
     #: It began late in a job that reached its walltime.
@@ -217,6 +221,8 @@ class Outcome(Record):
     peak_memory: int | None = None
     error: str | None = None
     traceback: str | None = None
+    #: The end of what it printed through Python.
+    output: str | None = None
     #: For `JOB_DIED`: how many tasks were running in the job.
     suspects: int = 0
 
@@ -244,6 +250,8 @@ class Leaving(Record):
 
 class Left(Record):
     """The runner's slots have ended, and its journal is complete."""
+
+    at: float | None = None
 
 
 # What managers write.
@@ -308,6 +316,11 @@ class Job(Record):
     #: Whether the batch system is known to be done with it.
     gone: bool = False
     end: End | None = None
+    queued_at: float | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    #: Those of all its nodes that have greeted.
+    cores: int = 0
 
     @property
     def number(self) -> str:

@@ -39,6 +39,7 @@ from hpcdispatch.journal.records import (
     Verdict,
     Withdrawn,
 )
+from hpcdispatch.journal.tallies import Failures, Throughput
 from hpcdispatch.options import restored
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.settings import RunSettings
@@ -70,6 +71,8 @@ class Task:
     job: str | None = None
     label: str | None = None
     all_setbacks: tuple[Outcome, ...] = ()
+    #: The job of each.
+    setback_jobs: tuple[str, ...] = ()
 
     @property
     def setbacks(self) -> list[Outcome]:
@@ -121,6 +124,8 @@ class RunState:
         self._changed: list[Task] = []
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
+        self.failures = Failures()
+        self.throughput = Throughput()
         self.kept: set[tuple[bytes, bytes]] = set()
         self.withdrawals: list[Withdrawn] = []
         #: How often the whole run has been cancelled.
@@ -246,6 +251,7 @@ class RunState:
             case Accepted(job, outcomes):
                 for outcome in outcomes:
                     self._accept(job, outcome)
+                self.throughput.add(outcomes)
             case SetBack(job, outcomes):
                 for outcome in outcomes:
                     self._set_back(job, outcome)
@@ -291,6 +297,7 @@ class RunState:
         task = self._task(outcome.attempt.key)
         if all(known.attempt != outcome.attempt for known in task.all_setbacks):
             task.all_setbacks += (outcome,)
+            task.setback_jobs += (job,)
             task.job = task.job if task.outcome else job
             self.running.pop(task.key, None)
             self._changed.append(task)
@@ -299,10 +306,14 @@ class RunState:
         if task.status is not Status.UNKNOWN:
             self.counts[task.submission, task.status] -= 1
             self.totals[task.status] -= 1
+            if task.status is Status.FAILED:
+                self.failures.remove(task.key)
         task.submission, task.status = submission, task.judge()
         if task.status is not Status.UNKNOWN:
             self.counts[submission, task.status] += 1
             self.totals[task.status] += 1
+            if task.status is Status.FAILED and task.outcome:
+                self.failures.add(self.submissions[submission].name, task.outcome)
             self._changed.append(task)
         if self.running and task.status is not Status.OPEN:
             self.running.pop(task.key, None)

@@ -13,6 +13,7 @@ from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Job
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import Status
+from hpcdispatch.journal.tallies import FailureGroup
 from hpcdispatch.processes import ProcessId
 
 COUNTED = ("done", "failed", "running", "waiting", "cancelled")
@@ -31,6 +32,9 @@ class Summary(msgspec.Struct):
     #: The clients that wait, and so would start a manager.
     watchers: list[ProcessId]
     damage: list[str]
+    failures: list[FailureGroup]
+    #: Tasks a second, of late.
+    rate: float | None
     #: How much of each client's journal, and of which lease's, this sums up.
     client_lengths: dict[int, int]
     lease: int = 0
@@ -58,6 +62,8 @@ def summarize(replay: Replay) -> Summary:
         },
         watchers=[c.process for c in state.clients.values() if c.process and not c.departed],
         damage=replay.damage(),
+        failures=state.failures.largest(),
+        rate=state.throughput.rate,
         client_lengths=replay.client_lengths(),
     )
 

@@ -6,8 +6,10 @@ import traceback
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.manager.tenure import Tenure
+from hpcdispatch.processes import travel_light
 
 if __name__ == "__main__":
+    travel_light()
     run_dir, number, starts, node = sys.argv[1:]
     try:
         tenure = Tenure.claim(RunDirectory(run_dir), int(number), int(starts))

@@ -9,6 +9,7 @@ from hpcdispatch.journal.records import Cause, End, Outcome, Verdict
 from hpcdispatch.settings import TaskOptions
 
 _CHARGED = (Verdict.RAISED, Verdict.CRASHED, Verdict.TIMED_OUT)
+_GOING_ON = (Verdict.CONTINUED, Verdict.UNFINISHED)
 
 
 def verdict_on_cut(
@@ -34,15 +35,17 @@ def final_error(outcome: Outcome, earlier: Sequence[Outcome], options: TaskOptio
     match outcome.verdict:
         case verdict if verdict in _CHARGED and count(*_CHARGED) > options.max_retries:
             return outcome.error
-        case Verdict.CONTINUED if count(Verdict.CONTINUED) > options.max_continuations:
+        case verdict if verdict in _GOING_ON and count(*_GOING_ON) > options.max_continuations:
+            test = f" `{options.until}` does not pass." if verdict is Verdict.UNFINISHED else ""
             return (
-                f"The task is unfinished after max_continuations={options.max_continuations}. "
-                "Its checkpoint is kept: `hpcdispatch resume` goes on from there."
+                f"The task is unfinished after max_continuations={options.max_continuations}."
+                f"{test} What it saved is kept: `hpcdispatch resume` goes on from there."
             )
         case Verdict.OUTGREW_JOB if _since_checkpoint(earlier).count(Verdict.OUTGREW_JOB):
             return (
                 "The task had the whole walltime of two jobs, and neither finished nor saved a "
-                "checkpoint. Resume with a longer --walltime, or call hpcdispatch.checkpoint."
+                "checkpoint. Resume with a longer --walltime, call hpcdispatch.checkpoint, "
+                "or make a command --resumable."
             )
         case Verdict.JOB_DIED if outcome.suspects == 1 and company_limit(earlier):
             return (
@@ -55,7 +58,7 @@ def final_error(outcome: Outcome, earlier: Sequence[Outcome], options: TaskOptio
 def _since_checkpoint(setbacks: Sequence[Outcome]) -> list[Verdict]:
     verdicts: list[Verdict] = []
     for setback in setbacks:
-        verdicts = [] if setback.verdict is Verdict.CONTINUED else [*verdicts, setback.verdict]
+        verdicts = [] if setback.verdict in _GOING_ON else [*verdicts, setback.verdict]
     return verdicts
 
 
@@ -63,6 +66,10 @@ def company_limit(setbacks: Sequence[Outcome]) -> int | None:
     """For a suspect, the most tasks that its next job may run at once: half of the last time's."""
     deaths = [setback for setback in setbacks if setback.verdict is Verdict.JOB_DIED]
     return math.ceil(deaths[-1].suspects / 2) if len(deaths) >= 2 else None
+
+
+def went_with_its_job(setbacks: Sequence[Outcome]) -> bool:
+    return bool(setbacks) and setbacks[-1].verdict not in (*_CHARGED, Verdict.UNFINISHED)
 
 
 def needs_fresh_job(setbacks: Sequence[Outcome]) -> bool:

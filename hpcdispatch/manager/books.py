@@ -1,5 +1,7 @@
 """The run's state as a manager changes it."""
 
+from collections.abc import Callable
+
 from hpcdispatch.journal.records import ManagerRecord, Notice, Pool, Stopped
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.schedulers import scheduler_of
@@ -9,8 +11,10 @@ from hpcdispatch.schedulers.base import Scheduler
 class Books:
     """Decisions take effect here at once. The shell journals them before it acts on any."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, calendar: Callable[[], float]) -> None:
+        """`calendar` gives the time of day, which is recorded for people and decides nothing."""
         self.state = state
+        self.calendar = calendar
         self._unwritten: list[ManagerRecord] = []
         self._told: set[str] = set()
 

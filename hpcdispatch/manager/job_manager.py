@@ -80,7 +80,7 @@ class Term:
         self._journal = JournalWriter(self._lease.journal)
         self._replay = Replay(self._directory).refresh()
         self.state = self._replay.state
-        self._books = Books(self.state)
+        self._books = Books(self.state, time.time)
         self._tasks = TaskPolicy(self._books)
         self._jobs = JobPolicy(
             self._books,

@@ -25,6 +25,7 @@ class Node:
     has_taken: bool = False
     leaving: Leaving | None = None
     has_left: bool = False
+    left_at: float | None = None
 
     # From its last reply, less what it has been assigned since.
     has_replied: bool = False

@@ -142,7 +142,9 @@ class Roster:
 
     def settle(self, watch: Watch, reason: str) -> None:
         self._tasks.nodes.pop(watch.job.name, None)
-        self.update(watch, settled=True, reason=reason)
+        farewells = [node.left_at for node in watch.nodes.values()]
+        ended_at = max((at or self._books.calendar() for at in farewells), default=None)
+        self.update(watch, settled=True, reason=reason, ended_at=ended_at or self._books.calendar())
         if watch.made_progress and not self.is_own(watch):  # A refusal may have been a limit.
             self.try_again()
 
@@ -159,6 +161,7 @@ class Roster:
     def submit(self, job: Job, now: float) -> Submit:
         if not self.watches:
             self._first_submitted_at = now
+        job = replace(job, queued_at=self._books.calendar())
         self._books.record(job)
         self._follow(job, now)
         self._submitting = job.name
@@ -317,10 +320,12 @@ class Roster:
     def note_greetings(self, now: float) -> None:
         """A runner's greeting shows that its job runs, whatever became of the submission."""
         for watch in self:
-            hello = next((node.hello for node in watch.nodes.values() if node.hello), None)
-            if not hello or watch.has_greeted:
+            hellos = [node.hello for node in watch.nodes.values() if node.hello]
+            if (cores := sum(hello.slots for hello in hellos)) > watch.job.cores:
+                self.update(watch, cores=cores, started_at=watch.job.started_at or hellos[0].at)
+            if not hellos or watch.has_greeted:
                 continue
-            watch.has_greeted = True
+            watch.has_greeted, hello = True, hellos[0]
             if watch.job.id is None:
                 self._identify(watch, hello.job_id, now)
                 self._submitting = None if self._submitting == watch.job.name else self._submitting

@@ -48,6 +48,8 @@ class TaskPolicy:
         #: Waiting tasks that need a fresh job, and those that must be tried apart.
         self._cut_off: deque[Task] = deque()
         self._accused: dict[Key, Task] = {}
+        #: Resumable commands, by the job that must leave the queue before they run again.
+        self._embargoed: defaultdict[str, dict[Key, Task]] = defaultdict(dict)
         #: Accused tasks that a node holds, each with the most tasks that its job may run.
         self._suspects: dict[Key, int] = {}
         self._progressed: defaultdict[str, bool] = defaultdict(bool)
@@ -62,8 +64,9 @@ class TaskPolicy:
 
     @property
     def unplaced(self) -> int:
-        """Waiting tasks that no node holds."""
-        return max(0, self._state.totals[Status.OPEN] - len(self._holders))
+        """Waiting tasks that no node holds, and that could start."""
+        embargoed = sum(map(len, self._embargoed.values()))
+        return max(0, self._state.totals[Status.OPEN] - len(self._holders) - embargoed)
 
     @property
     def backlog(self) -> int:
@@ -105,8 +108,8 @@ class TaskPolicy:
                     node.hello = record
                 case Leaving():
                     node.leaving = record
-                case Left():
-                    node.has_left, node.ended_at = True, node.ended_at or now
+                case Left(at):
+                    node.has_left, node.left_at, node.ended_at = True, at, node.ended_at or now
         if successes:
             self._progressed[node.job] = True
             self._books.record(Accepted(node.job, successes))
@@ -165,6 +168,9 @@ class TaskPolicy:
             self._assign_waiting(node, node.wants, 0)
 
     def _absorb_changes(self) -> None:
+        for job in [job for job in self._embargoed if self._state.jobs[job].gone]:
+            for task in self._embargoed.pop(job).values():
+                self._enqueue(task, first=True)
         for task in self._state.take_changes():
             if task.status is Status.OPEN:
                 self._enqueue(task, first=bool(task.all_setbacks))
@@ -174,6 +180,9 @@ class TaskPolicy:
                         node.drops.append(task.key)
 
     def _enqueue(self, task: Task, *, first: bool) -> None:
+        if task.all_setbacks and self._is_embargoed(task):
+            self._embargoed[task.setback_jobs[-1]][task.key] = task
+            return
         if task.all_setbacks and _is_choosy(task):
             if blame.company_limit(task.setbacks):
                 self._accused[task.key] = task
@@ -188,7 +197,16 @@ class TaskPolicy:
             lane.append(task)
 
     def _waits(self, task: Task) -> bool:
-        return task.status is Status.OPEN and task.key not in self._holders
+        is_free = task.status is Status.OPEN and task.key not in self._holders
+        return is_free and not (task.all_setbacks and self._is_embargoed(task))
+
+    def _is_embargoed(self, task: Task) -> bool:
+        """Two attempts of a resumable command would write the same files."""
+        return (
+            self._state.submissions[task.submission].options.get("resumable", False)
+            and blame.went_with_its_job(task.setbacks)
+            and not self._state.jobs[task.setback_jobs[-1]].gone
+        )
 
     def _held_suspects(self, job: str) -> list[Key]:
         nodes = self.nodes[job].values()

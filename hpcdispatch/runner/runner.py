@@ -77,7 +77,9 @@ class Runner:
         """Work until it is time to leave. Returns the job's exit status."""
         try:
             me = ProcessId.of(os.getpid())
-            self._journal.append(Hello(me, self._allocation.job_id, self._allocation.cores))
+            self._journal.append(
+                Hello(me, self._allocation.job_id, self._allocation.cores, time.time())
+            )
             self._events.info(
                 "runner started", host=me.host, pid=me.pid, cores=self._allocation.cores
             )
@@ -215,7 +217,7 @@ class Runner:
         self._workshop.kill()
         self._workshop.charge_failures(math.inf)
         self._output.finish()
-        self._journal.append(Left())
+        self._journal.append(Left(time.time()))
         self._journal.sync()
         self._report_progress()
         # The manager would find all this on disk, but perhaps only after the file system's delay.

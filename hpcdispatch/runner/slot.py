@@ -11,6 +11,7 @@ import fcntl
 import os
 import sys
 import termios
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -18,7 +19,7 @@ from multiprocessing import Pipe
 import msgspec
 
 from hpcdispatch.engines.messages import Work
-from hpcdispatch.journal.records import Code, Submission
+from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.runner.slot_messages import Batch, SlotMessage, SlotSettings
 
@@ -92,6 +93,14 @@ class Slot:
     @property
     def current(self) -> Work | None:
         return self.batch[self.started - 1] if self.started else None
+
+    def ended(self, verdict: Verdict, error: str, now: float) -> Outcome:
+        """For the current task, when the slot cannot report it."""
+        assert self.current
+        seconds = now - self.since
+        return Outcome(
+            self.current.attempt, verdict, None, time.time() - seconds, seconds, error=error
+        )
 
     def finish_batch(self) -> None:
         self.batch, self.is_busy, self.started = [], False, 0

@@ -22,10 +22,12 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import Outcome, Stored, Submission, Verdict
-from hpcdispatch.runner import context
+from hpcdispatch.runner import streams
 from hpcdispatch.runner.loading import import_as_submitted, load_function
 from hpcdispatch.runner.slot_messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
+from hpcdispatch.runner.task_in_slot import NodeContext, StorageFailed, TaskInSlot, signals
 from hpcdispatch.tasks import values
+from hpcdispatch.tasks.context import EndAttempt, set_current
 
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
@@ -39,7 +41,7 @@ class SlotProcess:
         self._directory = RunDirectory(settings.run_dir)
         self._journal = JournalWriter(Path(settings.journal))
         leave_at = settings.leave_at or math.inf
-        self._node = context.NodeContext(self._directory, self._journal, settings.warning, leave_at)
+        self._node = NodeContext(self._directory, self._journal, settings.warning, leave_at)
         self._pid = os.getpid()
         self._function: Callable[..., Any] | None = None
 
@@ -66,7 +68,7 @@ class SlotProcess:
             self._give_up(f"{submission.name} cannot be loaded. {error}")
         except BaseException as error:
             self._give_up(f"{submission.name} cannot be loaded:\n{_format_traceback(error)}")
-        self._time_limit = submission.options.get("time_limit")
+        self._options = submission.options
         self._surroundings = _Surroundings(submission.code.directory)
 
     def _take_ticket(self) -> bool:
@@ -79,13 +81,13 @@ class SlotProcess:
         assert self._function
         started, began = time.time(), time.perf_counter()
         verdict, value, error, trace = Verdict.DONE, None, None, None
-        context.set_current(context.TaskInSlot(self._node, work.attempt, self._time_limit))
+        set_current(task := TaskInSlot(self._node, work.attempt, self._options))
         try:
             args, kwargs = values.load_arguments(work.arguments, self._fetch)
             value = _pickle_result(self._function(*args, **kwargs))
-        except context.Continue:
-            verdict = Verdict.CONTINUED
-        except context.StorageFailed as failure:
+        except EndAttempt as end:
+            verdict = end.verdict
+        except StorageFailed as failure:
             self._storage_failed(failure)
         except Exception as raised:
             verdict, error, trace = Verdict.RAISED, _describe(raised), _format_traceback(raised)
@@ -98,10 +100,14 @@ class SlotProcess:
         seconds = time.perf_counter() - began
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
-        context.set_current()
+        set_current(None)
+        signals.restore_termination()
+        output = streams.take_output()
         self._surroundings.restore()
-        peak = _take_peak_memory() if seconds >= _MEASURED_FROM else None
-        return Outcome(work.attempt, verdict, value, started, seconds, peak, error, trace)
+        peak = max(_take_peak_memory(), task._programs_peak) if seconds >= _MEASURED_FROM else 0
+        return Outcome(
+            work.attempt, verdict, value, started, seconds, peak or None, error, trace, output
+        )
 
     def _report(self, outcome: Outcome) -> None:
         try:
@@ -145,20 +151,6 @@ class _Surroundings:
         if self._raw != self._raw_copy:
             os.environ.clear()
             os.environ.update(self._environment)
-        if (
-            sys.stdout.closed
-            or sys.stderr.closed
-            or sys.stdout is not sys.__stdout__
-            or sys.stderr is not sys.__stderr__
-        ):
-            _open_streams()
-
-
-def _open_streams() -> None:
-    for name, fd in (("stdout", 1), ("stderr", 2)):
-        stream = open(fd, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
 
 
 def _pickle_result(result: object) -> bytes:
@@ -172,12 +164,15 @@ def _pickle_result(result: object) -> bytes:
 
 
 def _describe(error: BaseException) -> str:
-    return _storable("".join(traceback.format_exception_only(error)).strip()[:_MAX_ERROR])
+    words = "".join(traceback.format_exception_only(error)).removeprefix("hpcdispatch.errors.")
+    return _storable(words.strip()[:_MAX_ERROR])
 
 
 def _format_traceback(error: BaseException) -> str:
-    """From the task's first frame on."""
+    """From the task's first frame on. A command has no frame of the user's."""
     frames = error.__traceback__ and error.__traceback__.tb_next
+    if frames and frames.tb_frame.f_globals.get("__name__") == "hpcdispatch.tasks.command":
+        frames = None
     text = "".join(traceback.format_exception(type(error), error, frames))
     if len(text) > _MAX_TRACEBACK:
         text = f"{text[: _MAX_TRACEBACK // 2]}\n[...]\n{text[-_MAX_TRACEBACK // 2 :]}"
@@ -188,13 +183,13 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _take_peak_memory() -> int | None:
+def _take_peak_memory() -> int:
     """The most bytes that this process has held since the last call. Linux only."""
     with suppress(OSError):
         peak = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
         Path("/proc/self/clear_refs").write_bytes(b"5")
-        return int(peak[1]) * 1024 if peak else None
-    return None
+        return int(peak[1]) * 1024 if peak else 0
+    return 0
 
 
 def main() -> None:
@@ -203,8 +198,8 @@ def main() -> None:
         os.set_inheritable(fd, False)
     # Bash starts background commands deaf to INT, and a warning may be sent to every process.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGUSR1, lambda *_: None)
-    _open_streams()
+    signal.signal(signal.SIGUSR1, signals.note)
+    streams.open_streams()
     with suppress(EOFError, ConnectionError):
         SlotProcess(settings).serve()
 

@@ -166,9 +166,7 @@ class Workshop:
                 self._pace = Pace()
             if limit and now - slot.since > limit:
                 error = f"The task ran past its time_limit of {format_duration(limit)}."
-                outcome = Outcome(
-                    slot.current.attempt, Verdict.TIMED_OUT, seconds=now - slot.since, error=error
-                )
+                outcome = slot.ended(Verdict.TIMED_OUT, error, now)
                 self._slots.pop(number).kill()
                 self._write(outcome)
 
@@ -182,10 +180,7 @@ class Workshop:
             if status == -signal.SIGKILL:
                 error += " That is most often the kernel's answer to running out of memory."
             doubt = _DOUBT_KILL if -status in (signal.SIGTERM, signal.SIGKILL) else _DOUBT_FAILURE
-            crash = Outcome(
-                slot.current.attempt, Verdict.CRASHED, seconds=now - slot.since, error=error
-            )
-            self._doubted.append((now + doubt, crash))
+            self._doubted.append((now + doubt, slot.ended(Verdict.CRASHED, error, now)))
         elif slot.is_busy and self._is_open:
             self._deaths_while_loading += 1
             if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:

@@ -88,6 +88,9 @@ class LocalQueue:
         self._started.append(process)
         return str(process.pid)
 
+    def try_submit(self, script: str) -> None:
+        pass
+
     def find(self, name: str) -> str | None:
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):

@@ -187,10 +187,17 @@ class PbsQueue:
         self._has_history = not is_torque
 
     def submit(self, name: str, script: str, after: str | None) -> str:
+        return self._qsub(
+            script, "-N", name, *(["-W", f"depend=afterany:{after}"] if after else [])
+        )
+
+    def try_submit(self, script: str) -> None:
+        """PBS has no dry run, so a held job has to do."""
+        self.cancel([self._qsub(script, "-h")])
+
+    def _qsub(self, script: str, *flags: str) -> str:
         # Without -f, qsub leaves a copy of itself behind. To Torque the flag means something else.
-        flags = ["-N", name] if self._is_torque else ["-f", "-N", name]
-        if after:
-            flags += "-W", f"depend=afterany:{after}"
+        flags = flags if self._is_torque else ("-f", *flags)
         reply = self._commands.run("qsub", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
         if reply.status == 0 and (ids := _ID.findall(reply.stdout)):
             return str(ids[-1])

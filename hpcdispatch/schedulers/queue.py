@@ -40,6 +40,9 @@ class Queue(Protocol):
     def submit(self, name: str, script: str, after: str | None) -> str:
         """Queue a job, if need be to wait for the end of job `after`. Returns its id."""
 
+    def try_submit(self, script: str) -> None:
+        """Raise what `submit` would, but leave no job."""
+
     def find(self, name: str) -> str | None:
         """The id of the job with this name, if there is one."""
 

@@ -188,6 +188,11 @@ class SlurmQueue:
             raise QueueError(str(reply))
         raise RefusedError(str(reply))
 
+    def try_submit(self, script: str) -> None:
+        reply = self._commands.run("sbatch", "--test-only", "--ignore-pbs", stdin=script)
+        if reply.status:
+            raise RefusedError(str(reply))
+
     def find(self, name: str) -> str | None:
         cluster = ""
         for row in self._squeue(f"--name={name}", self._clusters).splitlines():

@@ -10,10 +10,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
+from hpcdispatch.errors import DispatchError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Arguments, Code, Key
 from hpcdispatch.tasks import values
+from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.constants import ModuleConstants
 from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.keys import Encoder, digest, qualified_name
@@ -32,6 +33,8 @@ class Call(NamedTuple):
 def function_name(function: AnyCallable) -> str:
     while isinstance(function, functools.partial):
         function = function.func
+    if isinstance(function, Command):
+        return function._name
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
@@ -76,6 +79,8 @@ class Function:
         key: str | None,
     ) -> Call:
         encoder = Encoder()
+        if isinstance(self._function, Command):
+            self._check_command(self._function, args, kwargs)
         try:
             arguments = values.dump_arguments(directory, args, kwargs)
         except OSError:
@@ -92,6 +97,15 @@ class Function:
                 "Name the task yourself, with options(key=...)."
             ) from None
         return Call(digest(self._identity + encoded), arguments, tuple(encoder.own_code))
+
+    @staticmethod
+    def _check_command(command: Command, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args:
+            raise UsageTypeError(
+                f"{command!r} takes keywords only. Use submit(command, name=value), or "
+                "parameter_sweep in place of map."
+            )
+        command._values(kwargs)
 
     def _unpicklable(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
@@ -139,19 +153,21 @@ class Function:
         return code, fingerprint.digests()
 
     def traits(self) -> dict[str, Any]:
-        signature = _signature(self._function)
+        signature = signature_of(self._function)
         defaults = {
             name: parameter.default
             for name, parameter in (signature.parameters.items() if signature else ())
             if parameter.default is not parameter.empty
         }
+        if isinstance(self._function, Command):
+            return {"version": self._version, "command": ascii(self._function._shown({}))[1:-1]}
         return {
             name: value if _is_plain(value) else reprlib.repr(value)
             for name, value in {"version": self._version, **defaults}.items()
         }
 
     def parameters(self) -> list[str]:
-        signature = _signature(self._function)
+        signature = signature_of(self._function)
         return [
             parameter.name
             for parameter in (signature.parameters.values() if signature else ())
@@ -174,26 +190,7 @@ def name_arguments(
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def check_keywords(function: AnyCallable, names: Collection[str]) -> None:
-    """Refuse a sweep whose every call would fail for the names of its parameters."""
-    # A decorator may supply or consume any argument, so only the outermost signature counts.
-    if not (signature := _signature(function, follow_wrapped=False)):
-        return
-    shown = f"{function_name(function)}{signature}"
-    for name in names:
-        try:
-            signature.bind_partial(**{name: None})
-        except TypeError:
-            raise UsageError(
-                f"{shown} takes no keyword {name!r}. {suggest(str(name), signature.parameters)}"
-            ) from None
-    try:
-        signature.bind(**dict.fromkeys(names))
-    except TypeError as error:
-        raise UsageError(f"{shown} cannot be called: {error}. Add it to the grid.") from None
-
-
-def _signature(function: AnyCallable, follow_wrapped: bool = True) -> inspect.Signature | None:
+def signature_of(function: AnyCallable, follow_wrapped: bool = True) -> inspect.Signature | None:
     try:
         return inspect.signature(function, follow_wrapped=follow_wrapped)
     except (TypeError, ValueError):

@@ -5,20 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from decimal import Decimal, InvalidOperation
 from numbers import Integral
 from typing import Any
 
 from hpcdispatch.errors import UsageError
+from hpcdispatch.tasks.cells import read_value
 
 MAX_POINTS = 20_000_000
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
-
-_WORDS = {"True": True, "true": True, "False": False, "false": False, "None": None}
-_INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]*)")
-_FLOAT = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 def steps(start: float, stop: float, step: float = 1) -> list[float]:
@@ -26,17 +24,30 @@ def steps(start: float, stop: float, step: float = 1) -> list[float]:
 
     They are ints if all three arguments are.
     """
-    shown = f"The range from {start!r} to {stop!r} in steps of {step!r}"
-    try:
-        first, last, stride = (Decimal(str(number)) for number in (start, stop, step))
-        count = math.floor((last - first) / stride) + 1
-    except (InvalidOperation, ArithmeticError, ValueError):
-        raise UsageError(f"{shown} needs three finite numbers, and a step other than 0.") from None
-    if count < 1:
-        raise UsageError(f"{shown} is empty. Swap its ends, or change the step's sign.")
-    _check_size(count, shown)
-    kind = int if all(isinstance(number, Integral) for number in (start, stop, step)) else float
-    return [kind(first + index * stride) for index in range(count)]
+    return list(_Range(start, stop, step))
+
+
+class _Range:
+    """Its size is known before any value is made."""
+
+    def __init__(self, start: float, stop: float, step: float = 1) -> None:
+        shown = f"The range from {start!r} to {stop!r} in steps of {step!r}"
+        try:
+            self._first, last, self._stride = (Decimal(str(n)) for n in (start, stop, step))
+            self._count = math.floor((last - self._first) / self._stride) + 1
+        except (InvalidOperation, ArithmeticError, ValueError):
+            problem = "needs three finite numbers, and a step other than 0"
+            raise UsageError(f"{shown} {problem}.") from None
+        if self._count < 1:
+            raise UsageError(f"{shown} is empty. Swap its ends, or change the step's sign.")
+        check_size(self._count, shown)
+        self._kind = int if all(isinstance(n, Integral) for n in (start, stop, step)) else float
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[float]:
+        return (self._kind(self._first + index * self._stride) for index in range(self._count))
 
 
 def points(grid: Grid) -> list[dict[str, Any]]:
@@ -44,28 +55,42 @@ def points(grid: Grid) -> list[dict[str, Any]]:
     varying fastest; a value that is no collection is the same in all of them."""
     if isinstance(grid, Mapping):
         axes = [_axis(name, values) for name, values in grid.items()]
-        _check_size(math.prod(map(len, axes)), "The grid")
+        check_size(math.prod(map(len, axes)), "The grid")
         return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(grid, pandas.DataFrame):
+        return _records(grid)
     rows = list(grid) if isinstance(grid, Iterable) else [grid]
     for row in rows:
         if not isinstance(row, Mapping):
             raise UsageError(
-                f"A sweep takes a dict of lists or a list of dicts, but found {row!r:.60}. "
-                "Write it like {'T': [1, 2]} or [{'T': 1}, {'T': 2}]."
+                f"A sweep takes a dict of lists, a list of dicts or a DataFrame, but found "
+                f"{row!r:.60}. Write it like {{'T': [1, 2]}} or [{{'T': 1}}, {{'T': 2}}]."
             )
     return [dict(row) for row in rows]
 
 
-def _axis(name: str, values: Any) -> list[Any]:
+def _records(frame: Any) -> list[dict[str, Any]]:
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    for name in frame.columns:
+        if not (isinstance(name, str) and name) or list(frame.columns).count(name) > 1:
+            raise UsageError(f"The DataFrame's column {name!r} needs a name of its own. Rename it.")
+    return list(frame.to_dict("records"))
+
+
+def _axis(name: str, values: Any) -> Collection[Any]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         return [values]
-    axis = list(itertools.islice(values, MAX_POINTS + 1))
-    if not axis:
+    axis: Any = (
+        values if isinstance(values, Sized) else list(itertools.islice(values, MAX_POINTS + 1))
+    )
+    if not len(axis):
         raise UsageError(f"The grid has no values for {name!r}. Give it at least one.")
     return sorted(axis, key=repr) if isinstance(values, set | frozenset) else axis
 
 
-def _check_size(count: int, what: str) -> None:
+def check_size(count: int, what: str) -> None:
     if count > MAX_POINTS:
         raise UsageError(
             f"{what} has {count:,} points, and the limit is {MAX_POINTS:,}. "
@@ -73,9 +98,15 @@ def _check_size(count: int, what: str) -> None:
         )
 
 
-def parse_grid(axes: Iterable[str]) -> dict[str, list[Any]]:
-    """A grid from texts like `T=1.0:3.0:0.1` and `L=16,32`."""
-    grid = {}
+def cross(
+    rows: list[dict[str, Any]], axes: Iterable[str], *, verbatim: bool
+) -> list[dict[str, Any]]:
+    """Each row with each point of a grid of texts like `T=1.0:3.0:0.1` and `L=16,32`.
+
+    If `verbatim`, an item that would not be written back the same, like 1e3, stays text.
+    """
+    grid: dict[str, list[list[Any] | _Range]] = {}
+    columns = {name for row in rows for name in row}
     for axis in axes:
         name, _, values = (part.strip() for part in axis.partition("="))
         items = [item.strip() for item in values.split(",")]
@@ -85,25 +116,20 @@ def parse_grid(axes: Iterable[str]) -> dict[str, list[Any]]:
             )
         if name in grid:
             raise UsageError(f"--grid gives {name!r} twice. List all its values in one --grid.")
-        grid[name] = [value for item in items for value in _expand(item)]
-    return grid
+        if name in columns:
+            raise UsageError(f"Both --grid and --params give {name!r}. Drop one of them.")
+        grid[name] = [_expand(item, verbatim) for item in items]
+    check_size(len(rows) * math.prod(sum(map(len, parts)) for parts in grid.values()), "The grid")
+    combinations = points({name: itertools.chain(*parts) for name, parts in grid.items()})
+    return [row | point for row in rows for point in combinations]
 
 
-def _expand(item: str) -> Iterator[Any]:
-    parts = [_read_value(part.strip()) for part in item.split(":")]
+def _expand(item: str, verbatim: bool) -> list[Any] | _Range:
+    parts = [read_value(part.strip()) for part in item.split(":")]
     numbers = [part for part in parts if type(part) in (int, float)]
     if len(parts) in (2, 3) and numbers == parts:
-        yield from steps(*numbers)
-    elif len(parts) > 1 and re.fullmatch(r"[-+.0-9 ]*(:[-+.0-9a-zA-Z ]*)+", item) and numbers:
+        return _Range(*numbers)
+    if len(parts) > 1 and re.fullmatch(r"[-+.0-9 ]*(:[-+.0-9a-zA-Z ]*)+", item) and numbers:
         raise UsageError(f"{item!r} is not a range. Write start:end:step, like 1.0:3.0:0.1.")
-    else:
-        yield _read_value(item)
-
-
-def _read_value(text: str) -> Any:
-    """A number if it is written as one. 007 stays text, since it is likely an id."""
-    if text in _WORDS:
-        return _WORDS[text]
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else text
+    value = read_value(item)
+    return [item if verbatim and str(value) != item else value]

@@ -20,6 +20,7 @@ from typing import Any
 
 from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.bytecode import essence
+from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.modules import is_own
 
 _SCALARS: dict[type, Callable[[Any], bytes]] = {
@@ -107,6 +108,8 @@ class Encoder:
                 return "method", value.__func__, value.__self__
             case functools.partial():
                 return "partial", value.func, value.args, value.keywords
+            case Command():
+                return value._identity()
             case ModuleType():
                 return "module", value.__name__
             case MappingProxyType():

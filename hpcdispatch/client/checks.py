@@ -1,0 +1,85 @@
+"""Refusing, before anything is submitted, work that could only fail."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import subprocess
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcdispatch.errors import UsageError, suggest
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.settings import TaskOptions
+from hpcdispatch.tasks.command import Command, command_of
+from hpcdispatch.tasks.function import AnyCallable, function_name, signature_of
+from hpcdispatch.units import format_duration
+
+Points = Iterable[Mapping[str, Any]]
+
+
+def check_fit(options: TaskOptions, scheduler: Scheduler) -> None:
+    if options.expected_time and scheduler.walltime and options.expected_time > scheduler.walltime:
+        raise UsageError(
+            f"The task is expected to take {format_duration(options.expected_time)}, but jobs have "
+            f"a walltime of {format_duration(scheduler.walltime)}. Ask for a longer walltime or, "
+            "if the task saves checkpoints, leave expected_time out."
+        )
+
+
+def check_calls(function: AnyCallable, points: Points, options: TaskOptions) -> None:
+    """Refuse a sweep whose calls would fail for the names of their parameters."""
+    for names in {tuple(point) for point in points}:
+        _check_keywords(function, names, options.until)
+
+
+def _check_keywords(function: AnyCallable, names: Collection[str], until: str | None) -> None:
+    if isinstance(function, Command):
+        function._check_names(names, until)
+        return
+    # A decorator may supply or consume any argument, so only the outermost signature counts.
+    if not (signature := signature_of(function, follow_wrapped=False)):
+        return
+    shown = f"{function_name(function)}{signature}"
+    for name in names:
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            raise UsageError(
+                f"{shown} takes no keyword {name!r}. {suggest(str(name), signature.parameters)}"
+            ) from None
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise UsageError(f"{shown} cannot be called: {error}. Add it to the parameters.") from None
+
+
+def check_programs(
+    function: AnyCallable, points: Points, options: TaskOptions, scheduler: Scheduler
+) -> None:
+    """Refuse a command whose program is missing, unless jobs are set up to find others."""
+    if scheduler.setup or scheduler.template or scheduler.python or "PATH" in scheduler.env:
+        return
+    programs: set[str | None] = set()
+    for point in points:
+        if not (found := command_of(function, point)):
+            return
+        programs.add(found[0]._program(found[1]))
+    for program in sorted(filter(None, programs)):
+        if shutil.which(program) or program in _words_of_bash():
+            continue
+        if Path(program).is_file():
+            remedy = f"Run `chmod +x {program}`." if "/" in program else f"Write ./{program}."
+        elif " " in program:
+            remedy = "Give each argument as a word of its own, or use a line for the shell."
+        else:
+            remedy = "Check its name, or make it available with `setup` or `env`."
+        raise UsageError(f"There is no program {program!r} that can be run. {remedy}")
+
+
+@functools.cache
+def _words_of_bash() -> set[str]:
+    """Its keywords and builtins, and functions that it inherits, like `module`."""
+    listing = ["bash", "-c", "compgen -b -k -A function"]
+    return set(subprocess.run(listing, capture_output=True, text=True).stdout.split())

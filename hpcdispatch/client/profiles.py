@@ -1,0 +1,161 @@
+"""Profiles: named sets of options. What is given outranks the project's, and that the user's."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from hpcdispatch.client.console import say
+from hpcdispatch.errors import UsageError, suggest
+from hpcdispatch.options import Options, changed, declared
+from hpcdispatch.processes import our_module
+from hpcdispatch.schedulers import BY_NAME, default_scheduler
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.settings import RunSettings, TaskOptions
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SomeOptions = TypeVar("SomeOptions", bound=Options)
+
+_PROJECT_FILE = "hpcdispatch.toml"
+_FROM_JOBQUEUE = ("jobqueue:slurm", "jobqueue:pbs")
+_JOB_KEYS = {name for kind in BY_NAME.values() for name in declared(kind)}
+_RUN_KEYS = set(declared(RunSettings))
+_TASK_KEYS = set(declared(TaskOptions)) - _RUN_KEYS - {"name", "key", "version"}
+
+
+class _Layer(NamedTuple):
+    origin: str
+    values: dict[str, Any]
+
+
+class Profile:
+    def __init__(self, name: str | None, scheduler: str | None = None) -> None:
+        """Without a name it is `default`, unless that is for another scheduler than the given."""
+        self._layers = _find_layers(name)
+        kinds = (layer.values.get("scheduler") for layer in reversed(self._layers))
+        self._own_kind: str | None = next(filter(None, kinds), None)
+        self._kind = scheduler or self._own_kind
+        if name is None and self._layers:
+            if self._own_kind in (None, self._kind):
+                say(f"Using {' and '.join(layer.origin for layer in self._layers)}.")
+            else:
+                self._layers = []
+
+    def scheduler(self, given: Mapping[str, Any]) -> Scheduler:
+        kind, choice = (BY_NAME[self._kind], "") if self._kind else default_scheduler()
+        if choice:
+            say(choice)
+        keys = _JOB_KEYS if self._kind and self._kind == self._own_kind else set(declared(kind))
+        return self._lay(kind, keys, given)
+
+    def settings(self, given: Mapping[str, Any]) -> RunSettings:
+        return self._lay(RunSettings, _RUN_KEYS, given)
+
+    def task_options(self, given: Mapping[str, Any]) -> TaskOptions:
+        return self._lay(TaskOptions, _TASK_KEYS, given)
+
+    def _lay(
+        self, kind: type[SomeOptions], keys: set[str], given: Mapping[str, Any]
+    ) -> SomeOptions:
+        options = kind()
+        for origin, values in self._layers:
+            try:
+                options = changed(options, **{k: v for k, v in values.items() if k in keys})
+            except UsageError as error:
+                raise UsageError(f"In {origin}: {error}") from None
+        return changed(options, **given)
+
+
+def _find_layers(name: str | None) -> list[_Layer]:
+    if name in _FROM_JOBQUEUE:
+        return [_from_jobqueue(name.partition(":")[2])]
+    files = {path: _read(path) for path in _profile_files()}
+    wanted = name or "default"
+    layers = [
+        _layer(path, wanted, tables[wanted]) for path, tables in files.items() if wanted in tables
+    ]
+    if name is not None and not layers:
+        known = {*_FROM_JOBQUEUE, *(each for tables in files.values() for each in tables)}
+        raise UsageError(
+            f"There is no profile {name!r} in {_user_file()}, or in an {_PROJECT_FILE} in this "
+            f"folder or above. {suggest(name, known)}"
+        )
+    return layers
+
+
+def _user_file() -> Path:
+    return Path(
+        os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "hpcdispatch/profiles.toml"
+    )
+
+
+def _profile_files() -> Iterator[Path]:
+    if os.path.isfile(_user_file()):  # noqa: PTH113  Never raises.
+        yield _user_file()
+    candidates = (folder / _PROJECT_FILE for folder in (Path.cwd(), *Path.cwd().parents))
+    if nearest := next(filter(os.path.isfile, candidates), None):
+        if nearest.lstat().st_uid in (os.geteuid(), 0):
+            yield nearest
+        else:
+            say(
+                f"{nearest} is passed over, since it can run code and is not yours. Copy it to use "
+                f"it."
+            )
+
+
+def _read(path: Path) -> dict[str, dict[str, Any]]:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path} cannot be read: {error}. It must be TOML in UTF-8, with text in plain quotes, "
+            'as in walltime = "4h".'
+        ) from None
+    for key, value in tables.items():
+        if not isinstance(value, dict):
+            raise UsageError(
+                f"In {path}, {key} is in no profile. Put a line like [default] above it."
+            )
+    return tables
+
+
+def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
+    origin, known = (
+        f"the profile {name!r} of {path}",
+        {"scheduler", *_JOB_KEYS, *_RUN_KEYS, *_TASK_KEYS},
+    )
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    for key in sorted(values.keys() - known):
+        raise UsageError(f"In {origin}, {key!r} is no option. {suggest(key, known)}")
+    if "scheduler" in values:
+        values["scheduler"] = kind = str(values["scheduler"]).lower()
+        if kind not in BY_NAME:
+            raise UsageError(f"In {origin}, {kind!r} is no scheduler. {suggest(kind, BY_NAME)}")
+    if isinstance(template := values.get("template"), str) and "\n" not in template:
+        values["template"] = path.parent / Path(template).expanduser()
+    return _Layer(origin, values)
+
+
+def _from_jobqueue(kind: str) -> _Layer:
+    """In a process of its own, since importing Dask changes the process that does it."""
+    origin = f"dask-jobqueue's configuration for {kind}"
+    done = subprocess.run(
+        our_module("engines.jobqueue", kind), capture_output=True, text=True, cwd="/"
+    )
+    if done.returncode:
+        raise UsageError(f"{origin} cannot be read. {done.stderr.strip()[-500:]}")
+    values, left_behind = json.loads(done.stdout)
+    if not (values or left_behind):
+        say(f"{origin} has no settings, so the defaults hold.")
+    if left_behind:
+        say(f"From {origin}, these have no counterpart and are left out: {', '.join(left_behind)}.")
+    return _Layer(origin, {"scheduler": kind, **values})

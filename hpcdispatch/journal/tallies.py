@@ -1,0 +1,78 @@
+"""Figures for `status`, kept up record by record so that a summary costs little in a large run."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections import deque
+from collections.abc import Sequence
+
+import msgspec
+
+from hpcdispatch.journal.records import Key, Outcome
+
+_GROUPS_KEPT = 20
+#: Commands, quoted values, paths and whatever has a digit, apart from an exit code or a signal.
+_PARTICULARS = re.compile(r"""(exit code \d+|signal \d+)|`.*`|'[^']*'|"[^"]*"|(?<!\S)\S*[\d/]\S*""")
+
+
+class FailureGroup(msgspec.Struct):
+    name: str
+    count: int
+    #: One of them, and its id.
+    error: str
+    task: str
+
+
+class Failures:
+    """Failed tasks, grouped by what their errors have in common."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, str], dict[Key, str]] = {}
+        self._kinds: dict[Key, tuple[str, str]] = {}
+
+    def add(self, name: str, outcome: Outcome) -> None:
+        error, key = outcome.error or "", outcome.attempt.key
+        gist = _PARTICULARS.sub(lambda found: found[1] or "", error.partition("\n")[0][:400])
+        self._kinds[key] = name, gist
+        self._groups.setdefault((name, gist), {})[key] = error
+
+    def remove(self, key: Key) -> None:
+        kind = self._kinds.pop(key)
+        del self._groups[kind][key]
+        if not self._groups[kind]:
+            del self._groups[kind]
+
+    def largest(self) -> list[FailureGroup]:
+        groups = heapq.nlargest(_GROUPS_KEPT, self._groups.items(), key=lambda item: len(item[1]))
+        return [_group(name, errors) for (name, _), errors in groups]
+
+
+def _group(name: str, errors: dict[Key, str]) -> FailureGroup:
+    key, error = next(iter(errors.items()))
+    return FailureGroup(name, len(errors), error, key.hex())
+
+
+class Throughput:
+    """Measured from tasks' starts, so that long tasks that end together make no burst."""
+
+    _PAUSE = 60
+
+    def __init__(self) -> None:
+        #: The start, end and size of each of the last groups of outcomes.
+        self._samples: deque[tuple[float, float, int]] = deque(maxlen=500)
+
+    def add(self, outcomes: Sequence[Outcome]) -> None:
+        first, last = outcomes[0], outcomes[-1]
+        if first.started and last.started:
+            if self._samples and first.started > self._samples[-1][1] + self._PAUSE:
+                self._samples.clear()
+            self._samples.append((first.started, last.started + (last.seconds or 0), len(outcomes)))
+
+    @property
+    def rate(self) -> float | None:
+        if not self._samples:
+            return None
+        starts, ends, counts = zip(*self._samples, strict=True)
+        seconds: float = max(ends) - min(starts)
+        return sum(counts) / seconds if seconds > 0 else None

@@ -1,0 +1,285 @@
+"""Programs as tasks."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+import signal
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from hpcdispatch.errors import CommandError, UsageError, UsageTypeError, suggest
+from hpcdispatch.journal.records import Verdict
+from hpcdispatch.options import environment, list_of, text
+from hpcdispatch.processes import describe_exit
+from hpcdispatch.tasks.context import EndAttempt, current_task
+from hpcdispatch.tasks.placeholders import compile_line, fill_line, fill_word, names_in
+from hpcdispatch.tasks.program import Program
+
+StrPath = str | os.PathLike[str]
+
+#: Batch systems signal a job's processes one by one, children first. So a command that ends may
+#: have had a signal that is still on its way to us, and we wait this long to see.
+_DOUBT_SHARE, _LONGEST_DOUBT, _DOUBT_KILL = 0.02, 0.2, 2.0
+_KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
+_ERROR_LINES = 5
+_FIRST_WORD = re.compile(r"\s*([\w./+-]+)(?:$|\s(?!\s*\(|.*\|\|))", re.DOTALL)
+
+
+class CommandResult(dict[str, Any]):
+    """`returncode`, `stdout` and `stderr`, by key or attribute. Stored results name this class."""
+
+    returncode = property(lambda self: self["returncode"])
+    stdout = property(lambda self: self["stdout"])
+    stderr = property(lambda self: self["stderr"])
+
+
+class Command:
+    """A program as a callable, whose keywords fill each `{name}`. A list is its arguments, and a
+    string is a line for bash. Without keywords, the command is left as it is.
+
+    A `stdout` file appears only on success. Of what goes to no file, the end is kept.
+    """
+
+    def __init__(
+        self,
+        cmd: str | Sequence[StrPath | float],
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, object] | None = None,
+        stdout: StrPath | None = None,
+        stderr: StrPath | None = None,
+        ok_codes: Iterable[int] = (0,),
+    ) -> None:
+        paths = {"cwd": cwd, "stdout": stdout, "stderr": stderr}
+        self._cmd: str | list[str] = _checked("cmd", _line_or_words, cmd)
+        self._paths = {k: _checked(k, text, path) for k, path in paths.items() if path is not None}
+        self._env: dict[str, str] = _checked("env", environment, env or {})
+        self._ok_codes: list[int] = _checked("ok_codes", list_of(_exit_code), ok_codes)
+
+    def __repr__(self) -> str:
+        return f"Command({self._cmd!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Part of the run format."""
+        return {"cmd": self._cmd, "env": self._env, "ok_codes": self._ok_codes, **self._paths}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Command.__init__(self, **state)
+
+    def __call__(self, /, **keywords: object) -> CommandResult:
+        """Run it to its end. A status that is not in `ok_codes` raises CommandError."""
+        values, task = self._values(keywords), current_task()
+        paths = {name: Path(fill_word(path, values)) for name, path in self._paths.items()}
+        cwd = paths.pop("cwd", None)
+        env = {name: fill_word(value, values) for name, value in self._env.items()}
+        place = {"cwd": cwd, "env": {**os.environ, **env} if env else None}
+        with ExitStack() as stack:
+            files = _open_outputs(stack, {name: Path(cwd or "", p) for name, p in paths.items()})
+            result, was_warned = _run(self._argv(values), {**place, **files})
+            is_ok = result.returncode in self._ok_codes
+            if is_ok and (until := task._options.get("until")):
+                if _run(fill_line(until, values), place, may_warn=False)[0].returncode:
+                    raise EndAttempt(Verdict.CONTINUED if was_warned else Verdict.UNFINISHED)
+            elif was_warned:
+                raise EndAttempt(Verdict.CONTINUED)
+            if not is_ok:
+                raise _failure(self._shown(values), result, paths.get("stderr"))
+        return result
+
+    def _argv(self, values: Mapping[str, str]) -> list[str]:
+        if isinstance(self._cmd, str):
+            return fill_line(self._cmd, values)
+        return [fill_word(word, values) for word in self._cmd]
+
+    def _shown(self, values: Mapping[str, str]) -> str:
+        if isinstance(self._cmd, str):
+            return fill_word(self._cmd, values)
+        return shlex.join(self._argv(values))
+
+    def _values(self, keywords: Mapping[str, object]) -> dict[str, str]:
+        try:
+            values = {name: _as_text(value) for name, value in keywords.items()}
+        except ValueError as error:
+            raise UsageError(
+                f"{self!r} cannot be given {dict(keywords)!r:.200}: {error}."
+            ) from None
+        if values and not values.keys() >= self._names:
+            self._check_names(values)
+        return values
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        cmd = self._cmd
+        words = [*self._paths.values(), *self._env.values(), *([] if isinstance(cmd, str) else cmd)]
+        in_line = compile_line(cmd)[1] if isinstance(cmd, str) else []
+        return {*in_line, *(name for word in words for name in names_in(word))}
+
+    def _check_names(self, given: Collection[str], until: str | None = None) -> None:
+        if not given:
+            return
+        for name in sorted({*self._names, *compile_line(until or "")[1]} - {*given}):
+            raise UsageError(
+                f"Nothing fills {{{name}}}: there is no parameter of that name. "
+                f"{suggest(name, given)} For the braces themselves, write {{{{{name}}}}}."
+            )
+
+    @property
+    def _name(self) -> str:
+        """The program's, as far as one look can tell."""
+        words = self._cmd.split() if isinstance(self._cmd, str) else self._cmd
+        name = Path(next((word for word in words if "=" not in word), "")).name
+        return name if re.fullmatch(r"[\w.+-]+", name) else "command"
+
+    def _program(self, keywords: Mapping[str, object]) -> str | None:
+        """The program that it begins with, if that can be told without running it."""
+        values = self._values(keywords)
+        if isinstance(self._cmd, str):
+            first = _FIRST_WORD.match(self._cmd)
+            program = first and first[1]
+        else:
+            program = fill_word(self._cmd[0], values)
+        if not program or "PATH" in self._env:
+            return None
+        cwd = fill_word(self._paths.get("cwd", ""), values)
+        return str(Path(cwd, program).absolute()) if cwd and "/" in program else program
+
+    def _identity(self) -> tuple[object, ...]:
+        return "command", self._cmd, str(Path.cwd()), self._paths, self._env
+
+    def _as_argument(self) -> tuple[Callable[..., CommandResult], str | list[str]]:
+        """The same call as one of `run_as_it_is`, so that many commands can share a function."""
+        options = self.__getstate__()
+        options["cwd"] = str(Path(options.get("cwd", "")).absolute())
+        cmd = options.pop("cmd")
+        return functools.partial(run_as_it_is, **options), cmd
+
+
+Command.__module__ = "hpcdispatch"
+
+
+def run_as_it_is(command: str | list[str], **options: Any) -> CommandResult:
+    """Stored functions name this one."""
+    return Command(command, **options)()
+
+
+def command_of(
+    function: object, keywords: Mapping[str, Any]
+) -> tuple[Command, Mapping[str, Any]] | None:
+    """The command that a call runs, if it is one, and the keywords that fill it."""
+    if isinstance(function, functools.partial) and function.func is run_as_it_is:
+        return Command(keywords["command"], **function.keywords), {}
+    return (function, keywords) if isinstance(function, Command) else None
+
+
+def _checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise UsageTypeError(f"In Command, {name}={value!r:.200} {error}.") from None
+
+
+def _line_or_words(cmd: object) -> str | list[str]:
+    parsed = text(cmd) if isinstance(cmd, str) else list_of(_as_text)(cmd)
+    if cmd is None or not (parsed and (parsed if isinstance(parsed, str) else parsed[0]).strip()):
+        raise ValueError("must be a line for bash, or a list that begins with a program")
+    return parsed
+
+
+def _exit_code(value: object) -> int:
+    if not isinstance(value, int):
+        raise ValueError("must be whole numbers")
+    return value
+
+
+def _as_text(value: object) -> str:
+    word = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+    if "\0" in word:
+        raise ValueError("no program can take a NUL character")
+    return word
+
+
+def _open_outputs(stack: ExitStack, paths: Mapping[str, Path]) -> dict[str, BinaryIO]:
+    """Standard error is written in place, since it matters most after a failure."""
+    files: dict[str, BinaryIO] = {}
+    for name, path in paths.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name == "stderr" and path == paths.get("stdout"):
+            files[name] = files["stdout"]
+        elif name == "stderr" or path.is_char_device() or path.is_fifo():
+            files[name] = stack.enter_context(path.open("wb"))
+        elif _is_resumable():
+            files[name] = stack.enter_context(_renamed_on_success(path, "partial"))
+        else:
+            files[name] = stack.enter_context(_renamed_on_success(path, os.urandom(4).hex()))
+    return files
+
+
+@contextmanager
+def _renamed_on_success(path: Path, suffix: str) -> Iterator[BinaryIO]:
+    draft = path.with_name(f".{path.name}.{suffix}")
+    with draft.open("ab" if current_task().attempt else "wb") as file:
+        try:
+            yield file
+        except BaseException as error:
+            if not (isinstance(error, EndAttempt) and _is_resumable()):
+                draft.unlink()
+            raise
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _is_resumable() -> bool:
+    return bool(current_task()._options.get("resumable"))
+
+
+def _run(
+    argv: list[str], popen: dict[str, Any], may_warn: bool = True
+) -> tuple[CommandResult, bool]:
+    """Its result, and whether it is to go on in another job, having been warned."""
+    task, began, was_warned = current_task(), time.monotonic(), False
+    may_warn = may_warn and _is_resumable()
+    if may_warn and task.stopping:
+        raise EndAttempt(Verdict.INTERRUPTED)
+    try:
+        program = Program(argv, **popen)
+    except OSError as error:
+        message = f"{argv[0]} cannot be started: {error.strerror}: {error.filename}"
+        raise _error(message, CommandResult(returncode=127, stdout="", stderr=message)) from None
+
+    def pass_on_warning() -> None:
+        nonlocal was_warned
+        if not was_warned and task.stopping:
+            was_warned = True
+            task._note_progress()
+            program.warn(signal.Signals[f"SIG{task._options.get('signal', 'TERM')}"])
+
+    status = program.wait(task._echo, pass_on_warning if may_warn else None)
+    task._note_memory(program.peak_memory)
+    doubt = min(_DOUBT_SHARE * (time.monotonic() - began), _LONGEST_DOUBT)
+    if not was_warned and task._is_signalled_within(_DOUBT_KILL if status in _KILLED else doubt):
+        if not may_warn:
+            raise EndAttempt(Verdict.INTERRUPTED)
+        was_warned = True
+    out, err = program.stdout.take(), program.stderr.take()
+    return CommandResult(returncode=status, stdout=out, stderr=err), was_warned
+
+
+def _failure(command: str, result: CommandResult, stderr_file: Path | None) -> CommandError:
+    said = "\n".join(result.stderr[-1000:].strip().splitlines()[-_ERROR_LINES:])
+    if stderr_file:
+        said = f"See {stderr_file}."
+    shown = command if len(command) <= 200 else f"{command[:200]}..."
+    message = f"`{shown}` ended with {describe_exit(result.returncode)}.\n{said}"
+    return _error(message.strip(), result)
+
+
+def _error(message: str, result: CommandResult) -> CommandError:
+    error = CommandError(message)
+    vars(error).update(result)
+    return error

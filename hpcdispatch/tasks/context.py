@@ -1,0 +1,97 @@
+"""What a task can ask of its run: `current_task`, `checkpoint` and `restore`."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.records import Verdict
+from hpcdispatch.units import Duration, parse_interval
+
+
+class EndAttempt(BaseException):
+    """The task goes on in another attempt. `except Exception` must not catch this."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+class CurrentTask:
+    """The running task. This is how it looks outside a run, where a call is all there is."""
+
+    attempt = 0
+    seed = 0
+    cores = 1
+    rank = 0
+    world_size = 1
+    _options: Mapping[str, Any] = {}
+
+    @cached_property
+    def dir(self) -> Path:
+        """A folder of the task's own, made on first use, that survives its attempts."""
+        return Path(tempfile.mkdtemp(prefix="hpcdispatch-task-"))
+
+    @property
+    def time_left(self) -> float:
+        """Seconds until the task will be ended."""
+        return math.inf
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the job has been warned of its end."""
+        return False
+
+    def _restore(self, default: Any) -> Any:
+        return default
+
+    def _checkpoint(self, state: Any, every: float) -> None:
+        pass
+
+    def _note_progress(self) -> None:
+        """Let the run know that the next attempt will not start from the beginning."""
+
+    def _is_signalled_within(self, seconds: float) -> bool:
+        """Whether a signal for the whole job has come during this attempt, or does so soon."""
+        return False
+
+    def _note_memory(self, peak: int) -> None:
+        """The most bytes that a program of this task has held."""
+
+    def _echo(self, output: bytes) -> None:
+        """Copy a program's output to the job's log."""
+
+
+_current: CurrentTask | None = None
+
+
+def set_current(task: CurrentTask | None) -> None:
+    global _current
+    _current = task
+
+
+def current_task() -> CurrentTask:
+    """The running task: its `dir`, `attempt`, `seed`, `time_left`, `stopping` and `cores`."""
+    return _current or CurrentTask()
+
+
+def restore(default: Any = None) -> Any:
+    """The state of this task's last `checkpoint`, or `default` if it has none."""
+    return current_task()._restore(default)
+
+
+def checkpoint(state: Any, every: Duration | None = None) -> None:
+    """Save the state from which this task can go on. It is on disk when this returns.
+
+    With `every`, saves that come sooner than that are skipped. Once the job has been warned of
+    its end the state is always saved, and the call does not return: the task goes on in a new job.
+    """
+    try:
+        interval = 0 if every is None else parse_interval(every)
+    except ValueError as error:
+        raise UsageError(f"every={every!r} {error}.") from None
+    current_task()._checkpoint(state, interval)

@@ -1,0 +1,163 @@
+"""Filling `{name}` in commands.
+
+A value is never written into a shell line. The line gets a reference to a variable, quoted to suit
+its place, and bash is handed the value as an argument.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hpcdispatch.errors import UsageError
+
+_BRACES = re.compile(r"(?<!\$)(?:\{\{(?P<literal>[^\W\d]\w*)\}\}|\{(?P<name>[^\W\d]\w*)\})")
+_BASH = ("bash", "-e", "-o", "pipefail", "-c")
+
+
+def names_in(text: str) -> list[str]:
+    return [found["name"] for found in _BRACES.finditer(text) if found["name"]]
+
+
+def fill_word(word: str, values: Mapping[str, str]) -> str:
+    if not values:
+        return word
+    return _BRACES.sub(lambda m: values[m["name"]] if m["name"] else f"{{{m['literal']}}}", word)
+
+
+def fill_line(line: str, values: Mapping[str, str]) -> list[str]:
+    """The arguments that run the line under bash."""
+    if not values:
+        return [*_BASH, line]
+    script, names = compile_line(line)
+    return [*_BASH, script, "bash", *(values[name] for name in names)]
+
+
+class _Place(NamedTuple):
+    """A stretch of a line with quoting rules of its own."""
+
+    closer: str
+    #: How to refer to a variable here, or None if bash would evaluate its value.
+    reference: str | None
+    description: str = ""
+    #: The openers that mean something here, or None for all.
+    inner: tuple[str, ...] | None = None
+
+
+_EXPANSIONS = ("$((", "$(", "$[", "${", "`")
+_BARE = '"${%s}"'
+_PLACES = {
+    "$((": _Place("))", None, "arithmetic"),
+    "((": _Place("))", None, "arithmetic"),
+    "$[": _Place("]", None, "arithmetic"),
+    "${": _Place("}", None, "${...}", (*_EXPANSIONS, '"')),
+    "`": _Place("`", None, "backticks", ()),
+    "$(": _Place(")", _BARE),
+    "(": _Place(")", _BARE),
+    "$'": _Place("'", "'\"${%s}\"$'", inner=()),
+    "'": _Place("'", "'\"${%s}\"'", inner=()),
+    '"': _Place('"', "${%s}", inner=_EXPANSIONS),
+}
+_TOP = _Place("\0", _BARE)
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*((?:[^\s;&|<>()'"]|'[^']*'|"[^"]*")+)""")
+#: Where bash reads even a quoted word as arithmetic, which can run a command.
+_IMPLIED_ARITHMETIC = re.compile(
+    r"\[\[(?:(?!\]\]).)*?(?P<comparison>\S+\s+-(?:eq|ne|lt|le|gt|ge)\s+\S+)"
+    r"(?:(?:(?!\]\]).)*\s-(?:eq|ne|lt|le|gt|ge)\s+\S+)?"
+    r"|(?:^|[;&|(]\s*)(?:let|(?:declare|local|typeset)\s+-\w*i\w*)\s[^;&|\n]*"
+    r"|(?<!\S)\w+\[[^\]\s]*\]\+?=",
+    re.MULTILINE,
+)
+
+
+@functools.lru_cache(maxsize=64)
+def compile_line(line: str) -> tuple[str, list[str]]:
+    """A script that takes the values as its arguments, and the names of those in order."""
+    compiler = _Compiler(line)
+    script, names = compiler.run(), compiler.names
+    if not names:
+        return script, names
+    assignments = " ".join(f"hd_value_{index}=${{{index + 1}}}" for index in range(len(names)))
+    return f"{assignments}; set --; {script}", names
+
+
+class _Compiler:
+    def __init__(self, line: str) -> None:
+        self.names: list[str] = []
+        self._line = line
+        self._places = [_TOP]
+        self._document_ends: list[str] = []
+        self._arithmetic = [
+            range(found.start("comparison") if found["comparison"] else found.start(), found.end())
+            for found in _IMPLIED_ARITHMETIC.finditer(line)
+        ]
+
+    def run(self) -> str:
+        parts, position = [], 0
+        while position < len(self._line):
+            read, written = self._next(position)
+            parts.append(written)
+            position += len(read)
+        return "".join(parts)
+
+    def _next(self, at: int) -> tuple[str, str]:
+        """The next piece of the line, and what stands for it in the script."""
+        line, place = self._line, self._places[-1]
+        if found := _BRACES.match(line, at):
+            return found[0], self._refer(found) if found["name"] else found[0][1:-1]
+        if line[at] == "\\" and place is not _PLACES["'"]:
+            if not (found := _BRACES.match(line, at + 1)):
+                return line[at : at + 2], line[at : at + 2]
+            if found["name"] and place.inner is None:
+                raise _unsafe(found["name"], "after a backslash")
+            return "\\", "\\\\" if found["name"] else "\\"
+        if line.startswith(place.closer, at):
+            self._places.pop()
+            return place.closer, place.closer
+        if place.inner is None and place.reference and (passage := self._passage(at)):
+            return passage, _BRACES.sub(lambda m: m[0][1:-1] if m["literal"] else m[0], passage)
+        for opener in _PLACES if place.inner is None else place.inner:
+            if line.startswith(opener, at):
+                self._places.append(_PLACES[opener])
+                return opener, opener
+        return line[at], line[at]
+
+    def _passage(self, at: int) -> str | None:
+        """A comment or a part of a here-document, in which quotes are plain characters."""
+        line = self._line
+        if line[at] == "#" and (at == 0 or line[at - 1] in " \t\n;&|("):
+            return line[at:].partition("\n")[0]
+        if line.startswith("<<<", at):
+            return "<<<"
+        if found := _HERE_DOCUMENT.match(line, at):
+            self._document_ends.append(re.sub(r"""['"\\]""", "", found[1]))
+            passage = found[0]
+        elif line[at] == "\n" and self._document_ends:
+            end = re.compile(rf"^\t*{re.escape(self._document_ends.pop(0))}$|\Z", re.MULTILINE)
+            passage = line[at : next(end.finditer(line, at + 1)).end()]
+        else:
+            return None
+        for name in names_in(passage):
+            raise _unsafe(name, "in a here-document")
+        return passage
+
+    def _refer(self, found: re.Match[str]) -> str:
+        name, reference = found["name"], self._places[-1].reference
+        for place in self._places:
+            if place.reference is None:
+                raise _unsafe(name, f"in {place.description}")
+        if any(found.start() in span for span in self._arithmetic):
+            raise _unsafe(name, "in arithmetic")
+        if name not in self.names:
+            self.names.append(name)
+        return (reference or "") % f"hd_value_{self.names.index(name)}"
+
+
+def _unsafe(name: str, where: str) -> UsageError:
+    return UsageError(
+        f"{{{name}}} stands {where}, where bash could take its value for code. Assign it first, "
+        f"as in `x={{{name}}}; ...`, and use $x there; or write {{{{{name}}}}} for the braces "
+        "themselves."
+    )

@@ -1,0 +1,106 @@
+"""Running one program to its end, and passing the job's warning on to it."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hpcdispatch.processes import Child
+from hpcdispatch.tasks.tail import Tail
+
+#: Both tails together fit into a journal record, and so need no file.
+TAIL_BYTES = 30_000
+_TICK = 0.1
+
+
+class Program:
+    """What it leaves running in the background ends with it."""
+
+    def __init__(self, argv: Sequence[str], **popen: Any) -> None:
+        self.stdout, self.stderr = Tail(TAIL_BYTES), Tail(TAIL_BYTES)
+        self.peak_memory = 0
+        self._pipes: dict[int, Tail] = {}
+        self._poll = select.poll()
+        sinks = []
+        for name, tail in (("stdout", self.stdout), ("stderr", self.stderr)):
+            if name not in popen:
+                source, popen[name] = os.pipe()
+                sinks.append(popen[name])
+                self._pipes[source] = tail
+                self._poll.register(source, select.POLLIN)
+        try:
+            self._child = Child(argv, **popen)
+        except BaseException:
+            sinks += self._pipes
+            raise
+        finally:
+            for sink in sinks:
+                os.close(sink)
+
+    def wait(self, echo: Callable[[bytes], object], meanwhile: Callable[[], None] | None) -> int:
+        """Returns its status. `meanwhile` is called at least ten times a second."""
+        process = self._child.process
+        try:
+            while process.returncode is None:
+                if self._pipes:
+                    self._read(echo, _TICK)
+                    if self._pipes:
+                        self._reap(os.WNOHANG)
+                elif not self._reap(os.WNOHANG if meanwhile else 0):
+                    time.sleep(_TICK / 5)
+                if meanwhile and process.returncode is None:
+                    meanwhile()
+            self._read(echo, 0)
+        finally:
+            self._child.kill()
+            for source in self._pipes:
+                os.close(source)
+        return process.returncode
+
+    def _reap(self, flags: int) -> bool:
+        """Popen's own wait would not tell the memory."""
+        pid, status, usage = os.wait4(self._child.process.pid, flags)
+        if pid:
+            self._child.process.returncode = os.waitstatus_to_exitcode(status)
+            self.peak_memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return bool(pid)
+
+    def _read(self, echo: Callable[[bytes], object], timeout: float) -> None:
+        for source, _ in self._poll.poll(timeout * 1000):
+            if data := os.read(source, 2**20):
+                self._pipes[source].add(data)
+                echo(data)
+            else:
+                self._poll.unregister(source)
+                del self._pipes[source]
+                os.close(source)
+
+    def warn(self, number: int) -> None:
+        """Signal the outermost processes that handle the signal or, if none does, all of them.
+
+        So a wrapping shell or a `tee` is spared, and the ranks under `mpiexec` hear it only once.
+        """
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self._child.process.pid)
+            for process in list(_handlers(root, number)) or [root, *root.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+
+
+def _handlers(process: psutil.Process, number: int) -> Iterator[psutil.Process]:
+    with suppress(OSError, psutil.Error):
+        caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_bytes())
+        if caught and int(caught[1], 16) >> (number - 1) & 1:
+            yield process
+        else:
+            for child in process.children():
+                yield from _handlers(child, number)

@@ -1,0 +1,88 @@
+"""Profiles, and a site's dask-jobqueue configuration."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import hpcdispatch as hd
+
+from helpers import here, refusal
+
+PREVIEW = "submit run WORK:square --grid i=1 --dry-run"
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+def test_flags_outrank_the_project_and_that_outranks_the_user(monkeypatch):
+    user = '[default]\nscheduler = "slurm"\naccount = "user"\nqos = "user"\nqueue = "user"'
+    write("config/hpcdispatch/profiles.toml", user)
+    write("hpcdispatch.toml", '\ufeff[default]\r\nqos = "project"\r\npartition = "project"\r\n')
+    Path("deeper").mkdir()
+    monkeypatch.chdir("deeper")
+    script = here(f"{PREVIEW} --queue flag").stdout
+    assert {"--account=user", "--qos=project", "--partition=flag"} <= {*script.split()}
+    assert "user" not in here(f"{PREVIEW} --scheduler pbs").stdout.partition("#PBS -o")[0]
+
+
+def test_a_dispatcher_takes_a_profile_by_name():
+    profile = 'scheduler = "local"\ncores = 1\nenv = {A = "b"}\ntime-limit = "1h"'
+    write("hpcdispatch.toml", f"[mine]\n{profile}")
+    with hd.Dispatcher("run", "mine") as d:
+        value, left = d.submit(lambda: (os.environ["A"], hd.current_task().time_left)).result()
+    assert value == "b"
+    assert left <= 3600
+    with pytest.raises(ValueError, match="Did you mean 'mine'"):
+        hd.Dispatcher("run", "mien")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("[gpus]", "Did you mean 'gpus'?"),
+        ('[gpu]\nwaltime = "1h"', "Did you mean 'walltime'?"),
+        ("[gpu]\nwalltime = 30", "hpcdispatch.toml: walltime=30 is ambiguous"),
+        ("[gpu]\nwalltime = 4h", "line 2"),
+        ('[gpu]\nscheduler = "slrum"', "Did you mean 'slurm'?"),
+        ('[gpu]\nscheduler = "pbs"\nqos = "long"', "PBS has no option 'qos'"),
+        ("cores = 2", "is in no profile"),
+    ],
+)
+def test_a_bad_profile_is_refused(text, complaint):
+    write("hpcdispatch.toml", text)
+    assert complaint in refusal(f"{PREVIEW} --profile gpu")
+
+
+JOBQUEUE = """
+jobqueue:
+  slurm:
+    cores: 8
+    processes: 4
+    memory: 16GiB
+    walltime: '90'
+    queue: wide
+    local-directory: /scratch
+    job-script-prologue: [module load python]
+    job-extra-directives: [--qos=long]
+    scheduler-options: {dashboard_address: ':1'}
+  pbs:
+    cores: 36
+    memory: 109GB
+    resource-spec: select=1:ncpus=36:mem=109GB
+"""
+
+
+def test_a_sites_jobqueue_configuration_is_carried_over_or_named(monkeypatch):
+    write("config/dask/site.yaml", JOBQUEUE)
+    monkeypatch.setenv("DASK_JOBQUEUE__SLURM__ACCOUNT", "ab12")
+    slurm = here(f"{PREVIEW} --profile jobqueue:slurm")
+    header = "--cpus-per-task=8 --mem=16384M --time=0-01:30:00 --partition=wide --qos=long"
+    assert {*header.split(), "--account=ab12"} <= {*slurm.stdout.split()}
+    assert "\nmodule load python\n" in slurm.stdout
+    assert "local-directory, processes, scheduler-options.dashboard_address" in slurm.stderr
+    pbs = here(f"{PREVIEW} --profile jobqueue:pbs").stdout
+    assert [word for word in pbs.split() if "select=" in word] == ["select=1:ncpus=36:mem=109GB"]
+    assert "walltime=00:30:00" in pbs
