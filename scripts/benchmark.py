@@ -90,6 +90,28 @@ def plain_ray(tasks):
             head.wait()
 
 
+def our_commands(count):
+    """Seconds from the first task's start until the client has the last result."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        hd.Dispatcher(folder, hd.Local(cores=SLOTS), progress=False) as d,
+    ):
+        stamp = Path(folder, "first")
+        rows = [{"i": i} for i in range(count)]
+        d.submit(hd.Command(["touch", stamp]))
+        results = list(d.parameter_sweep(hd.Command("true {i}"), rows))
+        seconds = time.time() - stamp.stat().st_mtime
+    assert [result.returncode for result in results] == [0] * count
+    return seconds
+
+
+def xargs(count):
+    began = time.perf_counter()
+    argv = ["xargs", "-P", str(SLOTS), "-n", "1", "bash", "-c"]
+    subprocess.run(argv, input=b"true\n" * count, check=True)
+    return time.perf_counter() - began
+
+
 def in_fresh_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
@@ -108,6 +130,10 @@ def main():
         for backend in arguments.backends:
             rates[backend, "ours"].append(in_fresh_process(ours, backend, arguments.tasks))
             rates[backend, "plain"].append(in_fresh_process(plain[backend], arguments.tasks // 50))
+        rates["commands"].append(in_fresh_process(our_commands, arguments.tasks // 20))
+        rates["xargs"].append(xargs(arguments.tasks // 20))
+    for name in ("commands", "xargs"):
+        print(name, sorted(rates[name]))
     print("| engine | hpcdispatch, tasks/s | plain engine, tasks/s | ratio |\n|---|---|---|---|")
     for backend in arguments.backends:
         both = rates[backend, "ours"], rates[backend, "plain"]

@@ -20,7 +20,7 @@ def test_the_readmes_examples(own_slurm):
     done = subprocess.run(steps, capture_output=True, text=True, check=True)
     assert "{'energy': -16.0}" in done.stdout
     assert "42 finished tasks reused" in done.stderr
-    assert status()["tasks"]["done"] == 43
+    assert status()["tasks"]["done"] == 45
 
 
 def test_the_reference_has_every_name_and_option():

@@ -87,6 +87,7 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, delimiter):
         (b"i,seconds\n1,2\n\n3", "line 4: it has 1 cells"),
         (b"i,seconds\n1,2,3", "line 2: it has 3 cells"),
         (b"i,seconds\n1,2\ni,seconds", "line 3: it repeats the header"),
+        (b"i,seconds\na,2\nb,3\nTotal,5", "line 4: it is a row of totals"),
         (b"1,2\n3,4", "must name the parameters"),
         (b"i;seconds\n1;0\n2;1,5", "line 3: seconds is '1,5'"),
         (b'i,seconds\n"1,2\n3,4', "line 2: a quote is left open"),

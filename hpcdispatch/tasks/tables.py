@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import csv
 import itertools
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +17,7 @@ from hpcdispatch.tasks.grid import check_size
 MAX_CELL = 100_000
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_LINES = 50
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b", re.IGNORECASE)
 
 
 class Table:
@@ -94,13 +97,23 @@ class Table:
                     raise self._error(header_line, problem)
             self._line_numbers.append(line)
             check_size(len(self._line_numbers), self._source)
+        self._check_for_totals(columns)
         return columns
+
+    def _check_for_totals(self, columns: dict[str, list[str]]) -> None:
+        if not any(_TOTAL.match(cell) for cells in columns.values() for cell in cells[-1:]):
+            return
+        for cells in columns.values():
+            *numbers, last = (read_value(cell.strip() or "0") for cell in cells)
+            is_numeric = {*map(type, [*numbers, last])} <= {int, float}
+            if is_numeric and last and math.isclose(sum(numbers), last, rel_tol=1e-3):
+                raise self._error(self._line_numbers[-1], "it is a row of totals. Delete it.")
 
     def _check_header(self, line: int, names: list[str]) -> None:
         for name, count in Counter(filter(None, names)).items():
             if count > 1:
                 raise self._error(line, f"the header has {name!r} {count} times. Rename a column.")
-            if type(read_value(name)) in (int, float):
+            if not name.isidentifier() and type(read_value(name)) in (int, float):
                 problem = f"{name} is no name. The first row must name the parameters."
                 raise self._error(line, problem)
 
