@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from hpcdispatch.errors import (
     CodeChangedError,
     CommandError,
+    DependencyError,
     DispatchError,
     MaxRestartsReachedError,
     SubmitError,
@@ -19,9 +20,11 @@ __version__ = "0.1.0"
 __all__ = [
     "PBS",
     "SLURM",
+    "SSH",
     "CodeChangedError",
     "Command",
     "CommandError",
+    "DependencyError",
     "DispatchError",
     "Dispatcher",
     "JobManager",
@@ -30,6 +33,7 @@ __all__ = [
     "Run",
     "SubmitError",
     "TaskCrashedError",
+    "TaskGraph",
     "TaskTimeoutError",
     "WalltimeError",
     "checkpoint",
@@ -40,11 +44,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from hpcdispatch.client.dispatcher import Dispatcher
+    from hpcdispatch.client.graph import TaskGraph
     from hpcdispatch.client.run import Run
     from hpcdispatch.manager.job_manager import JobManager
     from hpcdispatch.schedulers.local import Local
     from hpcdispatch.schedulers.pbs import PBS
     from hpcdispatch.schedulers.slurm import SLURM
+    from hpcdispatch.schedulers.ssh import SSH
     from hpcdispatch.tasks.command import Command
     from hpcdispatch.tasks.context import checkpoint, current_task, restore
     from hpcdispatch.tasks.grid import steps
@@ -52,6 +58,8 @@ else:
     # Imported on first use: every slot imports this package, and needs almost none of it.
     _HOMES = {
         "Dispatcher": "client.dispatcher",
+        "TaskGraph": "client.graph",
+        "SSH": "schedulers.ssh",
         "Run": "client.run",
         "JobManager": "manager.job_manager",
         "checkpoint": "tasks.context",

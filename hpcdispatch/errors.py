@@ -44,6 +44,10 @@ class TaskTimeoutError(DispatchError):
     """A task ran past its `time_limit`."""
 
 
+class DependencyError(DispatchError):
+    """A task did not run, since another one failed or was cancelled."""
+
+
 class WalltimeError(DispatchError):
     """A task does not fit into the jobs that it was given."""
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
@@ -25,6 +26,8 @@ class Option(Generic[T]):
     help: str
     #: The flag of an option that is a list, given once for each item on the command line.
     item_flag: str | None = None
+    #: Its name on the command line and in profiles, where a job's option has its own.
+    alias: str | None = None
     name: str = field(init=False)
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -147,6 +150,11 @@ def text(value: object) -> str:
     if not isinstance(value, str | int | os.PathLike) or "\0" in str(value):
         raise ValueError("must be text")
     return str(value)
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Unlike Path.expanduser, it leaves an unknown ~name as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def line(value: object) -> str:

@@ -1,9 +1,23 @@
 """The options of a run and of its tasks. Those of jobs are with the schedulers."""
 
+import re
 import signal
+from contextlib import suppress
 
-from hpcdispatch.options import Option, Options, at_least, line, one_of, optional, switch, text
-from hpcdispatch.units import parse_duration, parse_interval, parse_period
+from hpcdispatch.errors import UsageError
+from hpcdispatch.options import (
+    Option,
+    Options,
+    at_least,
+    environment,
+    line,
+    list_of,
+    one_of,
+    optional,
+    switch,
+    text,
+)
+from hpcdispatch.units import parse_duration, parse_interval, parse_memory, parse_period
 
 
 def _signal_name(value: object) -> str:
@@ -11,6 +25,19 @@ def _signal_name(value: object) -> str:
         if value == known or str(value).upper() in (known.name, known.name[3:], str(known.value)):
             return known.name[3:]
     raise ValueError("must name a signal, like TERM or USR1")
+
+
+def _gpu_share(value: object) -> float:
+    with suppress(ValueError):
+        if 0.001 <= (share := float(str(value))) < 1 or (0 <= share < 1e6 and share == int(share)):
+            return share
+    raise ValueError("must be a whole number, or a fraction of one GPU like 0.25")
+
+
+def _whole_number(value: object) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}", str(value)):
+        raise ValueError("must be a whole number")
+    return int(str(value))
 
 
 class RunSettings(Options):
@@ -37,6 +64,19 @@ class TaskOptions(Options):
     name = Option(optional(line), None, "The name of these tasks; the function's by default.")
     key = Option(optional(text), None, "The task's identity, in place of the computed one.")
     version = Option(optional(text), None, "Part of the tasks' identity: change it to redo them.")
+    cores = Option(at_least(1), 1, "Cores for each task.", alias="task_cores")
+    memory = Option(
+        optional(parse_memory), None, "Memory to set aside for each task.", alias="task_memory"
+    )
+    gpus = Option(_gpu_share, 0, "GPUs for each task; a fraction shares one.", alias="task_gpus")
+    env = Option(environment, (), "A variable for tasks, as NAME=value.", "task-env", "task_env")
+    ranks = Option(optional(at_least(1)), None, "Start each task so many times, together.")
+    whole_job = Option(switch, False, "Give each task a job to itself, for srun or mpiexec.")
+    priority = Option(_whole_number, 0, "Tasks with a higher one start first.")
+    max_running = Option(optional(at_least(1)), None, "The most tasks of this name at once.")
+    inputs = Option(list_of(text), (), "A file that a task reads; it may hold {name}.", "inputs")
+    outputs = Option(list_of(text), (), "A file that a task makes; it may hold {name}.", "outputs")
+    force = Option(switch, False, "Redo these tasks and their dependants.")
     max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
     expected_time = Option(
         optional(parse_duration), None, "A task starts only in a job with this much time left."
@@ -50,6 +90,11 @@ class TaskOptions(Options):
     def _check(self) -> None:
         if self.until:
             self._given["resumable"] = True
+        if self.whole_job and self.ranks:
+            raise UsageError(
+                "A task takes whole_job or ranks, not both. For srun or mpiexec, use whole_job and "
+                "give the scheduler ranks_per_node."
+            )
 
     def _title(self) -> str:
         return "options()"

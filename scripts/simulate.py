@@ -20,6 +20,7 @@ from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Cancel, Find, Poll, Submit
 from hpcdispatch.manager.job_policy import JobPolicy
 from hpcdispatch.manager.task_policy import TaskPolicy
+from hpcdispatch.resources import Demand, Room, Size
 from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, Report
 
 TICK, WALLTIME, WARNING, LATENCY, TAKEOVER, POLL_INTERVAL = 10, 200, 20, 30, 60, 30
@@ -30,6 +31,18 @@ FATES = {
     "deadly": r.Verdict.JOB_DIED,
     "endless": r.Verdict.OUTGREW_JOB,
 }
+
+
+@dataclass
+class Task:
+    kind: str
+    seconds: float
+    options: dict = field(default_factory=dict)
+    needs: list = field(default_factory=list)
+
+    @property
+    def demand(self):
+        return Demand.of(self.options)
 
 
 @dataclass
@@ -65,19 +78,34 @@ class Runner:
         if work:
             self.write(r.Took([each.attempt for each in work]))
         for each in work:
-            key, free = each.attempt.key, set(range(self.world.slots)) - self.running.keys()
+            key, task = each.attempt.key, self.world.task(each.attempt.key)
             if self.leaving:
                 self.write(r.Returned([key]))
                 continue
-            assert free, "a node was given more tasks than it asked for"
+            assert self.room().count(task.demand), "a node was given more than it has room for"
             self.world.note_start(key)
-            self.write(r.Began(min(free), [key], self.is_early))
-            self.running[min(free)] = each.attempt, self.world.now + self.world.tasks[key][1]
+            slot = min(set(range(self.job.size.cores)) - self.running.keys())
+            self.write(r.Began(slot, [key], self.is_early))
+            self.running[slot] = each.attempt, self.world.now + task.seconds
+
+    def drop(self, keys):
+        self.running = {
+            slot: each for slot, each in self.running.items() if each[0].key not in keys
+        }
+        self.write(r.Returned(keys))
+
+    def room(self):
+        room = Room() if self.leaving else self.job.size.room()
+        for attempt, _ in () if self.leaving else self.running.values():
+            demand = self.world.task(attempt.key).demand
+            room.take(demand, room.choose_gpus(demand))
+        return room
 
     def step(self):
         for slot, (attempt, ends_at) in list(self.running.items()):
-            kind = self.world.tasks[attempt.key][0]
-            if self.world.now < ends_at:
+            kind, rank = self.world.task(attempt.key).kind, r.split_key(attempt.key)[1]
+            # When rank 0 fails, the others are stuck.
+            if self.world.now < ends_at or (rank and kind != "sound"):
                 continue
             if kind == "deadly":
                 self.job.kill(End.OTHER)
@@ -90,7 +118,7 @@ class Runner:
             if kind == "sound":
                 self.world.finished.setdefault(attempt.key, self)
         self.write(r.Beat())
-        time_left = self.job.started_at + WALLTIME - self.world.now
+        time_left = self.job.started_at + self.job.size.walltime - self.world.now
         if self.job.name in self.world.marked:
             self.leave(r.Cause.TERMINATED, at_once=True)
         elif time_left <= WARNING or self.leaving:
@@ -111,6 +139,7 @@ class Job:
     name: str
     id: str
     starts_at: float
+    size: Size
     started_at: float = 0
     runners: list = field(default_factory=list)
     end: End | None = None
@@ -120,16 +149,20 @@ class Job:
         now = self.world.now
         if not (self.end or self.runners) and now >= self.starts_at:
             self.started_at = now
-            self.runners = [Runner(self.world, self) for _ in range(self.world.nodes)]
+            self.runners = [Runner(self.world, self) for _ in range(self.size.nodes)]
             for runner in self.runners:
-                runner.write(r.Hello(self.world.process, self.id, self.world.slots))
+                runner.write(
+                    r.Hello(
+                        self.world.process, self.id, Size(self.size.cores, None, self.size.gpus)
+                    )
+                )
         for runner in self.runners:
             if runner.is_awake:
                 runner.step()
         if self.runners and not self.end:
             if not any(runner.is_alive for runner in self.runners):
                 self.end, self.exit_status = End.OTHER, 0
-            elif now > self.started_at + WALLTIME:
+            elif now > self.started_at + self.size.walltime:
                 self.kill(End.WALLTIME)
 
     def kill(self, end):
@@ -164,7 +197,7 @@ class Manager:
         self.jobs = JobPolicy(
             self.books, self.tasks, world.now, new_name=world.new_name, log_tail=str
         )
-        self.answers, self.offsets, self.polled_at = [], Counter(), 0
+        self.answers, self.offsets, self.polled_at = [], Counter(), Counter()
 
     def step(self):
         world, now = self.world, self.world.now
@@ -174,17 +207,23 @@ class Manager:
             link for watch in self.jobs.roster if not watch.job.settled for link in self.look(watch)
         ]
         errands = self.jobs.step(now)
-        if self.state.has_work and any(isinstance(errand, Poll) for errand in errands):
-            assert now >= self.polled_at + POLL_INTERVAL, "the queue was polled too soon"
-            self.polled_at = now
+        for poll in (errand for errand in errands if isinstance(errand, Poll)):
+            pool = poll.jobs[0].pool
+            is_due = now >= self.polled_at[pool] + POLL_INTERVAL
+            assert is_due or not self.state.has_work, "the queue was polled too soon"
+            self.polled_at[pool] = now
         world.journal(self.books.take_unwritten())
         if world.mishap(0.02):
             return False  # Killed between its decisions and its deeds.
         self.answers = [(errand, world.run(errand)) for errand in errands]
         for node, runner in links:
+            if world.mishap(0.005):
+                return False  # Killed with a gang half sent out.
             if runner.is_awake:
                 runner.take(node.outbox)
-                node.outbox = []
+                if node.drops:
+                    runner.drop(node.drops)
+                node.outbox, node.drops = [], []
                 if node.is_dismissed or node.is_written_off:
                     runner.leave(r.Cause.DISMISSED, at_once=False)
         return not world.mishap(0.02)
@@ -201,49 +240,62 @@ class Manager:
             self.tasks.observe(node, records[offset:], now)
             self.offsets[job.name, rank] = max(offset, len(records))
             if runner.is_awake:
-                idle = 0 if runner.leaving else self.world.slots - len(runner.running)
-                self.tasks.observe_reply(node, Reply(b"", idle, idle, None, runner.is_early), now)
+                reply = Reply(b"", 0, runner.room(), None, runner.is_early, ("host", 1))
+                self.tasks.observe_reply(node, reply, now)
                 yield node, runner
         self.jobs.roster.looked(watch, JobFiles(exit_status=job and job.exit_status), now)
+
+
+def _key(index):
+    return index.to_bytes(r.KEY_BYTES, "big")
 
 
 class World:
     def __init__(self, seed, verbose=False):
         self.random, self.verbose, self.now = random.Random(seed), verbose, 1000.0
-        pick = self.random.choice
-        self.slots, self.nodes, self.max_jobs = pick([1, 2, 4]), pick([1, 1, 2]), pick([1, 2, 3])
-        self.max_retries = pick([0, 1])
-        kinds = ["sound"] * self.random.randint(1, 12) + pick([[], [], *([kind] for kind in FATES)])
-        self.random.shuffle(kinds)
-        self.tasks = {
-            bytes([index]): (kind, 1e9 if kind == "endless" else pick([1, 1, 30, 100]))
-            for index, kind in enumerate(kinds)
-        }
+        self.max_retries, self.mishaps_left = self.random.choice([0, 1]), self.random.randint(0, 8)
+        self.tasks = {_key(index): task for index, task in enumerate(self.plan())}
         # Three deaths that nothing explains, one of them alone, do convict an innocent task.
-        self.blind_kills = 0 if "deadly" in kinds else 2
-        self.mishaps_left = self.random.randint(0, 8)
+        self.blind_kills = 0 if any(task.kind == "deadly" for task in self.tasks.values()) else 2
         self.process = r.ProcessId("node", 1, 0, "")
         self.jobs, self.marked, self.finished, self.accepted = {}, set(), {}, {}
         self.new_name = map("job{}".format, itertools.count()).__next__
-        code, options = r.Code(b"", b"", "", [], ""), {"max_retries": self.max_retries}
-        pool = r.Pool(
-            "pool",
-            "slurm",
-            {"max_jobs": self.max_jobs, "poll_interval": POLL_INTERVAL},
-            "",
-            self.slots * self.nodes,
-            "",
-            "",
-        )
-        self.asked = r.Asked({"takeover_after": TAKEOVER, "file_latency": LATENCY}, pool)
-        self.manager_journal = []
-        self.client_journal = [
-            self.asked,
-            r.Submission((1, 0), "f", code, options, [], b"", {}, b""),
-            r.Added((1, 0), 0, list(self.tasks), [b""] * len(self.tasks)),
-            r.Closed(),
+        options = {"max_jobs": self.max_jobs, "poll_interval": POLL_INTERVAL}
+        pools = [
+            r.Pool(id_, "slurm", options, "", size, "", "") for id_, size in self.sizes.items()
         ]
+        self.asked = r.Asked({"takeover_after": TAKEOVER, "file_latency": LATENCY}, pools)
+        self.manager_journal, self.client_journal = [], [self.asked, *self.records(), r.Closed()]
         self.may_repeat = False
+
+    def plan(self):
+        """Sets the pools, and returns the tasks. Half the worlds have only plain ones."""
+        pick, is_plain = self.random.choice, self.random.random() < 0.5
+        self.max_jobs, size = (
+            pick([1, 2, 3]),
+            Size(pick([1, 2, 4]), None, 0, pick([1, 1, 2]), WALLTIME),
+        )
+        self.sizes = (
+            {"cpu": size} if is_plain else {"cpu": size, "gpu": Size(2, None, 1, 1, WALLTIME)}
+        )
+        shapes = [{}] * 3 + [{"cores": size.cores}, {"gpus": 0.5}, {"whole_job": True}]
+        shapes += [{"ranks": size.nodes}, {"ranks": size.nodes * size.cores}, {"max_running": 1}]
+        kinds = ["sound"] * self.random.randint(1, 12) + pick([[], [], *([kind] for kind in FATES)])
+        self.random.shuffle(kinds)
+        tasks = [Task(kind, 1e9 if kind == "endless" else pick([1, 1, 30, 100])) for kind in kinds]
+        for index, task in enumerate([] if is_plain else tasks):
+            task.options = pick(shapes)
+            task.needs = [
+                *map(_key, self.random.sample(range(index), min(index, pick([0, 0, 1, 2]))))
+            ]
+        return tasks
+
+    def records(self):
+        code = r.Code(b"", b"", "", [], "")
+        for index, (key, task) in enumerate(self.tasks.items()):
+            options = {"max_retries": self.max_retries, **task.options}
+            yield r.Submission((1, index), "f", code, options, [], b"", {}, b"")
+            yield r.Added((1, index), 0, [key], [b""], [r.Details(needs=task.needs)])
 
     def mishap(self, chance):
         happens = self.mishaps_left > 0 and self.random.random() < chance
@@ -251,8 +303,14 @@ class World:
         return happens
 
     def note_start(self, key):
+        task = self.task(key)
         assert key not in self.accepted, "a task was started after it had been accepted"
-        assert key not in self.finished or self.may_repeat, "a finished task was started again"
+        may_repeat = self.may_repeat or task.demand.ranks
+        assert key not in self.finished or may_repeat, "a finished task was started again"
+        assert all(self.accepted[each].verdict is r.Verdict.DONE for each in task.needs)
+
+    def task(self, key):
+        return self.tasks[r.split_key(key)[0]]
 
     def journal(self, records):
         for record in records:
@@ -276,7 +334,9 @@ class World:
         match errand:
             case Submit(job):
                 starts_at = self.now + self.random.choice([0, 0, 30, 150])
-                self.jobs[job.name] = Job(self, job.name, str(len(self.jobs)), starts_at)
+                self.jobs[job.name] = Job(
+                    self, job.name, str(len(self.jobs)), starts_at, self.sizes[job.pool]
+                )
                 return self.jobs[job.name].id
             case Find(job):
                 return self.jobs[job.name].id if job.name in self.jobs else None
@@ -320,7 +380,7 @@ class World:
 
     def play(self):
         manager, stops = Manager(self), 0
-        for _ in range(2000):
+        for _ in range(20_000):
             self.now += TICK
             live = [job for job in self.jobs.values() if not job.end]
             if live and self.mishap(0.1):
@@ -330,10 +390,11 @@ class World:
                     job.step()
             if not manager.step():
                 manager = Manager(self)
-            wanted = [
-                job for job in self.jobs.values() if not job.end and job.name not in self.marked
-            ]
-            assert len(wanted) <= self.max_jobs, "there are more jobs than max_jobs"
+            wanted = Counter(
+                j.size for j in self.jobs.values() if not j.end and j.name not in self.marked
+            )
+            assert max(wanted.values(), default=0) <= self.max_jobs, "more jobs than max_jobs"
+            self.watch(manager)
             if manager.jobs.is_over(self.now):
                 assert all(job.end for job in self.jobs.values()), "a job was left behind"
                 if not manager.state.totals[Status.OPEN]:
@@ -344,9 +405,15 @@ class World:
                 manager = Manager(self)
         raise AssertionError("the run hangs")
 
+    def watch(self, manager):
+        pass
+
     def check(self, state):
-        for key, (kind, _) in self.tasks.items():
-            task = state.tasks[key]
+        for key, planned in self.tasks.items():
+            task, kind = state.tasks[key], planned.kind
+            if any(state.tasks[each].status is Status.FAILED for each in planned.needs):
+                assert task.outcome.verdict is r.Verdict.DEPENDENCY_FAILED
+                continue
             assert task.outcome.verdict is FATES[kind], (
                 f"a {kind} task ended {task.outcome.verdict}"
             )
@@ -355,6 +422,32 @@ class World:
             assert charges == (self.max_retries if kind == "raises" else 0), (
                 "retries were miscounted"
             )
+
+
+class Mix(World):
+    """Tasks of 1, 4 and 16 cores in jobs of 32, with no fault. It measures how busy those are."""
+
+    def plan(self):
+        self.sizes, self.max_jobs = {"cpu": Size(32, walltime=4 * 3600)}, 4
+        self.mishaps_left = self.busy = self.held = 0
+        return [
+            Task(
+                "sound", self.random.uniform(60, 900), {"cores": self.random.choice([1, 1, 4, 16])}
+            )
+            for _ in range(1000)
+        ]
+
+    def watch(self, manager):
+        if any(manager.tasks.lanes):
+            for runner in (r for job in self.jobs.values() if not job.end for r in job.runners):
+                self.held += runner.job.size.cores
+                self.busy += sum(self.task(a.key).demand.cores for a, _ in runner.running.values())
+
+
+def busy_share(seed):
+    world = Mix(seed)
+    world.play()
+    return world.busy / world.held
 
 
 def simulate(seeds, verbose=False):
@@ -377,3 +470,4 @@ if __name__ == "__main__":
     seeds = range(arguments.schedules) if arguments.seed is None else [arguments.seed]
     simulate(seeds, verbose=arguments.seed is not None)
     print(f"All checks held in {len(seeds):,} schedules.")
+    print(f"With mixed sizes, {busy_share(0):.1%} of the cores were busy while work waited.")

@@ -32,6 +32,7 @@ LINES = [
     "printf %s $'{x}'",
     "# it's {x}\nprintf %s {x}",
     'y="$(printf %s. "{x}")"; printf %s "${y%.}"',
+    'printf %s "$(case a in a) printf %s {x}.;; esac)" | head -c -1',
     "f() { printf %s {x}; }; (f)",
     "cat <<'END' >/dev/null\nit's \"\nEND\nprintf %s {x}",
     'y={x}; [[ $y == {x} && 1 -lt 2 ]]; printf %s "$y"',
@@ -72,6 +73,7 @@ def test_other_braces_survive(line, printed):
         ("[[ {x} -gt 1 ]]", "arithmetic"),
         ("[[ -n a && 1 -eq 1 && 2 -lt {x} ]]", "arithmetic"),
         ("let y={x}", "arithmetic"),
+        ("for i in 1; do let y={x}; done", "arithmetic"),
         ("a[{x}]=1", "arithmetic"),
         ("echo ${y:{x}}", "${...}"),
         ("cat <<END\n{x}\nEND", "here-document"),
@@ -81,6 +83,15 @@ def test_a_placeholder_is_refused_where_bash_would_evaluate_it(line, place):
     with pytest.raises(ValueError, match="stands in") as refused:
         hd.Command(line)(x="a[$(touch hacked)]")
     assert place in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["y={x}; echo $((y + 1))", '[[ 1 -lt "1 + {x}" ]]', "read {x}", "printf -v {x} 1", "ls >& {x}"],
+)
+def test_a_value_does_not_run_by_a_detour(line):
+    with pytest.raises(ValueError, match=r"as code|twice"):
+        hd.Command(line)(x="a[$(touch hacked)]")
 
 
 def test_a_command_without_keywords_is_left_as_it_is():
@@ -111,6 +122,9 @@ def test_output_of_any_bytes_and_length_is_kept_by_its_end():
         ("--grid sample=1 -- echo {smaple}", "Did you mean 'sample'?"),
         ("--grid a=1 --shell 'echo {a}' --until 'test -e {b}'", "Nothing fills {b}"),
         ("--grid a=1 --shell 'echo `cat {a}`'", "backticks"),
+        ("--params spaced -- echo '{sample id}'", "Rename the parameter"),
+        ("--params '' -- echo {a}", "cannot be read"),
+        ("--grid a=001:003 -- echo {a}", "not a range"),
         ("-- no-such-program", "no program 'no-such-program'"),
         ("--grid p=true,no-such-program -- {p}", "no program 'no-such-program'"),
         ("--shell './plain x | sort'", "chmod +x"),
@@ -124,6 +138,7 @@ def test_output_of_any_bytes_and_length_is_kept_by_its_end():
     ],
 )
 def test_bad_commands_are_refused(line, complaint):
+    Path("spaced").write_text("sample id\nA1\nA2")
     Path("plain").write_text("cd /\nehco")
     assert complaint in refusal(f"submit run --scheduler local {line}")
 
@@ -189,14 +204,17 @@ def warn_at(count, slurm):
 def test_a_resumable_command_is_warned_once_and_goes_on_when_its_job_has_gone(own_slurm):
     write_counter()
     with hd.Dispatcher("run", own_slurm.scheduler(max_jobs=2)) as d:
-        command = hd.Command("./counter 5 | cat", stdout="counted")
+        command = hd.Command(
+            "trap 'echo >> tidied' EXIT; ./counter 5 | cat && echo whole", stdout="counted"
+        )
         future = d.options(resumable=True, signal="USR2").submit(command)
         warn_at(2, own_slurm)
         warn_at(4, own_slurm)
         assert future.result().returncode == 0
     first, second, _ = job_ids()
     assert Path("log").read_text() == f"warned {first}\nwarned {second}\n"
-    assert Path("counted").read_text().split() == ["1", "2", "3", "4", "5"]
+    assert Path("counted").read_text().split() == ["1", "2", "3", "4", "5", "whole"]
+    assert Path("tidied").read_text() == "\n" * 3
 
 
 def test_continuations_are_bounded_at_the_walltime():

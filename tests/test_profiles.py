@@ -83,6 +83,6 @@ def test_a_sites_jobqueue_configuration_is_carried_over_or_named(monkeypatch):
     assert {*header.split(), "--account=ab12"} <= {*slurm.stdout.split()}
     assert "\nmodule load python\n" in slurm.stdout
     assert "local-directory, processes, scheduler-options.dashboard_address" in slurm.stderr
-    pbs = here(f"{PREVIEW} --profile jobqueue:pbs").stdout
-    assert [word for word in pbs.split() if "select=" in word] == ["select=1:ncpus=36:mem=109GB"]
+    pbs = here(f"{PREVIEW} --profile jobqueue:pbs --nodes 2").stdout
+    assert [word for word in pbs.split() if "select=" in word] == ["select=2:ncpus=36:mem=111616mb"]
     assert "walltime=00:30:00" in pbs

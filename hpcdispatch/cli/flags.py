@@ -21,7 +21,7 @@ def _options_of(
     for kind in kinds:
         for name, option in declared(kind).items():
             if name not in without:
-                options.setdefault(name, option)
+                options.setdefault(option.alias or name, option)
     return options
 
 
@@ -60,5 +60,9 @@ def option_flags(
     return decorate
 
 
-def given(flags: Mapping[str, Any], group: Collection[str]) -> dict[str, Any]:
-    return {name: flags[name] for name in group if flags.get(name) not in (None, ())}
+def given(flags: Mapping[str, Any], group: Mapping[str, Option[Any]]) -> dict[str, Any]:
+    return {
+        option.name: flags[name]
+        for name, option in group.items()
+        if flags.get(name) not in (None, ())
+    }

@@ -74,16 +74,11 @@ def _common_type(types: set[type]) -> Callable[[Any], Any]:
         return _text
     if all(kind.__name__ in ("bool", "bool_") for kind in types):
         return bool
-    if all(
-        kind is LongInteger or (issubclass(kind, Integral) and kind.__name__ != "uint64")
-        for kind in types
-    ):
+    if any(kind.__name__ in ("bool", "bool_") for kind in types):
+        return _text
+    if all(kind is LongInteger or issubclass(kind, Integral) for kind in types):
         return int
-    return (
-        float
-        if all(issubclass(kind, Real) and kind.__name__ != "uint64" for kind in types)
-        else _text
-    )
+    return float if all(issubclass(kind, Real) for kind in types) else _text
 
 
 def _spreadsheet_cell(value: object) -> object:
@@ -105,20 +100,21 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _plain(value: Any, within: tuple[int, ...] = ()) -> Any:
     """What JSON can hold. Anything else, and whatever contains itself, becomes its text."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if depth < _MAX_DEPTH:
+    if len(within) < _MAX_DEPTH and id(value) not in within:
+        within += (id(value),)
         if isinstance(value, Mapping):
-            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+            return {str(key): _plain(item, within) for key, item in value.items()}
         if isinstance(value, list | tuple | set | frozenset):
-            return [_plain(item, depth + 1) for item in value]
+            return [_plain(item, within) for item in value]
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return _plain(
-                {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth + 1
+                {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, within
             )
         for method in ("to_dict", "tolist"):
             if hasattr(type(value), method):
-                return _plain(getattr(value, method)(), depth + 1)
+                return _plain(getattr(value, method)(), within)
     return str(value)

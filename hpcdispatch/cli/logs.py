@@ -167,6 +167,10 @@ class _Logs:
         lines.append(self._outcomes.output(task))
         if task.outcome and task.status is Status.FAILED:
             lines.append(task.outcome.traceback or task.outcome.error or "")
+            if job and task.outcome.verdict is not Verdict.RAISED:
+                lines.append(
+                    f"For what it printed: hpcdispatch logs {self.directory} --job {job.id}"
+                )
         for line in filter(None, lines):
             click.echo(harmless(line.rstrip()))
 

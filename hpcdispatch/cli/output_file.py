@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO
 
 from hpcdispatch.errors import UsageError
+from hpcdispatch.options import user_path
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def output_file(name: str) -> Iterator[BinaryIO]:
         yield sys.stdout.buffer
         sys.stdout.flush()
         return
-    path = Path(name).expanduser()
+    path = user_path(name)
     is_plain = path.is_file() or not path.exists()
     path = path.resolve() if is_plain else path
     draft = path.with_name(f".{path.name}.{os.getpid()}") if is_plain else path

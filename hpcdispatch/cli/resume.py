@@ -13,7 +13,7 @@ from hpcdispatch.client.status import read_status
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 
-_FIXED = ("name", "version", "on_code_change")
+_FIXED = ("name", "version", "on_code_change", "inputs", "outputs", "force", "ranks")
 
 
 @click.command("resume")

@@ -33,6 +33,6 @@ def command(**given: Any) -> None:
     waiting = len(session.awaited)
     session.forget()
     session.depart()
-    click.echo(work.asked.pool.script, nl=False)
+    click.echo(work.asked.pools[0].script, nl=False)
     submit = work.scheduler._submit_command
     say(f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}.")

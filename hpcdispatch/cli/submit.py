@@ -31,7 +31,7 @@ def command(detach: bool, dry_run: bool, **given: Any) -> None:
     """
     work = Work(given)
     if dry_run:
-        click.echo(work.asked.pool.script, nl=False)
+        click.echo(work.asked.pools[0].script, nl=False)
         say(f"This is the script for {count_of(len(work.points), 'task')}. Nothing was submitted.")
         return
     work.scheduler._check_available()

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from hpcdispatch.errors import UsageError, suggest
+from hpcdispatch.options import user_path
 
 
 def load_target(target: str) -> Callable[..., Any]:
@@ -38,12 +39,12 @@ def load_target(target: str) -> Callable[..., Any]:
 
 def _load_module(source: str) -> ModuleType:
     is_file = source.endswith(".py") or "/" in source
-    if is_file and not Path(source).expanduser().is_file():
+    if is_file and not user_path(source).is_file():
         raise UsageError(f"There is no file {source} in {Path.cwd()}. Check the path.")
     try:
         with redirect_stdout(sys.stderr):  # Standard output is for data.
             if is_file:
-                return _load_file(Path(source).expanduser().absolute())
+                return _load_file(user_path(source).absolute())
             sys.path.insert(0, str(Path.cwd()))
             return importlib.import_module(source)
     except SystemExit:

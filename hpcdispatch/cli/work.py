@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,12 +18,13 @@ from hpcdispatch.client.leaving import leaving_on_interrupt
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.submitter import Submitter
+from hpcdispatch.client.task_files import fill_paths, stamp_inputs
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Task
 from hpcdispatch.options import changed
 from hpcdispatch.tasks.command import Command
-from hpcdispatch.tasks.function import AnyCallable, pickle_function
+from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function
 from hpcdispatch.tasks.grid import cross
 from hpcdispatch.tasks.parameter_files import read_commands, read_parameters
 
@@ -72,18 +72,22 @@ class Work:
         profile = Profile(given["profile"], given["scheduler"])
         self.scheduler = profile.scheduler(flags.given(given, flags.JOB_OPTIONS))
         self._options = profile.task_options(flags.given(given, flags.TASK_OPTIONS))
-        check_fit(self._options, self.scheduler)
         settings = profile.settings(flags.given(given, flags.RUN_OPTIONS))
         self.points: list[dict[str, Any]] = [{}]
         verbatim = not given["target"]
-        if given["params"]:
+        if given["params"] is not None:
             self.points = read_parameters(given["params"], verbatim=verbatim, tell=say)
         self.points = cross(self.points, given["grid"], verbatim=verbatim)
-        self.asked = make_ask(self.directory, self.scheduler, settings, Path.cwd())
+        self.asked = make_ask(self.directory, [self.scheduler], settings)
         self._function = self._find_function(given)
         check_calls(self._function, self.points, self._options)
         if not self.directory.exists():
-            check_programs(self._function, self.points, self._options, self.scheduler)
+            check_programs(self._function, self.points, self._options, self.asked.pools)
+        name = self._options.name or function_name(self._function)
+        check_fit(name, self._options, self.asked.pools)
+        for point in self.points if self._options.inputs or self._options.outputs else ():
+            fill_paths(self._options.outputs, point)
+            stamp_inputs(name, fill_paths(self._options.inputs, point))
         pickle_function(self._function)
 
     def _find_function(self, given: Mapping[str, Any]) -> AnyCallable:

@@ -3,53 +3,127 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, Executor
 from typing import Any, TypeVar
 
+from hpcdispatch.client import notebook
 from hpcdispatch.client.checks import check_calls
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
-from hpcdispatch.client.submitter import Stream, Submitter
+from hpcdispatch.client.graph import GraphFutures, Node, Plan, TaskGraph
+from hpcdispatch.client.submitter import Prepared, Stream, Submitter, Terms
 from hpcdispatch.errors import UsageError, UsageTypeError
 from hpcdispatch.journal.records import Feeding, Key
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command
-from hpcdispatch.tasks.function import AnyCallable, Call, function_name
+from hpcdispatch.tasks.function import AnyCallable
 from hpcdispatch.tasks.grid import Grid, points
+from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")
 
 
 class Calls(Executor):
-    def __init__(self, submitter: Submitter, results: Results, options: TaskOptions) -> None:
+    def __init__(
+        self,
+        submitter: Submitter,
+        results: Results,
+        options: TaskOptions,
+        after: list[Key] | None = None,
+    ) -> None:
         self._submitter = submitter
         self._results = results
         self._session = results.session
         self._options = options
+        self._terms = Terms(options, after or [])
 
-    def options(self, **options: Any) -> Calls:
-        """A view whose tasks have these options: see docs/reference.md."""
-        return Calls(self._submitter, self._results, changed(self._options, **options))
+    def options(self, *, after: Iterable[Promise] | Promise = (), **options: Any) -> Calls:
+        """A view whose tasks wait for the futures in `after`, and have these options: see
+        docs/reference.md."""
+        earlier = (
+            list(after)
+            if isinstance(after, Iterable) and not isinstance(after, Promise)
+            else [after]
+        )
+        for each in earlier:
+            if not isinstance(each, Promise):
+                raise UsageTypeError(
+                    f"after takes futures and sweeps of this run, not {each!r:.60}."
+                )
+        keys = [*(self._terms.after or ()), *self._submitter.keys_of(earlier)]
+        return Calls(self._submitter, self._results, changed(self._options, **options), keys)
 
     def submit(self, fn: AnyCallable, /, *args: Any, **kwargs: Any) -> TaskFuture:
-        """Have `fn(*args, **kwargs)` run, unless the run has its result already."""
+        """Have `fn(*args, **kwargs)` run, unless the run has its result already. A future among the
+        arguments is waited for, and replaced by its result."""
         self._check_open()
         options = self._options
         if isinstance(fn, Command):
-            check_calls(fn, [kwargs], options)
             self._submitter.check_programs(fn, [kwargs], options)
-            if not (args or kwargs):
-                options = changed(options, name=options.name or function_name(fn))
-                fn, kwargs["command"] = fn._as_argument()
-        stream, label = self._submitter.stream(fn, options), options.key
-        call = self._submitter.prepare(stream, args, kwargs, label)
+            fn, kwargs, options = _lowered(fn, args, kwargs, options)
+        stream = self._submitter.stream(fn, options)
+        call = self._submitter.prepare(stream, self._terms, args, kwargs)
         with self._session.lock:
-            key = self._submitter.add(stream, call, label)
+            key = self._submitter.add(stream, call)
             self._submitter.flush()
             return self._results.future(self._session.state.tasks[key])
+
+    def run_graph(
+        self,
+        graph: TaskGraph,
+        *,
+        targets: Iterable[Node | str] | Node | str | None = None,
+        keep_going: bool = True,
+    ) -> GraphFutures:
+        """Submit the targets and all that they need, or else every node. Without `keep_going`, no
+        task starts after one has failed."""
+        self._check_open()
+        plan, submitter = Plan(graph, targets), self._submitter
+        halt_group = "" if keep_going else os.urandom(8).hex()
+        streams: dict[tuple[int, str], Stream] = {}
+        options = {
+            n: changed(self._options, **n._options) if n._options else self._options
+            for n in plan.nodes
+        }
+        calls = []
+        for node in plan.nodes:
+            try:
+                submitter.keys_of(plan.futures.get(node, ()))
+                fn, kwargs, shared = node._fn, node._kwargs, options[node]
+                if isinstance(fn, Command):
+                    if plan.is_root(node):
+                        submitter.check_programs(fn, [kwargs], shared)
+                    fn, kwargs, shared = _lowered(fn, node._args, kwargs, shared)
+                if (like := (id(fn), repr(node._options))) not in streams or fn is not node._fn:
+                    streams[like] = submitter.stream(fn, shared, halt_group=halt_group)
+            except UsageError as error:
+                raise type(error)(f"In the node {node.name!r}: {error}") from None
+            calls.append((node, streams[like], kwargs))
+        plan.check_inputs(options)
+
+        def prepared() -> Iterator[tuple[Stream, Prepared]]:
+            for node, stream, kwargs in calls:
+                after = [*(self._terms.after or ()), *submitter.keys_of(plan.after[node])]
+                terms = Terms(options[node], after, node.name)
+                yield stream, submitter.prepare(stream, terms, node._args, kwargs)
+
+        keys = []
+        try:
+            for place, key in enumerate(self._feed(prepared())):
+                plan.nodes[place]._key = key
+                keys.append(key)
+        finally:
+            submitter.flush()
+            for node in plan.nodes:
+                node._key = Key()
+        tasks, future = self._session.state.tasks, self._results.future
+        return GraphFutures(
+            (n.name, future(tasks[k])) for n, k in zip(plan.nodes, keys, strict=True)
+        )
 
     def map(
         self,
@@ -69,15 +143,16 @@ class Calls(Executor):
             raise kind(f"buffersize={buffersize!r} must be None, or a whole number above 0.")
         deadline = None if timeout is None else time.monotonic() + timeout
         stream = self._open_stream(fn)
-        calls: Iterable[Call] = (
-            self._submitter.prepare(stream, args, {}) for args in zip(*iterables, strict=False)
+        prepare, terms = self._submitter.prepare, self._terms
+        calls: Iterable[tuple[Stream, Prepared]] = (
+            (stream, prepare(stream, terms, args, {})) for args in zip(*iterables, strict=False)
         )
         # What is in memory anyway is checked whole, so that a bad item submits nothing.
         if not buffersize and any(
             isinstance(i, Sized) and not isinstance(i, range) for i in iterables
         ):
             calls = list(calls)
-        feed = self._feed(stream, calls)
+        feed = self._feed(calls)
         ahead = deque(self._take(feed, buffersize))
 
         def results() -> Iterator[T]:
@@ -95,8 +170,8 @@ class Calls(Executor):
         stream, rows = self._open_stream(fn), points(grid)
         check_calls(fn, rows, self._options)
         self._submitter.check_programs(fn, rows, self._options)
-        calls = [self._submitter.prepare(stream, (), row) for row in rows]
-        return Sweep(self._results, self._take(self._feed(stream, calls), None))
+        calls = [(stream, self._submitter.prepare(stream, self._terms, (), row)) for row in rows]
+        return Sweep(self._results, self._take(self._feed(calls), None))
 
     def _check_open(self) -> None:
         if self._session.is_closed:
@@ -108,29 +183,42 @@ class Calls(Executor):
             raise UsageError("options(key=...) names one task, so use it with submit only.")
         return self._submitter.stream(fn, self._options, anew=True)
 
-    def _feed(self, stream: Stream, calls: Iterable[Call]) -> Iterator[Key]:
+    def _feed(self, calls: Iterable[tuple[Stream, Prepared]]) -> Iterator[Key]:
         """The journal shows when an input begins and ends, so one that is cut off is never done."""
-        session, is_first = self._session, True
+        session, name = self._session, None
         failure, cancels = session.failure, session.state.cancels
-        for call in calls:
+        for stream, call in calls:
             self._check_open()
             if session.failure not in (None, failure):
                 self._results.wait_until(lambda: False, 0)
             if session.state.cancels > cancels:
                 raise CancelledError("The run was cancelled while `map` read its input.")
             key = self._submitter.add(stream, call)
-            if is_first:
-                is_first = False
-                session.write(Feeding(stream.name, finished=False))
+            if name is None:
+                name = stream.name
+                session.write(Feeding(name, finished=False))
                 self._submitter.flush()
                 session.wake()
             yield key
-        if not is_first:
+        if name is not None:
             self._submitter.flush()
-            session.write(Feeding(stream.name, finished=True))
+            session.write(Feeding(name, finished=True))
 
     def _take(self, feed: Iterator[Key], count: int | None) -> list[Key]:
         try:
             return list(itertools.islice(feed, count))
         finally:
             self._submitter.flush()
+            if count is None and notebook.cell_number():  # Or it would show under a later cell.
+                self._submitter.report()
+
+
+def _lowered(
+    command: Command, args: tuple[Any, ...], kwargs: dict[str, Any], options: TaskOptions
+) -> tuple[AnyCallable, dict[str, Any], TaskOptions]:
+    """Commands that take no keywords share one function, so that they can be batched."""
+    check_calls(command, [kwargs], options)
+    if args or kwargs:
+        return command, kwargs, options
+    function, text = command._as_argument()
+    return function, {"command": text}, changed(options, name=options.name or command._name)

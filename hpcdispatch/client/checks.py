@@ -10,22 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.errors import UsageError, suggest
-from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.journal.records import Pool
+from hpcdispatch.options import stored
+from hpcdispatch.resources import Demand
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command, command_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, signature_of
-from hpcdispatch.units import format_duration
+from hpcdispatch.tasks.values import Promise
 
 Points = Iterable[Mapping[str, Any]]
 
 
-def check_fit(options: TaskOptions, scheduler: Scheduler) -> None:
-    if options.expected_time and scheduler.walltime and options.expected_time > scheduler.walltime:
-        raise UsageError(
-            f"The task is expected to take {format_duration(options.expected_time)}, but jobs have "
-            f"a walltime of {format_duration(scheduler.walltime)}. Ask for a longer walltime or, "
-            "if the task saves checkpoints, leave expected_time out."
-        )
+def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
+    demand = Demand.of(stored(options))
+    misfits = [pool.size.misfit(demand, options.expected_time or 0) for pool in pools]
+    if all(misfits):
+        advice = "Ask for larger jobs, or for less for the task."
+        if all("expected" in str(misfit) for misfit in misfits):
+            advice = (
+                "Ask for a longer walltime or, if it saves checkpoints, leave expected_time out."
+            )
+        reasons = "; in another, ".join(map(str, dict.fromkeys(misfits)))
+        raise UsageError(f"{name} fits no pool: {reasons}. {advice}")
 
 
 def check_calls(function: AnyCallable, points: Points, options: TaskOptions) -> None:
@@ -56,15 +62,19 @@ def _check_keywords(function: AnyCallable, names: Collection[str], until: str | 
 
 
 def check_programs(
-    function: AnyCallable, points: Points, options: TaskOptions, scheduler: Scheduler
+    function: AnyCallable, points: Points, options: TaskOptions, pools: list[Pool]
 ) -> None:
     """Refuse a command whose program is missing, unless jobs are set up to find others."""
-    if scheduler.setup or scheduler.template or scheduler.python or "PATH" in scheduler.env:
-        return
+    for pool in pools:
+        variables = {*pool.options.get("env", ()), *options.env}
+        if {"setup", "template", "python", "hosts"} & pool.options.keys() or "PATH" in variables:
+            return
     programs: set[str | None] = set()
     for point in points:
         if not (found := command_of(function, point)):
             return
+        if any(isinstance(value, Promise) for value in point.values()):
+            continue
         programs.add(found[0]._program(found[1]))
     for program in sorted(filter(None, programs)):
         if shutil.which(program) or program in _words_of_bash():

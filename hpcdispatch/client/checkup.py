@@ -57,9 +57,9 @@ class Checkup:
         self._deadline, self._patience = time.monotonic() + patience, patience
         self._session, is_sound = Session(directory.create(), progress=False), True
         try:
-            asked = control.make_ask(directory, self._scheduler, self._settings, Path.cwd())
+            asked = control.make_ask(directory, [self._scheduler], self._settings)
             calls = Calls(Submitter(self._session, asked), Results(self._session, 0), TaskOptions())
-            self._future = calls.submit(probe, asked.pool, directory.path)
+            self._future = calls.submit(probe, asked.pools[0], directory.path)
             self._session.close()
             for finding in self._examine():
                 is_sound &= finding[0] != "FAIL"
@@ -125,8 +125,9 @@ class Checkup:
             yield (
                 "FAIL",
                 (
-                    "The node does not run the same Python and hpcdispatch as here. Mend --setup, "
-                    f"or give --python a Python that the nodes see. {self._log()}"
+                    "The job fails in its setup, or lacks the Python and hpcdispatch that are "
+                    f"here. Mend --setup, or give --python a Python that the nodes see. "
+                    f"{self._log()}"
                 ),
             )
             return

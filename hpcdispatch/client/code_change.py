@@ -57,6 +57,9 @@ class CodeGuard:
             key = next_generation(key)
         return key
 
+    def replace(self, keys: list[Key]) -> None:
+        self._session.write(Replaced(sorted(self._state.with_dependants(keys))))
+
     def _agrees(self, old: Submission, new: Submission) -> bool:
         return old.code_id == new.code_id or (self._policy != "rerun" and self._was_kept(old, new))
 
@@ -81,7 +84,7 @@ class CodeGuard:
             self._session.write(*(Kept(old.code_id, new.code_id) for old in olds))
             consequence = "Stored results are kept, and the other tasks run on the new code."
         else:
-            self._session.write(Replaced(keys))
+            self.replace(keys)
             consequence = "Its tasks run again; `hpcdispatch results --all` shows the old results."
         if change not in self._told:
             self._told.add(change)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from importlib import import_module
+from numbers import Integral
 from typing import Any
 
 from hpcdispatch.errors import UsageError
@@ -67,8 +68,8 @@ class HugeInteger:
 
 
 def _type_of(value: object) -> type:
-    if type(value) is int and abs(value) > 2**53:
-        return LongInteger if abs(value) < 2**63 else HugeInteger
+    if isinstance(value, Integral) and (size := abs(int(value))) > 2**53:
+        return LongInteger if size < 2**63 else HugeInteger
     return type(value)
 
 

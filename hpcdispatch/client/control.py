@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 import hpcdispatch
+from hpcdispatch.client.additions import Additions
 from hpcdispatch.client.checks import check_fit
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.submitter import CHUNK
 from hpcdispatch.engines import check_installed
 from hpcdispatch.engines.addresses import interface_address
 from hpcdispatch.errors import DispatchError, UsageError, suggest
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Added, Asked, Submission, SubmissionId, Withdrawn
+from hpcdispatch.journal.records import (
+    Asked,
+    Pool,
+    Submission,
+    SubmissionId,
+    Verdict,
+    Withdrawn,
+)
 from hpcdispatch.journal.state import RunState, Status, Task
 from hpcdispatch.options import changed, declared, restored, stored
-from hpcdispatch.schedulers import BY_NAME, default_scheduler, queue_of, scheduler_of
+from hpcdispatch.schedulers import BY_NAME, default_scheduler, merge_pools, queue_of, scheduler_of
 from hpcdispatch.schedulers.base import FOR_RUNNERS, Scheduler
 from hpcdispatch.schedulers.queue import QueueError
 from hpcdispatch.schedulers.quoting import shell
@@ -32,13 +39,16 @@ from hpcdispatch.units import count_of
 _MANAGER_PATIENCE = 10
 
 
-def make_ask(
-    directory: RunDirectory, scheduler: Scheduler, settings: RunSettings, cwd: Path
-) -> Asked:
+def make_ask(directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings) -> Asked:
+    _check_settings(settings)
+    pools = (pool for each in schedulers for pool in each._pools(directory, settings, Path.cwd()))
+    return Asked(stored(settings), merge_pools(pools))
+
+
+def _check_settings(settings: RunSettings) -> None:
     check_installed(settings.backend)
     if settings.head_interface and settings.manager == "here":
         interface_address(settings.head_interface, "head_interface")
-    return Asked(stored(settings), scheduler._pool(directory, settings, cwd))
 
 
 def check_name(name: str | None, known: set[str]) -> None:
@@ -112,6 +122,10 @@ def resume(
     with session.lock:
         state = session.replay.refresh().state
         named = named_tasks(state, name)
+        if name is not None:
+            failed_with = state.with_dependants(t.key for t in named if t.status is Status.FAILED)
+            wanted = failed_with.union(task.key for task in named)
+            named = [task for task in state.tasks_named(None) if task.key in wanted]
         changed(TaskOptions(), **task_options)
         cancelled = state.recently_cancelled()
         tasks = [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
@@ -122,11 +136,16 @@ def resume(
             id_: changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
             for id_ in {task.submission for task in tasks}
         }
-        for each in options.values():
-            check_fit(each, scheduler_of(asked.pool))
+        for id_, each in options.items():
+            if job_options or task_options or scheduler:
+                check_fit(state.submissions[id_].name, each, asked.pools)
         session.ask(asked)
         altered = {
-            t for t in tasks if task_options and (t.status is Status.FAILED or not failed_only)
+            task
+            for task in tasks
+            if task_options
+            and name in (None, state.submissions[task.submission].name)
+            and (_failed_by_itself(task) or not failed_only)
         }
         numbers = itertools.count()
         copies: dict[SubmissionId, Submission] = {}
@@ -135,10 +154,13 @@ def resume(
             copies[id_] = replace(state.submissions[id_], id=new_id, options=stored(options[id_]))
         again = [task for task in tasks if task.status is not Status.OPEN or task in altered]
         failed = sum(task.status is Status.FAILED for task in tasks)
-        records = _added_again(
-            again, lambda t: copies[t.submission].id if t in altered else t.submission
-        )
-        session.write(*copies.values(), *records)
+        additions = Additions()
+        for task in again:
+            id_ = copies[task.submission].id if task in altered else task.submission
+            additions.add(
+                id_, task.round_to_run, task.after, task.key, task.arguments or b"", task.details
+            )
+        session.write(*copies.values(), *additions.records)
         say(
             f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed, with the "
             "code as it was submitted. To run edited code, submit again instead."
@@ -147,20 +169,9 @@ def resume(
         return tasks
 
 
-def _added_again(
-    tasks: Iterable[Task], submission_of: Callable[[Task], SubmissionId]
-) -> list[Added]:
-    """Records that open these tasks again if they have settled, under the given submissions."""
-    groups: defaultdict[tuple[SubmissionId, int, str | None], list[Task]] = defaultdict(list)
-    for task in tasks:
-        groups[submission_of(task), task.round_to_run, task.label].append(task)
-    return [
-        Added(
-            submission, round_, [t.key for t in chunk], [t.arguments or b"" for t in chunk], label
-        )
-        for (submission, round_, label), group in groups.items()
-        for chunk in (group[start : start + CHUNK] for start in range(0, len(group), CHUNK))
-    ]
+def _failed_by_itself(task: Task) -> bool:
+    verdict = task.outcome and task.outcome.verdict
+    return task.status is Status.FAILED and verdict is not Verdict.DEPENDENCY_FAILED
 
 
 def _ask_again(
@@ -170,29 +181,41 @@ def _ask_again(
     job_options: Mapping[str, Any],
     new_settings: Mapping[str, Any],
 ) -> Asked:
+    """Each pool takes those of the options that it knows."""
     settings = changed(restored(RunSettings, last.settings), **new_settings)
-    scheduler = scheduler_of(last.pool)
-    if kind or last.pool.scheduler not in BY_NAME:  # An allocation ends with its job.
-        new_kind, choice = (BY_NAME[kind], None) if kind else default_scheduler()
-        if choice:
-            say(choice)
-        kept = {k: v for k, v in stored(scheduler).items() if k in declared(new_kind)}
-        scheduler = restored(new_kind, kept)
-    scheduler = changed(scheduler, **job_options)
-    scheduler._check_available()
-    asked = make_ask(directory, scheduler, settings, Path(last.pool.directory))
-    is_valid = (
-        last.pool.version == hpcdispatch.__version__ and shell(directory.jobs) in last.pool.script
-    )
+    _check_settings(settings)
+    olds = last.pools[:1] if kind or "hosts" in job_options else last.pools
+    schedulers = [_scheduler_again(pool, kind) for pool in olds]
+    known = {name for scheduler in schedulers for name in declared(type(scheduler))}
     reshaped = (
         kind or {*job_options} - {"max_jobs", "poll_interval"} or {*new_settings} & {*FOR_RUNNERS}
     )
-    if is_valid and not reshaped and last.pool.scheduler in BY_NAME:
-        return replace(asked, pool=replace(last.pool, options=asked.pool.options))
-    if last.pool.is_edited:
-        raise UsageError(
-            "This run's jobs come from a script that was edited by hand, and a new one would "
-            "lose those edits. Make the change in that script, or in a new one from "
-            "`hpcdispatch script`, and submit it by hand."
+    pools = []
+    for old, scheduler in zip(olds, schedulers, strict=True):
+        own = declared(type(scheduler))
+        scheduler = changed(
+            scheduler, **{k: v for k, v in job_options.items() if k in own or k not in known}
         )
-    return asked
+        scheduler._check_available()
+        new = scheduler._pools(directory, settings, Path(old.directory))
+        is_valid = old.version == hpcdispatch.__version__ and shell(directory.jobs) in old.script
+        if is_valid and not reshaped and old.scheduler in BY_NAME:
+            new = [replace(old, options=new[0].options)]
+        elif old.is_edited:
+            raise UsageError(
+                "This run's jobs come from a script that was edited by hand, and a new one would "
+                "lose those edits. Make the change in that script, or in a new one from "
+                "`hpcdispatch script`, and submit it by hand."
+            )
+        pools += new
+    return Asked(stored(settings), merge_pools(pools))
+
+
+def _scheduler_again(pool: Pool, kind: str | None) -> Scheduler:
+    if not kind and pool.scheduler in BY_NAME:
+        return scheduler_of(pool)
+    new_kind, choice = (BY_NAME[kind], None) if kind else default_scheduler()
+    if choice:  # The pool was an allocation, which ended with its job.
+        say(choice)
+    kept = {k: v for k, v in pool.options.items() if k in declared(new_kind)}
+    return restored(new_kind, kept)

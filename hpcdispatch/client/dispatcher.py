@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal
 
@@ -17,11 +17,14 @@ from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.status import read_status
 from hpcdispatch.client.submitter import Submitter
-from hpcdispatch.errors import DispatchError, UsageTypeError
+from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.options import list_of, restored, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.settings import RunSettings, TaskOptions
+from hpcdispatch.tasks.files import upload
+from hpcdispatch.tasks.function import SlotSetup, pickle_function
 from hpcdispatch.units import count_of
 
 
@@ -36,8 +39,10 @@ class Dispatcher(Calls):
     def __init__(
         self,
         run_dir: str | os.PathLike[str],
-        scheduler: Scheduler | str | None = None,
+        scheduler: Scheduler | str | Sequence[Scheduler | str] | None = None,
         *,
+        initializer: Callable[[], object] | None = None,
+        upload_files: Iterable[str | os.PathLike[str]] = (),
         progress: bool | None = None,
         **options: Any,
     ) -> None:
@@ -54,19 +59,28 @@ class Dispatcher(Calls):
             profile = Profile(scheduler)
             scheduler, task_options = profile.scheduler({}), profile.task_options({})
             settings = profile.settings(options)
-        if not isinstance(scheduler, Scheduler):
-            raise UsageTypeError(
-                f"scheduler={scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), Local() or "
-                "a profile's name."
-            )
-        scheduler._check_available()
+        given = scheduler if isinstance(scheduler, list | tuple) and scheduler else [scheduler]
         directory.check_usable()
-        asked = control.make_ask(directory, scheduler, settings, Path.cwd())
+        asked = control.make_ask(directory, list(map(_usable, given)), settings)
+        if initializer is not None:
+            pickle_function(initializer)
+        paths = [user_path(path).resolve() for path in list_of(os.fspath)(upload_files)]
+        for path in paths:
+            if not path.exists() or [each.name for each in paths].count(path.name) > 1:
+                raise UsageError(f"In upload_files, {path} must exist, and have a name of its own.")
         session = Session(directory.create(), progress)
+        setup = SlotSetup(initializer, upload(paths, directory.uploads) if paths else None)
         results = Results(session, settings.file_latency)
-        super().__init__(Submitter(session, asked), results, task_options)
+        super().__init__(Submitter(session, asked, setup), results, task_options)
         self._pid = os.getpid()
         atexit.register(self._leave_at_exit)
+
+    def add_pool(self, scheduler: Scheduler | str) -> None:
+        """Let the run's tasks, waiting ones too, also go to such jobs."""
+        self._check_open()
+        settings = restored(RunSettings, self._submitter.asked.settings)
+        asked = control.make_ask(self._session.directory, [_usable(scheduler)], settings)
+        self._submitter.add_pools(asked.pools)
 
     def futures(self, name: str | None = None) -> list[TaskFuture]:
         """Futures for the run's tasks, or those of one name, earlier Dispatchers' too."""
@@ -118,8 +132,8 @@ class Dispatcher(Calls):
             return
         atexit.unregister(self._leave_at_exit)
         leaving.finish(session)
-        if session.failed:
-            failures = count_of(session.failed, "task")
+        if failed := min(session.failed, session.state.totals[Status.FAILED]):
+            failures = count_of(failed, "task")
             say(f"{failures} failed. See why with `hpcdispatch logs {session.directory} --failed`.")
         if session.failure and session.failure is not self._results.shown:
             self._results.shown = session.failure
@@ -163,3 +177,15 @@ class Dispatcher(Calls):
 
     def _repr_html_(self) -> str:
         return notebook.status_html(repr(self), read_status(self._session.directory, None))
+
+
+def _usable(scheduler: object) -> Scheduler:
+    if isinstance(scheduler, str):
+        scheduler = Profile(scheduler).scheduler({})
+    if not isinstance(scheduler, Scheduler):
+        raise UsageTypeError(
+            f"{scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
+            "profile's name."
+        )
+    scheduler._check_available()
+    return scheduler

@@ -17,6 +17,7 @@ from hpcdispatch.client.session import Session
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, Withdrawn
 from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.tasks.values import Promise
 
 
 class Results:
@@ -77,13 +78,17 @@ class Results:
         return deliver
 
 
-class TaskFuture(futures.Future[Any]):
+class TaskFuture(futures.Future[Any], Promise):
     """To its base class it is pending until it settles, so cancelling the run can cancel it."""
 
     def __init__(self, results: Results, task: Task) -> None:
         super().__init__()
         self._results = results
         self._task = task
+        self._run_dir = results.session.directory.path
+
+    def _promised(self) -> Key:
+        return self._task.key
 
     @property
     def key(self) -> str:
@@ -117,8 +122,17 @@ class TaskFuture(futures.Future[Any]):
         return error
 
     def result(self, timeout: float | None = None) -> Any:
+        """The value is loaded only now, as many are wanted only by other tasks."""
         self.exception(timeout)
-        return super().result()
+        super().result()
+        return self._value
+
+    @cached_property
+    def _value(self) -> Any:
+        return self._results.outcomes.result(self._task)
+
+    def __repr__(self) -> str:
+        return f"<future of task {self.key[:10]}: {self._task.status.value}>"
 
     def _settle_as_cancelled(self) -> None:
         super().cancel()
@@ -130,21 +144,22 @@ class TaskFuture(futures.Future[Any]):
             self._settle_as_cancelled()
         elif self._task.status is Status.OPEN:
             self.set_exception(failure)
+        elif self._task.status is Status.FAILED:
+            self.set_exception(self._results.outcomes.exception(self._task))
         else:
-            try:
-                result = self._results.outcomes.result(self._task)
-            except Exception as error:
-                self.set_exception(error.with_traceback(None))
-            else:
-                self.set_result(result)
+            self.set_result(None)
 
 
-class Sweep(Sequence[Any]):
+class Sweep(Sequence[Any], Promise):
     """The results of a parameter sweep in grid order. Reading one waits for it."""
 
     def __init__(self, results: Results, keys: list[Key]) -> None:
         self._results = results
         self._keys = keys
+        self._run_dir = results.session.directory.path
+
+    def _promised(self) -> list[Key]:
+        return self._keys
 
     def __len__(self) -> int:
         return len(self._keys)

@@ -49,7 +49,7 @@ def interrupt(session: Session) -> None:
     if session.has_departed:
         return
     session.close()
-    if session.awaited and asked and scheduler_of(asked.pool)._is_loopback:
+    if session.awaited and asked and all(scheduler_of(pool)._is_loopback for pool in asked.pools):
         advice = f"Run the same command again, or `hpcdispatch resume {session.directory}`."
         session.stop_run(f"The run was stopped with Ctrl-C. {advice}")
         say(f"Stopping the local run. Finished results are kept. {advice}")

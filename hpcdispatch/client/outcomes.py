@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from hpcdispatch.client.columns import OUTCOME_COLUMNS, renamed
 from hpcdispatch.errors import (
     CommandError,
+    DependencyError,
     DispatchError,
     TaskCrashedError,
     TaskTimeoutError,
@@ -23,7 +23,7 @@ from hpcdispatch.journal.state import RunState, Status, Task
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
 from hpcdispatch.tasks.modules import SavedModules
-from hpcdispatch.tasks.values import load_arguments
+from hpcdispatch.tasks.values import Sources, load, load_arguments
 
 T = TypeVar("T")
 
@@ -33,6 +33,7 @@ _ERRORS: dict[Verdict, type[DispatchError]] = {
     Verdict.TIMED_OUT: TaskTimeoutError,
     Verdict.OUTGREW_JOB: WalltimeError,
     Verdict.CONTINUED: WalltimeError,
+    Verdict.DEPENDENCY_FAILED: DependencyError,
     Verdict.UNFINISHED: WalltimeError,
 }
 
@@ -46,6 +47,7 @@ class Outcomes:
         self._directory = directory
         self._state = state
         self._latency = latency
+        self._sources = Sources(self._fetch, lambda key: f"<task {key.hex()[:10]}>")
 
     def result(self, task: Task) -> Any:
         """The value of a settled task, or else its error is raised."""
@@ -53,7 +55,7 @@ class Outcomes:
             raise CancelledError
         assert task.outcome
         if task.status is Status.FAILED:
-            raise self._exception(task)
+            raise self.exception(task)
         try:
             return self._load_value(task)
         except Exception as error:
@@ -66,7 +68,7 @@ class Outcomes:
         arguments = task.arguments
         assert arguments is not None
         args, kwargs = self._with_saved_modules(
-            task, lambda: load_arguments(arguments, self._fetch)
+            task, lambda: load_arguments(arguments, self._sources)
         )
         return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
@@ -81,6 +83,8 @@ class Outcomes:
         params, result, error = {}, None, outcome and outcome.error
         try:
             params = self.params(task)
+            if task.details and task.details.node and "node" not in params:
+                params = {"node": task.details.node, **params}
             params |= {name: value for name, value in traits.items() if name not in params}
             result = self._load_value(task) if status == "done" else None
         except Exception as unreadable:
@@ -102,7 +106,7 @@ class Outcomes:
                 return f"{printed}{value.stdout}{value.stderr}"
         return printed
 
-    def _exception(self, task: Task) -> BaseException:
+    def exception(self, task: Task) -> BaseException:
         outcome = task.outcome
         assert outcome
         error: BaseException = _ERRORS.get(outcome.verdict, DispatchError)(outcome.error)
@@ -117,20 +121,21 @@ class Outcomes:
         value = task.outcome.value if task.outcome else None
         if value is None:
             return None
-        return self._with_saved_modules(task, lambda: pickle.loads(self._fetch(value)))
+        return self._with_saved_modules(task, lambda: load(value, self._sources))
 
     def _fetch(self, value: Stored) -> bytes:
         return self._directory.fetch(value, self._latency)
 
-    def _with_saved_modules(self, task: Task, load: Callable[[], T]) -> T:
+    def _with_saved_modules(self, task: Task, attempt: Callable[[], T]) -> T:
         """The user's classes come from the saved copies where the originals cannot be imported."""
         try:
-            return load()
+            return attempt()
         except ModuleNotFoundError:
-            saved = SavedModules(self._fetch(self._state.submissions[task.submission].code.modules))
+            code = self._state.submissions[task.submission].code
+            saved = SavedModules(self._fetch(code.modules))
             sys.meta_path.append(saved)
             try:
                 with redirect_stdout(sys.stderr):  # What a module prints is not data.
-                    return load()
+                    return attempt()
             finally:
                 sys.meta_path.remove(saved)

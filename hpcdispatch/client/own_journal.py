@@ -23,13 +23,14 @@ class OwnJournal:
     def is_open(self) -> bool:
         return self._writer is not None
 
-    def append(self, *records: ClientRecord) -> None:
+    def append(self, *records: ClientRecord) -> int:
+        """Returns how many bytes the records took."""
         if not self._writer:
             self.number = self._directory.clients.claim_next()
             self._writer = JournalWriter(self._directory.clients[self.number] / "journal")
             self._writer.append(Opened(ProcessId.of(os.getpid())))
-        self._writer.append(*records)
         self._is_synced = False
+        return len(self._writer.append(*records))
 
     def sync(self) -> None:
         if self._writer and not self._is_synced:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hpcdispatch.client.console import say
 from hpcdispatch.errors import UsageError, suggest
-from hpcdispatch.options import Options, changed, declared
+from hpcdispatch.options import Options, changed, declared, restored, user_path
 from hpcdispatch.processes import our_module
 from hpcdispatch.schedulers import BY_NAME, default_scheduler
 from hpcdispatch.schedulers.base import Scheduler
@@ -29,7 +29,8 @@ _PROJECT_FILE = "hpcdispatch.toml"
 _FROM_JOBQUEUE = ("jobqueue:slurm", "jobqueue:pbs")
 _JOB_KEYS = {name for kind in BY_NAME.values() for name in declared(kind)}
 _RUN_KEYS = set(declared(RunSettings))
-_TASK_KEYS = set(declared(TaskOptions)) - _RUN_KEYS - {"name", "key", "version"}
+_TASK_KEYS = {option.alias or name for name, option in declared(TaskOptions).items()}
+_TASK_KEYS -= {*_RUN_KEYS, "name", "key", "version", "force"}
 
 
 class _Layer(NamedTuple):
@@ -66,10 +67,12 @@ class Profile:
     def _lay(
         self, kind: type[SomeOptions], keys: set[str], given: Mapping[str, Any]
     ) -> SomeOptions:
-        options = kind()
+        options = restored(kind, {})
         for origin, values in self._layers:
             try:
-                options = changed(options, **{k: v for k, v in values.items() if k in keys})
+                options = changed(
+                    options, **{k.removeprefix("task_"): v for k, v in values.items() if k in keys}
+                )
             except UsageError as error:
                 raise UsageError(f"In {origin}: {error}") from None
         return changed(options, **given)
@@ -141,7 +144,7 @@ def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
         if kind not in BY_NAME:
             raise UsageError(f"In {origin}, {kind!r} is no scheduler. {suggest(kind, BY_NAME)}")
     if isinstance(template := values.get("template"), str) and "\n" not in template:
-        values["template"] = path.parent / Path(template).expanduser()
+        values["template"] = path.parent / user_path(template)
     return _Layer(origin, values)
 
 

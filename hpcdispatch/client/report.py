@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from hpcdispatch.client.pages import render_page
 from hpcdispatch.journal.records import Job, JobState, Verdict
 from hpcdispatch.journal.state import RunState, Task
-from hpcdispatch.schedulers import scheduler_of
+from hpcdispatch.resources import Demand
 from hpcdispatch.units import count_of, format_duration, format_memory
 
 _TIME_BINS, _SIZE_BINS = 445, 60
@@ -138,13 +138,18 @@ def render_report(
 
 def _spans(state: RunState, tasks: Iterable[Task]) -> Iterator[tuple[str, _Span]]:
     for task in tasks:
-        cores = state.submissions[task.submission].options.get("cores", 1)
+        demand = Demand.of(state.submissions[task.submission].options)
         for job, attempt in (
             *zip(task.setback_jobs, task.all_setbacks, strict=True),
             (task.job, task.outcome),
         ):
             if job and attempt and attempt.started:
                 end, is_final = attempt.started + (attempt.seconds or 0), attempt is task.outcome
+                cores = (
+                    state.jobs[job].cores
+                    if demand.whole_job
+                    else demand.cores * max(demand.ranks, 1)
+                )
                 yield job, _Span(attempt.started, end, cores, attempt.verdict, is_final)
 
 
@@ -152,11 +157,9 @@ def _asked_for(state: RunState, tasks: Iterable[Task]) -> tuple[dict[str, float]
     """The times and the bytes that a task was given, by the words for them."""
     times, sizes = {}, {}
     if state.asked:
-        scheduler = scheduler_of(state.asked.pool)
-        per_node = getattr(scheduler, "memory", None) or 0
-        times["Walltime"] = scheduler.walltime or 0
-        per_core = getattr(scheduler, "memory_per_core", None) or per_node / scheduler.cores
-        sizes["Memory for each core"] = per_core * 2**20
+        jobs = [pool.size for pool in state.asked.pools]
+        times["Walltime"] = max(job.walltime or 0 for job in jobs)
+        sizes["Memory for each core"] = max((job.memory or 0) / job.cores for job in jobs) * 2**20
     for id_ in sorted({task.submission for task in tasks}):
         options = state.submissions[id_].options
         for words, option in (("Expected time", "expected_time"), ("Time limit", "time_limit")):

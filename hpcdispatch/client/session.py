@@ -80,15 +80,18 @@ class Session:
     def write(self, *records: ClientRecord) -> None:
         with self.lock:
             try:
-                self._journal.append(*records)
+                length = self._journal.append(*records)
+                self.replay.take_own(self._journal.number, records, length)
                 if self.has_departed:
                     self._journal.finish()
+                    self.replay.read_client(self._journal.number)
             except OSError as error:
+                if self._journal.is_open:
+                    self.replay.read_client(self._journal.number)
                 raise DispatchError(
                     f"The run {self.directory} cannot be written: {error.strerror}. "
                     "Free some space or quota, then run the same command again."
                 ) from None
-            self.replay.read_client(self._journal.number)
             self._active_at = time.monotonic()
 
     def sync(self) -> None:

@@ -6,61 +6,99 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from hpcdispatch.client import notebook
+from hpcdispatch.client.additions import CHUNK, Additions
 from hpcdispatch.client.checks import Points, check_fit, check_programs
 from hpcdispatch.client.code_change import CodeGuard
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
-from hpcdispatch.journal.records import Added, Arguments, Asked, Key, Submission, SubmissionId
+from hpcdispatch.client.task_files import fill_paths, is_outdated, not_made_by, stamp_inputs
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.records import Asked, Details, Key, Pool, Submission, SubmissionId
 from hpcdispatch.journal.state import Status, Task
 from hpcdispatch.options import restored, stored
-from hpcdispatch.schedulers import scheduler_of
+from hpcdispatch.schedulers import merge_pools
 from hpcdispatch.settings import RunSettings, TaskOptions
-from hpcdispatch.tasks.function import AnyCallable, Call, Function, pickle_function
-from hpcdispatch.tasks.keys import Encoder, digest, repeat_key
+from hpcdispatch.tasks.function import (
+    AnyCallable,
+    Call,
+    Function,
+    SlotSetup,
+    name_arguments,
+    pickle_function,
+)
+from hpcdispatch.tasks.keys import Encoder, digest, next_generation, repeat_key
 from hpcdispatch.tasks.modules import OwnModules
+from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import count_of
 
-#: The most tasks, and roughly the most bytes, in one record.
-CHUNK, _CHUNK_BYTES = 2000, 2**20
+#: Roughly the most bytes in one record.
+_CHUNK_BYTES = 2**20
+_PER_CALL = ("key", "inputs", "outputs", "force")
 
 
 class Stream:
     """The calls of one function with one set of options."""
 
-    def __init__(self, function: Function, options: TaskOptions) -> None:
+    def __init__(self, function: Function, options: TaskOptions, halt_group: str) -> None:
         self.function = function
         self.options = options
         self.name = options.name or function.name
+        self.halt_group = halt_group
         #: By the user's code that a call has among its arguments, which is mostly none.
         self.submissions: dict[tuple[Any, ...], Submission] = {}
 
 
+class Terms:
+    """What may differ between calls that share a submission."""
+
+    def __init__(self, options: TaskOptions, after: list[Key], node: str | None = None) -> None:
+        self.label, self.force = options.key, options.force
+        self.inputs, self.outputs = options.inputs, options.outputs
+        self.after, self.node = after or None, node
+        self.has_details = bool(self.label is not None or node or self.inputs or self.outputs)
+        #: What these add to a key.
+        self.salt = digest(Encoder().encode((set(after), node))) if after or node else b""
+
+
+class Prepared(NamedTuple):
+    call: Call
+    terms: Terms
+    details: Details | None
+
+
 class Submitter:
-    def __init__(self, session: Session, asked: Asked) -> None:
+    def __init__(self, session: Session, asked: Asked, setup: SlotSetup | None = None) -> None:
         self._session = session
         self._state = session.state
-        self._asked = asked
+        self.asked = asked
+        self._setup = setup or SlotSetup()
         self._settings = restored(RunSettings, asked.settings)
-        self._scheduler = scheduler_of(asked.pool)
         self._guard = CodeGuard(session, self._settings.on_code_change)
         self._modules = OwnModules()
         self._streams: dict[Hashable, Stream] = {}
         self._numbers = itertools.count()
         self._calls_made: dict[Key, int] = {}
-        self._unwritten: list[tuple[SubmissionId, Key, Arguments]] = []
+        self._unwritten: list[tuple[SubmissionId, Key, Prepared]] = []
         self._unwritten_bytes = 0
         self._is_rerun = bool(self._state.tasks)
         self._jobs_found = len(self._state.live_jobs())
         self._tally: Counter[Status] = Counter()
         self._tallied_at = 0.0
         self._cell = notebook.cell_number()
+        self._told_of_gpus = False
         session.chore = self._chore
+
+    def add_pools(self, pools: list[Pool]) -> None:
+        with self._session.lock:
+            self.asked = replace(self.asked, pools=merge_pools([*self.asked.pools, *pools]))
+            if self._session.has_asked:
+                self._session.ask(self.asked)
 
     def _notice_new_cell(self) -> None:
         """In a notebook each cell is like another run of a script."""
@@ -72,32 +110,75 @@ class Submitter:
             self._calls_made.clear()
             self._streams.clear()
 
-    def stream(self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False) -> Stream:
+    def stream(
+        self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False, halt_group: str = ""
+    ) -> Stream:
         """The function is pickled each time, since a script's globals travel inside it. Its
         modules and fingerprint are looked at again only if that pickle is new, or if `anew`."""
         self._notice_new_cell()
         pickled = pickle_function(fn)
-        shared = {name: value for name, value in stored(options).items() if name != "key"}
-        like = digest(pickled), getattr(fn, "__code__", None), os.getcwd(), *sorted(shared.items())  # noqa: PTH109
+        shared = {name: value for name, value in stored(options).items() if name not in _PER_CALL}
+        like = digest(pickled), getattr(fn, "__code__", None), os.getcwd(), repr(shared), halt_group  # noqa: PTH109
         if anew or like not in self._streams or not self._streams[like].function.is_current():
-            check_fit(options, self._scheduler)
             options = restored(TaskOptions, {"max_retries": self._settings.max_retries, **shared})
-            self._streams[like] = Stream(Function(fn, pickled, options.version), options)
+            function = Function(fn, pickled, options.version, self._setup)
+            check_fit(options.name or function.name, options, self.asked.pools)
+            self._mind_unused_gpus(options)
+            self._streams[like] = Stream(function, options, halt_group)
         return self._streams[like]
+
+    def _mind_unused_gpus(self, options: TaskOptions) -> None:
+        if all(pool.options.get("gpus", "0") != "0" for pool in self.asked.pools):
+            if not (self._told_of_gpus or options.whole_job or "gpus" in stored(options)):
+                say(
+                    "Jobs have GPUs, but a task sees only those it asks for: gpus=1, or "
+                    "--task-gpus 1."
+                )
+            self._told_of_gpus = True
 
     def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
         """An unfinished task may be the one that builds the program."""
         if not (self._state.totals[Status.OPEN] or self._unwritten):
-            check_programs(fn, points, options, self._scheduler)
+            check_programs(fn, points, options, self.asked.pools)
+
+    def keys_of(self, promises: Iterable[Promise]) -> list[Key]:
+        keys: list[Key] = []
+        for promise in promises:
+            if promise._run_dir not in (None, self._session.directory.path):
+                raise UsageError(
+                    f"A future of the run {promise._run_dir} cannot be a dependency in "
+                    f"{self._session.directory}. Pass its .result(), or submit both to one run."
+                )
+            promised = promise._promised()
+            keys += promised if isinstance(promised, list) else [promised]
+        if not all(keys):
+            raise UsageError("A node of a TaskGraph is for run_graph. Pass its future instead.")
+        return list(dict.fromkeys(keys))
 
     def prepare(
-        self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None = None
-    ) -> Call:
+        self, stream: Stream, terms: Terms, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Prepared:
         """Everything that may refuse a call, short of changed code. Nothing is submitted yet."""
-        return stream.function.call(self._session.directory, args, kwargs, key)
+        call = stream.function.call(self._session.directory, args, kwargs, terms.label, terms.salt)
+        if not (terms.has_details or call.promises):
+            return Prepared(call, terms, None)
+        details = Details(terms.label, terms.node, self.keys_of(call.promises))
+        if terms.inputs or terms.outputs:
+            params = name_arguments(stream.function.parameters, args, kwargs)
+            details.inputs = fill_paths(terms.inputs, params)
+            details.outputs = fill_paths(terms.outputs, params)
+        if details.inputs:
+            with self._session.lock:
+                self.flush()
+                given = not_made_by(
+                    self._state, [*details.needs, *(terms.after or ())], details.inputs
+                )
+            details.stamp = stamp_inputs(terms.node or stream.name, given)
+        return Prepared(call, terms, details)
 
-    def add(self, stream: Stream, call: Call, label: str | None = None) -> Key:
+    def add(self, stream: Stream, prepared: Prepared) -> Key:
         """Submit a call. It reaches the journal at the next `flush`, which comes by itself."""
+        call, terms, _ = prepared
         with self._session.lock:
             # Closures of one function share their code, and so a submission.
             kinds = (
@@ -108,22 +189,38 @@ class Submitter:
             if (submission := stream.submissions.get(kinds)) is None:
                 submission = stream.submissions[kinds] = self._submit(stream, call)
             key = call.key
-            if label is not None:
+            if terms.label is not None:
                 self.flush()
-            else:
+            elif terms.node is None:
                 earlier = self._calls_made.get(key, 0)
                 self._calls_made[key] = earlier + 1
                 key = repeat_key(key, earlier) if earlier else key
-            key = self._guard.current_key(key, submission)
-            self._unwritten.append((submission.id, key, call.arguments))
+            if key in self._state.tasks:
+                key = self._current_key(key, submission, prepared)
+            self._unwritten.append((submission.id, key, prepared))
             self._unwritten_bytes += len(call.arguments)
-            if (
-                label is not None
-                or len(self._unwritten) >= CHUNK
-                or self._unwritten_bytes > _CHUNK_BYTES
-            ):
-                self.flush(label)
+            if len(self._unwritten) >= CHUNK or self._unwritten_bytes > _CHUNK_BYTES:
+                self.flush()
             return key
+
+    def _current_key(self, key: Key, submission: Submission, prepared: Prepared) -> Key:
+        """The generation of the key under which this call belongs, now that its code and its files
+        are what they are."""
+        key = self._guard.current_key(key, submission)
+        terms, details = prepared.terms, prepared.details
+        if not ((task := self._state.tasks.get(key)) and (details or terms.force)):
+            return key
+        needs = [*(details.needs if details else ()), *(terms.after or ())]
+        is_rewired = terms.label is not None and {*needs} != {*task.dependencies}
+        if is_rewired and not self._state.with_dependants([key]).isdisjoint(needs):
+            raise UsageError(
+                f"The task with key={terms.label!r} would depend on itself. Give it another."
+            )
+        is_forced = terms.force and task.status is not Status.OPEN
+        if is_forced or (details and is_outdated(task, details)):
+            self._guard.replace([key])
+            return self._guard.current_key(next_generation(key), submission)
+        return key
 
     def _submit(self, stream: Stream, call: Call) -> Submission:
         session, function = self._session, stream.function
@@ -133,40 +230,38 @@ class Submitter:
             name=stream.name,
             code=code,
             options=stored(stream.options),
-            parameters=function.parameters(),
+            parameters=function.parameters,
             lineage=function.lineage(call.own_code),
             fingerprint=fingerprint,
             traits=function.traits(),
             code_id=digest(Encoder().encode(fingerprint)),
+            halt_group=stream.halt_group,
         )
-        session.check_backend(self._asked)
+        session.check_backend(self.asked)
         self._guard.check_function(draft)
         submission = replace(draft, id=(session.number, next(self._numbers)))
         session.write(submission)
         return submission
 
-    def flush(self, label: str | None = None) -> None:
+    def flush(self) -> None:
         with self._session.lock:
+            if not self._unwritten:
+                return
             unwritten, self._unwritten, self._unwritten_bytes = self._unwritten, [], 0
-            records: dict[tuple[SubmissionId, int], Added] = {}
-            for submission, key, arguments in unwritten:
-                task = self._state.tasks.get(key)
+            additions, tasks = Additions(), self._state.tasks
+            for submission, key, (call, terms, details) in unwritten:
+                task = tasks.get(key)
                 status = task.status if task else Status.UNKNOWN
                 self._tally[status] += 1
                 if not (task and status is Status.DONE and self._is_named_alike(task, submission)):
                     round_ = task.round_to_run if task else 0
-                    if (submission, round_) not in records:
-                        records[submission, round_] = Added(submission, round_, [], [], label)
-                    records[submission, round_].keys.append(key)
-                    records[submission, round_].arguments.append(arguments)
-            if records:
+                    additions.add(submission, round_, terms.after, key, call.arguments, details)
+            if records := additions.records:
                 if self._tally.total() > self._tally[Status.DONE]:
                     self.ask()
-                self._session.write(*records.values())
-                tasks = self._state.tasks
-                self._session.follow(tasks[key] for added in records.values() for key in added.keys)
-            if unwritten:
-                self._tallied_at = time.monotonic()
+                self._session.write(*records)
+                self._session.follow(tasks[key] for added in records for key in added.keys)
+            self._tallied_at = time.monotonic()
 
     def _is_named_alike(self, task: Task, submission: SubmissionId) -> bool:
         return (
@@ -176,7 +271,7 @@ class Submitter:
 
     def ask(self) -> None:
         if self._session.needs_to_ask:
-            self._session.ask(self._asked)
+            self._session.ask(self.asked)
 
     def _chore(self) -> None:
         self.flush()

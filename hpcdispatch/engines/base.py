@@ -10,6 +10,8 @@ from typing import Protocol
 
 import msgspec
 
+from hpcdispatch.resources import Size
+
 #: Names the Unix socket on which a worker's runner listens.
 RUNNER_SOCKET = "HPCDISPATCH_RUNNER_SOCKET"
 
@@ -25,10 +27,7 @@ class Attachment(msgspec.Struct):
     host: str
     #: A private folder on a local disk, with a short path.
     scratch: str
-    cores: int
-    gpus: int
-    #: Bytes, if the allocation sets a limit.
-    memory: int | None
+    size: Size
 
 
 class Head(Protocol):

@@ -51,8 +51,7 @@ def translate(kind: str) -> tuple[dict[str, Any], list[str]]:
     if memory := given.pop("job-mem", None):
         options["memory"] = f"{memory}M" if str(memory).isdecimal() else memory
     if spec := given.pop("resource-spec", None):
-        options["directives"] = [f"-l {spec}", *options.get("directives", [])]
-        options["skip_directives"] = ["-l select", *options.get("skip_directives", [])]
+        options = _with_resource_spec(options, spec)
     for key, value in given.pop("scheduler-options", {}).items():
         if key == "interface":
             options["head_interface"] = value
@@ -63,13 +62,25 @@ def translate(kind: str) -> tuple[dict[str, Any], list[str]]:
     return options, sorted(given)
 
 
+def _with_resource_spec(options: dict[str, Any], spec: str) -> dict[str, Any]:
+    """A plain `select` becomes options, which flags can then change. It outranks cores and memory."""
+    options = {name: value for name, value in options.items() if name not in ("cores", "memory")}
+    if not (select := re.fullmatch(r"select=(\d+)((?::\w+=[\w.-]+)*)", spec)):
+        return options | {"directives": [f"-l {spec}", *options.get("directives", [])]}
+    chunk = dict(part.split("=") for part in select[2].split(":")[1:])
+    names = {"ncpus": "cores", "mem": "memory", "ngpus": "gpus", "mpiprocs": "ranks_per_node"}
+    options |= {ours: chunk.pop(theirs) for theirs, ours in names.items() if theirs in chunk}
+    rest = ":".join(f"{name}={value}" for name, value in chunk.items())
+    return options | {"nodes": select[1], "chunk": rest or None}
+
+
 def _walltime(kind: str, value: object) -> object:
-    """Short forms, as the batch system reads them. YAML makes seconds of an unquoted 12:00:00."""
+    """Short forms, as the batch system reads them."""
     if kind == "slurm" and (days := re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?", str(value))):
         return f"{days[1]}d{days[2]}h{days[3] or 0}m"
     if short := re.fullmatch(r"(\d+):(\d+)", str(value)):
         return f"{short[1]}m{short[2]}s"
-    if str(value).isdecimal() and (kind == "pbs" or isinstance(value, str)):
+    if str(value).isdecimal():
         return f"{value}{'m' if kind == 'slurm' else 's'}"
     return value
 

@@ -6,16 +6,39 @@ all before it, and when the node is gone the manager reads the rest from the fil
 
 from msgspec import Struct
 
-from hpcdispatch.journal.records import Arguments, Attempt, Key, Submission, SubmissionId
+from hpcdispatch.journal.records import (
+    Arguments,
+    Attempt,
+    Details,
+    Key,
+    Stored,
+    Submission,
+    SubmissionId,
+)
+from hpcdispatch.resources import Room
 
 #: Not a request: it makes the runner answer the one that it holds, so that another can follow.
 WAKE = b""
+
+
+class Rank(Struct, array_like=True):
+    rank: int
+    #: Its place among the gang's ranks on its node, and how many those are.
+    local: int
+    local_size: int
+    #: Where rank 0 may listen. There is no host if all ranks are on one node.
+    host: str | None
+    port: int
 
 
 class Work(Struct, array_like=True, gc=False):
     attempt: Attempt
     submission: SubmissionId
     arguments: Arguments
+    details: Details | None = None
+    #: The results that its details say it needs.
+    values: list[Stored] | None = None
+    rank: Rank | None = None
 
 
 class Request(Struct):
@@ -32,10 +55,12 @@ class Request(Struct):
 
 class Reply(Struct):
     journal: bytes
-    #: How many more tasks the node would take now, and how many of those would start at once.
+    #: How many more tasks the node would take now, and its room for starting them at once.
     wants: int
-    idle_slots: int
+    room: Room
     #: Seconds until the node ends the tasks that still run.
     time_left: float | None
     #: Whether that is still nearly all the time that it had.
     is_early: bool
+    #: An address and port that it keeps free for the next gang.
+    rendezvous: tuple[str, int]

@@ -168,9 +168,9 @@ def start_head(hosts: list[str], credential: Path) -> RayHead:
 def run_worker(attachment: Attachment) -> None:
     flags = [
         "--address={}:{}".format(*attachment.head),
-        f"--num-cpus={attachment.cores}",
-        f"--num-gpus={attachment.gpus}",
-        *([f"--memory={attachment.memory}"] if attachment.memory else []),
+        f"--num-cpus={attachment.size.cores}",
+        f"--num-gpus={attachment.size.gpus}",
+        *([f"--memory={attachment.size.memory * 2**20}"] if attachment.size.memory else []),
     ]
     resources = {_MEMBER + attachment.member: 1}
     command = _start_command(attachment.host, attachment.scratch, resources, *flags)

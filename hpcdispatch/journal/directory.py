@@ -7,6 +7,7 @@ import os
 import shlex
 import stat
 import time
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.files import read_tail, write_whole
 from hpcdispatch.journal.records import Blob, Job, Key, Stored
+from hpcdispatch.options import user_path
 
 FORMAT = 1
 #: Larger values get a file of their own.
@@ -27,11 +29,12 @@ _FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = user_path(path).resolve()
         self.clients = NumberedFolders(self.path / "clients")
         self.leases = NumberedFolders(self.path / "leases")
         self.jobs = self.path / "jobs"
         self.scheduler_logs = self.path / "logs"
+        self.uploads = self.path / "uploads"
         self.queue_seen = self.path / "queue-seen.json"
         self._sound_blobs: set[str] = set()
         self.summary = self.path / "summary.json"
@@ -153,17 +156,20 @@ class RunDirectory:
         deadline = time.monotonic() + latency
         while time.monotonic() < deadline:
             with suppress(BadBlobError):
-                return self._read_blob(value.name)
+                return self._read_blob(value)
             time.sleep(0.2)
-        return self._read_blob(value.name)
+        return self._read_blob(value)
 
-    def _read_blob(self, value: str) -> bytes:
-        path = self.path / "blobs" / value
+    def _read_blob(self, blob: Blob) -> bytes:
+        path = self.path / blob.name if blob.span else self.path / "blobs" / blob.name
+        offset, length, checksum = blob.span or (0, -1, None)
         try:
-            data = path.read_bytes()
+            with path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                data = file.read(length)
         except FileNotFoundError:
             raise BadBlobError(f"The stored value {path} is missing.") from None
-        if _blob_name(data) != value:
+        if zlib.crc32(data) != checksum if blob.span else _blob_name(data) != blob.name:
             raise BadBlobError(f"The stored value {path} is damaged.")
         return data
 

@@ -12,13 +12,14 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from hpcdispatch.journal.records import Record
+from hpcdispatch.journal.records import Accepted, Blob, Record
 
 R = TypeVar("R")
 
 _MARKER = b"\xc1hd\n"  # MessagePack never begins a value with 0xc1.
 _HEADER = struct.Struct("<4sII")  # marker, length, checksum
 _READ_SIZE = 8 * 2**20
+_SHED_FROM = 500
 
 
 def _checksum_seed(path: Path) -> int:
@@ -36,15 +37,17 @@ class JournalWriter:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._entry_synced = False
 
-    def append(self, *records: Record) -> None:
+    def append(self, *records: Record) -> bytes:
+        """Returns the bytes that it wrote."""
         frames: list[bytes] = []
         for record in records:
             body = self._encode(record)
             frames += _HEADER.pack(_MARKER, len(body), zlib.crc32(body, self._seed)), body
-        data = b"".join(frames)
+        data = rest = b"".join(frames)
         # Only a full disk cuts a write short, and then the next write says so.
-        while data:
-            data = data[os.write(self._fd, data) :]
+        while rest:
+            rest = rest[os.write(self._fd, rest) :]
+        return data
 
     def sync(self) -> None:
         os.fsync(self._fd)
@@ -64,8 +67,10 @@ class JournalReader(Generic[R]):
     a write that has not shown yet, so they are remembered, and looked at again on each `read`.
     """
 
-    def __init__(self, path: Path, record_type: Any) -> None:
+    def __init__(self, path: Path, record_type: Any, *, sheds: bool = False) -> None:
+        """If it `sheds`, the larger results in its records are left in the file."""
         self.path = path
+        self._sheds = sheds
         #: Ranges of unreadable bytes that have sound records after them.
         self.gaps: list[tuple[int, int]] = []
         #: Where the last sound record ends.
@@ -117,11 +122,25 @@ class JournalReader(Generic[R]):
             if whole and zlib.crc32(body, self._seed) == checksum:
                 if start > sound_until:
                     self.gaps.append((base + sound_until, base + start))
-                records.append(self._decode(body))
+                records.append(record := self._decode(body))
+                if self._sheds and length > _SHED_FROM:
+                    shed([record], self.path, data, base, start)
                 sound_until = start = end
             else:
                 start = data.find(_MARKER, start + 1)
         return records, sound_until
+
+
+def shed(records: Iterable[Record], path: Path, data: bytes, base: int, start: int = 0) -> None:
+    """Have results point into the journal, whose bytes from `base` on are `data`, so that a run's
+    state need not hold them in memory."""
+    name = "/".join(path.parts[-3:])
+    for record in records:
+        for outcome in record.outcomes if isinstance(record, Accepted) else ():
+            if isinstance(value := outcome.value, bytes) and len(value) > _SHED_FROM:
+                start = data.index(value, start)
+                outcome.value = Blob(name, (base + start, len(value), zlib.crc32(value)))
+                start += len(value)
 
 
 def write_whole(path: Path, data: bytes, *, durable: bool = True) -> None:

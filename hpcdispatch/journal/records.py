@@ -9,11 +9,21 @@ from typing import Any
 from msgspec import Struct
 
 from hpcdispatch.processes import ProcessId
+from hpcdispatch.resources import Size
 
-#: A task's identity: 16 bytes.
+#: A task's identity. In a node's journal, the rank of a gang follows it in four more bytes.
 Key = bytes
+KEY_BYTES = 16
 #: The number of the client that made a submission, and a count within that client.
 SubmissionId = tuple[int, int]
+
+
+def rank_key(key: Key, rank: int) -> Key:
+    return key + rank.to_bytes(4, "big")
+
+
+def split_key(key: Key) -> tuple[Key, int]:
+    return key[:KEY_BYTES], int.from_bytes(key[KEY_BYTES:], "big")
 
 
 class Part(Struct, array_like=True, gc=False):
@@ -28,6 +38,8 @@ class Blob(Part):
     """A file in blobs/, named by the hash of its content."""
 
     name: str
+    #: Never on disk: `name` is a journal, which holds the value at this offset, length and CRC.
+    span: tuple[int, int, int] | None = None
 
 
 #: A pickle, or the blob that holds it.
@@ -51,8 +63,8 @@ class Pool(Part):
     scheduler: str
     options: dict[str, Any]
     script: str
-    #: Tasks that one job is expected to run at once.
-    slots: int
+    #: What a job is expected to get.
+    size: Size
     #: Where, and by which hpcdispatch, the script was rendered.
     directory: str
     version: str
@@ -63,7 +75,7 @@ class Asked(Record):
     """A client wants the waiting work done, in this way. It lifts a stop and the brake."""
 
     settings: dict[str, Any]
-    pool: Pool
+    pools: list[Pool]
 
 
 class Code(Part):
@@ -77,6 +89,9 @@ class Code(Part):
     python: str
     #: The globals that the submitter has changed in those modules, by module and name.
     changed_globals: Stored | None = None
+    initializer: Stored | None = None
+    #: The folder in uploads/ that holds the `upload_files`.
+    uploads: str | None = None
 
 
 class Submission(Record):
@@ -95,6 +110,22 @@ class Submission(Record):
     code_id: bytes
     #: Its version, defaults and bound keywords, to tell rows apart that would look alike.
     traits: dict[str, bool | float | int | str | None] = {}
+    #: Shared by the submissions of a graph that stops at its first failure.
+    halt_group: str = ""
+
+
+class Details(Part):
+    """What most tasks do without."""
+
+    #: The `key=` that the user gave it, and its name in a graph.
+    label: str | None = None
+    node: str | None = None
+    #: The tasks whose results are among its arguments.
+    needs: list[Key] = []
+    inputs: list[str] = []
+    outputs: list[str] = []
+    #: A digest of those inputs that no dependency makes, as they were at submission.
+    stamp: bytes | None = None
 
 
 class Added(Record):
@@ -104,8 +135,9 @@ class Added(Record):
     round: int
     keys: list[Key]
     arguments: list[Arguments]
-    #: The `key=` that the user gave to the one task here.
-    label: str | None = None
+    details: list[Details | None] | None = None
+    #: The tasks that all of these wait for.
+    after: list[Key] | None = None
 
 
 class Withdrawn(Record):
@@ -126,7 +158,7 @@ class Kept(Record):
 
 
 class Replaced(Record):
-    """Tasks of outdated code. The same calls now go by the next generation of their keys."""
+    """Tasks of outdated code or files. The same calls now go by the next generation of their keys."""
 
     keys: list[Key]
 
@@ -152,7 +184,7 @@ class Departed(Record):
 class Hello(Record):
     process: ProcessId
     job_id: str
-    slots: int
+    size: Size
     #: In seconds since 1970, like every time in a record. Such times are only for showing.
     at: float | None = None
 
@@ -208,6 +240,7 @@ class Verdict(str, Enum):
     INTERRUPTED = "interrupted"
     #: Its job died, and nothing says why.
     JOB_DIED = "job died"
+    DEPENDENCY_FAILED = "dependency failed"
 
 
 class Outcome(Record):
@@ -223,6 +256,8 @@ class Outcome(Record):
     traceback: str | None = None
     #: The end of what it printed through Python.
     output: str | None = None
+    #: A digest of its inputs, as they were when it began.
+    stamp: bytes | None = None
     #: For `JOB_DIED`: how many tasks were running in the job.
     suspects: int = 0
 
@@ -258,7 +293,7 @@ class Left(Record):
 
 
 class Accepted(Record):
-    """Final outcomes."""
+    """Final outcomes. Tasks that never ran have no job."""
 
     job: str
     outcomes: list[Outcome]
@@ -329,9 +364,10 @@ class Job(Record):
 
 
 class Brake(Record):
-    """How far jobs have been failing. Like `Stopped`, it holds until the next `Asked`."""
+    """How far a pool's jobs are failing. Like `Stopped`, it holds until an `Asked`."""
 
     asks: int
+    pool: str
     #: Seconds between a failure and the next probe; zero when the brake is off.
     delay: float = 0
     failed_probes: int = 0

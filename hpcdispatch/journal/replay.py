@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalReader
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import (
+    KEY_BYTES,
     Accepted,
     ClientRecord,
     Departed,
@@ -55,6 +56,15 @@ class Replay:
             self.state.apply_client(number, record)
         return self._clients[number]
 
+    def take_own(self, number: int, records: Iterable[ClientRecord], length: int) -> None:
+        """Records that this process has just written, in so many bytes, need not be read back."""
+        if (reader := self._clients.get(number)) and not reader.tail:
+            reader.offset += length
+            for record in records:
+                self.state.apply_client(number, record)
+        else:
+            self.read_client(number)
+
     def read_managers(self, own: int | None = None) -> None:
         """A manager names its `own` lease, whose records it has applied already."""
         numbers = self.directory.leases.numbers() if own is None else range(1, own)
@@ -62,7 +72,7 @@ class Replay:
         for number in numbers:
             lease = Lease(self.directory, number)
             if number not in self._leases:
-                self._leases[number] = JournalReader(lease.journal, ManagerRecord)
+                self._leases[number] = JournalReader(lease.journal, ManagerRecord, sheds=True)
             if (reader := self._leases[number]) in self._complete:
                 continue
             length = lease.sealed_length() if number < latest else None
@@ -80,7 +90,11 @@ class Replay:
             folder = self.directory.job(job.name)
             for node in sorted(folder.look().nodes):
                 reader: JournalReader[NodeRecord] = JournalReader(folder.journal(node), NodeRecord)
-                outcomes = (record for record in reader.read() if isinstance(record, Outcome))
+                outcomes = (
+                    record
+                    for record in reader.read()
+                    if isinstance(record, Outcome) and len(record.attempt.key) == KEY_BYTES
+                )
                 if news := [each for each in outcomes if self.state.is_first_success(each)]:
                     yield Accepted(job.name, news)
 

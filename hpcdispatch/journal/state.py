@@ -6,7 +6,9 @@ whichever of two such records comes first.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -20,6 +22,7 @@ from hpcdispatch.journal.records import (
     ClientRecord,
     Closed,
     Departed,
+    Details,
     Feeding,
     Job,
     JobState,
@@ -69,10 +72,19 @@ class Task:
     outcome: Outcome | None = None
     #: The job of its outcome or latest attempt.
     job: str | None = None
-    label: str | None = None
+    details: Details | None = None
+    after: list[Key] | None = None
     all_setbacks: tuple[Outcome, ...] = ()
     #: The job of each.
     setback_jobs: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str | None:
+        return self.details.label if self.details else None
+
+    @property
+    def dependencies(self) -> list[Key]:
+        return [*(self.after or ()), *(self.details.needs if self.details else ())]
 
     @property
     def setbacks(self) -> list[Outcome]:
@@ -124,6 +136,8 @@ class RunState:
         self._changed: list[Task] = []
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
+        #: The files that any task lists as its outputs.
+        self.outputs: set[str] = set()
         self.failures = Failures()
         self.throughput = Throughput()
         self.kept: set[tuple[bytes, bytes]] = set()
@@ -136,7 +150,9 @@ class RunState:
         self.asks = 0
         self.asked: Asked | None = None
         self._asker = 0
-        self._brake = Brake(0)
+        self._brakes: dict[str, Brake] = {}
+        #: For each task, groups of tasks that have been added with a need of it.
+        self._dependants: defaultdict[Key, list[list[Key]]] = defaultdict(list)
         self._stopped: Stopped | None = None
         #: Tasks whose submission is damaged, or has not shown yet.
         self._orphans: defaultdict[SubmissionId, list[Added]] = defaultdict(list)
@@ -149,9 +165,21 @@ class RunState:
     def stopped(self) -> Stopped | None:
         return self._stopped if self._stopped and self._stopped.asks >= self.asks else None
 
-    @property
-    def brake(self) -> Brake:
-        return self._brake if self._brake.asks >= self.asks else Brake(self.asks)
+    def brake(self, pool: str) -> Brake:
+        brake = self._brakes.get(pool)
+        return brake if brake and brake.asks >= self.asks else Brake(self.asks, pool)
+
+    def with_dependants(self, keys: Iterable[Key]) -> set[Key]:
+        """These, and all that need them directly or not."""
+        found = set(keys)
+        todo, groups_seen = list(found), set()
+        while todo:
+            for group in self._dependants.get(todo.pop(), ()):
+                if id(group) not in groups_seen:
+                    groups_seen.add(id(group))
+                    todo += (key for key in group if key not in found)
+                    found.update(group)
+        return found
 
     def standing_withdrawals(self) -> list[Withdrawn]:
         """The cancels since which nothing has been submitted."""
@@ -212,9 +240,9 @@ class RunState:
                 self._add(record)
             case Opened(process):
                 client.process = process
-            case Asked(pool=pool):
+            case Asked(pools=pools):
                 self.asks += 1
-                self.pools[pool.id] = pool
+                self.pools.update((pool.id, pool) for pool in pools)
                 if number >= self._asker:
                     self.asked, self._asker = record, number
             case Submission(lineage=lineage):
@@ -262,8 +290,8 @@ class RunState:
                     self.jobs[name] = record
                 if record.state is JobState.ENDED:
                     self.running = {k: job for k, job in self.running.items() if job != name}
-            case Brake():
-                self._brake = record
+            case Brake(pool=pool):
+                self._brakes[pool] = record
             case Stopped(asks=asks):
                 if not self._stopped or asks > self._stopped.asks:
                     self._stopped = record
@@ -279,12 +307,22 @@ class RunState:
         if record.submission not in self.submissions:
             self._orphans[record.submission].append(record)
             return
-        for key, arguments in zip(record.keys, record.arguments, strict=True):
+        for needed in record.after or ():
+            self._dependants[needed].append(record.keys)
+        all_details = record.details or itertools.repeat(None)
+        for key, arguments, details in zip(
+            record.keys, record.arguments, all_details, strict=False
+        ):
             task = self._task(key)
+            if details:
+                self.outputs.update(details.outputs)
+                for needed in details.needs:
+                    self._dependants[needed].append([key])
             if task.arguments is None and task.outcome:
                 self.tasks[key] = self.tasks.pop(key)  # Only now has it a place in the order.
             if (record.round, record.submission) > (task.round, task.submission):
-                task.round, task.arguments, task.label = record.round, arguments, record.label
+                task.round, task.arguments = record.round, arguments
+                task.details, task.after = details, record.after
                 self._recount(task, record.submission)
 
     def _accept(self, job: str, outcome: Outcome) -> None:

@@ -33,7 +33,10 @@ class Failures:
 
     def add(self, name: str, outcome: Outcome) -> None:
         error, key = outcome.error or "", outcome.attempt.key
-        gist = _PARTICULARS.sub(lambda found: found[1] or "", error.partition("\n")[0][:400])
+        first, _, rest = error.partition("\n")
+        if first.startswith("CommandError"):  # Only its last words tell what went wrong.
+            first = first[:400] + " " + rest.rpartition("\n")[2]
+        gist = _PARTICULARS.sub(lambda found: found[1] or "", first[:600])
         self._kinds[key] = name, gist
         self._groups.setdefault((name, gist), {})[key] = error
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hpcdispatch.journal.records import Cause, End, Outcome, Verdict
 from hpcdispatch.settings import TaskOptions
 
-_CHARGED = (Verdict.RAISED, Verdict.CRASHED, Verdict.TIMED_OUT)
+CHARGED = (Verdict.RAISED, Verdict.CRASHED, Verdict.TIMED_OUT)
 _GOING_ON = (Verdict.CONTINUED, Verdict.UNFINISHED)
 
 
@@ -33,7 +33,7 @@ def final_error(outcome: Outcome, earlier: Sequence[Outcome], options: TaskOptio
         return 1 + sum(each.verdict in verdicts for each in earlier)
 
     match outcome.verdict:
-        case verdict if verdict in _CHARGED and count(*_CHARGED) > options.max_retries:
+        case verdict if verdict in CHARGED and count(*CHARGED) > options.max_retries:
             return outcome.error
         case verdict if verdict in _GOING_ON and count(*_GOING_ON) > options.max_continuations:
             test = f" `{options.until}` does not pass." if verdict is Verdict.UNFINISHED else ""
@@ -69,7 +69,7 @@ def company_limit(setbacks: Sequence[Outcome]) -> int | None:
 
 
 def went_with_its_job(setbacks: Sequence[Outcome]) -> bool:
-    return bool(setbacks) and setbacks[-1].verdict not in (*_CHARGED, Verdict.UNFINISHED)
+    return bool(setbacks) and setbacks[-1].verdict not in (*CHARGED, Verdict.UNFINISHED)
 
 
 def needs_fresh_job(setbacks: Sequence[Outcome]) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from hpcdispatch.journal.records import ManagerRecord, Notice, Pool, Stopped
 from hpcdispatch.journal.state import RunState
+from hpcdispatch.manager.brake import has_tripped
 from hpcdispatch.schedulers import scheduler_of
-from hpcdispatch.schedulers.base import Scheduler
 
 
 class Books:
@@ -19,18 +19,23 @@ class Books:
         self._told: set[str] = set()
 
     @property
-    def pool(self) -> Pool:
-        """What new jobs should be like. There is one wherever there is a job or an open task."""
-        assert self.state.asked
-        return self.state.asked.pool
+    def pools(self) -> list[Pool]:
+        """What new jobs should be like."""
+        return self.state.asked.pools if self.state.asked else []
 
     @property
-    def scheduler(self) -> Scheduler:
-        return scheduler_of(self.pool)
+    def is_loopback(self) -> bool:
+        return all(scheduler_of(pool)._is_loopback for pool in self.pools)
+
+    def poll_interval(self, pool: str) -> float:
+        return scheduler_of(self.state.pools[pool]).poll_interval
+
+    def has_given_up_on(self, pool: str) -> bool:
+        return has_tripped(self.state.brake(pool), self.state.settings)
 
     @property
     def file_latency(self) -> float:
-        return 0 if self.scheduler._is_loopback else self.state.settings.file_latency
+        return 0 if self.is_loopback else self.state.settings.file_latency
 
     def record(self, record: ManagerRecord) -> None:
         self.state.apply_manager(record)

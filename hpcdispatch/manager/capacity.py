@@ -1,16 +1,23 @@
-"""How many jobs there should be: no more than the waiting work can fill."""
+"""How many jobs each pool should have: no more than the waiting work can fill."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from hpcdispatch.journal.records import Job
-from hpcdispatch.manager import brake
+from msgspec.structs import replace
+
+from hpcdispatch.journal.records import Job, Pool
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Submit
+from hpcdispatch.manager.lanes import cost
+from hpcdispatch.manager.placement import Placement
 from hpcdispatch.manager.roster import Roster, Watch
 from hpcdispatch.manager.task_policy import TaskPolicy
+from hpcdispatch.resources import Demand, Size
+from hpcdispatch.schedulers import scheduler_of
 
 #: How long a job is kept for tasks that other nodes may yet give back.
 _SPARE_GRACE = 5.0
@@ -20,25 +27,117 @@ _EXIT_GRACE = 1.0
 _DISMISSAL_PATIENCE = 30.0
 
 
+@dataclass
+class _Outlook:
+    """One pool, as it stands in one round. Work is counted in jobs' worth."""
+
+    pool: Pool
+    size: Size
+    #: Its jobs, apart from successors that wait to take a place.
+    jobs: list[Watch] = field(default_factory=list)
+    #: The jobs that are yet to ask for their first tasks, oldest first.
+    coming: list[Watch] = field(default_factory=list)
+    #: What nodes that have yet to attach to a job under way will take.
+    late: float = 0
+    #: The most that it could be given, and what it has been.
+    room: float = 0
+    load: float = 0
+    #: Whether any waiting task could run here, whichever pool is to get it.
+    is_eligible: bool = False
+
+    @property
+    def lacking(self) -> int:
+        """Below zero if more are coming than the work can fill."""
+        return math.ceil(max(0, self.load - self.late) - 1e-9) - len(self.coming)
+
+
 class Capacity:
     def __init__(
-        self, books: Books, tasks: TaskPolicy, roster: Roster, new_name: Callable[[], str]
+        self,
+        books: Books,
+        tasks: TaskPolicy,
+        placement: Placement,
+        roster: Roster,
+        new_name: Callable[[], str],
     ) -> None:
         self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
+        self._placement = placement
         self._new_name = new_name
 
-    def submit(self, now: float, failed_at: float) -> Submit | None:
-        """One job at a time, so that a refusal is met only once."""
-        braking = self._state.brake
-        if not (self._state.has_work and self._roster.can_submit(now)):
+    def step(self, now: float, failed_at: dict[str, float]) -> Submit | None:
+        """Give spare jobs back, and submit one at a time, so that a refusal is met only once."""
+        outlooks = self._plan(now)
+        self._give_back(outlooks, now)
+        if not self._state.has_work:
             return None
-        if brake.has_tripped(braking, self._state.settings):
-            return None
-        after = self._roster.own_job if self._lacks_successor() else None
-        if not after and not (self._has_room(now, failed_at) and self._jobs_lacking() > 0):
-            return None
-        job = Job(self._new_name(), self._books.pool.id, probe=bool(braking.delay), after=after)
-        return self._roster.submit(job, now)
+        pool = self._successors_pool() if self._lacks_successor() else None
+        if pool and self._can_submit(pool.id, now):
+            return self._submit(pool, self._roster.own_job, now)
+        for id_, outlook in outlooks.items():
+            is_possible = outlook.lacking > 0 and self._can_submit(id_, now)
+            if is_possible and self._has_place(outlook, now, failed_at[id_]):
+                return self._submit(outlook.pool, None, now)
+        return None
+
+    def keeps_jobs(self) -> bool:
+        """Whether any job is being kept for work that may yet come."""
+        return self._state.may_get_work and any(watch.is_wanted for watch in self._roster)
+
+    def _plan(self, now: float) -> dict[str, _Outlook]:
+        lanes = list(self._tasks.lanes) if self._state.has_work else []
+        pools = {pool.id: pool for pool in self._books.pools}
+        pools |= {pool.id: pool for lane in lanes for pool in lane.pools}
+        watches: defaultdict[str, list[Watch]] = defaultdict(list)
+        for watch in self._roster:
+            if not self._roster.is_chained(watch):
+                watches[watch.job.pool].append(watch)
+        outlooks = {id_: self._survey(pool, watches[id_], now) for id_, pool in pools.items()}
+        for lane in sorted(lanes, key=lambda lane: len(lane.pools)):
+            left: float = self._tasks.lanes.startable(lane)
+            for outlook in (outlooks[pool.id] for pool in lane.pools):
+                each = max(outlook.size.count(lane.kind.demand), 1)
+                each = min(each, lane.kind.company_limit or each)
+                share = min(left / each, max(0, outlook.room - outlook.load))
+                outlook.load, outlook.is_eligible = outlook.load + share, True
+                left = max(0, left - share * each)
+        return outlooks
+
+    def _survey(self, pool: Pool, jobs: list[Watch], now: float) -> _Outlook:
+        # Sites that hand out whole nodes, and scripts edited by hand, give more than was asked for.
+        given = (
+            replace(n.size, nodes=len(w.nodes)) for w in jobs for n in w.nodes.values() if n.hello
+        )
+        size = max([pool.size, *given], key=lambda size: size.count(Demand()))
+        outlook, cores = _Outlook(pool, size, jobs), size.count(Demand())
+        for watch in jobs:
+            nodes = watch.nodes.values()
+            if watch.is_wanted and all(
+                n.is_open and not (n.has_taken or n.has_replied) for n in nodes
+            ):
+                outlook.coming.append(watch)
+                continue
+            for node in filter(lambda node: node.is_open, nodes):
+                unused = (node.size.cores - len(node.held)) / cores
+                outlook.late += 0 if node.has_replied else max(0, unused)
+                outlook.load += max(0, -unused) if self._state.has_work else 0
+        if not (self._books.has_given_up_on(pool.id) or self._roster.is_shut(pool.id, now)):
+            taken = sum(watch.is_live for watch in jobs) - len(outlook.coming)
+            outlook.room = outlook.late + max(
+                len(outlook.coming), scheduler_of(pool).max_jobs - taken
+            )
+        else:
+            # Work is not kept for a job that may not exist, unless no other pool could take it.
+            if len(self._books.pools) > 1:
+                outlook.coming = [watch for watch in outlook.coming if not watch.doubt]
+            outlook.room = outlook.late + len(outlook.coming)
+        return outlook
+
+    def _can_submit(self, pool: str, now: float) -> bool:
+        return self._roster.can_submit(pool, now) and not self._books.has_given_up_on(pool)
+
+    def _submit(self, pool: Pool, after: str | None, now: float) -> Submit:
+        is_probe = bool(self._state.brake(pool.id).delay)
+        return self._roster.submit(Job(self._new_name(), pool.id, probe=is_probe, after=after), now)
 
     def _lacks_successor(self) -> bool:
         own = self._roster.own
@@ -47,97 +146,86 @@ class Capacity:
         )
         return bool(own and own.is_live and own.job.id) and not any(successors)
 
-    def _has_room(self, now: float, failed_at: float) -> bool:
-        unchained = [watch for watch in self._roster if not self._roster.is_chained(watch)]
+    def _successors_pool(self) -> Pool | None:
+        """The cheapest that can wait for the end of the job in which this manager runs."""
+        own = self._roster.own
+        kind = own and self._state.pools[own.job.pool].scheduler
+        return min((p for p in self._books.pools if p.scheduler == kind), key=cost, default=None)
+
+    def _has_place(self, outlook: _Outlook, now: float, failed_at: float) -> bool:
         # A job that ended without progress may yet put the brake on.
-        if any(not (w.is_live or w.job.settled or w.made_progress) for w in unchained):
+        if any(not (w.is_live or w.job.settled or w.made_progress) for w in outlook.jobs):
             return False
-        delay = self._state.brake.delay
+        delay = self._state.brake(outlook.pool.id).delay
         if delay and (
-            now < failed_at + delay or any(w.is_live and w.is_probing for w in unchained)
+            now < failed_at + delay or any(w.is_live and w.is_probing for w in outlook.jobs)
         ):
             return False
-        in_queue = [w for w in unchained if not w.job.gone and now < w.vacated_at + _EXIT_GRACE]
-        return len(in_queue) < self._books.scheduler.max_jobs
+        in_queue = [w for w in outlook.jobs if not w.job.gone and now < w.vacated_at + _EXIT_GRACE]
+        return len(in_queue) < scheduler_of(outlook.pool).max_jobs
 
-    def _coming(self) -> list[Watch]:
-        """The jobs that are yet to ask for their first tasks, oldest first."""
-        return [
-            watch
-            for watch in self._roster
-            if watch.is_wanted
-            and not self._roster.is_chained(watch)
-            and all(
-                node.is_open and not (node.has_taken or node.has_replied)
-                for node in watch.nodes.values()
-            )
-        ]
-
-    def _jobs_lacking(self) -> int:
-        """Below zero if more are coming than the waiting work can fill."""
-        coming, pool = self._coming(), self._books.pool
-        names = {watch.job.name for watch in coming}
-        late_slots = sum(
-            max(0, node.slots - len(node.held))
-            for node in self._tasks.all_nodes()
-            if node.is_open and not node.has_replied and node.job not in names
-        )
-        backlog = max(0, self._tasks.backlog - late_slots) if self._state.has_work else 0
-        # Sites that hand out whole nodes, and scripts edited by hand, give more than was asked for.
-        given = (
-            sum(n.slots for n in w.nodes.values()) for w in self._roster if w.job.pool == pool.id
-        )
-        return math.ceil(backlog / max([pool.slots, *given])) - len(coming)
-
-    def keeps_jobs(self) -> bool:
-        """Whether any job is being kept for work that may yet come."""
-        return self._state.may_get_work and any(watch.is_wanted for watch in self._roster)
-
-    def give_back(self, now: float) -> None:
+    def _give_back(self, outlooks: dict[str, _Outlook], now: float) -> None:
         if not self._roster.watches:
             return
         grace = self._state.settings.idle_timeout
         if not self._state.may_get_work:
             grace = min(grace, _SPARE_GRACE) if self._state.has_work else 0
-        coming, backlog = self._coming(), self._tasks.backlog
-        surplus = {watch.job.name for watch in coming[len(coming) + min(0, self._jobs_lacking()) :]}
+        surplus = {w for o in outlooks.values() if o.lacking < 0 for w in o.coming[o.lacking :]}
         for watch in self._roster:
             if not watch.is_live or watch.is_cancelled:
                 continue
-            patience = self._patience(watch, grace, backlog, watch.job.name in surplus)
+            outlook = outlooks.get(watch.job.pool)
+            patience = self._patience(watch, outlook, grace, watch in surplus)
             if patience is None:
                 watch.spare_since = math.inf
             else:
                 watch.spare_since = min(watch.spare_since, now)
                 if now - watch.spare_since >= patience:
-                    self._dismiss(watch, now)
+                    self._dismiss(watch, bool(outlook and outlook.is_eligible), now)
 
-    def _patience(self, watch: Watch, grace: float, backlog: int, is_surplus: bool) -> float | None:
+    def _patience(
+        self, watch: Watch, outlook: _Outlook | None, grace: float, is_surplus: bool
+    ) -> float | None:
         """For how long a job that is of no use now is kept, or None if it is of use."""
-        has_work, is_own = self._state.has_work, self._roster.is_own(watch)
+        has_work, is_own, nodes = (
+            self._state.has_work,
+            self._roster.is_own(watch),
+            watch.nodes.values(),
+        )
         if is_own and not has_work and len(self._roster.watches) > 1:
             return None  # It goes last, since this manager goes with it.
-        if self._state.stopped or not watch.is_wanted or watch.job.pool != self._books.pool.id:
+        if self._state.stopped or not watch.is_wanted or not outlook:
             return 0
         if self._roster.is_chained(watch):
             return None if has_work and watch.job.after == self._roster.own_job else 0
-        if has_work and any(node.held for node in watch.nodes.values()):
+        if has_work and any(node.held for node in nodes):
             return None
-        if not any(node.has_replied for node in watch.nodes.values()):
-            is_spare = is_surplus or not has_work
-            return min(grace, _PENDING_GRACE) if is_spare else None
-        if self._tasks.unplaced:
+        if not any(node.has_replied for node in nodes):
+            return min(grace, _PENDING_GRACE) if is_surplus or not has_work else None
+        if outlook.is_eligible:
+            if self._placement.is_reserved(watch.job.name):  # Its other nodes may yet attach.
+                return self._state.settings.takeover_after
             # If it asks for tasks and none of those that wait fit, they may need its place.
-            return 1.0 if any(node.idle_slots > 0 for node in watch.nodes.values()) else None
-        return None if backlog or (is_own and has_work) else grace
+            return 1.0 if any(node.room.cores > 0 for node in nodes) else None
+        hosts_manager = is_own and has_work and self._successors_pool() in (outlook.pool, None)
+        if outlook.load or hosts_manager:
+            return None
+        # GPUs are too dear to keep for tasks that may never come.
+        return (
+            min(grace, _SPARE_GRACE)
+            if has_work and outlook.size.gpus and len(self._books.pools) > 1
+            else grace
+        )
 
-    def _dismiss(self, watch: Watch, now: float) -> None:
+    def _dismiss(self, watch: Watch, is_eligible: bool, now: float) -> None:
         """Runners that can hear it leave by themselves, once their running tasks have ended."""
         nodes = watch.nodes.values()
         if watch.dismissed_at is None:
             watch.dismissed_at = now
-            could_not_help = self._tasks.unplaced and any(node.has_replied for node in nodes)
-            watch.is_excused |= not could_not_help or watch.job.pool != self._books.pool.id
+            could_not_help = is_eligible and any(node.has_replied for node in nodes)
+            watch.is_excused |= not could_not_help
+            if could_not_help:
+                self._explain_misfit(watch)
         for node in nodes:
             node.is_dismissed = True
         is_busy = any(node.held for node in nodes)
@@ -149,3 +237,9 @@ class Capacity:
             or now - watch.dismissed_at > _DISMISSAL_PATIENCE
         ):
             self._roster.cancel(watch)
+
+    def _explain_misfit(self, watch: Watch) -> None:
+        size = replace(next(iter(watch.nodes.values())).size, nodes=len(watch.nodes))
+        for lane in self._tasks.lanes:
+            if lane.is_for(watch.job.pool) and (misfit := size.misfit(lane.kind.demand)):
+                watch.misfit = f"a task does not fit what it was given: {misfit}"

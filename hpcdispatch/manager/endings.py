@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from hpcdispatch.journal.records import Brake, Cause, End, Job, JobState
@@ -31,8 +32,8 @@ class Endings:
         now: float,
     ) -> None:
         self.saw_progress = False
-        #: When the last job failed, as far as this manager can know.
-        self.failed_at = now
+        #: When each pool's last job failed, as far as this manager can know.
+        self.failed_at: dict[str, float] = defaultdict(lambda: now)
         self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
         self._log_tail = log_tail
         self._judged_at = now
@@ -69,7 +70,7 @@ class Endings:
                 node.heard_at = min(now, node.heard_at + absence)
 
     def _set_brake(self, new: Brake) -> None:
-        if new != self._state.brake:
+        if new != self._state.brake(new.pool):
             self._books.record(new)
 
     def _note_progress(self) -> None:
@@ -78,7 +79,9 @@ class Endings:
             if watch := self._roster.watches.get(name):
                 is_probe, watch.made_progress = watch.is_probing, True
                 if is_news:
-                    self._set_brake(brake.after_progress(self._state.brake, of_probe=is_probe))
+                    self._set_brake(
+                        brake.after_progress(self._state.brake(watch.job.pool), of_probe=is_probe)
+                    )
 
     def _judge_node(self, watch: Watch, node: Node, now: float) -> None:
         ended_at, settings = node.ended_at or watch.ended_at, self._state.settings
@@ -118,7 +121,7 @@ class Endings:
         )
 
     def _awaits_poll(self, watch: Watch, ended_at: float, now: float) -> bool:
-        is_overdue = now > ended_at + 2 * self._books.scheduler.poll_interval + 10
+        is_overdue = now > ended_at + 2 * self._books.poll_interval(watch.job.pool) + 10
         return self._state.has_work and not (watch.job.gone or watch.is_cancelled or is_overdue)
 
     def _write_off(self, watch: Watch, node: Node, reason: str, end: End | None = None) -> None:
@@ -130,45 +133,59 @@ class Endings:
             if not node.is_written_off:
                 self._write_off(watch, node, reason)
             if node.leaving and watch.job.end in (None, End.OTHER, End.FORGOTTEN):
-                reason = _REASONS[node.leaving.cause]
+                reason = watch.misfit or _REASONS[node.leaving.cause]
         self._roster.settle(watch, reason)
         if not self._state.has_work or (watch.is_excused and not watch.nodes):
             return
         is_harmless = watch.made_progress or watch.is_excused or watch.job.end is End.PREEMPTED
-        if is_harmless or not self._tasks.unplaced:
+        if is_harmless or not self._tasks.waits_for(watch.job.pool):
             is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
             self._books.tell(f"{watch.label} ended: {reason}.", routine=is_routine)
             return
-        self.failed_at = now
-        self._set_brake(brake.after_failure(self._state.brake, watch.job))
+        self.failed_at[watch.job.pool] = now
+        self._set_brake(brake.after_failure(self._state.brake(watch.job.pool), watch.job))
         last_words = "\n".join(self._log_tail(watch.job).splitlines()[-2:])
         said = f" Its log ends:\n{last_words}" if last_words else ""
         self._books.tell(f"{watch.label} ended without progress: {reason}.{said}")
 
     def _stop_if_stuck(self) -> None:
-        if not self._state.has_work:
+        """The run stops only when no pool is left for any task that could start."""
+        refusals, has_given_up_on = self._roster.refusals, self._books.has_given_up_on
+        troubled = {pool for pool in self._state.pools if pool in refusals or has_given_up_on(pool)}
+        if not (self._state.has_work and troubled):
             return
-        if refusal := self._roster.refusal:
-            self._heed_refusal(refusal)
+        self._tasks.catch_up()
+        needed = {pool.id for lane in self._tasks.lanes for pool in lane.pools}
+        is_stuck = bool(needed) and needed <= troubled
         is_busy = any(node.held for node in self._tasks.all_nodes())
-        if brake.has_tripped(self._state.brake, self._state.settings) and not is_busy:
-            job = self._state.jobs[self._state.brake.job]
-            self._books.stop(
-                "MaxRestartsReachedError",
-                "The run stopped, since its jobs end without progress. The last was job "
-                f"{job.id or job.name}: {job.reason}. The end of its log:\n"
-                f"{self._log_tail(job) or '(nothing)'}\n"
-                "Mend the cause or the options, then submit again. No result is lost.",
-            )
+        for pool in sorted(troubled, key=lambda pool: pool not in needed):
+            if pool in refusals:
+                self._heed_refusal(refusals[pool], is_stuck)
+            elif is_stuck and not is_busy:
+                self._books.stop(
+                    "MaxRestartsReachedError",
+                    f"The run stopped, since its jobs end without progress. "
+                    f"{self._last_words(pool)}\nMend the cause or the options, then submit again. "
+                    f"No result is lost.",
+                )
+            elif len(self._books.pools) > 1:
+                message = "A pool's jobs keep failing; going on with the others."
+                self._books.tell(f"{message} {self._last_words(pool)}", topic=f"brake {pool}")
 
-    def _heed_refusal(self, refusal: str) -> None:
+    def _last_words(self, pool: str) -> str:
+        job = self._state.jobs[self._state.brake(pool).job]
+        tail = self._log_tail(job) or "(nothing)"
+        return f"The last was job {job.id or job.name}: {job.reason}. The end of its log:\n{tail}"
+
+    def _heed_refusal(self, refusal: str, is_stuck: bool) -> None:
         if self._roster.own_job:
             advice = "If compute nodes may not submit, run `hpcdispatch resume` on a login node."
         else:
             advice = "Change the options, or the scheduler, to suit. Then submit again."
         # Our own job takes this manager along, so nobody would be left to stop the run after it.
         jobs = (w.job for w in self._roster if w.is_live or not self._roster.is_own(w))
-        if any(job.id and not job.settled for job in jobs):
+        has_jobs = any(job.id and not job.settled for job in jobs)
+        if has_jobs or not (is_stuck or self._roster.own_job):
             message = f"A job was refused; going on with those that there are. {refusal}\n{advice}"
             self._books.tell(message, topic="refusal")
         else:

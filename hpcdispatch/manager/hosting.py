@@ -43,7 +43,7 @@ class Hosting:
         # After a takeover we are on a compute node, and the option was meant for the login node.
         is_displaced = self._is_in_job and settings.manager == "here"
         interface = None if is_displaced else settings.head_interface
-        return _Plan(settings.backend, interface, self._books.scheduler._is_loopback)
+        return _Plan(settings.backend, interface, self._books.is_loopback)
 
     @property
     def has_head(self) -> bool:

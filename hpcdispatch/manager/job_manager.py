@@ -17,7 +17,7 @@ from hpcdispatch.engines.base import Head
 from hpcdispatch.errors import UsageError
 from hpcdispatch.events import event_log
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.files import JournalWriter, shed
 from hpcdispatch.journal.lease import LeaseWatch
 from hpcdispatch.journal.records import Accepted, Job, JobState, Running, SetBack, Stopped
 from hpcdispatch.journal.replay import Replay
@@ -31,6 +31,7 @@ from hpcdispatch.manager.links import Links
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.manager.tenure import Tenure
 from hpcdispatch.processes import allow_many_files
+from hpcdispatch.schedulers import scheduler_of
 from hpcdispatch.timing import Every, pause_after
 
 
@@ -78,6 +79,7 @@ class Term:
         self._may_stand_in = may_stand_in and not inside
         self._events = event_log(self._lease.events, lease=self._lease.number)
         self._journal = JournalWriter(self._lease.journal)
+        self._journal_length = 0
         self._replay = Replay(self._directory).refresh()
         self.state = self._replay.state
         self._books = Books(self.state, time.time)
@@ -184,8 +186,8 @@ class Term:
 
     @property
     def _stands_in(self) -> bool:
-        is_for_jobs = self.state.settings.manager == "job" and self._books.scheduler._is_batch
-        return is_for_jobs and self._may_stand_in
+        are_batch = all(scheduler_of(pool)._is_batch for pool in self._books.pools)
+        return self.state.settings.manager == "job" and are_batch and self._may_stand_in
 
     def _must_leave(self, now: float) -> bool:
         own = self._own_node and self._tasks.nodes[self._own_node[0]].get(self._own_node[1])
@@ -206,12 +208,14 @@ class Term:
         if not (records := self._books.take_unwritten()):
             return
         try:
-            self._journal.append(*records)
+            written = self._journal.append(*records)
             self._journal.sync()
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise _JournalFullError(error) from None
             raise
+        shed(records, self._journal.path, written, self._journal_length)
+        self._journal_length += len(written)
         self._active_at, self._is_summary_stale = time.monotonic(), True
         for record in records:
             if not isinstance(record, Accepted | SetBack | Running):

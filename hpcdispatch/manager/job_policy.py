@@ -10,6 +10,7 @@ from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.capacity import Capacity
 from hpcdispatch.manager.endings import Endings
 from hpcdispatch.manager.errands import Errand
+from hpcdispatch.manager.placement import Placement
 from hpcdispatch.manager.roster import Roster
 from hpcdispatch.manager.task_policy import TaskPolicy
 
@@ -30,7 +31,8 @@ class JobPolicy:
         """`own_job` is the job in which this manager runs, if any."""
         self.roster = Roster(books, tasks, now, own_job)
         self.endings = Endings(books, tasks, self.roster, log_tail, now)
-        self._capacity = Capacity(books, tasks, self.roster, new_name)
+        self._placement = Placement(books, tasks)
+        self._capacity = Capacity(books, tasks, self._placement, self.roster, new_name)
         self._books, self._state, self._tasks = books, books.state, tasks
         self._asks = self._state.asks
         self._winding_down_since: float | None = None
@@ -49,16 +51,16 @@ class JobPolicy:
         self.roster.adopt(now)
         self.roster.note_greetings(now)
         if self._may_overlook_assignments(now):
-            return self.roster.errands(now, self._poll_interval(now))
+            return self.roster.errands(now, self._hurried_interval(now))
         self.endings.judge(now)
-        self._tasks.assign(now)
-        self._capacity.give_back(now)
-        submission = self._capacity.submit(now, self.endings.failed_at)
+        self._tasks.step(now)
+        self._placement.assign(now)
+        submission = self._capacity.step(now, self.endings.failed_at)
         if self._state.has_work or self._capacity.keeps_jobs():
             self._winding_down_since = None
         elif self._winding_down_since is None:
             self._winding_down_since = now
-        errands = self.roster.errands(now, self._poll_interval(now))
+        errands = self.roster.errands(now, self._hurried_interval(now))
         return [submission, *errands] if submission else errands
 
     def _may_overlook_assignments(self, now: float) -> bool:
@@ -83,12 +85,11 @@ class JobPolicy:
             return True
         return not self.roster.watches
 
-    def _poll_interval(self, now: float) -> float:
+    def _hurried_interval(self, now: float) -> float:
         """At the very end a few quick polls make sure that no job is left behind."""
-        interval = self._books.scheduler.poll_interval if self._state.asked else math.inf
         is_awaited = (
             w.is_live and not w.is_cancelled and not self.roster.is_own(w) for w in self.roster
         )
         if self._winding_down_since is None or any(is_awaited):
-            return interval
-        return min(interval, max(0.5, (now - self._winding_down_since) / 2))
+            return math.inf
+        return max(0.5, (now - self._winding_down_since) / 2)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.journal.records import Attempt, Cause, Hello, Key, Leaving
+from hpcdispatch.manager.lanes import Kind
+from hpcdispatch.resources import Demand, Room, Size
 
 
 @dataclass(eq=False)
@@ -18,6 +21,9 @@ class Node:
     # From its journal, so a new manager knows these too.
     hello: Hello | None = None
     held: dict[Key, Attempt] = field(default_factory=dict)
+    #: The kind of each held task that is not plain, and how many there are of each.
+    kinds: dict[Key, Kind] = field(default_factory=dict)
+    tally: Counter[Kind] = field(default_factory=Counter)
     batches: dict[int, list[Key]] = field(default_factory=dict)
     #: The tasks that had the whole job: each began early, and first in its slot.
     openers: set[Key] = field(default_factory=set)
@@ -30,9 +36,12 @@ class Node:
     # From its last reply, less what it has been assigned since.
     has_replied: bool = False
     wants: int = 0
-    idle_slots: int = 0
+    room: Room = field(default_factory=Room)
+    rendezvous: tuple[str, int] | None = None
     ends_at: float = math.inf
     is_early: bool = False
+    #: Whether it had all its time and no task when this round began.
+    is_fresh: bool = False
 
     # For its next request.
     outbox: list[Work] = field(default_factory=list)
@@ -43,11 +52,14 @@ class Node:
     ended_at: float | None = None
     #: Its tasks have been taken from it.
     is_written_off: bool = False
-    died_running: int = 0
+    died_running: list[Key] = field(default_factory=list)
 
     @property
-    def slots(self) -> int:
-        return self.hello.slots if self.hello else 0
+    def size(self) -> Size:
+        return self.hello.size if self.hello else Size(cores=0)
+
+    def occupy(self, demand: Demand) -> None:
+        self.room.take(demand, self.room.choose_gpus(demand))
 
     @property
     def is_open(self) -> bool:

@@ -51,6 +51,8 @@ class Watch:
     made_progress: bool = False
     #: Its end says nothing about whether jobs work.
     is_excused: bool = False
+    #: Why it could not run the tasks that wait.
+    misfit: str = ""
     #: Since when there has been no use for it.
     spare_since: float = math.inf
     dismissed_at: float | None = None
@@ -75,20 +77,29 @@ class Watch:
         return f"Job {self.job.id or self.job.name}"
 
 
+@dataclass
+class _Pacing:
+    """How the queue of one pool is being asked."""
+
+    submit_at: float = 0
+    retry_delay: float = 0
+    polled_at: float = -math.inf
+    #: Polls and cancels under way. A poll that overlapped a cancel would tell nothing.
+    errands_out: int = 0
+
+
 class Roster:
     def __init__(self, books: Books, tasks: TaskPolicy, now: float, own_job: str | None) -> None:
         self.watches: dict[str, Watch] = {}
         self.own_job = own_job
-        #: The words of a refusal that stands.
-        self.refusal: str | None = None
+        #: For each pool, the words of a refusal that stands.
+        self.refusals: dict[str, str] = {}
         self._books = books
         self._tasks = tasks
         self._jobs_seen = 0
         self._submitting: str | None = None
-        self._submit_at = self._retry_delay = 0.0
-        self._polled_at = self._first_submitted_at = -math.inf
-        #: Polls and cancels under way. A poll that overlapped a cancel would tell nothing.
-        self._errands_out = 0
+        self._first_submitted_at = -math.inf
+        self._pacing: defaultdict[str, _Pacing] = defaultdict(_Pacing)
         self.adopt(now)
 
     def __iter__(self) -> Iterator[Watch]:
@@ -150,13 +161,21 @@ class Roster:
 
     # Asking the queue
 
-    def can_submit(self, now: float) -> bool:
-        in_doubt = any(watch.doubt for watch in self)
-        return not (self._submitting or in_doubt or self.refusal) and now >= self._submit_at
+    def is_in_doubt(self, pool: str) -> bool:
+        return any(watch.doubt and watch.job.pool == pool for watch in self)
+
+    def is_shut(self, pool: str, now: float) -> bool:
+        """Whether its queue takes no jobs for now."""
+        return pool in self.refusals or self.is_in_doubt(pool) or now < self._pacing[pool].submit_at
+
+    def can_submit(self, pool: str, now: float) -> bool:
+        return not (self._submitting or self.is_shut(pool, now))
 
     def try_again(self) -> None:
         """Something has changed that may let a submission through."""
-        self.refusal, self._submit_at, self._retry_delay = None, 0, 0
+        self.refusals.clear()
+        for pacing in self._pacing.values():
+            pacing.submit_at = pacing.retry_delay = 0
 
     def submit(self, job: Job, now: float) -> Submit:
         if not self.watches:
@@ -171,7 +190,7 @@ class Roster:
         watch.needs_cancel |= not watch.is_cancelled
         watch.is_cancelled = True
 
-    def errands(self, now: float, poll_interval: float) -> list[Errand]:
+    def errands(self, now: float, longest_interval: float) -> list[Errand]:
         errands: list[Errand] = []
         for watch in self:
             if now >= watch.find_at:
@@ -182,16 +201,16 @@ class Roster:
         to_cancel = sorted((w for w in known if w.needs_cancel), key=lambda w: w.job.after is None)
         for watch in to_cancel:
             watch.needs_cancel, watch.cancelled_at = False, now
-        errands += map(Cancel, _by_pool(to_cancel))
-        self._errands_out += len(_by_pool(to_cancel))
-        poll_at = max(
-            self._polled_at + poll_interval,
-            self._first_submitted_at + min(poll_interval, _FIRST_POLL_DELAY),
-        )
-        if known and now >= poll_at and not self._errands_out:
-            self._polled_at = now
-            errands += (Poll(jobs, now) for jobs in _by_pool(known))
-            self._errands_out += len(_by_pool(known))
+        for pool, jobs in _by_pool(to_cancel).items():
+            self._pacing[pool].errands_out += 1
+            errands.append(Cancel(jobs))
+        for pool, jobs in _by_pool(known).items():
+            pacing = self._pacing[pool]
+            interval = min(self._books.poll_interval(pool), longest_interval)
+            first_at = self._first_submitted_at + min(interval, _FIRST_POLL_DELAY)
+            if now >= max(pacing.polled_at + interval, first_at) and not pacing.errands_out:
+                pacing.polled_at, pacing.errands_out = now, 1
+                errands.append(Poll(jobs, now))
         return errands
 
     # What the queue answers
@@ -204,11 +223,11 @@ class Roster:
             case Find(job):
                 if (watch := self.watches.get(job.name)) and watch.doubt:
                     self._found(watch, answer, now)
-            case Poll():
-                self._errands_out -= 1
+            case Poll(jobs):
+                self._pacing[jobs[0].pool].errands_out -= 1
                 self._polled(errand, answer, now)
             case Cancel(jobs):
-                self._errands_out -= 1
+                self._pacing[jobs[0].pool].errands_out -= 1
                 self._cancelled(jobs, answer, now)
 
     def _submitted(self, name: str, answer: str | QueueError, now: float) -> None:
@@ -224,7 +243,7 @@ class Roster:
 
     def _identify(self, watch: Watch, job_id: str, now: float) -> None:
         watch.doubt, watch.find_at, watch.queued_since = None, math.inf, now
-        self._retry_delay = 0
+        self._pacing[watch.job.pool].retry_delay = 0
         is_new = watch.job.state is JobState.SUBMITTING
         self.update(watch, id=job_id, state=JobState.PENDING if is_new else watch.job.state)
 
@@ -242,20 +261,21 @@ class Roster:
             self.end(watch, "never queued", now)
             self.update(watch, gone=True)
             if isinstance(doubt, RefusedError):
-                self.refusal = str(doubt)
+                self.refusals[watch.job.pool] = str(doubt)
                 return
             message = f"A job was not queued, and will be tried again. {doubt}"
             self._books.tell(message, topic="submit")
-            delay = max(2 * self._retry_delay, _FIRST_RETRY_DELAY)
-            self._retry_delay = min(delay, _LONGEST_RETRY_DELAY)
-            self._submit_at = now + self._retry_delay
+            pacing = self._pacing[watch.job.pool]
+            delay = max(2 * pacing.retry_delay, _FIRST_RETRY_DELAY)
+            pacing.retry_delay = min(delay, _LONGEST_RETRY_DELAY)
+            pacing.submit_at = now + pacing.retry_delay
 
     def _polled(self, poll: Poll, answer: Mapping[str, Report] | QueueError, now: float) -> None:
         if isinstance(answer, QueueError):
             message = f"The queue cannot be read, so its jobs count as alive. {answer}"
             self._books.tell(message, topic="poll")
             for pending in self:
-                if pending.job.state is JobState.PENDING:
+                if pending.job.state is JobState.PENDING and pending.job.pool == poll.jobs[0].pool:
                     self.update(pending, reason="unknown, as the queue cannot be read")
             return
         for job in poll.jobs:
@@ -321,7 +341,7 @@ class Roster:
         """A runner's greeting shows that its job runs, whatever became of the submission."""
         for watch in self:
             hellos = [node.hello for node in watch.nodes.values() if node.hello]
-            if (cores := sum(hello.slots for hello in hellos)) > watch.job.cores:
+            if (cores := sum(hello.size.cores for hello in hellos)) > watch.job.cores:
                 self.update(watch, cores=cores, started_at=watch.job.started_at or hellos[0].at)
             if not hellos or watch.has_greeted:
                 continue
@@ -343,8 +363,8 @@ def _may_be_forgotten(watch: Watch, polled_at: float) -> bool:
     return watch.was_listed or polled_at > watch.queued_since + _LISTING_DELAY
 
 
-def _by_pool(watches: Iterable[Watch]) -> list[list[Job]]:
+def _by_pool(watches: Iterable[Watch]) -> dict[str, list[Job]]:
     pools = defaultdict(list)
     for watch in watches:
         pools[watch.job.pool].append(watch.job)
-    return list(pools.values())
+    return pools

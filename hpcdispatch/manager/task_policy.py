@@ -1,15 +1,15 @@
-"""Which task goes to which node, and which outcomes are accepted."""
+"""Following each task: whether it may start, which node holds it, and which outcome is accepted."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-import msgspec
+from msgspec.structs import replace
 
-from hpcdispatch.engines.messages import Reply, Work
+from hpcdispatch.engines.messages import Rank, Reply, Work
 from hpcdispatch.journal.records import (
+    KEY_BYTES,
     Accepted,
     Attempt,
     Began,
@@ -24,34 +24,38 @@ from hpcdispatch.journal.records import (
     Returned,
     Running,
     SetBack,
+    Stored,
     Took,
+    Verdict,
+    rank_key,
 )
 from hpcdispatch.journal.state import Status, Task
 from hpcdispatch.manager import blame
 from hpcdispatch.manager.books import Books
+from hpcdispatch.manager.dependencies import Dependencies, Hopeless
+from hpcdispatch.manager.gangs import Gang
+from hpcdispatch.manager.lanes import Kind, Lanes
 from hpcdispatch.manager.node import Node
 from hpcdispatch.options import restored
+from hpcdispatch.resources import Demand
 from hpcdispatch.settings import TaskOptions
-
-_MAX_REQUEST_BYTES = 16 * 2**20
 
 
 class TaskPolicy:
     def __init__(self, books: Books) -> None:
         self.nodes: defaultdict[str, dict[str, Node]] = defaultdict(dict)
+        self.lanes = Lanes(books.state)
         self._books = books
         self._state = books.state
-        #: How many nodes hold each task. More than one only just after a takeover.
-        self._holders: Counter[Key] = Counter()
-        #: Waiting tasks by client and expected time. Entries that no longer wait are skipped.
-        self._lanes: defaultdict[tuple[int, float], deque[Task]] = defaultdict(deque)
-        #: Waiting tasks that need a fresh job, and those that must be tried apart.
-        self._cut_off: deque[Task] = deque()
-        self._accused: dict[Key, Task] = {}
+        self._dependencies = Dependencies(books.state)
+        self._unknown_since: float | None = None
+        #: How often each task is held: once for each rank, and perhaps twice after a takeover.
+        self._holders: dict[Key, int] = {}
+        self._gangs: dict[tuple[str, Key, int, int], Gang] = {}
         #: Resumable commands, by the job that must leave the queue before they run again.
-        self._embargoed: defaultdict[str, dict[Key, Task]] = defaultdict(dict)
-        #: Accused tasks that a node holds, each with the most tasks that its job may run.
-        self._suspects: dict[Key, int] = {}
+        self._embargoed: defaultdict[str, list[Task]] = defaultdict(list)
+        #: Why each of these tasks can never run. They are yet to be failed.
+        self._hopeless: dict[Task, str] = {}
         self._progressed: defaultdict[str, bool] = defaultdict(bool)
 
     def node(self, job: str, rank: str, now: float) -> Node:
@@ -62,22 +66,17 @@ class TaskPolicy:
     def all_nodes(self) -> Iterator[Node]:
         return (node for nodes in self.nodes.values() for node in nodes.values())
 
-    @property
-    def unplaced(self) -> int:
-        """Waiting tasks that no node holds, and that could start."""
-        embargoed = sum(map(len, self._embargoed.values()))
-        return max(0, self._state.totals[Status.OPEN] - len(self._holders) - embargoed)
-
-    @property
-    def backlog(self) -> int:
-        """Waiting tasks that another slot could start now."""
-        queued = (len(node.held) - node.slots for node in self.all_nodes() if node.is_open)
-        return self.unplaced + sum(max(0, count) for count in queued)
+    def waits_for(self, pool: str) -> bool:
+        """Whether a task could start in a job of this pool."""
+        self.catch_up()
+        return any(lane.is_for(pool) for lane in self.lanes)
 
     def take_progress(self) -> dict[str, bool]:
         """The jobs seen to make progress since the last call, and if no manager knew of it yet."""
         progressed, self._progressed = self._progressed, defaultdict(bool)
         return progressed
+
+    # What nodes tell
 
     def observe(self, node: Node, records: Iterable[NodeRecord], now: float) -> None:
         """Take in the next records of a node's journal. Doing so again later does no harm."""
@@ -85,16 +84,19 @@ class TaskPolicy:
         for record in records:
             node.heard_at = now
             match record:
-                case Outcome():
-                    self._release(node, record.attempt.key)
-                    if self._state.is_first_success(record):
+                case Outcome(attempt):
+                    self._release(node, attempt.key)
+                    if len(attempt.key) > KEY_BYTES:
+                        self._end_rank(node, attempt, record)
+                    elif self._state.is_first_success(record):
                         successes.append(record)
                     else:
                         self._progressed[node.job] |= self._is_due(record)
-                        self._judge(node, record)
+                        self._judge(node.job, record)
                 case Took(attempts) if not node.is_written_off:
                     for attempt in attempts:
-                        self._hold(node, attempt)
+                        if node.held.get(attempt.key) != attempt:
+                            self._adopt(node, attempt)
                 case Began(slot, keys, is_early):
                     if is_early and slot not in node.batches:
                         node.openers.add(keys[0])
@@ -116,89 +118,122 @@ class TaskPolicy:
 
     def observe_reply(self, node: Node, reply: Reply, now: float) -> None:
         node.has_replied, node.heard_at, node.is_early = True, now, reply.is_early
-        node.wants = reply.wants - len(node.outbox)
-        node.idle_slots = reply.idle_slots - len(node.outbox)
-        node.ends_at = math.inf if reply.time_left is None else now + reply.time_left
+        node.ends_at = now + reply.time_left if reply.time_left is not None else float("inf")
+        node.wants, node.room = reply.wants - len(node.outbox), reply.room
+        is_port_taken = any(work.rank for work in node.outbox)
+        node.rendezvous = None if is_port_taken else reply.rendezvous
+        for work in node.outbox:
+            kind = node.kinds.get(work.attempt.key)
+            node.occupy(kind.demand if kind else Demand())
 
     def write_off(self, node: Node, end: End | None, reason: str) -> bool:
         """Take its tasks from a node that has ended. Returns whether that brought any of them
         closer to a verdict: a culprit was narrowed down, or a task failed for good."""
-        node.is_written_off = True
         running, cause = node.running(), node.leaving.cause if node.leaving else None
-        others = (other for other in self.nodes[node.job].values() if other is not node)
-        suspects = len(running) + sum(
-            other.died_running or len(other.running()) for other in others
+        node.is_written_off, node.died_running = True, running
+        everywhere = (
+            other.died_running or other.running() for other in self.nodes[node.job].values()
         )
-        node.died_running = len(running)
-        was_trial = any(key in self._suspects for key in running)
+        suspects = len({key[:KEY_BYTES] for keys in everywhere for key in keys})
+        was_trial = any(kind.company_limit for kind in node.tally)
         failed = False
         for key in running:
             saved, first = key in node.checkpointed, key in node.openers
             verdict = blame.verdict_on_cut(cause, end, saved=saved, had_whole_job=first)
             outcome = Outcome(node.held[key], verdict, error=reason, suspects=suspects)
-            failed |= self._judge(node, outcome)
+            self._release(node, key)
+            if len(key) > KEY_BYTES:
+                failed |= self._end_rank(node, outcome.attempt, outcome, is_reported=False)
+            else:
+                failed |= self._judge(node.job, outcome)
         self._take_back(node, list(node.held))
         node.outbox.clear()
         return failed or (was_trial and cause is None)
 
     def has_history(self, node: Node) -> bool:
         """Whether it runs a task that has been cut off before."""
-        return any(task and task.setbacks for task in map(self._state.tasks.get, node.running()))
+        tasks = (self._state.tasks.get(key[:KEY_BYTES]) for key in node.running())
+        return any(task and task.setbacks for task in tasks)
 
     def note_running(self) -> None:
         for node in self.all_nodes():
-            if keys := [key for key in node.running() if key not in self._state.running]:
+            running = dict.fromkeys(key[:KEY_BYTES] for key in node.running())
+            if keys := [key for key in running if key not in self._state.running]:
                 self._books.record(Running(node.job, keys))
 
-    def assign(self, now: float) -> None:
-        """Fill the nodes' outboxes: first a task for every idle slot, then spare ones."""
-        self._absorb_changes()
-        nodes = [node for node in self.all_nodes() if node.wants > 0 and node.is_open]
-        if self._state.stopped:
-            return
-        for node in nodes:
-            is_fresh = node.is_early and not node.has_taken
-            self._assign_accused(node, is_fresh)
-            if is_fresh:
-                self._assign_cut_off(node)
-            self._assign_waiting(
-                node, node.idle_slots, math.inf if is_fresh else node.ends_at - now
-            )
-        for node in nodes:
-            self._assign_waiting(node, node.wants, 0)
+    # Which tasks may start
 
-    def _absorb_changes(self) -> None:
+    def step(self, now: float) -> None:
         for job in [job for job in self._embargoed if self._state.jobs[job].gone]:
-            for task in self._embargoed.pop(job).values():
-                self._enqueue(task, first=True)
-        for task in self._state.take_changes():
-            if task.status is Status.OPEN:
-                self._enqueue(task, first=bool(task.all_setbacks))
-            elif task.key in self._holders:
-                for node in self.all_nodes():
-                    if task.key in node.held:
-                        node.drops.append(task.key)
+            for task in self._embargoed.pop(job):
+                self._review(task, first=True)
+        for gang in list(self._gangs.values()):
+            nodes = self.nodes.get(gang.job, {}).values()
+            is_known = all(node.has_replied or node.is_written_off for node in nodes)
+            if len(gang.seen) < gang.size and is_known:  # Its manager died while sending it out.
+                gang.abort()
+                self._conclude(gang)
+        self.catch_up()
+        self._mind_unknown_dependencies(now)
 
-    def _enqueue(self, task: Task, *, first: bool) -> None:
-        if task.all_setbacks and self._is_embargoed(task):
-            self._embargoed[task.setback_jobs[-1]][task.key] = task
-            return
-        if task.all_setbacks and _is_choosy(task):
-            if blame.company_limit(task.setbacks):
-                self._accused[task.key] = task
-            else:
-                self._cut_off.append(task)
-            return
-        expected = self._state.submissions[task.submission].options.get("expected_time", 0)
-        lane = self._lanes[task.submission[0], expected]
-        if first:
-            lane.appendleft(task)
+    def _mind_unknown_dependencies(self, now: float) -> None:
+        if not self._dependencies.unknown:
+            self._unknown_since = None
+        elif now - (since := self._unknown_since or now) <= self._books.file_latency:
+            self._unknown_since = since
         else:
-            lane.append(task)
+            error = "It needs a task whose record is lost. Submit the same work again."
+            self._hopeless = dict.fromkeys(self._dependencies.give_up_on_unknown(), error)
 
-    def _waits(self, task: Task) -> bool:
-        is_free = task.status is Status.OPEN and task.key not in self._holders
-        return is_free and not (task.all_setbacks and self._is_embargoed(task))
+    def catch_up(self) -> None:
+        """Bring the lanes up to date with the state."""
+        while (changes := self._state.take_changes()) or self._hopeless:
+            for task in changes:
+                if task.status is Status.OPEN:
+                    self._review(task, first=bool(task.all_setbacks))
+                else:
+                    self._settle(task)
+            hopeless, self._hopeless = self._hopeless, {}
+            if failures := [
+                Outcome(task.next_attempt, Verdict.DEPENDENCY_FAILED, error=error)
+                for task, error in hopeless.items()
+                if task.status is Status.OPEN
+            ]:
+                self._books.record(Accepted("", failures))
+
+    def _settle(self, task: Task) -> None:
+        self.lanes.discard(task.key)
+        if task.key in self._holders:
+            for node in self.all_nodes():
+                if task.key in node.held:
+                    node.drops.append(task.key)
+            for gang in self._gangs.values():
+                if gang.attempt.key == task.key:
+                    gang.abort()
+        if affected := self._dependencies.settled(task):
+            for other in affected:
+                self._review(other, first=False)
+            if task.status is Status.FAILED:
+                self._recall_halted()
+
+    def _recall_halted(self) -> None:
+        for node in self.all_nodes():
+            for key in node.held.keys() - node.running():
+                if (task := self._state.tasks.get(key)) and self._dependencies.is_halted(task):
+                    node.drops.append(key)
+
+    def _review(self, task: Task, *, first: bool) -> None:
+        self.lanes.discard(task.key)
+        if task.status is not Status.OPEN or task.key in self._holders:
+            return
+        if task.all_setbacks and self._is_embargoed(task):
+            self._embargoed[task.setback_jobs[-1]].append(task)
+            return
+        try:
+            if self._dependencies.are_met(task):
+                self.lanes.add(task, first=first)
+        except Hopeless as why:
+            self._hopeless[task] = str(why)
 
     def _is_embargoed(self, task: Task) -> bool:
         """Two attempts of a resumable command would write the same files."""
@@ -208,99 +243,120 @@ class TaskPolicy:
             and not self._state.jobs[task.setback_jobs[-1]].gone
         )
 
-    def _held_suspects(self, job: str) -> list[Key]:
-        nodes = self.nodes[job].values()
-        return [key for key in self._suspects if any(key in node.held for node in nodes)]
+    # Holding
 
-    def _assign_accused(self, node: Node, is_fresh: bool) -> None:
-        if not self._accused:
-            return
-        suspects = self._held_suspects(node.job)
-        if sum(len(other.held) for other in self.nodes[node.job].values()) > len(suspects):
-            return
-        limits = [self._suspects[key] for key in suspects]
-        for task in list(self._accused.values()):
-            if node.idle_slots <= 0:
-                return
-            if not (self._waits(task) and (limit := blame.company_limit(task.setbacks))):
-                del self._accused[task.key]
-            elif len(limits) < min([limit, *limits]) and (
-                is_fresh or not blame.needs_fresh_job(task.setbacks)
-            ):
-                del self._accused[task.key]
-                limits.append(limit)
-                self._suspects[task.key] = limit
-                self._give(node, task)
-
-    def _assign_cut_off(self, node: Node) -> None:
-        if self._held_suspects(node.job):
-            return
-        while self._cut_off and node.idle_slots > 0:
-            task = self._cut_off.popleft()
-            if self._waits(task) and not blame.company_limit(task.setbacks):
-                self._give(node, task)
-
-    def _assign_waiting(self, node: Node, count: int, time_left: float) -> None:
-        if self._held_suspects(node.job):
-            return
-        size = 0
-        # The newest client's tasks go first and, of those, the longest.
-        for (_, expected), lane in sorted(self._lanes.items(), reverse=True):
-            while lane and count > 0 and expected <= time_left and size < _MAX_REQUEST_BYTES:
-                task = lane.popleft()
-                if self._waits(task) and not (task.all_setbacks and _is_choosy(task)):
-                    self._give(node, task)
-                    size += len(task.arguments or ())
-                    count -= 1
-        if size >= _MAX_REQUEST_BYTES:
-            node.wants = 0
-
-    def _give(self, node: Node, task: Task) -> None:
+    def give(self, node: Node, task: Task, kind: Kind, rank: Rank | None = None) -> int:
+        """Returns about how many bytes that adds to the node's next request."""
         assert task.arguments is not None
-        attempt = task.next_attempt
-        node.outbox.append(Work(attempt, task.submission, task.arguments))
+        attempt, size = task.next_attempt, len(task.arguments)
+        work = Work(attempt, task.submission, task.arguments)
+        if task.details:
+            work.details = task.details
+            work.values = [self._result_of(key) for key in task.details.needs]
+            size += sum(len(value) for value in work.values if isinstance(value, bytes))
+        if rank:
+            work.attempt, work.rank = replace(attempt, key=rank_key(task.key, rank.rank)), rank
+        node.outbox.append(work)
         node.wants -= 1
-        node.idle_slots -= 1
-        self._hold(node, attempt)
+        node.occupy(kind.demand)
+        self._hold(node, work.attempt, kind)
+        return size
 
-    def _hold(self, node: Node, attempt: Attempt) -> None:
-        if attempt.key not in node.held:
-            self._holders[attempt.key] += 1
-        node.held[attempt.key] = attempt
-        node.has_taken = True
+    def _result_of(self, key: Key) -> Stored:
+        outcome = self._state.tasks[key].outcome
+        assert outcome and outcome.value
+        return outcome.value
+
+    def _adopt(self, node: Node, attempt: Attempt) -> None:
+        """A task that an earlier manager gave out."""
+        task = self._state.tasks.get(attempt.key[:KEY_BYTES])
+        is_known = task and task.status is not Status.UNKNOWN
+        self._release(node, attempt.key)
+        self.lanes.discard(attempt.key[:KEY_BYTES])
+        self._hold(node, attempt, self.lanes.kind_of(task) if task and is_known else None)
+
+    def _hold(self, node: Node, attempt: Attempt, kind: Kind | None) -> None:
+        key = attempt.key[:KEY_BYTES]
+        holders = self._holders[key] = self._holders.get(key, 0) + 1
+        node.held[attempt.key], node.has_taken = attempt, True
+        if kind and not kind.is_plain:
+            node.kinds[attempt.key] = kind
+            node.tally[kind] += 1
+            self.lanes.running[kind.name] += holders == 1
+            if key != attempt.key:
+                place = node.job, key, attempt.round, attempt.number
+                if place not in self._gangs:
+                    self._gangs[place] = Gang(
+                        replace(attempt, key=key), node.job, kind.demand.ranks
+                    )
+                    self._holders[key] += 1  # Until the whole gang is judged.
+                self._gangs[place].add(attempt.key, node)
 
     def _release(self, node: Node, key: Key) -> None:
         if node.held.pop(key, None):
-            if (holders := self._holders.pop(key)) > 1:
-                self._holders[key] = holders - 1
-            self._suspects.pop(key, None)
+            kind = node.kinds.pop(key, None)
+            if kind:
+                node.tally -= Counter([kind])
+            self._let_go(key[:KEY_BYTES], kind)
+
+    def _let_go(self, key: Key, kind: Kind | None) -> None:
+        if (holders := self._holders.pop(key)) > 1:
+            self._holders[key] = holders - 1
+        elif kind:
+            self.lanes.running[kind.name] -= 1
 
     def _take_back(self, node: Node, keys: list[Key]) -> None:
         for key in reversed(keys):
+            attempt = node.held.get(key)
             self._release(node, key)
-            if (task := self._state.tasks.get(key)) and self._waits(task):
-                self._enqueue(task, first=True)
+            if attempt and len(key) > KEY_BYTES:
+                self._end_rank(node, attempt, None)
+            elif task := self._state.tasks.get(key):
+                self._review(task, first=True)
+
+    # Verdicts
+
+    def _end_rank(
+        self, node: Node, attempt: Attempt, outcome: Outcome | None, *, is_reported: bool = True
+    ) -> bool:
+        key = attempt.key[:KEY_BYTES]
+        if not (gang := self._gangs.get((node.job, key, attempt.round, attempt.number))):
+            return False
+        options = self._state.submissions[self._state.tasks[key].submission].options
+        gang.end(attempt.key, outcome, ranks_save_alone=options.get("resumable", False))
+        if outcome and is_reported:
+            self._progressed[node.job] |= node.has_replied
+        return self._conclude(gang)
+
+    def _conclude(self, gang: Gang) -> bool:
+        """Returns whether its task has failed."""
+        attempt = gang.attempt
+        if gang.held or not (gang.is_aborted or len(gang.seen) == gang.size):
+            return False
+        del self._gangs[gang.job, attempt.key, attempt.round, attempt.number]
+        self._let_go(attempt.key, self.lanes.kind_of(self._state.tasks[attempt.key]))
+        if not self._state.is_first_success(outcome := gang.outcome()):
+            return self._judge(gang.job, outcome)
+        self._progressed[gang.job] = True
+        self._books.record(Accepted(gang.job, [outcome]))
+        return False
 
     def _is_due(self, outcome: Outcome) -> bool:
         """Whether the task waits for this very attempt, and not one that was judged before."""
         task = self._state.tasks.get(outcome.attempt.key)
         return bool(task and task.status is Status.OPEN and outcome.attempt == task.next_attempt)
 
-    def _judge(self, node: Node, outcome: Outcome) -> bool:
+    def _judge(self, job: str, outcome: Outcome) -> bool:
         """Deal with an attempt that brought no result. Returns whether its task has failed."""
         task = self._state.tasks.get(outcome.attempt.key)
         if not (task and task.status is Status.OPEN):
             return False
         if not self._is_due(outcome):
-            self._enqueue(task, first=True)
+            self._review(task, first=True)
             return False
         options = restored(TaskOptions, self._state.submissions[task.submission].options)
         if error := blame.final_error(outcome, task.setbacks, options):
-            self._books.record(Accepted(node.job, [msgspec.structs.replace(outcome, error=error)]))
+            self._books.record(Accepted(job, [replace(outcome, error=error)]))
         else:
-            self._books.record(SetBack(node.job, [msgspec.structs.replace(outcome, value=None)]))
+            self._books.record(SetBack(job, [replace(outcome, value=None)]))
         return bool(error)
-
-
-def _is_choosy(task: Task) -> bool:
-    return bool(blame.company_limit(task.setbacks)) or blame.needs_fresh_job(task.setbacks)

@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil
 
+from hpcdispatch.engines.addresses import head_hosts, interface_address
+from hpcdispatch.resources import Size, visible_gpus
 from hpcdispatch.settings import RunSettings
 
 _DEFAULTS = RunSettings()
@@ -27,6 +30,9 @@ class RunnerSettings(msgspec.Struct, frozen=True):
     interface: str | None = None
     #: MiB asked for on each node.
     memory: int | None = None
+    gpus: int = 0
+    #: Whether a task that asks for no GPU sees them all the same, as the run asked for none.
+    shares_gpus: bool = False
     backend: str = _DEFAULTS.backend
     log_interval: float = _DEFAULTS.log_interval
     takeover_after: float = _DEFAULTS.takeover_after
@@ -38,9 +44,13 @@ class Allocation:
     job: str
     job_id: str
     rank: str
-    cores: int
-    gpus: int
-    memory: int | None
+    size: Size
+    gpus: list[str]
+    shares_gpus: bool
+    #: Whether other runs may be using the same CPUs.
+    shares_machine: bool
+    #: Where the job's other nodes can reach this one.
+    address: str
     #: On the monotonic clock: when to start no more tasks, and when to end those that still run.
     warn_at: float
     leave_at: float
@@ -60,14 +70,20 @@ class Allocation:
             int(environ.get("SLURM_MEM_PER_NODE", 0))
             or int(environ.get("SLURM_MEM_PER_CPU", 0)) * cores
             or settings.memory
+            or psutil.virtual_memory().total // 2**20
         )
+        gpus = visible_gpus(environ, settings.gpus, may_detect=settings.shares_gpus)
+        own = interface_address(settings.interface, "interface") if settings.interface else None
+        hosts = [own] if own else head_hosts(None)
         return cls(
             job=Path(environ["HPCDISPATCH_JOB"]).name,
             job_id=environ["HPCDISPATCH_JOB_ID"],
             rank=environ.get("HPCDISPATCH_RANK", "0"),
-            cores=cores,
-            gpus=len(re.findall(r"(?:^|,)\w", environ.get("CUDA_VISIBLE_DEVICES", ""))),
-            memory=mebibytes * 2**20 if mebibytes else None,
+            size=Size(cores, mebibytes, len(gpus)),
+            gpus=gpus,
+            shares_gpus=settings.shares_gpus,
+            shares_machine=not settings.queued,
+            address=next((host for host in hosts if not host.startswith("127.")), hosts[0]),
             warn_at=deadline - max(warning, 2),
             leave_at=deadline - min(max(warning * 0.4, 1.5), 30),
         )

@@ -20,11 +20,11 @@ def register_job(directory: RunDirectory, allocation: Allocation) -> None:
     if (asked := replay.state.asked) is None:
         raise UsageError(f"{directory} has no tasks. Store some with `hpcdispatch script`.")
     script = directory.job(allocation.job).script.read_text(errors="replace")
-    pool = asked.pool
+    pool = asked.pools[0]
     if script.strip() != pool.script.strip():
         pool = msgspec.structs.replace(pool, id=pool_id(script), script=script, is_edited=True)
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
-    journal.append(Asked(asked.settings, pool), job, Departed())
+    journal.append(Asked(asked.settings, [pool]), job, Departed())
     journal.sync()
     journal.close()

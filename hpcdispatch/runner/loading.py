@@ -8,9 +8,12 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+from msgspec.structs import replace
 
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Code, Stored
@@ -20,7 +23,7 @@ from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import SavedModules, is_own
 
 
-def import_as_submitted(code: Code, fetch: Callable[[Stored], bytes]) -> None:
+def import_as_submitted(code: Code, fetch: Callable[[Stored], bytes], uploads: Path) -> None:
     """Once for each slot: modules cannot be unloaded, so other ones need another slot."""
     if code.python != python_version():
         raise DispatchError(
@@ -29,17 +32,41 @@ def import_as_submitted(code: Code, fetch: Callable[[Stored], bytes]) -> None:
             f"{code.python}."
         )
     sys.path[:1] = code.path
+    if code.uploads:
+        folder = uploads / code.uploads
+        archives = [
+            path for path in sorted(folder.iterdir()) if path.suffix in (".zip", ".egg", ".whl")
+        ]
+        sys.path[:0] = map(str, [folder, *archives])
+        os.environ["HPCDISPATCH_UPLOADS"] = str(folder)
     sys.meta_path.insert(0, SavedModules(fetch(code.modules)))
     if code.changed_globals:
         os.chdir(code.directory)
         apply_changed(fetch(code.changed_globals))
 
 
-def load_function(code: Code, fetch: Callable[[Stored], bytes]) -> Callable[..., Any]:
+def initialize(code: Code, fetch: Callable[[Stored], bytes]) -> dict[str, Any]:
+    """Run the initializer. Returns the script's globals that it has, for the tasks to share."""
+    if not code.initializer:
+        return {}
+    initializer = load_function(replace(code, function=code.initializer), fetch, {})
+    initializer()
+    return next(_script_globals(_functions_within(initializer)), {})
+
+
+def _script_globals(functions: Iterable[FunctionType]) -> Iterator[dict[str, Any]]:
+    return (f.__globals__ for f in functions if f.__globals__.get("__name__") == "__main__")
+
+
+def load_function(
+    code: Code, fetch: Callable[[Stored], bytes], initialized: dict[str, Any]
+) -> Callable[..., Any]:
     os.chdir(code.directory)
     script = sys.modules["__main__"] = ModuleType("__main__")
     function: Callable[..., Any] = pickle.loads(fetch(code.function))
     inner = _functions_within(function)
+    for namespace in _script_globals(inner):
+        namespace.update(initialized)
     # A script's functions arrive by value, but multiprocessing looks them up by name.
     for each in inner:
         if each.__globals__.get("__name__") == "__main__":

@@ -22,6 +22,7 @@ from hpcdispatch.processes import ProcessId, private_scratch
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.exchange import Exchange
 from hpcdispatch.runner.output import TaskOutput, log
+from hpcdispatch.runner.seats import Seating
 from hpcdispatch.runner.slot import Slot
 from hpcdispatch.runner.slot_messages import SlotSettings
 from hpcdispatch.runner.uplink import Uplink
@@ -65,8 +66,11 @@ class Runner:
             leave_at,
             warning,
         )
+        self._seating = Seating(allocation)
         self._workshop = Workshop(
-            allocation.cores, self._journal, lambda: Slot(for_slots, self._output.sink)
+            self._seating,
+            self._journal,
+            lambda changes: Slot(for_slots, changes, self._output.sink),
         )
         self._look_around = Every(min(2, settings.takeover_after / 6))
         self._look_for_manager = Every(0.2)
@@ -78,10 +82,10 @@ class Runner:
         try:
             me = ProcessId.of(os.getpid())
             self._journal.append(
-                Hello(me, self._allocation.job_id, self._allocation.cores, time.time())
+                Hello(me, self._allocation.job_id, self._allocation.size, time.time())
             )
             self._events.info(
-                "runner started", host=me.host, pid=me.pid, cores=self._allocation.cores
+                "runner started", host=me.host, pid=me.pid, cores=self._allocation.size.cores
             )
             while not self._is_over(now := time.monotonic()):
                 self._step(now)
@@ -158,7 +162,7 @@ class Runner:
     def _reply_due(self) -> float:
         if not self._workshop.has_news:
             return self._exchange.due
-        gap = 0 if self._workshop.idle_slots else _BUSY_REPLY_GAP
+        gap = 0 if self._workshop.has_idle_cores else _BUSY_REPLY_GAP
         return min(self._exchange.due, self._exchange.answered_at + gap)
 
     def _reply(self, now: float) -> None:
@@ -173,9 +177,10 @@ class Runner:
         reply = Reply(
             data,
             self._workshop.wants,
-            self._workshop.idle_slots,
+            self._workshop.room(),
             left if left < math.inf else None,
             now < self._workshop.early_until,
+            self._seating.rendezvous,
         )
         self._exchange.answer(reply, now)
 

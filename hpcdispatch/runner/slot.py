@@ -21,33 +21,35 @@ import msgspec
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
 from hpcdispatch.processes import Child, our_module
+from hpcdispatch.resources import Demand
+from hpcdispatch.runner.seats import Changes, Seat
 from hpcdispatch.runner.slot_messages import Batch, SlotMessage, SlotSettings
 
 #: Every pipe holds at least this many tickets.
 MAX_BATCH = 4096
 
-_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _decode = msgspec.msgpack.Decoder(SlotMessage).decode
 
 
 def _imports(code: Code) -> object:
-    return code.modules, code.path, code.changed_globals
+    return code.modules, code.path, code.changed_globals, code.initializer, code.uploads
 
 
 class Slot:
-    def __init__(self, settings: SlotSettings, output: int) -> None:
+    def __init__(self, settings: SlotSettings, changes: Changes, output: int) -> None:
+        """Libraries read threads and devices as they load, so `changes` are for life."""
+        self.changes = changes
         self.connection, theirs = Pipe()
         self._tickets, self._ticket_roll = os.pipe()
         os.set_blocking(self._tickets, False)
         settings = msgspec.structs.replace(
             settings, connection=theirs.fileno(), tickets=self._tickets
         )
-        threads = os.environ.get("OMP_NUM_THREADS", "1")
         self.child = Child(
             our_module("runner.slot_process", msgspec.json.encode(settings).decode()),
             (settings.connection, settings.tickets, settings.warning),
             cwd=settings.run_dir,
-            env={**dict.fromkeys(_THREAD_SETTINGS, threads), **os.environ},
+            env={k: v for k, v in {**os.environ, **changes}.items() if v is not None},
             stdout=output,
             stderr=output,
         )
@@ -56,16 +58,23 @@ class Slot:
         #: The tasks that it has started or may start. Empty when it is idle.
         self.batch: list[Work] = []
         self.is_busy = False
+        #: Its latest, which it keeps only while it is busy.
+        self.seat = Seat(Demand(), [], [])
         #: How many of the batch it had started at the last `observe`, and since when.
         self.started = 0
         self.since = 0.0
 
-    def can_load(self, code: Code) -> bool:
+    def suits(self, code: Code, changes: Changes) -> bool:
         loaded = self.submission and self.submission.code
-        return not loaded or _imports(loaded) == _imports(code)
+        return changes == self.changes and (not loaded or _imports(loaded) == _imports(code))
 
-    def run(self, submission: Submission, batch: list[Work], now: float) -> None:
-        message = Batch(None if submission is self.submission else submission, batch)
+    def run(
+        self, submission: Submission, batch: list[Work], seat: Seat, cores: int, now: float
+    ) -> None:
+        message = Batch(
+            None if submission is self.submission else submission, batch, cores, seat.cpus
+        )
+        self.seat = seat
         self.submission, self.batch, self.is_busy = submission, batch, True
         self.started, self.since = 0, now
         os.write(self._ticket_roll, bytes(len(batch)))

@@ -22,6 +22,9 @@ class Batch(Struct):
 
     submission: Submission | None
     work: list[Work]
+    cores: int
+    #: To pin the slot to, if any.
+    cpus: list[int]
 
 
 class BatchDone(Struct, array_like=True, tag=True):

@@ -21,12 +21,12 @@ from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
-from hpcdispatch.journal.records import Outcome, Stored, Submission, Verdict
+from hpcdispatch.journal.records import Key, Outcome, Stored, Submission, Verdict
 from hpcdispatch.runner import streams
-from hpcdispatch.runner.loading import import_as_submitted, load_function
+from hpcdispatch.runner.loading import import_as_submitted, initialize, load_function
 from hpcdispatch.runner.slot_messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
 from hpcdispatch.runner.task_in_slot import NodeContext, StorageFailed, TaskInSlot, signals
-from hpcdispatch.tasks import values
+from hpcdispatch.tasks import files, values
 from hpcdispatch.tasks.context import EndAttempt, set_current
 
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
@@ -44,11 +44,17 @@ class SlotProcess:
         self._node = NodeContext(self._directory, self._journal, settings.warning, leave_at)
         self._pid = os.getpid()
         self._function: Callable[..., Any] | None = None
+        self._cpus: list[int] = []
+        self._sources = values.Sources(self._fetch, self._result_of)
+        self._needed: dict[Key, Stored] = {}
 
     def serve(self) -> None:
         decode = msgspec.msgpack.Decoder(Batch).decode
         while True:
             batch = decode(self._runner.recv_bytes())
+            self._cores = batch.cores
+            if batch.cpus != self._cpus:
+                self._pin(batch.cpus)
             if batch.submission:
                 self._load(batch.submission)
             began, count = time.perf_counter(), 0
@@ -59,11 +65,18 @@ class SlotProcess:
                 count += 1
             self._tell(BatchDone(count, time.perf_counter() - began))
 
+    def _pin(self, cpus: list[int]) -> None:
+        self._cpus = cpus
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(OSError):
+                os.sched_setaffinity(int(thread.name), cpus)
+
     def _load(self, submission: Submission) -> None:
         try:
             if self._function is None:
-                import_as_submitted(submission.code, self._fetch)
-            self._function = load_function(submission.code, self._fetch)
+                import_as_submitted(submission.code, self._fetch, self._directory.uploads)
+                self._initialized = initialize(submission.code, self._fetch)
+            self._function = load_function(submission.code, self._fetch, self._initialized)
         except DispatchError as error:
             self._give_up(f"{submission.name} cannot be loaded. {error}")
         except BaseException as error:
@@ -80,16 +93,22 @@ class SlotProcess:
     def _attempt(self, work: Work) -> Outcome:
         assert self._function
         started, began = time.time(), time.perf_counter()
-        verdict, value, error, trace = Verdict.DONE, None, None, None
-        set_current(task := TaskInSlot(self._node, work.attempt, self._options))
+        verdict, value, error, trace, stamp, ended = Verdict.DONE, None, None, None, None, None
+        set_current(task := TaskInSlot(self._node, work.attempt, self._options, self._cores))
         try:
-            args, kwargs = values.load_arguments(work.arguments, self._fetch)
+            if details := work.details:
+                self._needed = dict(zip(details.needs, work.values or (), strict=True))
+                stamp = self._stamp(details.inputs) if details.inputs else None
+            args, kwargs = values.load_arguments(work.arguments, self._sources)
             value = _pickle_result(self._function(*args, **kwargs))
+            if details and not task.rank:
+                self._check_outputs(details.outputs)
         except EndAttempt as end:
             verdict = end.verdict
         except StorageFailed as failure:
             self._storage_failed(failure)
         except Exception as raised:
+            ended, value = time.perf_counter(), None
             verdict, error, trace = Verdict.RAISED, _describe(raised), _format_traceback(raised)
             with suppress(Exception):
                 value = values.dumps(raised)
@@ -97,7 +116,7 @@ class SlotProcess:
             # Raised as itself in the client, SystemExit would end the user's script without a word.
             verdict, trace = Verdict.CRASHED, _format_traceback(raised)
             error = f"The task tried to end its process, with {_describe(raised)}"
-        seconds = time.perf_counter() - began
+        seconds = (ended or time.perf_counter()) - began
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
         set_current(None)
@@ -106,8 +125,32 @@ class SlotProcess:
         self._surroundings.restore()
         peak = max(_take_peak_memory(), task._programs_peak) if seconds >= _MEASURED_FROM else 0
         return Outcome(
-            work.attempt, verdict, value, started, seconds, peak or None, error, trace, output
+            work.attempt,
+            verdict,
+            value,
+            started,
+            seconds,
+            peak or None,
+            error,
+            trace,
+            output,
+            stamp,
         )
+
+    def _result_of(self, key: Key) -> Any:
+        return values.load(self._needed[key], self._sources)
+
+    def _stamp(self, inputs: list[str]) -> bytes:
+        """Another node's write may take a while to show."""
+        deadline = time.monotonic() + self._settings.file_latency
+        while not all(map(os.path.exists, inputs)) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return files.stamp(inputs)
+
+    def _check_outputs(self, outputs: list[str]) -> None:
+        for path in outputs:
+            if not Path(path).exists():
+                raise DispatchError(f"The task ended without making its output {path}.")
 
     def _report(self, outcome: Outcome) -> None:
         try:

@@ -15,11 +15,14 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter, sync_directory, write_whole
-from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict
+from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
 from hpcdispatch.runner.output import log
+from hpcdispatch.runner.steps import deliver
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.context import CurrentTask, EndAttempt
 from hpcdispatch.tasks.keys import digest
@@ -45,19 +48,23 @@ class NodeContext:
 class TaskInSlot(CurrentTask):
     _programs_peak = 0
 
-    def __init__(self, node: NodeContext, attempt: Attempt, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, node: NodeContext, attempt: Attempt, options: Mapping[str, Any], cores: int
+    ) -> None:
         self._node = node
         self._attempt = attempt
         self._options = options
         self._began = self._saved_at = time.monotonic()
         self._earlier_signals = signals.count
         self._saved: bytes | None = None
-        self.attempt = attempt.number
+        self.attempt, self.cores = attempt.number, cores
+        if "ranks" in options:
+            self.rank, self.world_size = split_key(attempt.key)[1], options["ranks"]
         self.seed = int.from_bytes(attempt.key[:4], "big")
 
     @property
     def _folder(self) -> Path:
-        return self._node.directory.task(self._attempt.key)
+        return self._node.directory.task(split_key(self._attempt.key)[0])
 
     @cached_property
     def dir(self) -> Path:
@@ -85,6 +92,9 @@ class TaskInSlot(CurrentTask):
     def _note_memory(self, peak: int) -> None:
         self._programs_peak = max(self._programs_peak, peak)
 
+    def _deliver(self, process: psutil.Process, number: int) -> None:
+        deliver(process, number)
+
     def _echo(self, output: bytes) -> None:
         log(output)
 
@@ -95,6 +105,8 @@ class TaskInSlot(CurrentTask):
     def _restore(self, default: Any) -> Any:
         signals.outlive_termination()
         paths = self._checkpoints()
+        if self.world_size > 1:  # Rank 0 may have gone on and saved, before this rank has begun.
+            paths = [path for path in paths if path != self._own_checkpoint]
         for path in paths:
             content = path.read_bytes()
             checksum, data = content[:16], content[16:]
@@ -111,6 +123,8 @@ class TaskInSlot(CurrentTask):
 
     def _checkpoint(self, state: Any, every: float) -> None:
         stopping = self.stopping
+        if self.rank:  # It must go on until rank 0 has saved, which may need it to.
+            return
         if stopping or time.monotonic() - self._saved_at >= every:
             data = values.dumps(state)
             if (checksum := digest(data)) != self._saved:
@@ -122,8 +136,12 @@ class TaskInSlot(CurrentTask):
         if stopping:
             raise EndAttempt(Verdict.CONTINUED)
 
+    @property
+    def _own_checkpoint(self) -> Path:
+        return self._folder / f"checkpoint-{self._attempt.round:06}-{self._attempt.number:06}"
+
     def _save(self, content: bytes) -> None:
-        path = self._folder / f"checkpoint-{self._attempt.round:06}-{self._attempt.number:06}"
+        path = self._own_checkpoint
         is_first = not path.exists()
         self._folder.mkdir(exist_ok=True)
         write_whole(path, content)

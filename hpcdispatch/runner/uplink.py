@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from hpcdispatch.engines.addresses import first_reachable, interface_address
+from hpcdispatch.engines.addresses import first_reachable
 from hpcdispatch.engines.base import RUNNER_SOCKET, Attachment
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
@@ -43,7 +43,7 @@ class Uplink:
         self._settings = settings
         self._allocation = allocation
         self._scratch = scratch
-        self._host = settings.interface and interface_address(settings.interface, "interface")
+        self._host = settings.interface and allocation.address
         self._succession = Succession(directory, allocation.node if settings.queued else "")
         self._vacant_since: float | None = None
         self._prober = ThreadPoolExecutor(1)
@@ -131,9 +131,7 @@ class Uplink:
             member=f"{self._allocation.node}/{self._workers_started}",
             host=self._host or own_address,
             scratch=str(self._scratch / str(self._workers_started)),
-            cores=self._allocation.cores,
-            gpus=self._allocation.gpus,
-            memory=self._allocation.memory,
+            size=self._allocation.size,
         )
         self._worker = Child(
             our_module("engines", msgspec.json.encode(attachment).decode()),

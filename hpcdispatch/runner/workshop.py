@@ -21,7 +21,9 @@ from hpcdispatch.journal.records import (
     Verdict,
 )
 from hpcdispatch.processes import describe_exit
+from hpcdispatch.resources import Demand, Room
 from hpcdispatch.runner.pace import BATCH_SECONDS, Pace
+from hpcdispatch.runner.seats import Changes, Seat, Seating
 from hpcdispatch.runner.slot import Slot
 from hpcdispatch.runner.slot_messages import BatchDone, Broken
 from hpcdispatch.units import format_duration
@@ -36,7 +38,9 @@ _MAX_DEATHS_WHILE_LOADING = 3
 
 
 class Workshop:
-    def __init__(self, size: int, journal: JournalWriter, start_slot: Callable[[], Slot]) -> None:
+    def __init__(
+        self, seating: Seating, journal: JournalWriter, start_slot: Callable[[Changes], Slot]
+    ) -> None:
         #: Whether the manager should hear of something soon. Whoever tells it resets this.
         self.has_news = False
         self.finished = 0
@@ -44,11 +48,11 @@ class Workshop:
         self.early_until = math.inf
         #: Why this node cannot run tasks, once that is known.
         self.fault: str | None = None
-        self._size = size
+        self._seating, self._size = seating, seating.cores
         self._journal = journal
         self._start_slot = start_slot
         # One starts while the engine attaches; the rest only when there is work for them.
-        self._slots = {0: start_slot()}
+        self._slots = {0: start_slot(seating.changes({}, [Seat(Demand(), [], [])], None))}
         self._submissions: dict[SubmissionId, Submission] = {}
         self._queue: deque[Work] = deque()
         self._queue_moved_at = 0.0
@@ -67,13 +71,24 @@ class Workshop:
         return not (self.running or self._queue or self._doubted)
 
     @property
-    def idle_slots(self) -> int:
-        return self._size - self.running if self._is_open else 0
+    def has_idle_cores(self) -> bool:
+        return self.room().cores > 0
+
+    def _vacancy(self) -> tuple[Room, list[int]]:
+        return self._seating.vacancy(slot.seat for slot in self._slots.values() if slot.is_busy)
+
+    def room(self) -> Room:
+        """For tasks that are to start at once, which none can while others wait here."""
+        return self._vacancy()[0] if self._is_open and not self._queue else Room()
 
     @property
     def wants(self) -> int:
-        spare = self._pace.spare_tasks(self._size) if self._is_open else 0
-        return self.idle_slots + max(0, spare - len(self._queue))
+        """The most tasks that it would take, with those that would wait here."""
+        if not self._is_open:
+            return 0
+        cores = next((slot.seat.demand.cores for slot in self._slots.values() if slot.is_busy), 1)
+        spare = self._pace.spare_tasks(self._size // cores)
+        return self.room().cores // cores + max(0, spare - len(self._queue))
 
     def connections(self) -> list[Connection]:
         return [slot.connection for slot in self._slots.values()]
@@ -87,7 +102,9 @@ class Workshop:
             self._queue_moved_at = now
 
     def drop(self, keys: Collection[Key], now: float) -> None:
-        """Give up these tasks, running or not."""
+        """Give up these tasks, running or not. One that has failed already is reported as that."""
+        self._tend_slots(now)
+        keys = {*keys} - {outcome.attempt.key for _, outcome in self._doubted}
         for number, slot in list(self._slots.items()):
             if any(work.attempt.key in keys for work in slot.batch):
                 self._requeue(slot.revoke(now))
@@ -120,7 +137,7 @@ class Workshop:
         elif due:
             self._write(*due)
 
-    def step(self, now: float) -> None:
+    def _tend_slots(self, now: float) -> None:
         for number, slot in list(self._slots.items()):
             status = slot.child.process.poll()
             if fault := self._listen(slot, now):
@@ -131,6 +148,11 @@ class Workshop:
                 self._bury(number, status, now)
             elif slot.is_busy:
                 self._watch(number, now)
+            elif slot.seat.demand.ranks:  # No other task will have its environment.
+                self._slots.pop(number).kill()
+
+    def step(self, now: float) -> None:
+        self._tend_slots(now)
         self.charge_failures(now)
         if self._is_open:
             self._start_batches(now)
@@ -188,23 +210,48 @@ class Workshop:
         self.has_news = True
 
     def _start_batches(self, now: float) -> None:
-        free = [n for n in range(self._size) if not (n in self._slots and self._slots[n].is_busy)]
-        free.sort(key=lambda number: number not in self._slots)
-        for position, number in enumerate(free):
-            if not self._queue:
-                break
-            fair_share = max(1, len(self._queue) // (len(free) - position))
-            batch = self._next_batch(min(self._pace.batch_size, fair_share))
-            submission = self._submissions[batch[0].submission]
-            if number in self._slots and not self._slots[number].can_load(submission.code):
-                self._slots.pop(number).kill()
-            if number not in self._slots:
-                self._slots[number] = self._start_slot()
-            self._journal.append(
-                Began(number, [work.attempt.key for work in batch], now < self.early_until)
-            )
-            self._slots[number].run(submission, batch, now)
+        if not self._queue:
+            return
+        room, cpus = self._vacancy()
+        while self._queue:
+            first = self._queue[0]
+            submission = self._submissions[first.submission]
+            demand = Demand.of(submission.options)
+            fitting = room.count(demand)
+            if fitting < (first.rank.local_size if first.rank else 1):
+                return
+            if first.rank:
+                self._seating.free_port(first.rank.port)
+                batches = [
+                    [self._queue.popleft()] for _ in range(first.rank.local_size) if self._queue
+                ]
+            else:
+                batches = [
+                    self._next_batch(min(self._pace.batch_size, len(self._queue) // fitting))
+                ]
+            seats = [self._seating.take(demand, room, cpus) for _ in batches]
+            for batch, seat in zip(batches, seats, strict=True):
+                changes = self._seating.changes(submission.options, seats, batch[0].rank)
+                number = self._find_slot(submission, seat, changes)
+                keys = [work.attempt.key for work in batch]
+                self._journal.append(Began(number, keys, now < self.early_until))
+                cores = self._size if demand.whole_job else demand.cores
+                self._slots[number].run(submission, batch, seat, cores, now)
             self._queue_moved_at = now
+
+    def _find_slot(self, submission: Submission, seat: Seat, changes: Changes) -> int:
+        idle = {number: slot for number, slot in self._slots.items() if not slot.is_busy}
+        suitable = (n for n, slot in idle.items() if slot.suits(submission.code, changes))
+        if (found := next(suitable, None)) is not None:
+            return found
+        for number, slot in idle.items():  # An idle one may still hold the device's memory.
+            if not {*seat.gpus}.isdisjoint(slot.seat.gpus):
+                self._slots.pop(number).kill()
+        number = min({*range(self._size)} - self._slots.keys() or idle)
+        if number in self._slots:
+            self._slots.pop(number).kill()
+        self._slots[number] = self._start_slot(changes)
+        return number
 
     def _next_batch(self, size: int) -> list[Work]:
         batch = [self._queue.popleft()]

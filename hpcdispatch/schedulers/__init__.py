@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
@@ -18,9 +20,10 @@ from hpcdispatch.schedulers.local import Local, PbsAllocation, SlurmAllocation
 from hpcdispatch.schedulers.pbs import PBS
 from hpcdispatch.schedulers.queue import Queue
 from hpcdispatch.schedulers.slurm import SLURM
+from hpcdispatch.schedulers.ssh import SSH
 
 #: The schedulers that a user can name.
-BY_NAME: dict[str, type[Scheduler]] = {kind._kind: kind for kind in (SLURM, PBS, Local)}
+BY_NAME: dict[str, type[Scheduler]] = {kind._kind: kind for kind in (SLURM, PBS, Local, SSH)}
 _ALLOCATIONS: dict[str, type[Scheduler]] = {
     "SLURM_JOB_ID": SlurmAllocation,
     "PBS_JOBID": PbsAllocation,
@@ -41,6 +44,17 @@ def default_scheduler() -> tuple[type[Scheduler], str]:
 def scheduler_of(pool: Pool) -> Scheduler:
     kinds = {kind._kind: kind for kind in (*BY_NAME.values(), *_ALLOCATIONS.values())}
     return restored(kinds[pool.scheduler], pool.options)
+
+
+def merge_pools(pools: Iterable[Pool]) -> list[Pool]:
+    """Pools of like jobs are one, with the places of all."""
+    merged: dict[str, Pool] = {}
+    for pool in pools:
+        if twin := merged.get(pool.id):
+            max_jobs = scheduler_of(twin).max_jobs + scheduler_of(pool).max_jobs
+            pool = replace(pool, options={**pool.options, "max_jobs": max_jobs})
+        merged[pool.id] = pool
+    return list(merged.values())
 
 
 def queue_of(pool: Pool, directory: RunDirectory, environ: Mapping[str, str] = os.environ) -> Queue:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,11 +23,18 @@ from hpcdispatch.options import (
     stored,
     text,
 )
+from hpcdispatch.resources import Size
 from hpcdispatch.schedulers import script
 from hpcdispatch.schedulers.queue import Queue
 from hpcdispatch.schedulers.quoting import command_words
 from hpcdispatch.settings import RunSettings
-from hpcdispatch.units import format_duration, parse_duration, parse_interval, parse_period
+from hpcdispatch.units import (
+    format_duration,
+    parse_duration,
+    parse_interval,
+    parse_memory,
+    parse_period,
+)
 
 #: The run's settings that job scripts carry.
 FOR_RUNNERS = ("backend", "log_interval", "takeover_after", "file_latency")
@@ -36,8 +44,16 @@ def _shell_lines(value: object) -> str:
     return text(value).replace("\r\n", "\n")
 
 
+def _gpus(value: object) -> str:
+    if not re.fullmatch(r"([\w.-]+:)?[0-9]{1,4}", str(value)):
+        raise ValueError("must be a count, or a type and a count like a100:2")
+    return str(value)
+
+
 class Scheduler(Options):
     cores = Option(at_least(1), 1, "Cores on each node of a job.")
+    memory = Option(optional(parse_memory), None, "Memory on each node of a job, such as 64G.")
+    gpus = Option(_gpus, 0, "GPUs on each node of a job.")
     walltime = Option(optional(parse_duration), "1h", "How long a job may run, such as 4h.")
     warn_before = Option(
         optional(parse_interval), None, "How long before the walltime a job stops starting tasks."
@@ -67,6 +83,8 @@ class Scheduler(Options):
             "version": hpcdispatch.__version__,
             "walltime": self.walltime,
             "warn_before": self.warn_before,
+            "memory": self.memory,
+            "gpus": self._gpu_count,
             **self._runner_kwargs(),
             **runner_kwargs,
         }
@@ -84,6 +102,9 @@ class Scheduler(Options):
         }
         return script.render(self._base_template, self.template, context)
 
+    def _pools(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> list[Pool]:
+        return [self._pool(directory, settings, cwd)]
+
     def _pool(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> Pool:
         kwargs = {name: getattr(settings, name) for name in FOR_RUNNERS}
         text = self._render(directory, cwd, {"run_dir": str(directory.path), **kwargs})
@@ -92,7 +113,7 @@ class Scheduler(Options):
             self._kind,
             stored(self),
             text,
-            self._slots(),
+            self._size(),
             str(cwd),
             hpcdispatch.__version__,
         )
@@ -107,8 +128,12 @@ class Scheduler(Options):
     def _check_available(self) -> None:
         """Refuse to go on where this scheduler's commands are missing."""
 
-    def _slots(self) -> int:
-        return self.cores
+    def _size(self) -> Size:
+        return Size(self.cores, self.memory, self._gpu_count, 1, self.walltime)
+
+    @property
+    def _gpu_count(self) -> int:
+        return int(self.gpus.rpartition(":")[2])
 
     def _runner_kwargs(self) -> dict[str, Any]:
         return {}

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.options import Option, at_least, line, list_of, optional
+from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.quoting import command_words
-from hpcdispatch.units import parse_memory
 
 
 class Directive(NamedTuple):
@@ -28,15 +28,7 @@ def _directive(value: object) -> str:
     return directive
 
 
-def _gpus(value: object) -> str:
-    if not re.fullmatch(r"([\w.-]+:)?[0-9]+", str(value)):
-        raise ValueError("must be a count, or a type and a count like a100:2")
-    return str(value)
-
-
 class BatchScheduler(Scheduler):
-    memory = Option(optional(parse_memory), None, "Memory on each node of a job, such as 64G.")
-    gpus = Option(_gpus, 0, "GPUs on each node of a job.")
     nodes = Option(at_least(1), 1, "Nodes in each job.")
     ranks_per_node = Option(optional(at_least(1)), None, "MPI ranks that share a node's cores.")
     queue = Option(optional(line), None, "The queue or partition.")
@@ -101,11 +93,11 @@ class BatchScheduler(Scheduler):
                 "here. Load the scheduler's module, go to a login node, or use the Local scheduler."
             )
 
-    def _slots(self) -> int:
-        return self.cores * self.nodes
+    def _size(self) -> Size:
+        return Size(self.cores, self.memory, self._gpu_count, self.nodes, self.walltime)
 
     def _runner_kwargs(self) -> dict[str, Any]:
-        return {"interface": self.interface, "memory": self.memory, "queued": True}
+        return {"interface": self.interface, "queued": True}
 
 
 def _skips(pattern: str, directive: str) -> bool:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import psutil
+from msgspec.structs import replace
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.options import Option, at_least, optional
+from hpcdispatch.resources import Size, visible_gpus
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.queue import QueueError, Report
 from hpcdispatch.units import parse_duration, parse_period
@@ -40,6 +45,18 @@ class Local(Scheduler):
     _base_template = "job.sh.j2"
     _is_loopback = True
 
+    def _size(self) -> Size:
+        """What was not given is what this machine has."""
+        memory = self.memory or psutil.virtual_memory().total // 2**20
+        gpus = len(visible_gpus({**os.environ, **self.env}, self._gpu_count, may_detect=True))
+        return Size(self.cores, memory, gpus, self._nodes(), self.walltime)
+
+    def _nodes(self) -> int:
+        return 1
+
+    def _runner_kwargs(self) -> dict[str, Any]:
+        return {"shares_gpus": not self._gpu_count}
+
     def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> LocalQueue:
         return LocalQueue(directory, self.walltime, environ)
 
@@ -51,10 +68,24 @@ class SlurmAllocation(Local):
     _base_template = "slurm.sh.j2"
     _is_loopback = False
 
+    def _size(self) -> Size:
+        cores = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("NCPUS")
+        # In a shell from salloc, only the second is set: 32(x2).
+        cores = cores or re.split(r"\D", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))[0]
+        return replace(super()._size(), cores=int(cores or self.cores))
+
+    def _nodes(self) -> int:
+        return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+
 
 class PbsAllocation(SlurmAllocation):
     _kind = "pbs allocation"
     _base_template = "pbs.sh.j2"
+
+    def _nodes(self) -> int:
+        with suppress(KeyError, OSError):
+            return len({*Path(os.environ["PBS_NODEFILE"]).read_text().split()})
+        return 1
 
 
 class LocalQueue:

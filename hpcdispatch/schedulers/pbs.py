@@ -82,7 +82,7 @@ class PBS(BatchScheduler):
 
     def _own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
         yield Directive("-N hpcdispatch")
-        yield from self._size()
+        yield from self._size_directives()
         hours, seconds = divmod(math.ceil(self.walltime or 0), 3600)
         yield Directive(
             f"-l walltime={hours:02}:{seconds // 60:02}:{seconds % 60:02}", ("walltime",)
@@ -99,7 +99,7 @@ class PBS(BatchScheduler):
         yield Directive(f"-o {_log_folder(directory)}")
         yield Directive("-r n")
 
-    def _size(self) -> Iterator[Directive]:
+    def _size_directives(self) -> Iterator[Directive]:
         style = self.resources or ("nodes" if self._is_torque else "select")
         if ":" in self.gpus:
             raise UsageError(

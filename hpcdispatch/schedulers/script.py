@@ -12,7 +12,7 @@ import cloudpickle
 import jinja2
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.options import text
+from hpcdispatch.options import text, user_path
 from hpcdispatch.schedulers.quoting import shell
 
 _PACKAGE = Path(__file__).parent.parent
@@ -38,7 +38,7 @@ def template_text(value: object) -> str:
     if "\n" in (given := text(value)):
         return given
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+        return user_path(given).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ValueError(f"cannot be read: {error}") from None
 

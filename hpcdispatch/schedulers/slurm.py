@@ -8,10 +8,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.options import Option, line, optional
+from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
 from hpcdispatch.schedulers.queue import (
     FORGOTTEN,
@@ -112,6 +115,10 @@ class SLURM(BatchScheduler):
         yield Directive("--no-requeue")
         if self.nodes > 1:
             yield Directive("--no-kill")
+
+    def _size(self) -> Size:
+        memory = self.memory_per_core * self.cores if self.memory_per_core else self.memory
+        return replace(super()._size(), memory=memory)
 
     @staticmethod
     def _settings_in(directive: str) -> set[str]:

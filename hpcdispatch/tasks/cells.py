@@ -18,6 +18,8 @@ _DECORATED = re.compile(
 
 def read_value(text: str) -> Any:
     """A number if it is written as one. 007 stays text, since it is likely an id."""
+    if re.fullmatch(r"\+[0-9]{7,}", text):  # A telephone number.
+        return text
     if _INTEGER.fullmatch(text):
         return int(text)
     if text in _NOT_FINITE or (_FLOAT.fullmatch(text) and _survives_as_float(text)):

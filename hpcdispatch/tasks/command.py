@@ -20,6 +20,7 @@ from hpcdispatch.processes import describe_exit
 from hpcdispatch.tasks.context import EndAttempt, current_task
 from hpcdispatch.tasks.placeholders import compile_line, fill_line, fill_word, names_in
 from hpcdispatch.tasks.program import Program
+from hpcdispatch.tasks.warning import ProgramWarning
 
 StrPath = str | os.PathLike[str]
 
@@ -27,6 +28,8 @@ StrPath = str | os.PathLike[str]
 #: have had a signal that is still on its way to us, and we wait this long to see.
 _DOUBT_SHARE, _LONGEST_DOUBT, _DOUBT_KILL = 0.02, 0.2, 2.0
 _KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
+_NOT_RUNNABLE = (126, 127)
+_MAX_WORD_BYTES = 131_000
 _ERROR_LINES = 5
 _FIRST_WORD = re.compile(r"\s*([\w./+-]+)(?:$|\s(?!\s*\(|.*\|\|))", re.DOTALL)
 
@@ -84,7 +87,10 @@ class Command:
             result, was_warned = _run(self._argv(values), {**place, **files})
             is_ok = result.returncode in self._ok_codes
             if is_ok and (until := task._options.get("until")):
-                if _run(fill_line(until, values), place, may_warn=False)[0].returncode:
+                test, _ = _run(fill_line(until, values), place, may_warn=False)
+                if test.returncode in _NOT_RUNNABLE:
+                    raise _failure(until, test, None)
+                if test.returncode:
                     raise EndAttempt(Verdict.CONTINUED if was_warned else Verdict.UNFINISHED)
             elif was_warned:
                 raise EndAttempt(Verdict.CONTINUED)
@@ -123,6 +129,12 @@ class Command:
     def _check_names(self, given: Collection[str], until: str | None = None) -> None:
         if not given:
             return
+        for name in given:
+            if not name.isidentifier() and f"{{{name}}}" in repr(self.__getstate__()):
+                raise UsageError(
+                    f"{{{name}}} is no placeholder, as those have only letters, digits and _. "
+                    "Rename the parameter."
+                )
         for name in sorted({*self._names, *compile_line(until or "")[1]} - {*given}):
             raise UsageError(
                 f"Nothing fills {{{name}}}: there is no parameter of that name. "
@@ -198,7 +210,11 @@ def _exit_code(value: object) -> int:
 
 
 def _as_text(value: object) -> str:
+    if value is None:
+        return ""
     word = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+    if len(word) > _MAX_WORD_BYTES / 4 and len(os.fsencode(word)) > _MAX_WORD_BYTES:
+        raise ValueError(f"no program can take a word of over {_MAX_WORD_BYTES:,} bytes")
     if "\0" in word:
         raise ValueError("no program can take a NUL character")
     return word
@@ -206,28 +222,26 @@ def _as_text(value: object) -> str:
 
 def _open_outputs(stack: ExitStack, paths: Mapping[str, Path]) -> dict[str, BinaryIO]:
     """Standard error is written in place, since it matters most after a failure."""
-    files: dict[str, BinaryIO] = {}
-    for name, path in paths.items():
+    files: dict[Path, BinaryIO] = {}
+    for path in dict.fromkeys(paths.values()):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if name == "stderr" and path == paths.get("stdout"):
-            files[name] = files["stdout"]
-        elif name == "stderr" or path.is_char_device() or path.is_fifo():
-            files[name] = stack.enter_context(path.open("wb"))
-        elif _is_resumable():
-            files[name] = stack.enter_context(_renamed_on_success(path, "partial"))
+        if path == paths.get("stderr") or path.is_char_device() or path.is_fifo():
+            files[path] = stack.enter_context(path.open("ab" if _is_resumable() else "wb"))
         else:
-            files[name] = stack.enter_context(_renamed_on_success(path, os.urandom(4).hex()))
-    return files
+            files[path] = stack.enter_context(_renamed_on_success(path.resolve()))
+    return {name: files[path] for name, path in paths.items()}
 
 
 @contextmanager
-def _renamed_on_success(path: Path, suffix: str) -> Iterator[BinaryIO]:
+def _renamed_on_success(path: Path) -> Iterator[BinaryIO]:
+    """The attempts of a resumable command follow each other, and share a draft."""
+    suffix = f"{current_task().seed:08x}" if _is_resumable() else os.urandom(4).hex()
     draft = path.with_name(f".{path.name}.{suffix}")
-    with draft.open("ab" if current_task().attempt else "wb") as file:
+    with draft.open("ab") as file:
         try:
             yield file
-        except BaseException as error:
-            if not (isinstance(error, EndAttempt) and _is_resumable()):
+        except BaseException:
+            if not _is_resumable():
                 draft.unlink()
             raise
         os.fsync(file.fileno())
@@ -242,7 +256,7 @@ def _run(
     argv: list[str], popen: dict[str, Any], may_warn: bool = True
 ) -> tuple[CommandResult, bool]:
     """Its result, and whether it is to go on in another job, having been warned."""
-    task, began, was_warned = current_task(), time.monotonic(), False
+    task, began = current_task(), time.monotonic()
     may_warn = may_warn and _is_resumable()
     if may_warn and task.stopping:
         raise EndAttempt(Verdict.INTERRUPTED)
@@ -253,13 +267,17 @@ def _run(
         raise _error(message, CommandResult(returncode=127, stdout="", stderr=message)) from None
 
     def pass_on_warning() -> None:
-        nonlocal was_warned
-        if not was_warned and task.stopping:
-            was_warned = True
+        nonlocal warning
+        if warning:
+            warning.step()
+        elif task.stopping:
             task._note_progress()
-            program.warn(signal.Signals[f"SIG{task._options.get('signal', 'TERM')}"])
+            number = signal.Signals[f"SIG{task._options.get('signal', 'TERM')}"]
+            warning = ProgramWarning(program.pid, number, task._deliver)
 
+    warning: ProgramWarning | None = None
     status = program.wait(task._echo, pass_on_warning if may_warn else None)
+    was_warned = warning is not None
     task._note_memory(program.peak_memory)
     doubt = min(_DOUBT_SHARE * (time.monotonic() - began), _LONGEST_DOUBT)
     if not was_warned and task._is_signalled_within(_DOUBT_KILL if status in _KILLED else doubt):
@@ -274,6 +292,7 @@ def _failure(command: str, result: CommandResult, stderr_file: Path | None) -> C
     said = "\n".join(result.stderr[-1000:].strip().splitlines()[-_ERROR_LINES:])
     if stderr_file:
         said = f"See {stderr_file}."
+    command = " ".join(command.split())
     shown = command if len(command) <= 200 else f"{command[:200]}..."
     message = f"`{shown}` ended with {describe_exit(result.returncode)}.\n{said}"
     return _error(message.strip(), result)

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.units import Duration, parse_interval
@@ -61,6 +63,9 @@ class CurrentTask:
 
     def _note_memory(self, peak: int) -> None:
         """The most bytes that a program of this task has held."""
+
+    def _deliver(self, process: psutil.Process, number: int) -> None:
+        """Pass the job's warning on to a program."""
 
     def _echo(self, output: bytes) -> None:
         """Copy a program's output to the job's log."""

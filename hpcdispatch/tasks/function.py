@@ -28,6 +28,14 @@ class Call(NamedTuple):
     arguments: Arguments
     #: The user's functions and classes among the arguments, which are code of the task too.
     own_code: tuple[Any, ...]
+    promises: list[values.Promise]
+
+
+class SlotSetup(NamedTuple):
+    """What every slot of a Dispatcher does before its first task."""
+
+    initializer: AnyCallable | None = None
+    uploads: str | None = None
 
 
 def function_name(function: AnyCallable) -> str:
@@ -54,7 +62,10 @@ def pickle_function(function: AnyCallable) -> bytes:
 
 
 class Function:
-    def __init__(self, function: AnyCallable, pickled: bytes, version: str | None) -> None:
+    def __init__(
+        self, function: AnyCallable, pickled: bytes, version: str | None, setup: SlotSetup
+    ) -> None:
+        self._setup = setup
         self.name = function_name(function)
         self._function = function
         self._pickled = pickled
@@ -77,18 +88,19 @@ class Function:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         key: str | None,
+        salt: bytes,
     ) -> Call:
         encoder = Encoder()
         if isinstance(self._function, Command):
             self._check_command(self._function, args, kwargs)
         try:
-            arguments = values.dump_arguments(directory, args, kwargs)
+            arguments, promises = values.dump_arguments(directory, args, kwargs)
         except OSError:
             raise
         except Exception as error:
             raise self._unpicklable(args, kwargs, error) from None
         if key is not None:
-            return Call(digest(encoder.encode((key, self._version))), arguments, ())
+            return Call(digest(encoder.encode((key, self._version))), arguments, (), promises)
         try:
             encoded = encoder.encode(args) + (encoder.encode(kwargs) if kwargs else b"")
         except Exception as error:
@@ -96,7 +108,9 @@ class Function:
                 f"No key can be made from the arguments of {self.name}: {error}. "
                 "Name the task yourself, with options(key=...)."
             ) from None
-        return Call(digest(self._identity + encoded), arguments, tuple(encoder.own_code))
+        return Call(
+            digest(self._identity + encoded + salt), arguments, tuple(encoder.own_code), promises
+        )
 
     @staticmethod
     def _check_command(command: Command, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -105,17 +119,22 @@ class Function:
                 f"{command!r} takes keywords only. Use submit(command, name=value), or "
                 "parameter_sweep in place of map."
             )
-        command._values(kwargs)
+        command._argv(command._values(kwargs))
 
     def _unpicklable(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
     ) -> DispatchError:
-        if any(isinstance(value, Future) for value in (*args, *kwargs.values())):
-            return UsageTypeError(f"{self.name} cannot be given a future. Pass its .result().")
+        if any(
+            isinstance(v, Future) and not isinstance(v, values.Promise)
+            for v in (*args, *kwargs.values())
+        ):
+            return UsageTypeError(
+                f"{self.name} cannot wait for another executor's future. Pass its .result()."
+            )
         culprit = "an argument"
-        for name, value in name_arguments(self.parameters(), args, kwargs).items():
+        for name, value in name_arguments(self.parameters, args, kwargs).items():
             try:
-                values.dumps(value)
+                values.dump_arguments_whole((value,), {})
             except Exception:
                 culprit = f"the argument {name!r}"
         return UsageTypeError(
@@ -139,7 +158,9 @@ class Function:
         self, directory: RunDirectory, modules: OwnModules, own_code: Collection[Any]
     ) -> tuple[Code, dict[str, bytes]]:
         """What a slot needs to run it, and its fingerprint."""
-        fingerprint = Fingerprint([self._function, *self._own_code, *own_code], modules)
+        initializer, uploads = self._setup
+        roots = [self._function, initializer, *self._own_code, *own_code]
+        fingerprint = Fingerprint(roots, modules)
         self._constants |= fingerprint.constants
         self._changed_globals = changed = self._constants.dump_changed()
         code = Code(
@@ -149,8 +170,15 @@ class Function:
             path=own_import_path(),
             python=python_version(),
             changed_globals=directory.store(changed) if changed else None,
+            initializer=directory.store(pickle_function(initializer)) if initializer else None,
+            uploads=uploads,
         )
-        return code, fingerprint.digests()
+        digests = fingerprint.digests()
+        if initializer:
+            digests["the initializer"] = digest(Encoder(lenient=True).encode(initializer))
+        if uploads:
+            digests["upload_files"] = uploads.encode()
+        return code, digests
 
     def traits(self) -> dict[str, Any]:
         signature = signature_of(self._function)
@@ -166,13 +194,19 @@ class Function:
             for name, value in {"version": self._version, **defaults}.items()
         }
 
+    @functools.cached_property
     def parameters(self) -> list[str]:
-        signature = signature_of(self._function)
-        return [
-            parameter.name
-            for parameter in (signature.parameters.values() if signature else ())
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        ]
+        return parameters_of(self._function)
+
+
+def parameters_of(function: AnyCallable) -> list[str]:
+    """The names of those that can be given by position."""
+    signature = signature_of(function)
+    return [
+        parameter.name
+        for parameter in (signature.parameters.values() if signature else ())
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 def _is_plain(value: object) -> bool:

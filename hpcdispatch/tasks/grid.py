@@ -129,7 +129,11 @@ def _expand(item: str, verbatim: bool) -> list[Any] | _Range:
     numbers = [part for part in parts if type(part) in (int, float)]
     if len(parts) in (2, 3) and numbers == parts:
         return _Range(*numbers)
-    if len(parts) > 1 and re.fullmatch(r"[-+.0-9 ]*(:[-+.0-9a-zA-Z ]*)+", item) and numbers:
+    if (
+        len(parts) > 1
+        and re.fullmatch(r"[-+.0-9 ]*(:[-+.0-9a-zA-Z ]*)+", item)
+        and (numbers or re.fullmatch(r"0[0-9]{2,}:[0-9]+(:[0-9]+)?", item))
+    ):
         raise UsageError(f"{item!r} is not a range. Write start:end:step, like 1.0:3.0:0.1.")
     value = read_value(item)
     return [item if verbatim and str(value) != item else value]

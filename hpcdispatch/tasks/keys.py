@@ -22,6 +22,7 @@ from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.bytecode import essence
 from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.modules import is_own
+from hpcdispatch.tasks.values import Promise
 
 _SCALARS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"N",
@@ -83,6 +84,8 @@ class Encoder:
             return b"{%b}" % self._unordered(value.items())
         if kind in (set, frozenset):
             return b"<%b>" % self._unordered(value)
+        if isinstance(value, Promise):
+            return b"p" + self.encode(value._promised())
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biufcSU":
             number = value.item()

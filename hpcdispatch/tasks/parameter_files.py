@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.errors import UsageError
+from hpcdispatch.options import user_path
 from hpcdispatch.tasks.grid import check_size, points
 from hpcdispatch.tasks.tables import MAX_CELL, Table
 
@@ -64,7 +65,7 @@ def _source(path: str) -> str:
 
 
 def _lines(path: str) -> Iterator[str]:
-    target = sys.stdin.fileno() if path == "-" else Path(path).expanduser()
+    target = sys.stdin.fileno() if path == "-" else user_path(path)
     try:
         with open(
             target, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-"
@@ -117,6 +118,8 @@ class _JsonFile:
                     raise self._error(
                         f'{row!r:.40} is no row. Write each like {{"T": 1, "L": 16}}.'
                     )
+                if not row:
+                    raise self._error("a row is empty. Delete it.")
                 self._check(row, 0)
                 rows.append({k: _as_cell(v) for k, v in row.items()} if self._verbatim else row)
             check_size(len(rows), self._source)

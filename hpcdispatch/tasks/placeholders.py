@@ -32,6 +32,12 @@ def fill_line(line: str, values: Mapping[str, str]) -> list[str]:
     if not values:
         return [*_BASH, line]
     script, names = compile_line(line)
+    for name in names:
+        if _SUBSCRIPT.search(values[name]) and _MAY_EVALUATE.search(line):
+            raise UsageError(
+                f"{name}={values[name]!r:.100} would be run as code if it reached arithmetic or a "
+                "variable's name, and this line has such places. Move them into a script."
+            )
     return [*_BASH, script, "bash", *(values[name] for name in names)]
 
 
@@ -61,15 +67,23 @@ _PLACES = {
     '"': _Place('"', "${%s}", inner=_EXPANSIONS),
 }
 _TOP = _Place("\0", _BARE)
+#: Its patterns end with a bracket that closes nothing.
+_CASE = _Place("\0", _BARE)
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*((?:[^\s;&|<>()'"]|'[^']*'|"[^"]*")+)""")
 #: Where bash reads even a quoted word as arithmetic, which can run a command.
 _IMPLIED_ARITHMETIC = re.compile(
     r"\[\[(?:(?!\]\]).)*?(?P<comparison>\S+\s+-(?:eq|ne|lt|le|gt|ge)\s+\S+)"
     r"(?:(?:(?!\]\]).)*\s-(?:eq|ne|lt|le|gt|ge)\s+\S+)?"
-    r"|(?:^|[;&|(]\s*)(?:let|(?:declare|local|typeset)\s+-\w*i\w*)\s[^;&|\n]*"
-    r"|(?<!\S)\w+\[[^\]\s]*\]\+?=",
+    r"|(?:^|[;&|({]|\b(?:then|do|else))\s*(?:let|(?:declare|local|typeset)\s+-\w*i\w*)\s[^;&|\n]*"
+    r"|(?<![^\s;&|(])\w*\[[^\]\s]*\]\+?=",
     re.MULTILINE,
 )
+#: A value can also get there by way of a variable. To run, a command must be in a subscript.
+_MAY_EVALUATE = re.compile(
+    r"\[\[|\(\(|\$\[|\$\{[^}]*[:\[!]|\]\+?=|\s-v\s|\b(let|read|declare|local|typeset|unset|export)\s"
+)
+_SUBSCRIPT = re.compile(r"[\[\]].*(\$\(|`)", re.DOTALL)
+_KEYWORD = re.compile(r"(?<![^\s;&|(])(case(?=\s.*?\sin\s)|esac\b)", re.DOTALL)
 
 
 @functools.lru_cache(maxsize=64)
@@ -113,6 +127,12 @@ class _Compiler:
             if found["name"] and place.inner is None:
                 raise _unsafe(found["name"], "after a backslash")
             return "\\", "\\\\" if found["name"] else "\\"
+        if place.inner is None and (keyword := _KEYWORD.match(line, at)):
+            if keyword[0] == "case":
+                self._places.append(_CASE)
+            elif place is _CASE:
+                self._places.pop()
+            return keyword[0], keyword[0]
         if line.startswith(place.closer, at):
             self._places.pop()
             return place.closer, place.closer
@@ -127,7 +147,7 @@ class _Compiler:
     def _passage(self, at: int) -> str | None:
         """A comment or a part of a here-document, in which quotes are plain characters."""
         line = self._line
-        if line[at] == "#" and (at == 0 or line[at - 1] in " \t\n;&|("):
+        if line[at] == "#" and re.search(r"(^|(?<!\\)[\s;&|(])\Z", line[max(0, at - 2) : at]):
             return line[at:].partition("\n")[0]
         if line.startswith("<<<", at):
             return "<<<"
@@ -150,6 +170,10 @@ class _Compiler:
                 raise _unsafe(name, f"in {place.description}")
         if any(found.start() in span for span in self._arithmetic):
             raise _unsafe(name, "in arithmetic")
+        if re.search(r">&\s*[^\s;&|]*\Z", self._line[: found.start()]):
+            raise UsageError(
+                f"Bash expands the name after >& twice, {{{name}}} too. Write &> instead."
+            )
         if name not in self.names:
             self.names.append(name)
         return (reference or "") % f"hd_value_{self.names.index(name)}"
@@ -157,7 +181,6 @@ class _Compiler:
 
 def _unsafe(name: str, where: str) -> UsageError:
     return UsageError(
-        f"{{{name}}} stands {where}, where bash could take its value for code. Assign it first, "
-        f"as in `x={{{name}}}; ...`, and use $x there; or write {{{{{name}}}}} for the braces "
-        "themselves."
+        f"{{{name}}} stands {where}, where bash could take its value for code. Pass it to a script "
+        f"as an argument instead, or write {{{{{name}}}}} for the braces themselves."
     )

@@ -1,18 +1,13 @@
-"""Running one program to its end, and passing the job's warning on to it."""
+"""Running one program to its end."""
 
 from __future__ import annotations
 
 import os
-import re
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import psutil
 
 from hpcdispatch.processes import Child
 from hpcdispatch.tasks.tail import Tail
@@ -84,23 +79,6 @@ class Program:
                 del self._pipes[source]
                 os.close(source)
 
-    def warn(self, number: int) -> None:
-        """Signal the outermost processes that handle the signal or, if none does, all of them.
-
-        So a wrapping shell or a `tee` is spared, and the ranks under `mpiexec` hear it only once.
-        """
-        with suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self._child.process.pid)
-            for process in list(_handlers(root, number)) or [root, *root.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
-
-
-def _handlers(process: psutil.Process, number: int) -> Iterator[psutil.Process]:
-    with suppress(OSError, psutil.Error):
-        caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_bytes())
-        if caught and int(caught[1], 16) >> (number - 1) & 1:
-            yield process
-        else:
-            for child in process.children():
-                yield from _handlers(child, number)
+    @property
+    def pid(self) -> int:
+        return self._child.process.pid

@@ -17,6 +17,7 @@ from hpcdispatch.tasks.grid import check_size
 MAX_CELL = 100_000
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_LINES = 50
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b", re.IGNORECASE)
 
 
@@ -26,11 +27,13 @@ class Table:
     def __init__(self, source: str, lines: Iterator[str], tell: Callable[[str], None]) -> None:
         self._source, self._tell = source, tell
         opening = list(itertools.islice(lines, _MAX_TITLE_LINES))
-        self._skipped = _find_header(opening)
+        self._skipped = _find_header(source, opening)
         if title := next(filter(_cells, opening[: self._skipped]), None):
             tell(f"{source}: {title.strip()!r:.60} is taken for a title above the header.")
         header = "".join(opening[self._skipped : self._skipped + 1])
         self._delimiter = max(_DELIMITERS, key=lambda delimiter: len(_split(header, delimiter)))
+        if source.lower().endswith(".tsv") and "\t" in header:
+            self._delimiter = "\t"
         # Only the header can show that spaces are there to line the columns up.
         self._is_padded = self._delimiter != "\t" and any(
             name != name.strip() for name in _split(header, self._delimiter)[1:]
@@ -52,7 +55,7 @@ class Table:
         reader = csv.reader(
             lines,
             delimiter=self._delimiter,
-            strict=not self._is_padded,
+            strict=True,
             skipinitialspace=self._is_padded,
         )
         line = self._skipped + 1
@@ -76,6 +79,7 @@ class Table:
         records = self._records(lines)
         header_line, header = next(records, (1, []))
         names = [name.strip() for name in header]
+        names[:1] = [name.removeprefix("#").strip() or name for name in names[:1]]
         self._check_header(header_line, names)
         needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
         columns: dict[str, list[str]] = {name: [] for name in names if name}
@@ -105,8 +109,13 @@ class Table:
             return
         for cells in columns.values():
             *numbers, last = (read_value(cell.strip() or "0") for cell in cells)
-            is_numeric = {*map(type, [*numbers, last])} <= {int, float}
-            if is_numeric and last and math.isclose(sum(numbers), last, rel_tol=1e-3):
+            is_numeric = all(type(n) in (int, float) and abs(n) < 1e300 for n in (*numbers, last))
+            if (
+                is_numeric
+                and len(numbers) > 1
+                and last
+                and math.isclose(sum(numbers), last, rel_tol=1e-3)
+            ):
                 raise self._error(self._line_numbers[-1], "it is a row of totals. Delete it.")
 
     def _check_header(self, line: int, names: list[str]) -> None:
@@ -122,6 +131,7 @@ class Table:
         values = [read_value(cell.strip()) if cell.strip() else None for cell in cells]
         texts = [index for index, value in enumerate(values) if isinstance(value, str)]
         if not texts:
+            self._check_numbers(name, cells, values)
             return values
         line, example = self._line_numbers[texts[0]], cells[texts[0]]
         if all(is_local_number(cells[index].strip()) for index in texts):
@@ -134,6 +144,24 @@ class Table:
             self._tell(f"{self._source}: {name} stays text, since line {line} has {example!r:.60}.")
         return [cell or None for cell in cells]
 
+    def _check_numbers(self, name: str, cells: list[str], values: list[Any]) -> None:
+        dotted = {cell.strip(): index for index, cell in enumerate(cells) if "." in cell}
+        spellings: dict[float, str] = {}
+        for cell, index in dotted.items():
+            if "e" not in cell.lower() and spellings.setdefault(values[index], cell) != cell:
+                raise self._error(
+                    self._line_numbers[index],
+                    f"{name} has both {spellings[values[index]]} and {cell}, which are one number. "
+                    "Spell them alike; or, if they are ids, use a JSON file.",
+                )
+        if self._delimiter == ";" and dotted and all(map(_THOUSANDS.fullmatch, dotted)):
+            cell, index = next(iter(dotted.items()))
+            raise self._error(
+                self._line_numbers[index],
+                f"{name} is {cell}, and with semicolons that point may part thousands. Drop it if "
+                "it does; if not, save the file with commas.",
+            )
+
 
 def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:MAX_CELL].replace("\0", "")], delimiter=delimiter), [])
@@ -145,21 +173,36 @@ def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _find_header(lines: list[str]) -> int:
-    """Its index. A line of one cell is a title, unless it could name a table's only column."""
+def _find_header(source: str, lines: list[str]) -> int:
+    """Its index. A line is a title only if a line below it makes a better header."""
     filled = [(index, cells) for index, line in enumerate(lines) if (cells := _cells(line))]
-    for (index, cells), (next_index, _) in itertools.pairwise(filled):
-        if lines[index].startswith("# "):
+    for place, (index, cells) in enumerate(filled[:-1]):
+        later, is_named = filled[place + 1 :], _are_names([cells[0].lstrip("# "), *cells[1:]])
+        (next_index, next_cells), is_set_apart = later[0], later[0][0] > index + 1
+        is_wide_below = any(len(each) > 1 for _, each in later)
+        if lines[index].startswith("# ") and not (is_named and len(cells) == len(next_cells)):
             continue
-        is_bare_name = lines[index].strip().strip('"').isidentifier()
-        is_set_apart = next_index > index + 1 and any(
-            len(later) > 1 and all(map(str.isidentifier, later))
-            for at, later in filled
-            if at > index
-        )
-        if len(cells) > 1 or (is_bare_name and not is_set_apart):
-            return index
-    for index, cells in filled[-1:]:
         if len(cells) > 1:
+            if is_named or not (is_set_apart and _are_names(next_cells)):
+                return index
+        elif not is_wide_below:
+            if not (is_set_apart and _are_names(next_cells)):
+                return index
+            if is_named and later[1:] and later[1][0] == next_index + 1:
+                raise UsageError(
+                    f"{source}, line {index + 1}: this could be a title or the header. Delete the "
+                    "title, or else the empty line below."
+                )
+            if is_named:
+                return index
+        elif (
+            is_named
+            and lines[index].strip() == cells[0]
+            and not any(len(each) > 1 and _are_names(each) for _, each in later[:3])
+        ):
             return index
-    return filled[0][0] if filled else 0
+    return filled[-1][0] if filled else 0
+
+
+def _are_names(cells: list[str]) -> bool:
+    return all(map(str.isidentifier, cells))

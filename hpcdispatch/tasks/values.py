@@ -8,21 +8,50 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from hpcdispatch.journal.directory import INLINE_LIMIT, RunDirectory
-from hpcdispatch.journal.records import Arguments, Stored
+from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
 
 PROTOCOL = 5
 _CACHED_FUNCTION: Any = type(functools.cache(abs))
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
+class Promise:
+    """Among a task's arguments, it stands for the result of another task, or a list of results."""
+
+    #: The run that it belongs to, if it does yet.
+    _run_dir: Path | None = None
+
+    def _promised(self) -> Key | list[Key]:
+        raise NotImplementedError
+
+
+class Sources(NamedTuple):
+    """Where a pickle gets what it only refers to."""
+
+    fetch: Callable[[Stored], bytes]
+    result_of: Callable[[Key], Any]
+
+
+_sources: ContextVar[Sources] = ContextVar("sources")
+
+
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    promises: list[Promise] | None = None
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Promise):
+            if self.promises is None:
+                raise TypeError("it holds a future, which can only be among a task's arguments")
+            self.promises.append(value)
+            return result_of, (value._promised(),)
         if isinstance(value, CodeType):
             # cloudpickle hides the file's name, without which a traceback shows no source.
             build, parts = self.dispatch_table[CodeType](value)
@@ -67,6 +96,36 @@ def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable
     return functools.lru_cache(maxsize, bool(parameters["typed"]))(function)
 
 
+def result_of(keys: Key | list[Key]) -> Any:
+    """What a promise becomes. Part of the run format too."""
+    find = _sources.get().result_of
+    return [find(key) for key in keys] if isinstance(keys, list) else find(keys)
+
+
+def list_of(parts: list[bytes | str]) -> list[Any]:
+    """The results of a gang's ranks, each a pickle or a blob's name. Part of the run format too."""
+    fetch = _sources.get().fetch
+    return [pickle.loads(part if isinstance(part, bytes) else fetch(Blob(part))) for part in parts]
+
+
+def dump_list(parts: list[Stored]) -> bytes:
+    """A pickle of the list of these values, made without loading any."""
+
+    class Gathered:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return list_of, ([part if isinstance(part, bytes) else part.name for part in parts],)
+
+    return pickle.dumps(Gathered(), PROTOCOL)
+
+
+def load(value: Stored, sources: Sources) -> Any:
+    token = _sources.set(sources)
+    try:
+        return pickle.loads(sources.fetch(value))
+    finally:
+        _sources.reset(token)
+
+
 def dump_code(function_or_class: object) -> bytes:
     return _dump(_CodePickler, function_or_class)
 
@@ -75,35 +134,44 @@ def dumps(value: object) -> bytes:
     return pickle.dumps(value, PROTOCOL) if type(value) in _SCALARS else _dump(_ValuePickler, value)
 
 
-def _dump(pickler: type[_CodePickler], value: object) -> bytes:
+def _dump(kind: type[_CodePickler], value: object, promises: list[Promise] | None = None) -> bytes:
     buffer = io.BytesIO()
-    pickler(buffer, PROTOCOL).dump(value)
+    pickler = kind(buffer, PROTOCOL)
+    pickler.promises = promises
+    pickler.dump(value)
     return buffer.getvalue()
+
+
+def dump_arguments_whole(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[bytes, list[Promise]]:
+    """Their pickle, and the promises among them."""
+    if _SCALARS.issuperset(map(type, args)) and _SCALARS.issuperset(map(type, kwargs.values())):
+        return pickle.dumps((args, kwargs), PROTOCOL), []
+    promises: list[Promise] = []
+    return _dump(_ValuePickler, (args, kwargs), promises), promises
 
 
 def dump_arguments(
     directory: RunDirectory, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Arguments:
-    if _SCALARS.issuperset(map(type, args)) and _SCALARS.issuperset(map(type, kwargs.values())):
-        together = pickle.dumps((args, kwargs), PROTOCOL)
-    else:
-        together = dumps((args, kwargs))
+) -> tuple[Arguments, list[Promise]]:
+    together, promises = dump_arguments_whole(args, kwargs)
     if len(together) <= INLINE_LIMIT:
-        return together
+        return together, promises
     # One by one, so that an array given to many tasks is stored once.
     return (
-        [directory.store(dumps(value)) for value in args],
-        {name: directory.store(dumps(value)) for name, value in kwargs.items()},
-    )
+        [directory.store(_dump(_ValuePickler, value, [])) for value in args],
+        {name: directory.store(_dump(_ValuePickler, value, [])) for name, value in kwargs.items()},
+    ), promises
 
 
 def load_arguments(
-    arguments: Arguments, fetch: Callable[[Stored], bytes]
+    arguments: Arguments, sources: Sources
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(arguments, bytes):
-        return pickle.loads(arguments)  # type: ignore[no-any-return]
+        return load(arguments, sources)  # type: ignore[no-any-return]
     args, kwargs = arguments
     return (
-        tuple(pickle.loads(fetch(value)) for value in args),
-        {name: pickle.loads(fetch(value)) for name, value in kwargs.items()},
+        tuple(load(value, sources) for value in args),
+        {name: load(value, sources) for name, value in kwargs.items()},
     )

@@ -1,0 +1,191 @@
+"""TaskGraph: named tasks that are checked as a whole, and then submitted as futures."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+from hpcdispatch.client.futures import TaskFuture
+from hpcdispatch.client.task_files import fill_paths, stamp_inputs, strike_out
+from hpcdispatch.errors import UsageError, UsageTypeError, suggest
+from hpcdispatch.journal.records import Key
+from hpcdispatch.options import changed
+from hpcdispatch.settings import TaskOptions
+from hpcdispatch.tasks.function import AnyCallable, name_arguments, parameters_of
+from hpcdispatch.tasks.values import Promise, dump_arguments_whole
+
+
+class Node(Promise):
+    """A task of a graph. Among another's arguments, it stands for its result."""
+
+    def __init__(
+        self,
+        name: str,
+        fn: AnyCallable,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        after: list[Any],
+        options: dict[str, Any],
+    ) -> None:
+        self.name = name
+        self._fn, self._args, self._kwargs = fn, args, kwargs
+        self._after, self._options = after, options
+        #: Its key in the run to which its graph was last given.
+        self._key = Key()
+
+    def _promised(self) -> Key:
+        return self._key
+
+    def __repr__(self) -> str:
+        return f"<node {self.name!r}>"
+
+
+class TaskGraph:
+    """Tasks and what each needs, for `Dispatcher.run_graph`."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, Node] = {}
+
+    def add(
+        self,
+        name: str,
+        fn: AnyCallable,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        after: Iterable[Node | str] | Node | str = (),
+        **options: Any,
+    ) -> Node:
+        """`after` takes nodes, or names that may be added later. `options` are a Dispatcher's."""
+        if not (isinstance(name, str) and name):
+            raise UsageTypeError(f"A node's name comes first, as text: add('name', {name!r:.40}).")
+        if name in self._nodes:
+            raise UsageError(f"The graph already has a node {name!r}. Give this one another name.")
+        if not isinstance(args, tuple | list):
+            raise UsageTypeError(
+                f"The args of {name!r} must be a tuple or list: args=({args!r:.40},)."
+            )
+        if options:
+            changed(TaskOptions(), **options)
+        earlier = [after] if isinstance(after, str | Promise) else list(after)
+        self._nodes[name] = Node(name, fn, tuple(args), dict(kwargs or {}), earlier, options)
+        return self._nodes[name]
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __repr__(self) -> str:
+        return f"<TaskGraph of {len(self)} nodes>"
+
+    def _find(self, wanted: object, where: str) -> Node:
+        name = wanted.name if isinstance(wanted, Node) else str(wanted)
+        node = self._nodes.get(name)
+        if node is None or (isinstance(wanted, Node) and node is not wanted):
+            advice = (
+                "It is from another graph."
+                if isinstance(wanted, Node)
+                else suggest(name, self._nodes)
+            )
+            raise UsageError(f"{where} {name!r}, which is no node of this graph. {advice}")
+        return node
+
+
+class Plan:
+    """The nodes that the targets need, each after its dependencies. Making one checks them."""
+
+    def __init__(self, graph: TaskGraph, targets: Iterable[Node | str] | Node | str | None) -> None:
+        if not isinstance(graph, TaskGraph):
+            raise UsageTypeError(f"run_graph takes a TaskGraph, not a {type(graph).__name__}.")
+        if isinstance(targets, str | Node):
+            targets = [targets]
+        wanted = (
+            graph._nodes.values()
+            if targets is None
+            else [graph._find(t, "targets has") for t in targets]
+        )
+        self.after: dict[Node, list[Promise]] = {}
+        #: The futures that nodes need, which are no part of the graph.
+        self.futures: dict[Node, list[Promise]] = {}
+        self._needs: dict[Node, list[Node]] = {}
+        todo = list(wanted)
+        while todo:
+            if (node := todo.pop()) not in self._needs:
+                self._examine(graph, node)
+                todo += self._needs[node]
+        self.nodes = self._in_order([node for node in graph._nodes.values() if node in self._needs])
+
+    def _examine(self, graph: TaskGraph, node: Node) -> None:
+        where = f"{node.name!r} needs"
+        try:
+            promises = dump_arguments_whole(node._args, node._kwargs)[1]
+        except Exception as error:
+            raise UsageTypeError(
+                f"The arguments of {node.name!r} cannot be pickled: {error}."
+            ) from None
+        self.after[node] = [
+            each if isinstance(each, Promise) else graph._find(each, where) for each in node._after
+        ]
+        promises = [*promises, *self.after[node]]
+        self._needs[node] = [
+            graph._find(each, where) for each in promises if isinstance(each, Node)
+        ]
+        if len(promises) > len(self._needs[node]):
+            self.futures[node] = [each for each in promises if not isinstance(each, Node)]
+
+    def _in_order(self, nodes: list[Node]) -> list[Node]:
+        """As they were added, unless some were named before that."""
+        place = {node: index for index, node in enumerate(nodes)}
+        if all(place[needed] < place[node] for node in nodes for needed in self._needs[node]):
+            return nodes
+        try:
+            return list(
+                graphlib.TopologicalSorter({n: self._needs[n] for n in nodes}).static_order()
+            )
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(repr(node.name) for node in error.args[1][:20])
+            raise UsageError(
+                f"The graph has a cycle: {cycle}. Take one of those links out."
+            ) from None
+
+    def is_root(self, node: Node) -> bool:
+        return not (self._needs[node] or node in self.futures)
+
+    def check_inputs(self, options: Mapping[Node, TaskOptions]) -> None:
+        paths = {
+            node: [
+                fill_paths(each, _params(node))
+                for each in (options[node].inputs, options[node].outputs)
+            ]
+            for node in self.nodes
+            if options[node].inputs or options[node].outputs
+        }
+        for node, (inputs, _) in paths.items():
+            missing = dict.fromkeys(path for path in inputs if not Path(path).exists())
+            todo, seen = deque([node]), {node}
+            while missing and todo and (earlier := todo.popleft()) not in self.futures:
+                for needed in set(self._needs[earlier]) - seen:
+                    strike_out(missing, paths.get(needed, ([], []))[1])
+                    seen.add(needed)
+                    todo.append(needed)
+            if seen.isdisjoint(self.futures):
+                stamp_inputs(repr(node.name), missing)
+
+
+def _params(node: Node) -> dict[str, Any]:
+    return name_arguments(parameters_of(node._fn), node._args, node._kwargs)
+
+
+class GraphFutures(dict[str, TaskFuture]):
+    """The future of each node that was run, by name."""
+
+    def as_completed(self, timeout: float | None = None) -> Iterator[tuple[str, TaskFuture]]:
+        """Each name with its future, as soon as that has settled."""
+        names: dict[Any, list[str]] = {}
+        for name, future in self.items():
+            names.setdefault(future, []).append(name)
+        for settled in futures.as_completed(names, timeout):
+            yield from ((name, self[name]) for name in names[settled])

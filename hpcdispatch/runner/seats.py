@@ -1,0 +1,116 @@
+"""The part of a node that each task gets, and the environment that tells it so."""
+
+from __future__ import annotations
+
+import os
+import random
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hpcdispatch.engines.addresses import LOOPBACK
+from hpcdispatch.engines.messages import Rank
+from hpcdispatch.resources import GPU_VARIABLES, Demand, Room
+from hpcdispatch.runner.allocation import Allocation
+
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+#: Set by the job script, before it starts runners under `srun` or `pbsdsh`.
+_BATCH = "HPCDISPATCH_BATCH_"
+_OF_A_STEP = ("SLURM", "SRUN_", "PMI_", "PMIX_")
+
+
+#: Variables to set or, with None, to take away.
+Changes = dict[str, str | None]
+
+
+class Seat(NamedTuple):
+    demand: Demand
+    #: Empty where tasks are not pinned.
+    cpus: list[int]
+    #: Places in the allocation's list.
+    gpus: list[int]
+
+
+class Seating:
+    def __init__(self, allocation: Allocation) -> None:
+        self._allocation = allocation
+        self.cores = allocation.size.cores
+        mask = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        # A wider mask is shared with other jobs, and we cannot know which CPUs those use.
+        self._cpus = mask if len(mask) == allocation.size.cores else []
+        if allocation.shares_machine and self._cpus:  # Or all runs would begin on CPU 0.
+            turn = random.randrange(len(mask))
+            self._cpus = mask[turn:] + mask[:turn]
+        self._port = _bind_free_port()
+
+    def vacancy(self, taken: Iterable[Seat]) -> tuple[Room, list[int]]:
+        room, busy = self._allocation.size.room(), set()
+        for seat in taken:
+            room.take(seat.demand, seat.gpus)
+            busy.update(seat.cpus)
+        return room, [cpu for cpu in self._cpus if cpu not in busy]
+
+    def take(self, demand: Demand, room: Room, cpus: list[int]) -> Seat:
+        """From the room and the CPUs that `vacancy` gave."""
+        count = len(cpus) if demand.whole_job else demand.cores
+        seat = Seat(demand, cpus[:count], room.choose_gpus(demand))
+        room.take(demand, seat.gpus)
+        del cpus[:count]
+        return seat
+
+    @property
+    def rendezvous(self) -> tuple[str, int]:
+        return self._allocation.address, self._port.getsockname()[1]
+
+    def free_port(self, port: int) -> None:
+        if port == self.rendezvous[1]:
+            held, self._port = self._port, _bind_free_port()
+            held.close()
+
+    def changes(
+        self, options: Mapping[str, Any], seats: Sequence[Seat], rank: Rank | None
+    ) -> Changes:
+        """How a slot's environment differs from ours. `seats` are the task's on this node."""
+        demand = seats[0].demand
+        if demand.whole_job:
+            return {**_batch_environment(), **options.get("env", {})}
+        changes: Changes
+        if demand.cores > 1:
+            changes = dict.fromkeys(_THREAD_SETTINGS, str(demand.cores))
+        else:
+            threads = os.environ.get("OMP_NUM_THREADS", "1")
+            changes = {name: threads for name in _THREAD_SETTINGS if name not in os.environ}
+        if demand.gpus or (self._allocation.gpus and not self._allocation.shares_gpus):
+            changes |= self._show_only(sorted({index for seat in seats for index in seat.gpus}))
+        if rank:
+            numbers = {"RANK": rank.rank, "WORLD_SIZE": demand.ranks, "MASTER_PORT": rank.port}
+            numbers |= {"LOCAL_RANK": rank.local, "LOCAL_WORLD_SIZE": rank.local_size}
+            changes |= {name: str(number) for name, number in numbers.items()}
+            changes["MASTER_ADDR"] = rank.host or LOOPBACK
+        return {**changes, **options.get("env", {})}
+
+    def _show_only(self, places: list[int]) -> Changes:
+        devices = ",".join(self._allocation.gpus[place] for place in places)
+        cuda, rocr = GPU_VARIABLES
+        if rocr not in os.environ:
+            return {cuda: devices}
+        # Slurm sets both. AMD's runtime applies one filter after the other, so it gets only one.
+        return {rocr: devices, cuda: None if Path("/dev/kfd").exists() else devices}
+
+
+def _batch_environment() -> Changes:
+    saved = {k.removeprefix(_BATCH): v for k, v in os.environ.items() if k.startswith(_BATCH)}
+    if not saved:
+        return {}
+    stale = {
+        name: None for name in os.environ if name.startswith(_OF_A_STEP) and name != "SLURM_JWT"
+    }
+    return stale | {k: v for k, v in saved.items() if k in stale or k not in os.environ}
+
+
+def _bind_free_port() -> socket.socket:
+    """It never listens: it only keeps the number from being handed to anyone else."""
+    held = socket.socket()
+    held.bind((LOOPBACK, 0))
+    return held

@@ -1,0 +1,148 @@
+"""Plain machines that share the run directory, reached through the system's `ssh`."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Collection, Mapping
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import End, JobState, Pool
+from hpcdispatch.options import Option, at_least, changed, line, list_of, optional
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.queue import Commands, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.quoting import shell
+from hpcdispatch.settings import RunSettings
+from hpcdispatch.units import parse_duration
+
+
+def _host(value: object) -> str:
+    if not re.fullmatch(r"[\w\[][\w@.:%/\[\]-]*", host := line(value)):
+        raise ValueError("must be hosts as ssh takes them, like node7 or me@node7, one by one")
+    return host
+
+
+class SSH(Scheduler):
+    """Jobs on the given hosts: by default one on each, with no walltime."""
+
+    hosts = Option(list_of(_host), (), "A machine to reach by ssh (SSH).", "host")
+    walltime = Option(optional(parse_duration), None, Scheduler._declared["walltime"].help)
+    max_jobs = Option(at_least(1), 1, Scheduler._declared["max_jobs"].help)
+    interface = Option(optional(line), None, "The hosts' network interface, such as ib0.")
+
+    _kind = "ssh"
+    _base_template = "ssh.sh.j2"
+
+    def _check_available(self) -> None:
+        if not shutil.which("ssh"):
+            raise UsageError("ssh is not on PATH. Install the OpenSSH client.")
+
+    def _runner_kwargs(self) -> dict[str, Any]:
+        return {"interface": self.interface}
+
+    def _pools(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> list[Pool]:
+        """Each host is a pool, so that one that is down holds up no other."""
+        if not self.hosts:
+            raise UsageError("SSH needs its machines. Give hosts=[...], or --host for each.")
+        jobs = Counter(islice(cycle(self.hosts), self._given.get("max_jobs", len(self.hosts))))
+        return [
+            changed(self, hosts=host, max_jobs=count)._pool(directory, settings, cwd)
+            for host, count in jobs.items()
+        ]
+
+    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> SshQueue:
+        return SshQueue(self.hosts[0], directory, self.walltime, environ)
+
+
+#: What ssh says when it has certainly run nothing.
+_NO_SESSION = re.compile(
+    r"Could not resolve|connect to host|Permission denied|Host key verification|Bad configuration"
+)
+_END = "hpcdispatch: that is all"
+#: Seconds from the first TERM to the KILL.
+_KILL_WAIT = 15
+
+
+class SshQueue:
+    """A job's id is the process id of its script, which leads a session of its own there.
+
+    So it outlives the connection that started it, and a failed connection tells nothing of it.
+    """
+
+    def __init__(
+        self, host: str, directory: RunDirectory, walltime: float | None, environ: Mapping[str, str]
+    ) -> None:
+        self._host, self._directory, self._walltime = host, directory, walltime
+        self._commands = Commands([], environ)
+
+    def submit(self, name: str, script: str, after: str | None) -> str:
+        folder = self._directory.job(name).path
+        reply = self._run(
+            f"[ -d {shell(self._directory.jobs)} ] || {{ echo no folder; finish; }}",
+            f"mkdir -p {shell(folder)} && cd {shell(folder)} || exit",
+            f"printf %s {shell(script)} >ssh.sh || exit",
+            f"setsid bash {shell(folder / 'ssh.sh')} {shell(name)} </dev/null >/dev/null 2>&1 &",
+            "echo started $!",
+            may_refuse=True,
+        )
+        if not (started := re.search(r"^started (\d+)$", reply, re.MULTILINE)):
+            raise RefusedError(
+                f"{self._host} does not see {self._directory.path}. Keep the run on a file system "
+                "that all hosts share under the same path."
+            )
+        return started[1]
+
+    def try_submit(self, script: str) -> None:
+        self._run(may_refuse=True)
+
+    def find(self, name: str) -> str | None:
+        return next((pid for pid, (job, _) in self._jobs().items() if job == name), None)
+
+    def poll(self, ids: Collection[str]) -> dict[str, Report]:
+        jobs = self._jobs()
+        # The runner leaves in time by itself. This is for a job that hangs before or after.
+        limit = (self._walltime or float("inf")) + 2
+        self._end([id_ for id_ in ids if id_ in jobs and jobs[id_][1] > limit])
+        gone = Report(JobState.ENDED, "its process is gone", End.OTHER)
+        return {
+            id_: Report(JobState.RUNNING, f"on {self._host}") if id_ in jobs else gone
+            for id_ in ids
+        }
+
+    def cancel(self, ids: Collection[str]) -> None:
+        self._end([id_ for id_ in self._jobs() if id_ in ids])
+
+    def _end(self, ids: list[str]) -> None:
+        if ids:
+            groups = " ".join(f"-{id_}" for id_ in ids)
+            self._run(
+                f"kill -TERM -- {groups}",
+                f"for _ in $(seq {5 * _KILL_WAIT}); do kill -0 -- {groups} || finish; sleep 0.2; "
+                f"done",
+                f"kill -KILL -- {groups}",
+            )
+
+    def _jobs(self) -> dict[str, tuple[str, int]]:
+        """The name and age of each job of ours that runs there, by its id."""
+        listing = self._run('ps -ww -u "$UID" -o pid=,sid=,etimes=,args= || exit')
+        row = r"^ *(\d+) +\1 +(\d+) bash .*/jobs/(\S+)/ssh\.sh \3$"
+        return {
+            pid: (name, int(age))
+            for pid, age, name in re.findall(row, listing, re.MULTILINE)
+            if self._directory.job(name).path.exists()
+        }
+
+    def _run(self, *lines: str, may_refuse: bool = False) -> str:
+        """The lines travel as input to bash, so the user's login shell never reads them."""
+        script = "\n".join([f"finish() {{ echo {_END}; exit; }}; echo", *lines, "finish\n"])
+        options = ("-T", "-oBatchMode=yes", "-oConnectTimeout=20")
+        reply = self._commands.run("ssh", *options, self._host, "bash", "-s", stdin=script)
+        if _END not in reply.stdout:
+            is_refused = may_refuse and _NO_SESSION.search(reply.stderr)
+            raise (RefusedError if is_refused else QueueError)(str(reply))
+        return reply.stdout
