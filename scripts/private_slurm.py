@@ -23,6 +23,8 @@ from pathlib import Path
 INSTALL = "sudo apt-get install slurmctld slurmd slurm-client munge"
 NODES, CORES = 4, 32
 
+#: Any character devices will do for Slurm to hand out.
+_GPUS = ("full", "null", "random", "zero")
 _SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 _CONFIG = """\
 ClusterName=private
@@ -50,6 +52,7 @@ ReturnToService=2
 KillWait=10
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
+GresTypes=gpu
 {nodes}
 PartitionName=main Nodes=ALL Default=YES State=UP
 PartitionName=short Nodes=ALL MaxTime=1 State=UP
@@ -115,13 +118,16 @@ def _configure(folder):
     controller, *ports = _free_ports(NODES + 1)
     nodes = [
         f"NodeName=n{number} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} "
-        f"CPUs={CORES} RealMemory=64000"
+        f"CPUs={CORES} RealMemory=64000 Gres=gpu:{len(_GPUS)}"
         for number, port in enumerate(ports, 1)
     ]
     for name in ("state", *(f"spool/n{number}" for number in range(1, NODES + 1))):
         (folder / name).mkdir(parents=True)
     (folder / "munge.key").touch(mode=0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
+    for number, device in enumerate(_GPUS):
+        (folder / f"gpu{number}").symlink_to(f"/dev/{device}")
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-{len(_GPUS) - 1}]\n")
     config = folder / "slurm.conf"
     user = getpass.getuser()
     config.write_text(
@@ -151,7 +157,7 @@ def main():
         sys.exit(f"Not installed: {', '.join(missing)}. Run: {INSTALL}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with private_slurm() as variables:
-        print(f"Slurm is up: {NODES} nodes of {CORES} pretend cores.", file=sys.stderr)
+        print(f"Slurm is up: {NODES} nodes with pretend cores and GPUs.", file=sys.stderr)
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command.
         command = sys.argv[1:] or [os.environ.get("SHELL", "bash")]
         status = subprocess.call(command, env={**os.environ, **variables})

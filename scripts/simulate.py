@@ -439,7 +439,7 @@ class Mix(World):
 
     def watch(self, manager):
         if any(manager.tasks.lanes):
-            for runner in (r for job in self.jobs.values() if not job.end for r in job.runners):
+            for runner in (each for j in self.jobs.values() if not j.end for each in j.runners):
                 self.held += runner.job.size.cores
                 self.busy += sum(self.task(a.key).demand.cores for a, _ in runner.running.values())
 

@@ -63,7 +63,7 @@ def translate(kind: str) -> tuple[dict[str, Any], list[str]]:
 
 
 def _with_resource_spec(options: dict[str, Any], spec: str) -> dict[str, Any]:
-    """A plain `select` becomes options, which flags can then change. It outranks cores and memory."""
+    """A plain `select` becomes options, so that flags can change it. It outranks the others."""
     options = {name: value for name, value in options.items() if name not in ("cores", "memory")}
     if not (select := re.fullmatch(r"select=(\d+)((?::\w+=[\w.-]+)*)", spec)):
         return options | {"directives": [f"-l {spec}", *options.get("directives", [])]}

@@ -158,7 +158,7 @@ class Kept(Record):
 
 
 class Replaced(Record):
-    """Tasks of outdated code or files. The same calls now go by the next generation of their keys."""
+    """Tasks of outdated code or files. The same calls now go by their keys' next generation."""
 
     keys: list[Key]
 

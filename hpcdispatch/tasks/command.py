@@ -266,6 +266,8 @@ def _run(
         message = f"{argv[0]} cannot be started: {error.strerror}: {error.filename}"
         raise _error(message, CommandResult(returncode=127, stdout="", stderr=message)) from None
 
+    warning: ProgramWarning | None = None
+
     def pass_on_warning() -> None:
         nonlocal warning
         if warning:
@@ -275,7 +277,6 @@ def _run(
             number = signal.Signals[f"SIG{task._options.get('signal', 'TERM')}"]
             warning = ProgramWarning(program.pid, number, task._deliver)
 
-    warning: ProgramWarning | None = None
     status = program.wait(task._echo, pass_on_warning if may_warn else None)
     was_warned = warning is not None
     task._note_memory(program.peak_memory)
