@@ -30,9 +30,9 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
-def needs(program):
+def needs(program, package=None):
     if not shutil.which(program):
-        unavailable(f"{program} is missing. Run: sudo apt-get install {program}")
+        unavailable(f"{program} is missing. Run: sudo apt-get install {package or program}")
 
 
 def wait_for(condition, timeout=180):

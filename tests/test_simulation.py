@@ -2,7 +2,7 @@
 
 import pytest
 
-from simulate import simulate
+from simulate import busy_share, simulate
 
 
 @pytest.mark.parametrize("first_seed", range(0, 2000, 500))
@@ -12,3 +12,7 @@ def test_the_promise_holds(first_seed):
 
 def test_jobs_are_not_left_behind_after_a_stall_or_for_tasks_settled_elsewhere():
     simulate([2290, 4833])
+
+
+def test_tasks_of_mixed_sizes_keep_the_cores_busy():
+    assert busy_share(seed=0) >= 0.9

@@ -42,6 +42,10 @@ if [[ $SLURM_JOB_NUM_NODES == 1 && $SLURMD_NODENAME ]]; then
     supervise start_runner
 fi
 
+# A task that has the whole job gets these back as they are now.
+for name in ${!SLURM*} ${!PBS_*} ${!OMP_*}; do
+    [[ $name == SLURM_JWT ]] || export "HPCDISPATCH_BATCH_$name=${!name}"
+done
 {
     declare -p PATH ${!HPCDISPATCH_*}
     declare -f start_runner supervise
