@@ -21,6 +21,7 @@ __all__ = [
     "PBS",
     "SLURM",
     "SSH",
+    "Cluster",
     "CodeChangedError",
     "Command",
     "CommandError",
@@ -39,12 +40,15 @@ __all__ = [
     "checkpoint",
     "current_task",
     "restore",
+    "run_learners",
     "steps",
 ]
 
 if TYPE_CHECKING:
+    from hpcdispatch.client.cluster import Cluster
     from hpcdispatch.client.dispatcher import Dispatcher
     from hpcdispatch.client.graph import TaskGraph
+    from hpcdispatch.client.learners import run_learners
     from hpcdispatch.client.run import Run
     from hpcdispatch.manager.job_manager import JobManager
     from hpcdispatch.schedulers.local import Local
@@ -57,6 +61,8 @@ if TYPE_CHECKING:
 else:
     # Imported on first use: every slot imports this package, and needs almost none of it.
     _HOMES = {
+        "Cluster": "client.cluster",
+        "run_learners": "client.learners",
         "Dispatcher": "client.dispatcher",
         "TaskGraph": "client.graph",
         "SSH": "schedulers.ssh",

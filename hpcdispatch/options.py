@@ -46,10 +46,7 @@ class Option(Generic[T]):
         raise AttributeError(f"{self.name} cannot be changed; make a new {type(options).__name__}")
 
     def check(self, value: object) -> T:
-        try:
-            return self.parse(value)
-        except ValueError as error:
-            raise UsageError(f"{self.name}={value!r} {error}.") from None
+        return checked(self.name, self.parse, value)
 
 
 class Options:
@@ -94,6 +91,13 @@ class Options:
     def __repr__(self) -> str:
         given = ", ".join(f"{name}={value!r}" for name, value in self._given.items())
         return f"{type(self).__name__}({given})"
+
+
+def checked(name: str, parse: Callable[[Any], T], value: object) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise UsageError(f"{name}={value!r} {error}.") from None
 
 
 def declared(kind: type[Options]) -> Mapping[str, Option[Any]]:

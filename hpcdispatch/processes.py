@@ -108,6 +108,14 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
+def kill_marked(variable: str, value: str) -> None:
+    """Kill the processes that inherited this variable, wherever their parents have left them."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(variable) == value:
+                process.kill()
+
+
 def describe_exit(returncode: int) -> str:
     """How a process ended, given its status as `subprocess` reports it."""
     if returncode >= 0:
@@ -128,7 +136,6 @@ def travel_light() -> None:
     """For a process of ours that only passes bytes on, and so never runs the user's code."""
     # Engines import these wherever they are installed, for half a second and 100 MB.
     sys.modules.update(dict.fromkeys(("numpy", "pandas", "pyarrow")))  # type: ignore[arg-type]
-    collect_rarely()
 
 
 def collect_rarely() -> None:

@@ -1,6 +1,12 @@
-"""Doing things now and then inside a loop."""
+"""Keeping a loop going: doing things now and then, and what may hang on the side."""
 
 import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Every:
@@ -20,3 +26,17 @@ class Every:
 def pause_after(quiet: float) -> float:
     """How long to sleep before looking at files again, when nothing has happened for so long."""
     return min(max(quiet / 10, 0.005), 0.2)
+
+
+def in_background(work: Callable[[], T], when_done: Callable[[], None] = lambda: None) -> Future[T]:
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        when_done()
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

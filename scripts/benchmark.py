@@ -57,7 +57,7 @@ def plain_dask(tasks):
 
 def plain_ray(tasks):
     """Ray's defaults, apart from the switches that keep it from contacting outside addresses."""
-    from hpcdispatch.engines.ray import closed_environment
+    from hpcdispatch.engines.ray_common import closed_environment
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         Path(folder, "token").write_text(os.urandom(16).hex())

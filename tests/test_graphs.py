@@ -45,11 +45,14 @@ def test_futures_anywhere_among_the_arguments_become_their_results():
         assert nested.result() == ([9, {"k": (9,)}], [1, 4])
         assert (3 in last.result(), echoed.result().stdout) == (True, "9\n")
 
-        link = 0
-        for _ in range(1200):  # Deeper than Python recurses.
-            link = d.submit(operator.add, link, 1)
+        links = [d.submit(operator.add, 0, 30)]
+        for _ in range(1200):  # Deeper than Python recurses. It breaks where it reaches zero.
+            links.append(d.submit(lambda n: n // n * (n - 1), links[-1]))
+        assert links[30].result() == 0
+        with pytest.raises(hd.DependencyError, match="ZeroDivisionError"):
+            links[-1].result()
         leaves = [d.submit(abs, -i) for i in range(2000)]
-        assert (link.result(), d.submit(sum, leaves).result()) == (1200, sum(range(2000)))
+        assert d.submit(sum, leaves).result() == sum(range(2000))
 
 
 def test_a_failure_spares_other_branches_and_a_rerun_runs_only_what_is_missing():

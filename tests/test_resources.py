@@ -27,7 +27,7 @@ def most_at_once(weigh=lambda item: 1):
     [
         ("--expected-time 60m", "take 1h, but jobs have a walltime of 30m"),
         ("--task-cores 8", "needs 8 cores, but nodes have 4"),
-        ("--task-memory 9G", "needs 9 GiB of memory, but nodes have 8 GiB"),
+        ("--task-memory 9G", "needs 9.0G of memory, but nodes have 8.0G"),
         ("--task-gpus 0.5", "gpus=0.5, but nodes have 0"),
         ("--ranks 5", "5 ranks, but a job has room for 4"),
         ("--task-gpus 1.5", "a whole number, or a fraction of one"),
@@ -143,7 +143,7 @@ def test_resume_gives_more_memory_to_the_failed_tasks_only():
         "    return hd.current_task().cores\n"
     )
     cli("submit run hungry.py:eat --grid i=1,2 --scheduler local --cores 2 --memory 4G", expect=1)
-    assert "needs 8 GiB" in cli("resume run --failed --task-memory 8G", expect=2).stderr
+    assert "needs 8.0G" in cli("resume run --failed --task-memory 8G", expect=2).stderr
     cli("resume run --failed --task-memory 8G --memory 8G --task-cores 2")
     assert results() == [1, 2]
 

@@ -67,7 +67,13 @@ def check_programs(
     """Refuse a command whose program is missing, unless jobs are set up to find others."""
     for pool in pools:
         variables = {*pool.options.get("env", ()), *options.env}
-        if {"setup", "template", "python", "hosts"} & pool.options.keys() or "PATH" in variables:
+        if {
+            "setup",
+            "template",
+            "python",
+            "hosts",
+            "address",
+        } & pool.options.keys() or "PATH" in variables:
             return
     programs: set[str | None] = set()
     for point in points:

@@ -31,6 +31,7 @@ from hpcdispatch.journal.state import RunState, Status, Task
 from hpcdispatch.options import changed, declared, restored, stored
 from hpcdispatch.schedulers import BY_NAME, default_scheduler, merge_pools, queue_of, scheduler_of
 from hpcdispatch.schedulers.base import FOR_RUNNERS, Scheduler
+from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.schedulers.queue import QueueError
 from hpcdispatch.schedulers.quoting import shell
 from hpcdispatch.settings import RunSettings, TaskOptions
@@ -40,12 +41,12 @@ _MANAGER_PATIENCE = 10
 
 
 def make_ask(directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings) -> Asked:
-    _check_settings(settings)
+    check_settings(settings)
     pools = (pool for each in schedulers for pool in each._pools(directory, settings, Path.cwd()))
     return Asked(stored(settings), merge_pools(pools))
 
 
-def _check_settings(settings: RunSettings) -> None:
+def check_settings(settings: RunSettings) -> None:
     check_installed(settings.backend)
     if settings.head_interface and settings.manager == "here":
         interface_address(settings.head_interface, "head_interface")
@@ -67,7 +68,7 @@ def cancel(session: Session, name: str | None) -> int:
         state = session.replay.refresh().state
         tasks = [task for task in named_tasks(state, name) if task.status is Status.OPEN]
         jobs, everything = state.live_jobs(), len(tasks) == state.totals[Status.OPEN]
-        if tasks or (everything and jobs):
+        if tasks or (everything and jobs) or state.serves_cluster:
             rounds = [(task.key, task.round) for task in tasks]
             session.write(Withdrawn(rounds, len(state.submissions), everything))
             session.sync()
@@ -183,7 +184,7 @@ def _ask_again(
 ) -> Asked:
     """Each pool takes those of the options that it knows."""
     settings = changed(restored(RunSettings, last.settings), **new_settings)
-    _check_settings(settings)
+    check_settings(settings)
     olds = last.pools[:1] if kind or "hosts" in job_options else last.pools
     schedulers = [_scheduler_again(pool, kind) for pool in olds]
     known = {name for scheduler in schedulers for name in declared(type(scheduler))}
@@ -212,7 +213,7 @@ def _ask_again(
 
 
 def _scheduler_again(pool: Pool, kind: str | None) -> Scheduler:
-    if not kind and pool.scheduler in BY_NAME:
+    if not kind and pool.scheduler in (*BY_NAME, Existing._kind):
         return scheduler_of(pool)
     new_kind, choice = (BY_NAME[kind], None) if kind else default_scheduler()
     if choice:  # The pool was an allocation, which ended with its job.

@@ -13,7 +13,7 @@ from hpcdispatch.client import control, leaving, notebook
 from hpcdispatch.client.calls import Calls
 from hpcdispatch.client.console import say
 from hpcdispatch.client.futures import Results, TaskFuture
-from hpcdispatch.client.profiles import Profile
+from hpcdispatch.client.profiles import resolve, usable_scheduler
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.status import read_status
 from hpcdispatch.client.submitter import Submitter
@@ -22,7 +22,8 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Status, Task
 from hpcdispatch.options import list_of, restored, user_path
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.settings import RunSettings, TaskOptions
+from hpcdispatch.schedulers.existing import Existing
+from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks.files import upload
 from hpcdispatch.tasks.function import SlotSetup, pickle_function
 from hpcdispatch.units import count_of
@@ -32,7 +33,8 @@ class Dispatcher(Calls):
     """Runs calls in jobs, and keeps each result in `run_dir`. Calls made again pick up from there.
 
     `scheduler` may name a profile. Without one it takes the default profile, else the allocation
-    that it runs in, else the batch system on PATH, else `Local`.
+    that it runs in, else the batch system on PATH, else `Local`. It may also be a cluster
+    object of Dask's; `address` names a cluster of Dask or Ray that is running.
     The other keywords are listed in docs/reference.md.
     """
 
@@ -41,6 +43,7 @@ class Dispatcher(Calls):
         run_dir: str | os.PathLike[str],
         scheduler: Scheduler | str | Sequence[Scheduler | str] | None = None,
         *,
+        address: str | None = None,
         initializer: Callable[[], object] | None = None,
         upload_files: Iterable[str | os.PathLike[str]] = (),
         progress: bool | None = None,
@@ -50,18 +53,13 @@ class Dispatcher(Calls):
             raise UsageTypeError(
                 f'A folder for the run comes first: Dispatcher("run", {run_dir!r}).'
             )
-        settings, task_options, directory = (
-            RunSettings(**options),
-            TaskOptions(),
-            RunDirectory(run_dir),
-        )
-        if scheduler is None or isinstance(scheduler, str):
-            profile = Profile(scheduler)
-            scheduler, task_options = profile.scheduler({}), profile.task_options({})
-            settings = profile.settings(options)
+        directory = RunDirectory(run_dir)
+        if address is not None or hasattr(scheduler, "scheduler_address"):
+            scheduler, options = _on_existing(directory, scheduler, address, options)
+        scheduler, settings, task_options = resolve(scheduler, options)
         given = scheduler if isinstance(scheduler, list | tuple) and scheduler else [scheduler]
         directory.check_usable()
-        asked = control.make_ask(directory, list(map(_usable, given)), settings)
+        asked = control.make_ask(directory, list(map(usable_scheduler, given)), settings)
         if initializer is not None:
             pickle_function(initializer)
         paths = [user_path(path).resolve() for path in list_of(os.fspath)(upload_files)]
@@ -79,7 +77,7 @@ class Dispatcher(Calls):
         """Let the run's tasks, waiting ones too, also go to such jobs."""
         self._check_open()
         settings = restored(RunSettings, self._submitter.asked.settings)
-        asked = control.make_ask(self._session.directory, [_usable(scheduler)], settings)
+        asked = control.make_ask(self._session.directory, [usable_scheduler(scheduler)], settings)
         self._submitter.add_pools(asked.pools)
 
     def futures(self, name: str | None = None) -> list[TaskFuture]:
@@ -179,13 +177,13 @@ class Dispatcher(Calls):
         return notebook.status_html(repr(self), read_status(self._session.directory, None))
 
 
-def _usable(scheduler: object) -> Scheduler:
-    if isinstance(scheduler, str):
-        scheduler = Profile(scheduler).scheduler({})
-    if not isinstance(scheduler, Scheduler):
-        raise UsageTypeError(
-            f"{scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
-            "profile's name."
-        )
-    scheduler._check_available()
-    return scheduler
+def _on_existing(
+    directory: RunDirectory, cluster: Any, address: str | None, options: dict[str, Any]
+) -> tuple[Scheduler, dict[str, Any]]:
+    """Its workers only lend their room, so our own links go over Dask whatever its engine is."""
+    if cluster is not None and address is not None:
+        raise UsageError("A Dispatcher takes a scheduler or an address, not both. Drop one.")
+    engine = RunSettings(**options).backend
+    address = cluster.scheduler_address if address is None else address
+    existing = Existing._found_at(address, engine, getattr(cluster, "security", None), directory)
+    return existing, {"idle_timeout": "5s", **options, "backend": "dask"}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from hpcdispatch.client.console import say
-from hpcdispatch.errors import UsageError, suggest
+from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.options import Options, changed, declared, restored, user_path
 from hpcdispatch.processes import our_module
 from hpcdispatch.schedulers import BY_NAME, default_scheduler
@@ -23,6 +23,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+T = TypeVar("T")
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 _PROJECT_FILE = "hpcdispatch.toml"
@@ -76,6 +77,29 @@ class Profile:
             except UsageError as error:
                 raise UsageError(f"In {origin}: {error}") from None
         return changed(options, **given)
+
+
+def resolve(
+    scheduler: T, options: Mapping[str, Any]
+) -> tuple[T | Scheduler, RunSettings, TaskOptions]:
+    """A profile's name, or None, brings settings and task options along."""
+    settings = RunSettings(**options)
+    if scheduler is not None and not isinstance(scheduler, str):
+        return scheduler, settings, TaskOptions()
+    profile = Profile(scheduler)
+    return profile.scheduler({}), profile.settings(options), profile.task_options({})
+
+
+def usable_scheduler(scheduler: object) -> Scheduler:
+    if isinstance(scheduler, str):
+        scheduler = Profile(scheduler).scheduler({})
+    if not isinstance(scheduler, Scheduler):
+        raise UsageTypeError(
+            f"{scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
+            "profile's name."
+        )
+    scheduler._check_available()
+    return scheduler
 
 
 def _find_layers(name: str | None) -> list[_Layer]:

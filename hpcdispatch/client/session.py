@@ -181,7 +181,8 @@ class Session:
                 self._looks += 1
                 self._show_progress()
                 self.lock.notify_all()
-                if not (self.awaited or self.steward.tidying_since is not None or self._is_feeding):
+                is_tidying = self.steward.tidying_since is not None
+                if not (self.awaited or is_tidying or self._is_feeding or self._hosts_cluster):
                     self._thread = None
                     return
 
@@ -190,13 +191,17 @@ class Session:
         client = self.state.clients.get(self._journal.number)
         return bool(client and not client.closed and not self.failure and +client.feeding)
 
+    @property
+    def _hosts_cluster(self) -> bool:
+        return bool(self.state.scaled and self.has_asked and not (self.is_closed or self.failure))
+
     def _look_around(self) -> tuple[list[Task], DispatchError | None]:
         failure = None
         try:
             self.chore()
             self.sync()
             self.replay.refresh()
-            if self.awaited and (stopped := self.state.stopped):
+            if (self.awaited or self._hosts_cluster) and (stopped := self.state.stopped):
                 raise getattr(errors, stopped.error)(stopped.message)
             if self._look_at_lease(time.monotonic()):
                 self._keep_manager()

@@ -70,7 +70,7 @@ def _age(job: Job) -> float | None:
 def _judge(
     summary: Summary, names: list[str], counts: Counter[str], goes_on: bool
 ) -> tuple[str, str | None]:
-    if counts["waiting"] + counts["running"]:
+    if counts["waiting"] + counts["running"] or summary.serves_cluster:
         if summary.stopped:
             return "stopped", summary.stopped
         return (

@@ -58,6 +58,7 @@ class Terms:
     """What may differ between calls that share a submission."""
 
     def __init__(self, options: TaskOptions, after: list[Key], node: str | None = None) -> None:
+        self.options = options
         self.label, self.force = options.key, options.force
         self.inputs, self.outputs = options.inputs, options.outputs
         self.after, self.node = after or None, node
@@ -74,6 +75,8 @@ class Prepared(NamedTuple):
 
 class Submitter:
     def __init__(self, session: Session, asked: Asked, setup: SlotSetup | None = None) -> None:
+        if session.state.scaled:
+            raise UsageError(f"{session.directory} is a Cluster's folder. Give tasks another.")
         self._session = session
         self._state = session.state
         self.asked = asked
@@ -175,6 +178,14 @@ class Submitter:
                 )
             details.stamp = stamp_inputs(terms.node or stream.name, given)
         return Prepared(call, terms, details)
+
+    def task_of(self, fn: AnyCallable, terms: Terms, args: tuple[Any, ...]) -> Task | None:
+        """The task that this call would join or reuse."""
+        key = self.prepare(self.stream(fn, terms.options), terms, args, {}).call.key
+        key = repeat_key(key, earlier) if (earlier := self._calls_made.get(key)) else key
+        while (task := self._state.tasks.get(key)) and task.is_replaced:
+            key = next_generation(key)
+        return task
 
     def add(self, stream: Stream, prepared: Prepared) -> Key:
         """Submit a call. It reaches the journal at the next `flush`, which comes by itself."""

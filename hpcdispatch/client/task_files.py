@@ -25,7 +25,7 @@ def fill_paths(patterns: Iterable[str], params: Mapping[str, Any]) -> list[str]:
             raise UsageError(
                 f"Nothing fills {{{name}}} in the file {pattern!r}. {suggest(name, params)}"
             )
-        filled = fill_word(pattern, {name: str(params[name]) for name in names})
+        filled = fill_word(pattern, dict.fromkeys(params, "") | {n: str(params[n]) for n in names})
         paths.append(os.path.abspath(user_path(filled)))  # noqa: PTH100  Links stay.
     return paths
 

@@ -48,6 +48,11 @@ def head_hosts(interface: str | None) -> list[str]:
     return list(dict.fromkeys(named + others)) or [LOOPBACK]
 
 
+def outward(hosts: list[str]) -> str:
+    """The one to tell others of, which had better not be loopback."""
+    return next((host for host in hosts if not host.startswith("127.")), hosts[0])
+
+
 def first_reachable(addresses: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], str] | None:
     """The first address that answers, and the address of ours that leads there."""
     for address in addresses:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -16,18 +17,31 @@ from hpcdispatch.resources import Size
 RUNNER_SOCKET = "HPCDISPATCH_RUNNER_SOCKET"
 
 
+class HeadPlan(msgspec.Struct):
+    """A head makes a new credential, and listens on these hosts for whoever has it."""
+
+    hosts: list[str]
+    credential: Path
+    #: For a `Cluster`: what its nodes are like, and whether it has a dashboard.
+    size: Size
+    dashboard: bool = False
+
+
 class Attachment(msgspec.Struct):
     """What a worker needs in order to attach to a head."""
 
     backend: str
     head: tuple[str, int]
     credential: str
-    #: Its name at the head, and the address on which it listens.
+    #: Its name at the head, which begins with its job's, and the address on which it listens.
     member: str
     host: str
     #: A private folder on a local disk, with a short path.
     scratch: str
     size: Size
+    gpus: list[str]
+    #: For a `Cluster`: how many workers share the node, or 0 for the engine's habit.
+    processes: int | None = None
 
 
 class Head(Protocol):
@@ -44,18 +58,47 @@ class Head(Protocol):
     def close(self) -> None: ...
 
 
+class Survey(msgspec.Struct):
+    #: How many are connected from each job, and the jobs that run a task.
+    workers: dict[str, int] = {}
+    busy: set[str] = set()
+    #: How many workers the engine could use.
+    wanted: int = 0
+
+
+class ClusterHead(ABC):
+    """The head of ordinary workers, which users' own clients connect to."""
+
+    addresses: list[tuple[str, int]]
+    dashboard: str | None
+
+    @abstractmethod
+    def survey(self) -> Survey:
+        """As of a moment ago. Raises EngineError if the head itself has died."""
+
+    @abstractmethod
+    def retire(self, job: str, patience: float) -> None:
+        """Have its workers take no new task, finish theirs within so many seconds, and end."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Engine(Protocol):
     """The functions of an engine's module."""
 
-    def start_head(self, hosts: list[str], credential: Path) -> Head:
-        """Make a new credential, and listen on these hosts for whoever has it."""
+    def start_head(self, plan: HeadPlan) -> Head | ClusterHead: ...
 
     def run_worker(self, attachment: Attachment) -> None:
-        """Serve a head until this process is killed."""
+        """Serve a head until this process is killed, or retired."""
 
 
 class EngineError(Exception):
     pass
+
+
+def job_of(member: object) -> str:
+    return str(member).partition("/")[0]
 
 
 def relay(request: bytes) -> bytes:

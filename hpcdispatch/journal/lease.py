@@ -23,6 +23,7 @@ class Contact(msgspec.Struct, frozen=True):
     backend: str
     #: Host and port, in the order in which to try them.
     addresses: list[tuple[str, int]]
+    dashboard: str | None = None
 
 
 class Holder(msgspec.Struct, frozen=True):

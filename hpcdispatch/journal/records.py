@@ -170,6 +170,18 @@ class Feeding(Record):
     finished: bool
 
 
+class Scaled(Record):
+    """A `Cluster` wants between so many jobs, until its client closes."""
+
+    minimum: int
+    maximum: int
+    #: In each job.
+    workers: int
+    dashboard: bool
+    directory: str
+    path: list[str]
+
+
 class Closed(Record):
     """This client will add no more tasks."""
 
@@ -187,6 +199,8 @@ class Hello(Record):
     size: Size
     #: In seconds since 1970, like every time in a record. Such times are only for showing.
     at: float | None = None
+    #: For a `Cluster`: seconds until the node's warning, and from then until its end.
+    notice: tuple[float, float] | None = None
 
 
 class Attempt(Part):
@@ -356,6 +370,8 @@ class Job(Record):
     ended_at: float | None = None
     #: Those of all its nodes that have greeted.
     cores: int = 0
+    #: Those of a `Cluster` that are connected from it.
+    workers: int = 0
 
     @property
     def number(self) -> str:
@@ -403,6 +419,7 @@ ClientRecord = (
     | Kept
     | Replaced
     | Feeding
+    | Scaled
     | Closed
     | Departed
     | Job

@@ -35,6 +35,7 @@ from hpcdispatch.journal.records import (
     Pool,
     Replaced,
     Running,
+    Scaled,
     SetBack,
     Stopped,
     Submission,
@@ -150,6 +151,8 @@ class RunState:
         self.asks = 0
         self.asked: Asked | None = None
         self._asker = 0
+        self.scaled: Scaled | None = None
+        self._cluster_owner: Client | None = None
         self._brakes: dict[str, Brake] = {}
         #: For each task, groups of tasks that have been added with a need of it.
         self._dependants: defaultdict[Key, list[list[Key]]] = defaultdict(list)
@@ -193,7 +196,12 @@ class RunState:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.totals[Status.OPEN] and self.asked and not self.stopped)
+        has_demand = self.totals[Status.OPEN] or self.serves_cluster
+        return bool(has_demand and self.asked and not self.stopped)
+
+    @property
+    def serves_cluster(self) -> bool:
+        return bool(self._cluster_owner and not self._cluster_owner.closed)
 
     @property
     def may_get_work(self) -> bool:
@@ -253,6 +261,7 @@ class RunState:
             case Withdrawn(tasks):
                 self.withdrawals.append(record)
                 self.cancels += record.everything
+                self._cluster_owner = None
                 for key, round_ in tasks:
                     task = self._task(key)
                     task.cancelled_round = max(task.cancelled_round, round_)
@@ -265,6 +274,10 @@ class RunState:
                     self._recount(task, task.submission)
             case Feeding(name, finished):
                 client.feeding[name] += -1 if finished else 1
+            case Scaled():
+                if self._cluster_owner and self._cluster_owner is not client:
+                    self._cluster_owner.closed = True  # It had stopped, or none could follow it.
+                self.scaled, self._cluster_owner = record, client
             case Closed():
                 client.closed = True
             case Departed():

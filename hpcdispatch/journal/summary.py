@@ -37,6 +37,7 @@ class Summary(msgspec.Struct):
     rate: float | None
     #: How much of each client's journal, and of which lease's, this sums up.
     client_lengths: dict[int, int]
+    serves_cluster: bool
     lease: int = 0
     lease_length: int = 0
 
@@ -65,6 +66,7 @@ def summarize(replay: Replay) -> Summary:
         failures=state.failures.largest(),
         rate=state.throughput.rate,
         client_lengths=replay.client_lengths(),
+        serves_cluster=state.serves_cluster,
     )
 
 

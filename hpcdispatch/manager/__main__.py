@@ -6,10 +6,10 @@ import traceback
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.manager.tenure import Tenure
-from hpcdispatch.processes import travel_light
+from hpcdispatch.processes import collect_rarely, travel_light
 
 if __name__ == "__main__":
-    travel_light()
+    collect_rarely()
     run_dir, number, starts, node = sys.argv[1:]
     try:
         tenure = Tenure.claim(RunDirectory(run_dir), int(number), int(starts))
@@ -24,7 +24,13 @@ if __name__ == "__main__":
             # Imported only now, so that a manager that dies of an import is counted and has a log.
             from hpcdispatch.manager.job_manager import Term
 
-            Term(tenure, inside=node or None).serve()
+            term = Term(tenure, inside=node or None)
+            if scaled := term.state.scaled:  # A Cluster's head loads the graphs that it is sent.
+                os.chdir(scaled.directory)
+                sys.path[:1] = scaled.path
+            else:
+                travel_light()
+            term.serve()
         except Exception:
             traceback.print_exc()
         # Engines and hung scheduler commands leave threads that would delay a normal exit.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hpcdispatch.journal.records import Job, Pool
+from hpcdispatch.journal.records import Pool
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Submit
+from hpcdispatch.manager.hiring import Hiring
 from hpcdispatch.manager.lanes import cost
 from hpcdispatch.manager.placement import Placement
 from hpcdispatch.manager.roster import Roster, Watch
@@ -22,8 +22,6 @@ from hpcdispatch.schedulers import scheduler_of
 #: How long a job is kept for tasks that other nodes may yet give back.
 _SPARE_GRACE = 5.0
 _PENDING_GRACE = 30.0
-#: From the end of a job's script until the queue no longer counts the job.
-_EXIT_GRACE = 1.0
 _DISMISSAL_PATIENCE = 30.0
 
 
@@ -58,26 +56,29 @@ class Capacity:
         tasks: TaskPolicy,
         placement: Placement,
         roster: Roster,
-        new_name: Callable[[], str],
+        hiring: Hiring,
     ) -> None:
         self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
-        self._placement = placement
-        self._new_name = new_name
+        self._placement, self._hiring = placement, hiring
 
-    def step(self, now: float, failed_at: dict[str, float]) -> Submit | None:
+    def step(self, now: float) -> Submit | None:
         """Give spare jobs back, and submit one at a time, so that a refusal is met only once."""
         outlooks = self._plan(now)
         self._give_back(outlooks, now)
         if not self._state.has_work:
             return None
         pool = self._successors_pool() if self._lacks_successor() else None
-        if pool and self._can_submit(pool.id, now):
-            return self._submit(pool, self._roster.own_job, now)
-        for id_, outlook in outlooks.items():
-            is_possible = outlook.lacking > 0 and self._can_submit(id_, now)
-            if is_possible and self._has_place(outlook, now, failed_at[id_]):
-                return self._submit(outlook.pool, None, now)
+        if pool and self._hiring.can_submit(pool, now):
+            return self._hiring.submit(pool, now, after=self._roster.own_job)
+        for outlook in outlooks.values():
+            if outlook.lacking > 0 and self._hiring.has_place(outlook.pool, outlook.jobs, now):
+                return self._hiring.submit(outlook.pool, now)
         return None
+
+    def needed_pools(self) -> set[str]:
+        """Those in which a waiting task could start."""
+        self._tasks.catch_up()
+        return {pool.id for lane in self._tasks.lanes for pool in lane.pools}
 
     def keeps_jobs(self) -> bool:
         """Whether any job is being kept for work that may yet come."""
@@ -132,13 +133,6 @@ class Capacity:
             outlook.room = outlook.late + len(outlook.coming)
         return outlook
 
-    def _can_submit(self, pool: str, now: float) -> bool:
-        return self._roster.can_submit(pool, now) and not self._books.has_given_up_on(pool)
-
-    def _submit(self, pool: Pool, after: str | None, now: float) -> Submit:
-        is_probe = bool(self._state.brake(pool.id).delay)
-        return self._roster.submit(Job(self._new_name(), pool.id, probe=is_probe, after=after), now)
-
     def _lacks_successor(self) -> bool:
         own = self._roster.own
         successors = (
@@ -151,18 +145,6 @@ class Capacity:
         own = self._roster.own
         kind = own and self._state.pools[own.job.pool].scheduler
         return min((p for p in self._books.pools if p.scheduler == kind), key=cost, default=None)
-
-    def _has_place(self, outlook: _Outlook, now: float, failed_at: float) -> bool:
-        # A job that ended without progress may yet put the brake on.
-        if any(not (w.is_live or w.job.settled or w.made_progress) for w in outlook.jobs):
-            return False
-        delay = self._state.brake(outlook.pool.id).delay
-        if delay and (
-            now < failed_at + delay or any(w.is_live and w.is_probing for w in outlook.jobs)
-        ):
-            return False
-        in_queue = [w for w in outlook.jobs if not w.job.gone and now < w.vacated_at + _EXIT_GRACE]
-        return len(in_queue) < scheduler_of(outlook.pool).max_jobs
 
     def _give_back(self, outlooks: dict[str, _Outlook], now: float) -> None:
         if not self._roster.watches:

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
-from hpcdispatch.manager.background import in_background
 from hpcdispatch.manager.errands import Cancel, Errand, Find, Poll, Submit
 from hpcdispatch.schedulers import queue_of
 from hpcdispatch.schedulers.queue import Queue, QueueError
+from hpcdispatch.timing import in_background
 
 
 class Courier:

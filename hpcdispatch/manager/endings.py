@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 
 from hpcdispatch.journal.records import Brake, Cause, End, Job, JobState
@@ -28,14 +27,13 @@ class Endings:
         books: Books,
         tasks: TaskPolicy,
         roster: Roster,
+        needed_pools: Callable[[], set[str]],
         log_tail: Callable[[Job], str],
         now: float,
     ) -> None:
         self.saw_progress = False
-        #: When each pool's last job failed, as far as this manager can know.
-        self.failed_at: dict[str, float] = defaultdict(lambda: now)
         self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
-        self._log_tail = log_tail
+        self._needed_pools, self._log_tail = needed_pools, log_tail
         self._judged_at = now
 
     def judge(self, now: float) -> None:
@@ -138,11 +136,11 @@ class Endings:
         if not self._state.has_work or (watch.is_excused and not watch.nodes):
             return
         is_harmless = watch.made_progress or watch.is_excused or watch.job.end is End.PREEMPTED
-        if is_harmless or not self._tasks.waits_for(watch.job.pool):
+        if is_harmless or watch.job.pool not in self._needed_pools():
             is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
             self._books.tell(f"{watch.label} ended: {reason}.", routine=is_routine)
             return
-        self.failed_at[watch.job.pool] = now
+        self._roster.failed_at[watch.job.pool] = now
         self._set_brake(brake.after_failure(self._state.brake(watch.job.pool), watch.job))
         last_words = "\n".join(self._log_tail(watch.job).splitlines()[-2:])
         said = f" Its log ends:\n{last_words}" if last_words else ""
@@ -154,10 +152,10 @@ class Endings:
         troubled = {pool for pool in self._state.pools if pool in refusals or has_given_up_on(pool)}
         if not (self._state.has_work and troubled):
             return
-        self._tasks.catch_up()
-        needed = {pool.id for lane in self._tasks.lanes for pool in lane.pools}
+        needed = self._needed_pools()
         is_stuck = bool(needed) and needed <= troubled
         is_busy = any(node.held for node in self._tasks.all_nodes())
+        is_busy |= any(watch.is_live and watch.job.workers for watch in self._roster)
         for pool in sorted(troubled, key=lambda pool: pool not in needed):
             if pool in refusals:
                 self._heed_refusal(refusals[pool], is_stuck)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from hpcdispatch.engines import load_engine
 from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
-from hpcdispatch.engines.base import Head
+from hpcdispatch.engines.base import ClusterHead, Head, HeadPlan
 from hpcdispatch.errors import UsageError
 from hpcdispatch.events import EventLog
 from hpcdispatch.journal.lease import Contact
-from hpcdispatch.manager.background import in_background
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.tenure import Tenure
+from hpcdispatch.timing import in_background
 
 
 class _Plan(NamedTuple):
@@ -35,7 +35,7 @@ class Hosting:
     ) -> None:
         self._tenure, self._books, self._events, self._wake = tenure, books, events, wake
         self._is_in_job = is_in_job
-        self._head: Future[Head] | None = None
+        self._head: Future[Head | ClusterHead] | None = None
         self._plan: _Plan | None = None
 
     def _wanted(self) -> _Plan:
@@ -54,7 +54,7 @@ class Hosting:
         """Whether a client has asked for another kind of head, which takes another manager."""
         return self.has_head and self._plan != self._wanted()
 
-    def head(self) -> Head | None:
+    def head(self) -> Head | ClusterHead | None:
         """None until there is work for one, and while it starts."""
         if not self._head and self._books.state.has_work:
             self._plan = plan = self._wanted()
@@ -68,12 +68,16 @@ class Hosting:
             return None
         return self._head.result()
 
-    def _start(self, plan: _Plan) -> Head:
+    def _start(self, plan: _Plan) -> Head | ClusterHead:
         hosts = (
             [LOOPBACK] if plan.is_loopback and not plan.interface else head_hosts(plan.interface)
         )
-        head = load_engine(plan.backend).start_head(hosts, self._tenure.lease.credential)
-        self._tenure.announce(contact=Contact(plan.backend, head.addresses))
+        scaled, size = self._books.state.scaled, self._books.pools[0].size
+        head = load_engine(plan.backend, for_cluster=bool(scaled)).start_head(
+            HeadPlan(hosts, self._tenure.lease.credential, size, bool(scaled and scaled.dashboard))
+        )
+        dashboard = head.dashboard if isinstance(head, ClusterHead) else None
+        self._tenure.announce(contact=Contact(plan.backend, head.addresses, dashboard))
         self._events.info("head started", backend=plan.backend, addresses=head.addresses)
         return head
 

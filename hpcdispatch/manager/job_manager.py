@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from hpcdispatch import errors
-from hpcdispatch.engines.base import Head
+from hpcdispatch.engines.base import ClusterHead, Head
 from hpcdispatch.errors import UsageError
 from hpcdispatch.events import event_log
 from hpcdispatch.journal.directory import RunDirectory
@@ -160,7 +160,10 @@ class Term:
             return False
         for errand in errands:
             self._courier.send(errand)
-        if head:
+        if isinstance(head, ClusterHead):
+            while self._jobs.fleet and self._jobs.fleet.retirements:
+                head.retire(*self._jobs.fleet.retirements.pop())
+        elif head:
             self._links.send(head, now)
         if self._jobs.endings.saw_progress:
             self._tenure.announce(starts=0)
@@ -168,7 +171,7 @@ class Term:
             self._write_summary()
         return not self._jobs.is_over(now)
 
-    def _observe(self, now: float) -> Head | None:
+    def _observe(self, now: float) -> Head | ClusterHead | None:
         lengths = self._replay.client_lengths()
         self._replay.read_clients()
         self._replay.read_managers(own=self._lease.number)
@@ -180,7 +183,9 @@ class Term:
         for errand, answer in self._courier.answers():
             self._jobs.roster.answered(errand, answer, now)
         head = None if self._stands_in else self._hosting.head()
-        self._links.receive(head, now)
+        if isinstance(head, ClusterHead) and self._jobs.fleet:
+            self._jobs.fleet.observe(head.survey())
+        self._links.receive(None if isinstance(head, ClusterHead) else head, now)
         self._links.read_files(now)
         return head
 

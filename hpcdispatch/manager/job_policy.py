@@ -10,6 +10,8 @@ from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.capacity import Capacity
 from hpcdispatch.manager.endings import Endings
 from hpcdispatch.manager.errands import Errand
+from hpcdispatch.manager.fleet import Fleet
+from hpcdispatch.manager.hiring import Hiring
 from hpcdispatch.manager.placement import Placement
 from hpcdispatch.manager.roster import Roster
 from hpcdispatch.manager.task_policy import TaskPolicy
@@ -30,9 +32,13 @@ class JobPolicy:
     ) -> None:
         """`own_job` is the job in which this manager runs, if any."""
         self.roster = Roster(books, tasks, now, own_job)
-        self.endings = Endings(books, tasks, self.roster, log_tail, now)
         self._placement = Placement(books, tasks)
-        self._capacity = Capacity(books, tasks, self._placement, self.roster, new_name)
+        hiring = Hiring(books, self.roster, new_name)
+        self.fleet = Fleet(books, tasks, self.roster, hiring) if books.state.scaled else None
+        self._capacity = self.fleet or Capacity(books, tasks, self._placement, self.roster, hiring)
+        self.endings = Endings(
+            books, tasks, self.roster, self._capacity.needed_pools, log_tail, now
+        )
         self._books, self._state, self._tasks = books, books.state, tasks
         self._asks = self._state.asks
         self._winding_down_since: float | None = None
@@ -55,7 +61,7 @@ class JobPolicy:
         self.endings.judge(now)
         self._tasks.step(now)
         self._placement.assign(now)
-        submission = self._capacity.step(now, self.endings.failed_at)
+        submission = self._capacity.step(now)
         if self._state.has_work or self._capacity.keeps_jobs():
             self._winding_down_since = None
         elif self._winding_down_since is None:

@@ -123,7 +123,7 @@ class Links:
             for w in self._roster.watches.values()
             if not w.job.settled and (everything or not self._answers(w, now))
         ]
-        period = max(0.2, len(silent) / 100)
+        period = max(1, len(silent) / 10) if self._state.scaled else max(0.2, len(silent) / 100)
         for watch in silent:
             if (
                 everything

@@ -94,6 +94,8 @@ class Roster:
         self.own_job = own_job
         #: For each pool, the words of a refusal that stands.
         self.refusals: dict[str, str] = {}
+        #: When each pool's last job failed, as far as this manager can know.
+        self.failed_at: dict[str, float] = defaultdict(lambda: now)
         self._books = books
         self._tasks = tasks
         self._jobs_seen = 0

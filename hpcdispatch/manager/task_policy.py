@@ -66,10 +66,8 @@ class TaskPolicy:
     def all_nodes(self) -> Iterator[Node]:
         return (node for nodes in self.nodes.values() for node in nodes.values())
 
-    def waits_for(self, pool: str) -> bool:
-        """Whether a task could start in a job of this pool."""
-        self.catch_up()
-        return any(lane.is_for(pool) for lane in self.lanes)
+    def note_progress(self, job: str) -> None:
+        self._progressed[job] = True
 
     def take_progress(self) -> dict[str, bool]:
         """The jobs seen to make progress since the last call, and if no manager knew of it yet."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from hpcdispatch.engines.addresses import head_hosts, interface_address
+from hpcdispatch.engines.addresses import head_hosts, interface_address, outward
 from hpcdispatch.resources import Size, visible_gpus
 from hpcdispatch.settings import RunSettings
 
@@ -33,6 +33,9 @@ class RunnerSettings(msgspec.Struct, frozen=True):
     gpus: int = 0
     #: Whether a task that asks for no GPU sees them all the same, as the run asked for none.
     shares_gpus: bool = False
+    #: For a `Cluster`: its `processes`, or 0 for the default, and its client's import path.
+    processes: int | None = None
+    path: list[str] = []
     backend: str = _DEFAULTS.backend
     log_interval: float = _DEFAULTS.log_interval
     takeover_after: float = _DEFAULTS.takeover_after
@@ -67,7 +70,8 @@ class Allocation:
         if warning is None:
             warning = min(max(walltime / 10, 10), 300, walltime / 2)
         mebibytes = (
-            int(environ.get("SLURM_MEM_PER_NODE", 0))
+            int(environ.get("HPCDISPATCH_HOST_MEMORY", 0))
+            or int(environ.get("SLURM_MEM_PER_NODE", 0))
             or int(environ.get("SLURM_MEM_PER_CPU", 0)) * cores
             or settings.memory
             or psutil.virtual_memory().total // 2**20
@@ -83,7 +87,7 @@ class Allocation:
             gpus=gpus,
             shares_gpus=settings.shares_gpus,
             shares_machine=not settings.queued,
-            address=next((host for host in hosts if not host.startswith("127.")), hosts[0]),
+            address=outward(hosts),
             warn_at=deadline - max(warning, 2),
             leave_at=deadline - min(max(warning * 0.4, 1.5), 30),
         )

@@ -71,11 +71,17 @@ def load_function(
     for each in inner:
         if each.__globals__.get("__name__") == "__main__":
             vars(script).update({each.__name__: each, **each.__globals__})
-    namespaces = [vars(module) for name, module in list(sys.modules.items()) if is_own(name)]
+    reseed_for(function)
+    return function
+
+
+def reseed_for(function: Callable[..., Any]) -> None:
+    inner = _functions_within(function)
+    namespaces = [each.__globals__ for each in inner if is_own(each.__globals__.get("__name__"))]
+    namespaces += [vars(module) for name, module in list(sys.modules.items()) if is_own(name)]
     held = [function, *(value for namespace in namespaces for value in namespace.values())]
     held += (value for each in inner for value in bound_values(each))
     _reseed([*held, *(member for value in held for member in _members(value))])
-    return function
 
 
 def _functions_within(function: object) -> list[FunctionType]:

@@ -18,12 +18,12 @@ from hpcdispatch.events import event_log
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left
-from hpcdispatch.processes import ProcessId, private_scratch
+from hpcdispatch.processes import ProcessId, kill_marked, private_scratch
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.exchange import Exchange
 from hpcdispatch.runner.output import TaskOutput, log
 from hpcdispatch.runner.seats import Seating
-from hpcdispatch.runner.slot import Slot
+from hpcdispatch.runner.slot import SLOT_MARK, Slot
 from hpcdispatch.runner.slot_messages import SlotSettings
 from hpcdispatch.runner.uplink import Uplink
 from hpcdispatch.runner.workshop import Workshop
@@ -92,6 +92,8 @@ class Runner:
             return self._leave()
         finally:
             self._workshop.kill()
+            if self._allocation.shares_machine:  # No batch system will sweep up after us.
+                kill_marked(SLOT_MARK, str(self._journal.path))
             self._uplink.close()
             self._scratch.cleanup()
 

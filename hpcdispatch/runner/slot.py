@@ -27,6 +27,8 @@ from hpcdispatch.runner.slot_messages import Batch, SlotMessage, SlotSettings
 
 #: Every pipe holds at least this many tickets.
 MAX_BATCH = 4096
+#: All that tasks start inherits this variable, which names their node.
+SLOT_MARK = "HPCDISPATCH_NODE"
 
 _decode = msgspec.msgpack.Decoder(SlotMessage).decode
 
@@ -45,11 +47,12 @@ class Slot:
         settings = msgspec.structs.replace(
             settings, connection=theirs.fileno(), tickets=self._tickets
         )
+        variables = {**os.environ, **changes, SLOT_MARK: settings.journal}
         self.child = Child(
             our_module("runner.slot_process", msgspec.json.encode(settings).decode()),
             (settings.connection, settings.tickets, settings.warning),
             cwd=settings.run_dir,
-            env={k: v for k, v in {**os.environ, **changes}.items() if v is not None},
+            env={k: v for k, v in variables.items() if v is not None},
             stdout=output,
             stderr=output,
         )

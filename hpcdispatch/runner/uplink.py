@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import os
-import socket
 import subprocess
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
-from hpcdispatch.engines.addresses import first_reachable
-from hpcdispatch.engines.base import RUNNER_SOCKET, Attachment
+from hpcdispatch.engines.base import RUNNER_SOCKET
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import Contact, Holder
 from hpcdispatch.journal.succession import Succession
-from hpcdispatch.processes import Child, our_module
+from hpcdispatch.processes import Child
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.runner.attaching import Pathfinder, Route, start_worker
 
 #: A waiting client should win the race to start a manager: its manager outlives any job.
 _CLIENTS_HEAD_START = 2.0
-#: Beats of the manager, during which no address answered, that prove the network to be at fault.
-_UNREACHABLE_BEATS = 2
 _MAX_WORKER_STARTS = 5
 #: An engine worker may take long to import on a slow file system.
 _MIN_PATIENCE = 60
@@ -43,19 +37,15 @@ class Uplink:
         self._settings = settings
         self._allocation = allocation
         self._scratch = scratch
-        self._host = settings.interface and allocation.address
         self._succession = Succession(directory, allocation.node if settings.queued else "")
         self._vacant_since: float | None = None
-        self._prober = ThreadPoolExecutor(1)
-        self._probe: Future[tuple[tuple[str, int], str] | None] | None = None
         self._worker: Child | None = None
         self._workers_started = 0
         self._follow(0, time.monotonic())
 
     def _follow(self, lease: int, now: float) -> None:
         self._stop_worker()
-        self._lease, self._probe = lease, None
-        self._unreachable_at_beat: int | None = None
+        self._lease, self._pathfinder = lease, Pathfinder()
         self.heard(now)
 
     def heard(self, now: float) -> None:
@@ -100,47 +90,21 @@ class Uplink:
                 f"manager on {holder.process.host}. If that host cannot connect to this one, set "
                 "`interface`, or use `--manager job`."
             )
-        self._probe = self._probe or self._prober.submit(first_reachable, contact.addresses)
-        if wait([self._probe], timeout=0.05).done:
-            route, self._probe = self._probe.result(), None
-            if route:
-                self._start_worker(*route, now)
-            else:
-                self._note_unreachable(holder, contact)
+        if route := self._pathfinder.route(holder, contact):
+            self._start_worker(route, now)
 
-    def _note_unreachable(self, holder: Holder, contact: Contact) -> None:
-        if self._unreachable_at_beat is None:
-            self._unreachable_at_beat = holder.beat
-        if holder.beat - self._unreachable_at_beat >= _UNREACHABLE_BEATS:
-            tried = ", ".join(f"{host}:{port}" for host, port in contact.addresses)
-            raise DispatchError(
-                f"The manager on {holder.process.host} is alive, but {socket.gethostname()} cannot "
-                f"connect to it. Tried: {tried}. Name a network that both are on with "
-                "`--head-interface`, or keep the manager on the compute nodes with `--manager job`."
-            )
-
-    def _start_worker(self, head: tuple[str, int], own_address: str, now: float) -> None:
+    def _start_worker(self, route: Route, now: float) -> None:
         self._workers_started += 1
         self._fruitless_starts += 1
-        self._quiet_since, self._unreachable_at_beat = now, None
-        lease = self._succession.watch.lease
-        attachment = Attachment(
-            backend=self._settings.backend,
-            head=head,
-            credential=str(lease.credential),
-            member=f"{self._allocation.node}/{self._workers_started}",
-            host=self._host or own_address,
-            scratch=str(self._scratch / str(self._workers_started)),
-            size=self._allocation.size,
-        )
-        self._worker = Child(
-            our_module("engines", msgspec.json.encode(attachment).decode()),
-            cwd=lease.directory.path,
-            env={
-                **os.environ,
-                RUNNER_SOCKET: str(self._scratch / "runner"),
-                "OMP_NUM_THREADS": "1",
-            },
+        self._quiet_since = now
+        ours = {RUNNER_SOCKET: str(self._scratch / "runner"), "OMP_NUM_THREADS": "1"}
+        self._worker = start_worker(
+            self._settings,
+            self._allocation,
+            self._succession.watch.lease,
+            route,
+            self._scratch / str(self._workers_started),
+            {**os.environ, **ours},
         )
 
     def _stop_worker(self) -> None:
@@ -157,4 +121,3 @@ class Uplink:
                     manager.wait(2)
                 end()
         self._stop_worker()
-        self._prober.shutdown(wait=False)

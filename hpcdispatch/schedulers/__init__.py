@@ -16,6 +16,7 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.options import restored
 from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.schedulers.local import Local, PbsAllocation, SlurmAllocation
 from hpcdispatch.schedulers.pbs import PBS
 from hpcdispatch.schedulers.queue import Queue
@@ -28,6 +29,7 @@ _ALLOCATIONS: dict[str, type[Scheduler]] = {
     "SLURM_JOB_ID": SlurmAllocation,
     "PBS_JOBID": PbsAllocation,
 }
+_KINDS = {**BY_NAME, Existing._kind: Existing, **{k._kind: k for k in _ALLOCATIONS.values()}}
 
 
 def default_scheduler() -> tuple[type[Scheduler], str]:
@@ -42,8 +44,7 @@ def default_scheduler() -> tuple[type[Scheduler], str]:
 
 
 def scheduler_of(pool: Pool) -> Scheduler:
-    kinds = {kind._kind: kind for kind in (*BY_NAME.values(), *_ALLOCATIONS.values())}
-    return restored(kinds[pool.scheduler], pool.options)
+    return restored(_KINDS[pool.scheduler], pool.options)
 
 
 def merge_pools(pools: Iterable[Pool]) -> list[Pool]:

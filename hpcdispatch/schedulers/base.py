@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -102,12 +102,22 @@ class Scheduler(Options):
         }
         return script.render(self._base_template, self.template, context)
 
-    def _pools(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> list[Pool]:
-        return [self._pool(directory, settings, cwd)]
-
-    def _pool(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> Pool:
+    def _pools(
+        self,
+        directory: RunDirectory,
+        settings: RunSettings,
+        cwd: Path,
+        runner_kwargs: Mapping[str, Any] = {},
+    ) -> list[Pool]:
         kwargs = {name: getattr(settings, name) for name in FOR_RUNNERS}
-        text = self._render(directory, cwd, {"run_dir": str(directory.path), **kwargs})
+        kwargs = {"run_dir": str(directory.path), **kwargs, **runner_kwargs}
+        return [part._pool(part._render(directory, cwd, kwargs), cwd) for part in self._parts()]
+
+    def _parts(self) -> Sequence[Scheduler]:
+        """One for each pool."""
+        return [self]
+
+    def _pool(self, text: str, cwd: Path) -> Pool:
         return Pool(
             pool_id(text),
             self._kind,

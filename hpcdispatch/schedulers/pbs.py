@@ -26,7 +26,6 @@ from hpcdispatch.schedulers.queue import (
     Report,
 )
 from hpcdispatch.schedulers.quoting import pbs_value
-from hpcdispatch.settings import RunSettings
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
 
@@ -141,8 +140,8 @@ class PBS(BatchScheduler):
             settings |= {"nodes", "ncpus", "mem", "ngpus"}
         return settings
 
-    def _pool(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> Pool:
-        pool = super()._pool(directory, settings, cwd)
+    def _pool(self, text: str, cwd: Path) -> Pool:
+        pool = super()._pool(text, cwd)
         if self._is_torque:  # So that no manager has to find it out again.
             pool.options["dialect"] = "torque"
         return pool

@@ -7,17 +7,15 @@ import shutil
 from collections import Counter
 from collections.abc import Collection, Mapping
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import End, JobState, Pool
+from hpcdispatch.journal.records import End, JobState
 from hpcdispatch.options import Option, at_least, changed, line, list_of, optional
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.queue import Commands, QueueError, RefusedError, Report
 from hpcdispatch.schedulers.quoting import shell
-from hpcdispatch.settings import RunSettings
 from hpcdispatch.units import parse_duration
 
 
@@ -45,15 +43,12 @@ class SSH(Scheduler):
     def _runner_kwargs(self) -> dict[str, Any]:
         return {"interface": self.interface}
 
-    def _pools(self, directory: RunDirectory, settings: RunSettings, cwd: Path) -> list[Pool]:
+    def _parts(self) -> list[SSH]:
         """Each host is a pool, so that one that is down holds up no other."""
         if not self.hosts:
             raise UsageError("SSH needs its machines. Give hosts=[...], or --host for each.")
         jobs = Counter(islice(cycle(self.hosts), self._given.get("max_jobs", len(self.hosts))))
-        return [
-            changed(self, hosts=host, max_jobs=count)._pool(directory, settings, cwd)
-            for host, count in jobs.items()
-        ]
+        return [changed(self, hosts=host, max_jobs=count) for host, count in jobs.items()]
 
     def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> SshQueue:
         return SshQueue(self.hosts[0], directory, self.walltime, environ)

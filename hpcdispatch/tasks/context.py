@@ -11,8 +11,8 @@ from typing import Any
 
 import psutil
 
-from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.records import Verdict
+from hpcdispatch.options import checked
 from hpcdispatch.units import Duration, parse_interval
 
 
@@ -95,8 +95,5 @@ def checkpoint(state: Any, every: Duration | None = None) -> None:
     With `every`, saves that come sooner than that are skipped. Once the job has been warned of
     its end the state is always saved, and the call does not return: the task goes on in a new job.
     """
-    try:
-        interval = 0 if every is None else parse_interval(every)
-    except ValueError as error:
-        raise UsageError(f"every={every!r} {error}.") from None
+    interval = 0 if every is None else checked("every", parse_interval, every)
     current_task()._checkpoint(state, interval)

@@ -22,7 +22,7 @@ from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.bytecode import essence
 from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.modules import is_own
-from hpcdispatch.tasks.values import Promise
+from hpcdispatch.tasks.values import Keyed, Promise
 
 _SCALARS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"N",
@@ -111,6 +111,8 @@ class Encoder:
                 return "method", value.__func__, value.__self__
             case functools.partial():
                 return "partial", value.func, value.args, value.keywords
+            case Keyed():
+                return "keyed", value.identity
             case Command():
                 return value._identity()
             case ModuleType():

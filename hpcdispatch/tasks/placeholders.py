@@ -21,6 +21,11 @@ def names_in(text: str) -> list[str]:
     return [found["name"] for found in _BRACES.finditer(text) if found["name"]]
 
 
+def escape(text: str) -> str:
+    """The word that `fill_word` turns into this text."""
+    return re.sub(r"(?<!\$)\{[^\W\d]\w*\}", r"{\g<0>}", text)
+
+
 def fill_word(word: str, values: Mapping[str, str]) -> str:
     if not values:
         return word

@@ -198,7 +198,10 @@ def _find_header(source: str, lines: list[str]) -> int:
         elif (
             is_named
             and lines[index].strip() == cells[0]
-            and not any(len(each) > 1 and _are_names(each) for _, each in later[:3])
+            and not any(
+                min(len(each), len(below)) > 1 and _are_names(each)
+                for (_, each), (_, below) in itertools.pairwise(later[:4])
+            )
         ):
             return index
     return filled[-1][0] if filled else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import functools
 import io
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -31,6 +32,16 @@ class Promise:
 
     def _promised(self) -> Key | list[Key]:
         raise NotImplementedError
+
+
+class Keyed:
+    """Among a task's arguments it becomes `value`, and in the key it counts as `identity`."""
+
+    def __init__(self, identity: object, value: object) -> None:
+        self.identity, self._value = identity, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self._value], 0)
 
 
 class Sources(NamedTuple):

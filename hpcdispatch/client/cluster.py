@@ -1,0 +1,240 @@
+"""Cluster: Dask or Ray itself, on jobs that are replaced when they end."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from hpcdispatch.client.console import say
+from hpcdispatch.client.control import check_settings
+from hpcdispatch.client.profiles import resolve, usable_scheduler
+from hpcdispatch.client.session import Session
+from hpcdispatch.engines import check_dashboard
+from hpcdispatch.engines.addresses import outward
+from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import read_tail
+from hpcdispatch.journal.lease import Contact
+from hpcdispatch.journal.records import Asked, Scaled
+from hpcdispatch.options import at_least, changed, checked, optional, stored, switch
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.settings import RunSettings
+from hpcdispatch.tasks.modules import own_import_path
+from hpcdispatch.units import Duration, count_of, parse_interval
+
+#: Those of a run's settings that mean something here.
+_SETTINGS = ("max_failed_jobs", "idle_timeout", "takeover_after", "file_latency", "head_interface")
+_IDLE_TIMEOUT = "30s"
+_UNLIMITED = 100_000
+
+
+class Cluster:
+    """Ordinary workers of Dask or Ray, in a scheduler's jobs. It ends with this process.
+
+    Pass it to `distributed.Client`, or call `connect`.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        scheduler: Scheduler | str | None = None,
+        *,
+        backend: str = "dask",
+        jobs: int = 1,
+        processes: int | None = None,
+        dashboard: bool = False,
+        **options: Any,
+    ) -> None:
+        for name in sorted(options.keys() - _SETTINGS):
+            raise UsageTypeError(f"Cluster has no option {name!r}. {suggest(name, _SETTINGS)}")
+        self._directory = RunDirectory(run_dir)
+        self._directory.check_usable()
+        scheduler, settings, _ = resolve(scheduler, {"backend": backend, **options})
+        defaults = {"idle_timeout": _IDLE_TIMEOUT} | stored(settings)
+        self._settings = RunSettings(**defaults | {"manager": "here"})
+        check_settings(self._settings)
+        if checked("dashboard", switch, dashboard):
+            check_dashboard(backend)
+        self._scheduler = usable_scheduler(scheduler)
+        self._processes = checked("processes", optional(at_least(1)), processes)
+        self._asked = self._make_ask()
+        size = self._asked.pools[0].size
+        workers = size.nodes * (1 if backend == "ray" else self._processes or size.cores)
+        self._scaled = Scaled(0, 0, workers, dashboard, str(Path.cwd()), own_import_path())
+        self._scaled = self._rescaled(jobs, jobs, "jobs")
+        self._session = Session(self._directory.create(), progress=False)
+        self._pid = os.getpid()
+        self._connection: Any = None
+        self._start()
+
+    def _make_ask(self) -> Asked:
+        """A `max_jobs` that was not given leaves room for any number, and their replacements."""
+        scheduler, processes = self._scheduler, self._processes
+        if processes and (self._settings.backend == "ray" or processes > scheduler.cores):
+            raise UsageError(
+                f"processes={processes} cannot be had: it is for Dask, and at most the "
+                f"{count_of(scheduler.cores, 'core')} of a node. Leave it out, or raise cores."
+            )
+        scheduler = changed(scheduler, max_jobs=stored(scheduler).get("max_jobs", _UNLIMITED))
+        for_runners = {"processes": processes or 0, "path": own_import_path()}
+        pools = scheduler._pools(self._directory, self._settings, Path.cwd(), for_runners)
+        if len(pools) > 1:
+            raise UsageError("A Cluster takes one pool of like jobs, so give SSH a single host.")
+        return Asked(stored(self._settings), pools)
+
+    def _start(self) -> None:
+        session = self._session
+        if session.state.submissions or session.state.has_work:
+            held = "a Dispatcher's tasks" if session.state.submissions else "a Cluster that is open"
+            raise UsageError(f"{self._directory} holds {held}. Give this Cluster another folder.")
+        session.tidy()
+        self._earlier_lease = self._directory.leases.last()
+        atexit.register(self.close)
+        try:
+            with session.lock:
+                session.ask(self._asked)
+                session.write(self._scaled)
+                session.sync()
+                session.chore, session.listener = self._watch_manager, self._tell_failure
+                session.steward.keep_manager(is_awaited=True)
+                session.wake()
+            session.wait_until(self._contact)
+        except BaseException:
+            self.close()
+            raise
+        contact = self._contact()
+        assert contact
+        #: Where the dashboard is, if one was asked for. It listens on this host only.
+        self.dashboard_link = contact.dashboard
+        hosts, port = [host for host, _ in contact.addresses], contact.addresses[0][1]
+        engine = import_module(f"hpcdispatch.engines.{contact.backend}_cluster")
+        credential = session.steward.watch.lease.credential
+        self._connection = engine.Connection((outward(hosts), port), credential)
+        self.scheduler_address: str = self._connection.address
+        self.security = self._connection.security
+
+    def _contact(self) -> Contact | None:
+        watch = self._session.steward.watch
+        is_ours = watch.lease.number > self._earlier_lease
+        return watch.holder.contact if watch.holder and is_ours else None
+
+    def _watch_manager(self) -> None:
+        """Another one would be of no use, since the head and all that it knew have gone."""
+        session = self._session
+        watch = session.steward.watch
+        if session.is_closed or session.failure:
+            return
+        if watch.lease.number == self._earlier_lease:
+            session.steward.keep_manager(is_awaited=True)
+        elif (
+            watch.is_vacant(self._settings.takeover_after)
+            and session.replay.refresh().state.has_work
+        ):
+            raise DispatchError(
+                "The cluster has ended, since its manager died. Its jobs are leaving; make a new "
+                f"Cluster. Its log is {watch.lease.log}.\n{read_tail(watch.lease.log)}".strip()
+            )
+        if not (session.state.has_work or session.state.stopped):
+            raise DispatchError(f"The cluster {self._directory} was cancelled.")
+
+    def _tell_failure(self, _: object, failure: DispatchError | None) -> Callable[[], None]:
+        return lambda: say(str(failure)) if failure else None
+
+    def scale(self, jobs: int) -> None:
+        """Keep so many jobs. Surplus workers finish their tasks and hand their data on first."""
+        self._write(self._rescaled(jobs, jobs, "jobs"))
+
+    def adapt(self, minimum_jobs: int = 0, maximum_jobs: int | None = None) -> None:
+        """Follow the load. The maximum is the scheduler's `max_jobs` unless it is given."""
+        minimum = checked("minimum_jobs", at_least(0), minimum_jobs)
+        maximum = max(minimum, self._scheduler.max_jobs) if maximum_jobs is None else maximum_jobs
+        self._write(self._rescaled(minimum, maximum, "maximum_jobs"))
+
+    def _rescaled(self, minimum: int, maximum: int, name: str) -> Scaled:
+        maximum = checked(name, at_least(0 if name == "jobs" else minimum), maximum)
+        limit = stored(self._scheduler).get("max_jobs", _UNLIMITED)
+        if maximum > limit:
+            raise UsageError(f"{name}={maximum} is over max_jobs={limit}. Raise that, or drop it.")
+        if limit == maximum == 1 and self._scheduler.walltime:
+            say("With max_jobs=1 no job overlaps the next, so each walltime loses the data.")
+        return replace(self._scaled, minimum=min(int(minimum), maximum), maximum=maximum)
+
+    def _write(self, scaled: Scaled) -> None:
+        self._check_open()
+        self._scaled = scaled
+        self._session.write(scaled)
+
+    def wait_for_workers(self, n: int = 1, timeout: Duration | None = None) -> None:
+        """Until so many have connected: processes on Dask, and nodes on Ray. If jobs cannot
+        start, this closes the cluster and raises, with the end of a job's log."""
+        self._check_open()
+        n, patience = (
+            checked("n", at_least(0), n),
+            checked("timeout", optional(parse_interval), timeout),
+        )
+        if n > (most := self._scaled.maximum * self._scaled.workers):
+            raise UsageError(
+                f"{count_of(n, 'worker')} will never come: {count_of(self._scaled.maximum, 'job')} "
+                f"can have {most}. Call scale first."
+            )
+        try:
+            if not self._session.wait_until(lambda: self._workers >= n, patience):
+                jobs = self._session.state.live_jobs()
+                states = ", ".join(sorted({f"{j.state.value} {j.reason}".strip() for j in jobs}))
+                raise TimeoutError(
+                    f"Only {self._workers} of {n} workers came. Jobs: {states or 'none'}."
+                )
+        except DispatchError:
+            self.close()
+            raise
+
+    @property
+    def _workers(self) -> int:
+        return sum(job.workers for job in self._session.state.live_jobs())
+
+    def connect(self) -> Any:
+        """On Dask this gives a `distributed.Client`. On Ray it takes the place of `ray.init`."""
+        self._check_open()
+        assert self._connection
+        return self._connection.open(self)
+
+    @property
+    def status(self) -> object:
+        """`distributed.Client` reads this, `scheduler_address` and `security`."""
+        assert self._connection
+        return self._connection.status(self._session.is_closed)
+
+    def _check_open(self) -> None:
+        if failure := self._session.failure:
+            self.close()
+            raise failure
+        if self._session.is_closed:
+            raise UsageError(f"{self!r} is closed. Make a new one.")
+
+    def close(self) -> None:
+        """End its jobs and its head, and wait for them to go."""
+        if os.getpid() != self._pid or self._session.is_closed:
+            return
+        atexit.unregister(self.close)
+        try:
+            if self._connection:
+                self._connection.close()
+        finally:
+            self._session.close()
+            self._session.tidy()
+            self._session.depart()
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Cluster({str(self._directory.path)!r})"

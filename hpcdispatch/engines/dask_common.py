@@ -1,0 +1,98 @@
+"""Dask, closed to strangers: mutual TLS, and no page served."""
+
+from __future__ import annotations
+
+import asyncio
+import datetime
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import dask
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from distributed import Scheduler, Security
+
+from hpcdispatch.engines.addresses import LOOPBACK
+from hpcdispatch.engines.base import Attachment, HeadPlan
+from hpcdispatch.journal.files import write_whole
+
+T = TypeVar("T")
+
+_CONFIG: dict[str, object] = {
+    # Even with no dashboard these would serve logs and names to anyone.
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    # When a head or a job ends is the manager's decision.
+    "distributed.scheduler.idle-timeout": None,
+    "distributed.worker.lifetime.duration": None,
+    "distributed.worker.use-file-locking": False,
+}
+
+
+def _make_credential() -> bytes:
+    """A key, and a certificate valid whatever a node's clock says, unlike Security.temporary's."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "hpcdispatch")])
+    always = datetime.datetime(2000, 1, 1), datetime.datetime(2200, 1, 1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+    certificate = builder.not_valid_before(always[0]).not_valid_after(always[1])
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return private + certificate.sign(key, hashes.SHA256()).public_bytes(pem)
+
+
+def security(credential: object) -> Security:
+    roles, path = ("client", "scheduler", "worker"), str(credential)
+    files = {f"tls_{role}_{part}": path for role in roles for part in ("cert", "key")}
+    return Security(require_encryption=True, tls_ca_file=path, **files)
+
+
+def worker_options(attachment: Attachment) -> dict[str, Any]:
+    dask.config.set(_CONFIG)
+    return {
+        "scheduler_ip": "tls://{}:{}".format(*attachment.head),
+        "host": attachment.host,
+        "protocol": "tls",
+        "security": security(attachment.credential),
+        "local_directory": attachment.scratch,
+        "dashboard": False,
+        "dashboard_address": f"{LOOPBACK}:0",
+        "death_timeout": 60,
+    }
+
+
+class HostedScheduler:
+    """It runs on a thread of its own."""
+
+    def __init__(self, plan: HeadPlan, kind: type[Scheduler] = Scheduler) -> None:
+        write_whole(plan.credential, _make_credential())
+        kept = ["distributed.scheduler.http.routes"] if plan.dashboard else []
+        dask.config.set({name: value for name, value in _CONFIG.items() if name not in kept})
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="dask head", daemon=True).start()
+        self._run(self._start(plan, kind)).result()
+        self.addresses = [listener.get_host_port() for listener in self._scheduler.listeners]
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def _start(self, plan: HeadPlan, kind: type[Scheduler]) -> None:
+        self._scheduler = await kind(
+            host=plan.hosts,  # type: ignore[arg-type]  # It documents, and takes, a list.
+            port=0,
+            protocol="tls",
+            security=security(plan.credential),
+            dashboard=plan.dashboard,
+            dashboard_address=f"{LOOPBACK}:0",
+        )
+
+    async def _stop(self) -> None:
+        await self._scheduler.close()
+
+    def close(self) -> None:
+        wait([self._run(self._stop())], timeout=2)

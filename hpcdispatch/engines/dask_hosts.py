@@ -1,0 +1,88 @@
+"""The workers of someone else's Dask cluster. A job is a task that holds one of them."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from distributed import Client, Future, fire_and_forget
+
+from hpcdispatch.engines.hosts import run_script
+from hpcdispatch.resources import Size
+
+_PREFIX = "hpcdispatch_job-"
+
+
+def _holders(dask_scheduler: Any) -> dict[str, str | None]:
+    """The worker of each of our tasks that has not ended."""
+    tasks = (task for task in dask_scheduler.tasks.values() if str(task.key).startswith(_PREFIX))
+    return {
+        task.key: task.processing_on and task.processing_on.address
+        for task in tasks
+        if task.state not in ("memory", "erred", "released", "forgotten")
+    }
+
+
+# The scheduler need not have hpcdispatch.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+class Hosts:
+    def __init__(self, address: str, credentials: str) -> None:
+        security = pickle.loads(Path(credentials).read_bytes()) if credentials else None
+        self._client = Client(address, security=security, timeout=10, set_as_default=False)
+        self._invitation: Future[int] | None = None
+
+    def _holders(self) -> dict[str, str | None]:
+        holders: dict[str, str | None] = self._client.run_on_scheduler(_holders)
+        return holders
+
+    def _workers(self) -> dict[str, Any]:
+        def describe(dask_scheduler: Any) -> dict[str, Any]:
+            return {
+                w.address: (w.nthreads, w.memory_limit, w.resources) for w in dask_scheduler.running
+            }
+
+        workers: dict[str, Any] = self._client.run_on_scheduler(describe)
+        return workers
+
+    def sizes(self) -> dict[str, Size]:
+        taken = set(self._holders().values())
+        return {
+            address: Size(threads, memory // 2**20 if memory else None, int(extras.get("GPU", 0)))
+            for address, (threads, memory, extras) in self._workers().items()
+            if address not in taken
+        }
+
+    def jobs(self) -> set[str]:
+        holders = self._holders()
+        # Its worker has gone, and it would wait for that one for ever.
+        for key in [key for key, worker in holders.items() if not worker]:
+            self.end(key.removeprefix(_PREFIX))
+        return {key.removeprefix(_PREFIX) for key, worker in holders.items() if worker}
+
+    def inspect(self, worker: str, check: Callable[[], Any]) -> Any:
+        return self._client.run(check, workers=[worker])[worker]
+
+    def start(self, worker: str, job: str, script: str, size: Size) -> None:
+        self._invitation = None
+        gpus = {"GPU": size.gpus} if size.gpus else None
+        options: dict[str, Any] = {"key": _PREFIX + job, "workers": [worker], "resources": gpus}
+        future = self._client.submit(run_script, script, job, size, **options)
+        fire_and_forget(future)
+        while not future.done() and future.key not in self._holders():
+            pass  # Or the worker would pass for free.
+
+    def end(self, job: str) -> None:
+        def forget(dask_scheduler: Any) -> None:
+            dask_scheduler.client_releases_keys([_PREFIX + job], "fire-and-forget")
+
+        self._client.run_on_scheduler(forget)
+
+    def invite(self) -> None:
+        if not self._workers():
+            self._invitation = self._invitation or self._client.submit(int, pure=False)

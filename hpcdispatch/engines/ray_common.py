@@ -1,0 +1,129 @@
+"""Starting Ray so that it demands a token and contacts no outside address."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import secrets
+import site
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hpcdispatch.engines.addresses import outward
+from hpcdispatch.engines.base import Attachment, EngineError, HeadPlan
+from hpcdispatch.journal.files import write_whole
+from hpcdispatch.processes import Child, private_scratch
+
+#: A node offers a resource with this prefix and its name.
+MEMBER = "hpcdispatch/"
+_START_TIMEOUT = 300
+
+
+def closed_environment(credential: object) -> dict[str, str]:
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(credential),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        # Otherwise each process looks up the route to a public address, to learn its own.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_START_HOOK": f"{__name__}.start_hook",
+    }
+
+
+def _environment(credential: object, extra: Mapping[str, str]) -> dict[str, str]:
+    """Ray reads these as it is imported, so that happens only after they are set."""
+    others = ("RAY_ADDRESS", "RAY_AUTH", "RAY_USE_TLS")
+    return {
+        "RAY_worker_niceness": "0",
+        # It judges by the whole machine's memory, and would kill our tasks for other users' jobs.
+        "RAY_memory_monitor_refresh_ms": "0",
+        **{name: value for name, value in os.environ.items() if not name.startswith(others)},
+        **closed_environment(credential),
+        **extra,
+    }
+
+
+def start_hook(params: Any, is_head: bool) -> None:
+    """`ray start` calls this first. It reaches into Ray, so tests/test_ray.py pins each name."""
+    from ray._private import node, ray_constants, services
+
+    # The API server probes cloud metadata addresses, even with no dashboard and no usage report.
+    if not params.include_dashboard:
+        node.Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    services.node_ip_address_from_perspective = lambda *_: params.node_ip_address  # type: ignore[attr-defined]
+    ray_constants.ENABLE_RAY_CLUSTER = True
+
+
+def _start_command(host: str, scratch: object, resources: dict[str, int], *flags: str) -> list[str]:
+    return [
+        *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags),
+        f"--node-ip-address={host}",
+        f"--temp-dir={scratch}",
+        # Naming the TPUs keeps Ray from asking a cloud's metadata server about them.
+        f"--resources={json.dumps({'TPU': 0, **resources})}",
+        # Any free port, so that nodes on one host do not clash.
+        *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+        "--disable-usage-stats",
+    ]
+
+
+class HostedHead:
+    """With this process as a driver. Ray listens on every interface, so any host leads here."""
+
+    def __init__(self, plan: HeadPlan, variables: Mapping[str, str], *flags: str) -> None:
+        write_whole(plan.credential, secrets.token_hex(32).encode())
+        self._scratch = private_scratch()
+        environment, host = _environment(plan.credential, variables), outward(plan.hosts)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        if plan.dashboard:  # This file in its home keeps the API server from probing.
+            Path(self._scratch.name, "ray_bootstrap_config.yaml").write_text("{}")
+            environment |= {"HOME": self._scratch.name, "PYTHONUSERBASE": site.getuserbase()}
+        flags += ("--head", "--port=0", "--num-cpus=0", "--num-gpus=0", "--no-monitor")
+        flags += (f"--include-dashboard={plan.dashboard}",)
+        command = _start_command(host, self._scratch.name, {}, *flags)
+        self._process = Child(command, env=environment, stdout=subprocess.DEVNULL)
+        import ray
+
+        self._ray: Any = ray
+        address = self._await_address()
+        self._context: Any = ray.init(
+            address, _node_ip_address=host, logging_level=logging.ERROR, log_to_driver=False
+        )
+        self.addresses = [(each, int(address.rpartition(":")[2])) for each in plan.hosts]
+
+    def _await_address(self) -> str:
+        announcement = Path(self._scratch.name, "ray_current_cluster")
+        deadline = time.monotonic() + _START_TIMEOUT
+        while not (announcement.exists() and (address := announcement.read_text().strip())):
+            if self._process.process.poll() is not None or time.monotonic() > deadline:
+                self.close()
+                raise EngineError("`ray start --head` failed.")
+            time.sleep(0.05)
+        return address
+
+    def _check_alive(self) -> None:
+        if self._process.process.poll() is not None:
+            raise EngineError("Ray's head has died.")
+
+    def close(self) -> None:
+        self._process.kill()
+        self._scratch.cleanup()
+
+
+def become_node(attachment: Attachment, variables: Mapping[str, str], *flags: str) -> NoReturn:
+    size = attachment.size
+    flags += ("--address={}:{}".format(*attachment.head),)
+    flags += (f"--num-cpus={size.cores}", f"--num-gpus={size.gpus}")
+    flags += (f"--memory={size.memory * 2**20}",) if size.memory else ()
+    resources = {MEMBER + attachment.member: 1}
+    command = _start_command(attachment.host, attachment.scratch, resources, *flags)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Its greeting tells users to run `ray stop`.
+    os.execve(command[0], command, _environment(attachment.credential, variables))

@@ -1,0 +1,100 @@
+"""The runner in a `Cluster`'s job. It keeps the engine's own workers while they are of use."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from pathlib import Path
+
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.lease import LeaseWatch
+from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left, NodeRecord
+from hpcdispatch.processes import Child, ProcessId, describe_exit, private_scratch
+from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.runner.attaching import Pathfinder, start_worker
+from hpcdispatch.runner.output import log
+from hpcdispatch.timing import Every
+
+
+class ClusterNode:
+    def __init__(
+        self, directory: RunDirectory, settings: RunnerSettings, allocation: Allocation
+    ) -> None:
+        self._signals: set[int] = set()
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda number, _: self._signals.add(number))
+        self._settings, self._allocation = settings, allocation
+        self._parent = os.getppid()
+        self._folder = directory.job(allocation.job)
+        self._journal = JournalWriter(self._folder.journal(allocation.rank))
+        self._scratch = private_scratch()
+        self._watch = LeaseWatch(directory)
+        self._pathfinder = Pathfinder()
+        self._workers: Child | None = None
+        self._look_around, self._beat = Every(2), Every(settings.takeover_after / 6)
+
+    def run(self) -> int:
+        """Returns the job's exit status."""
+        allocation, now = self._allocation, time.monotonic()
+        notice = allocation.warn_at - now, allocation.leave_at - allocation.warn_at
+        me, known = ProcessId.of(os.getpid()), math.isfinite(allocation.warn_at)
+        self._write(
+            Hello(me, allocation.job_id, allocation.size, time.time(), notice if known else None)
+        )
+        try:
+            while not (cause := self._step(time.monotonic())):
+                time.sleep(0.1)
+            leaving = Leaving(cause)
+        except DispatchError as error:
+            log(f"hpcdispatch: {error}\n".encode())
+            leaving = Leaving(Cause.BROKEN, str(error))
+        finally:
+            if self._workers:
+                self._workers.kill()
+            self._scratch.cleanup()
+        self._write(leaving, Left(time.time()))
+        return int(leaving.cause is Cause.BROKEN)
+
+    def _step(self, now: float) -> Cause | None:
+        """Returns why to leave, if it is time."""
+        if signal.SIGTERM in self._signals or os.getppid() != self._parent:
+            return Cause.TERMINATED
+        if now >= self._allocation.leave_at:
+            return Cause.WALLTIME
+        if self._signals:
+            self._signals.discard(signal.SIGUSR1)
+            self._write(Leaving(Cause.WARNED))
+        if self._beat(now):
+            self._write(Beat())
+        if self._workers and (status := self._workers.process.poll()) is not None:
+            if status:
+                raise DispatchError(f"The node's workers ended with {describe_exit(status)}.")
+            return Cause.DISMISSED
+        if self._look_around(now) or not self._workers:
+            self._watch.look()
+            if self._watch.is_vacant(self._settings.takeover_after):
+                return Cause.DISMISSED
+            if self._folder.cancelled.exists():
+                return Cause.TERMINATED
+        self._workers = self._workers or self._attach()
+        return None
+
+    def _attach(self) -> Child | None:
+        holder, settings = self._watch.holder, self._settings
+        if not (holder and holder.contact):
+            return None
+        if not (route := self._pathfinder.route(holder, holder.contact)):
+            return None
+        path = os.pathsep.join(filter(None, [*settings.path, os.environ.get("PYTHONPATH")]))
+        scratch, environment = Path(self._scratch.name, "1"), {**os.environ, "PYTHONPATH": path}
+        return start_worker(
+            settings, self._allocation, self._watch.lease, route, scratch, environment
+        )
+
+    def _write(self, *records: NodeRecord) -> None:
+        self._journal.append(*records)
+        self._journal.sync()

@@ -1,0 +1,202 @@
+"""A Dask or Ray cluster that someone else started. Each of its workers can hold one job."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import socket
+import subprocess
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import hpcdispatch
+from hpcdispatch.engines import check_installed
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import End, JobState
+from hpcdispatch.options import Option, at_least, changed, line, one_of, text
+from hpcdispatch.processes import Child, our_module
+from hpcdispatch.resources import Size
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, RefusedError, Report
+from hpcdispatch.units import parse_period
+
+_ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?\[?([\w.:-]+?)\]?:(\d{1,5})")
+
+
+def _address(value: object) -> str:
+    if not (found := _ADDRESS.fullmatch(line(value))) or int(found[2]) > 65535:
+        raise ValueError("must be a Dask scheduler's tcp://host:port, or a Ray head's host:port")
+    return found[0]
+
+
+class Existing(Scheduler):
+    """Its `cores`, `memory` and `gpus` are those of the largest worker when a client looked."""
+
+    address = Option(_address, "localhost:0", "")
+    engine = Option(one_of("dask", "ray"), "dask", "")
+    credentials = Option(text, "", "")
+    walltime = Option(lambda value: None, None, "")
+    max_jobs = Option(at_least(1), 1, "")
+    poll_interval = Option(parse_period, "1s", "")
+
+    _kind = "existing"
+    _base_template = "existing.sh.j2"
+
+    @classmethod
+    def _found_at(cls, address: str, engine: str, security: object, run: RunDirectory) -> Existing:
+        """Refuses a cluster that does not answer, or whose workers could not run tasks."""
+        self = cls(address=address, engine=engine)
+        check_installed(engine)
+        self._check_available()
+        run.create()
+        if getattr(security, "require_encryption", False):
+            blob = run.store_blob(pickle.dumps(security))
+            self = changed(self, credentials=run.path / "blobs" / blob.name)
+        try:
+            with closing(self._queue(run, None)) as queue:
+                largest = queue.largest_worker()
+        except QueueError as error:
+            raise UsageError(str(error)) from None
+        memory = largest.memory and f"{largest.memory}M"
+        return changed(self, cores=largest.cores, memory=memory, gpus=largest.gpus, max_jobs=10_000)
+
+    def _check_available(self) -> None:
+        found = _ADDRESS.fullmatch(self.address)
+        assert found
+        try:
+            socket.create_connection((found[1], int(found[2])), timeout=10).close()
+        except OSError as error:
+            raise UsageError(
+                f"Nothing answers at {self.address}: {error.strerror or error}. Check the address, "
+                "and that the cluster is up."
+            ) from None
+
+    def _runner_kwargs(self) -> dict[str, Any]:
+        return {"memory": None, "gpus": 0, "shares_gpus": not self._gpu_count}
+
+    def _queue(self, directory: RunDirectory, environ: Mapping[str, str] | None) -> ExistingQueue:
+        return ExistingQueue(self, directory, environ)
+
+
+class ExistingQueue:
+    """A job's id is its name. It waits in its own folder until a poll finds it a free worker."""
+
+    def __init__(
+        self, cluster: Existing, directory: RunDirectory, environ: Mapping[str, str] | None
+    ) -> None:
+        self._cluster, self._directory, self._environ = cluster, directory, environ
+        self._lock = threading.Lock()
+        self._server: tuple[Child, Connection] | None = None
+        self._waiting: set[str] = set()
+
+    def largest_worker(self) -> Size:
+        for worker, size in self._free_workers():
+            self._check(worker)
+            return size
+        return Size(cores=1)
+
+    def submit(self, name: str, script: str, after: str | None) -> str:
+        with self._turn():
+            self._script(name).write_text(script, errors="surrogateescape")
+            if not self._waiting:
+                self._start([name])
+        return name
+
+    def try_submit(self, script: str) -> None:
+        pass
+
+    def find(self, name: str) -> str | None:
+        return name if self._script(name).with_suffix(".sh").exists() else None
+
+    def poll(self, ids: Collection[str]) -> dict[str, Report]:
+        with self._turn():
+            self._start([name for name in ids if self._script(name).exists()])
+            live = self._call("jobs")
+        reports = dict.fromkeys(
+            ids, Report(JobState.ENDED, "its worker has let it go", End.OUTSIDE)
+        )
+        reports |= dict.fromkeys(live.intersection(ids), Report(JobState.RUNNING))
+        waiting = Report(JobState.PENDING, f"for a free worker at {self._cluster.address}")
+        return reports | dict.fromkeys(self._waiting, waiting)
+
+    def cancel(self, ids: Collection[str]) -> None:
+        """One that runs sees the marker in its folder, and leaves."""
+        with self._turn():
+            for name in ids:
+                self._script(name).unlink(missing_ok=True)
+            self._waiting -= {*ids}
+
+    def close(self) -> None:
+        if self._server:
+            self._server[0].kill()
+            self._server[1].close()
+            self._server = None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except OSError as error:
+            raise QueueError(f"A job's script cannot be written: {error}") from None
+
+    def _script(self, name: str) -> Path:
+        return self._directory.job(name).path / "hosted.waiting"
+
+    def _free_workers(self) -> list[tuple[str, Size]]:
+        sizes: dict[str, Size] = self._call("sizes")
+        return sorted(sizes.items(), key=lambda item: (-item[1].gpus, -item[1].cores))
+
+    def _start(self, names: list[str]) -> None:
+        self._waiting = set(names)
+        for name, (worker, size) in zip(names, self._free_workers() if names else [], strict=False):
+            self._check(worker)
+            script = self._script(name).rename(self._script(name).with_suffix(".sh"))
+            self._waiting.remove(name)
+            self._call("start", worker, name, str(script), size)
+        if self._waiting:
+            self._call("invite")
+
+    def _check(self, worker: str) -> None:
+        host, python, version, sees_run = self._call("inspect", worker, str(self._directory.jobs))
+        if version != hpcdispatch.__version__:
+            has = f"hpcdispatch {version}" if version else "no hpcdispatch"
+            raise RefusedError(
+                f"The cluster's worker on {host} has {has} in {python}. Install hpcdispatch "
+                f"{hpcdispatch.__version__} there, and start the workers again."
+            )
+        if not sees_run:
+            raise RefusedError(
+                f"The cluster's worker on {host} does not see {self._directory.path}. Keep the run "
+                "on a file system that all workers share under the same path."
+            )
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        self._server = self._server or self._start_server()
+        connection, is_ok, answer = self._server[1], False, "it gave no answer"
+        with suppress(EOFError, OSError):
+            connection.send((method, *arguments))
+            if connection.poll(QUERY_TIMEOUT):
+                is_ok, answer = connection.recv()
+        if not is_ok:
+            self.close()
+            raise QueueError(
+                f"The {self._cluster.engine} cluster at {self._cluster.address} cannot be used: "
+                f"{answer[:1500]}\nCheck that it is up, that `backend` names its engine, and that "
+                "it has the versions that are installed here."
+            )
+        return answer
+
+    def _start_server(self) -> tuple[Child, Connection]:
+        cluster, (ours, theirs) = self._cluster, Pipe()
+        words = theirs.fileno(), cluster.engine, cluster.address, cluster.credentials
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        with theirs:
+            argv = our_module("engines.hosts", *words)
+            return Child(argv, [theirs.fileno()], env=self._environ, cwd="/", **quiet), ours

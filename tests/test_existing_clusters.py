@@ -1,0 +1,110 @@
+"""A Dispatcher on a cluster that someone else started."""
+
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import hpcdispatch as hd
+
+from helpers import finished, processes, script, squares
+
+
+def test_a_dask_jobqueue_cluster_lends_its_workers_and_is_left_as_it_was(own_slurm):
+    program = script("""
+import os, time, distributed, hpcdispatch as hd, work
+from dask_jobqueue import SLURMCluster
+
+here = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+options = dict(cores=2, processes=1, memory="1GB", nanny=False, scheduler_options=here)
+extra = ["--host", "127.0.0.1", "--no-dashboard", "--resources", "GPU=1"]
+with SLURMCluster(worker_extra_args=extra, security=True, **options) as cluster:
+    cluster.scale(1)
+    client = distributed.Client(cluster)
+    client.wait_for_workers(1)
+    with hd.Dispatcher("run", cluster) as d:
+        try:
+            d.options(cores=3).submit(abs, 1)
+        except ValueError as error:
+            print(error)
+        values = d.map(work.gated, range(8))
+        while len(work.noted("start")) < 2:
+            time.sleep(0.1)
+        cluster.scale(2)
+        while len(work.noted("start")) < 4:
+            time.sleep(0.1)
+        print(len(work.noted("start")))
+        work.open_gate()
+        print(sum(values), d.options(gpus=1).submit(os.getenv, "CUDA_VISIBLE_DEVICES").result())
+    while cluster.scheduler.tasks:
+        time.sleep(0.1)
+    print(len(client.nthreads()), client.submit(abs, -1).result())
+""")
+    misfit, *rest = finished(program).stdout.splitlines()
+    for worker in processes("dask_worker"):  # Dask's own may hang when it is closed and cancelled.
+        with suppress(psutil.Error):
+            worker.kill()
+    assert "needs 3 cores, but nodes have 2" in misfit
+    assert rest == ["4", "140 0", "2 1"]
+
+
+def test_a_ray_cluster_at_an_address(ray):
+    program = script("""
+import time, ray, hpcdispatch as hd, work
+
+with hd.Cluster("theirs", hd.Local(cores=2), backend="ray") as cluster:
+    cluster.connect()
+    cluster.wait_for_workers(1)
+    with hd.Dispatcher("run", address=cluster.scheduler_address, backend="ray") as d:
+        print(list(d.map(work.square, range(4))), ray.available_resources().get("CPU", 0))
+    while ray.available_resources().get("CPU") != 2:
+        time.sleep(0.1)
+    print(ray.util.list_named_actors(all_namespaces=True))
+""")
+    assert finished(program).stdout == f"{squares(4)} 0\n[]\n"
+
+
+def test_a_cluster_that_cannot_run_tasks_is_refused_with_the_cause(folder):
+    def refusal(address):
+        with pytest.raises(ValueError) as caught:
+            hd.Dispatcher("run", address=address)
+        return str(caught.value)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"tcp://127.0.0.1:{free.getsockname()[1]}"
+    assert f"Nothing answers at {address}" in refusal(address)
+    assert "host:port" in refusal("ray://somewhere:10001")
+    assert not Path("run").exists()
+
+    source = f"""
+import asyncio, os, sys, types, distributed
+async def main():
+    quiet = dict(dashboard_address="127.0.0.1:0", host="127.0.0.1")
+    async with distributed.Scheduler(port={address.rpartition(":")[2]}, **quiet) as scheduler:
+        async with distributed.Worker(scheduler.address, **quiet):
+            while True:
+                print(flush=True)
+                exec(await asyncio.to_thread(input))
+asyncio.run(main())
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as cluster:
+
+        def refusal_after(line):
+            print(line, file=cluster.stdin)
+            cluster.stdout.readline()
+            return refusal(address)
+
+        cluster.stdout.readline()
+        try:
+            assert "does not see" in refusal_after("os.path.isdir = lambda path: False")
+            assert "has hpcdispatch 0.0 in" in refusal_after(
+                "import hpcdispatch as h; h.__version__ = '0.0'"
+            )
+            assert "has no hpcdispatch in" in refusal_after("sys.modules['hpcdispatch'] = None")
+        finally:
+            cluster.kill()
