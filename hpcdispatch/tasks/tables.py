@@ -199,8 +199,8 @@ def _find_header(source: str, lines: list[str]) -> int:
             is_named
             and lines[index].strip() == cells[0]
             and not any(
-                min(len(each), len(below)) > 1 and _are_names(each)
-                for (_, each), (_, below) in itertools.pairwise(later[:4])
+                _are_names(each) and any(d in lines[at] and d in lines[below] for d in _DELIMITERS)
+                for (at, each), (below, _) in itertools.pairwise(later[:4])
             )
         ):
             return index
