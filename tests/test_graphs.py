@@ -141,6 +141,19 @@ def test_a_changed_input_a_missing_output_or_force_redoes_a_task_and_its_dependa
     assert answer_and_starts(force=True) == ("NEW", [1, 2])
 
 
+def test_an_output_that_another_task_has_overwritten_is_made_again():
+    Path("real").mkdir()
+    Path("folder").mkdir()
+    Path("folder/link").symlink_to("../real")
+    for number in "121":
+        with dispatcher() as d:
+            made = d.options(outputs="data").submit(Path("data").write_text, number)
+            assert d.options(after=made).submit(Path("data").read_text).result() == number
+            Path("real/file").write_text(number)
+            through_link = d.options(inputs="folder").submit(Path("folder/link/file").read_text)
+            assert through_link.result() == number
+
+
 def test_a_bad_graph_is_refused_by_name_and_nothing_is_queued():
     def refusal(*nodes, **options):
         with pytest.raises(ValueError) as caught:
@@ -160,6 +173,7 @@ def test_a_bad_graph_is_refused_by_name_and_nothing_is_queued():
         assert "Did you mean 'sound'?" in refusal(("a", {"after": "sond"}))
         assert "targets has 'z'" in refusal(targets=["z"])
         assert "/other cannot be a dependency" in refusal(("a", {"after": stranger}))
+        assert "nodes have key='k'" in refusal(("a", {"key": "k"}), ("b", {"key": "k"}))
         assert "gone.txt of 'a'" in refusal(
             ("b", {"outputs": "gone.txt"}), ("a", {"inputs": "gone.txt"})
         )

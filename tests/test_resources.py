@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -107,6 +108,22 @@ def test_packing_priority_and_max_running():
     assert most_at_once(weigh=lambda cores: cores) == 4
     assert starts[:3] == [4, 2, 2]
     assert starts.index(3) < len(starts) - 1, "the large task waited for all the small ones"
+
+
+def test_short_tasks_in_store_hold_up_neither_urgent_ones_nor_other_nodes():
+    def node(i):
+        work.gated(i)
+        return os.environ["HPCDISPATCH_JOB_ID"]
+
+    with hd.Dispatcher("run", hd.Local(cores=1, max_jobs=2)) as d:
+        d.map(time.sleep, [0.02] * 20_000)
+        wait_for(lambda: status()["tasks"]["done"] > 50 and len(job_ids("running")) == 2)
+        assert d.options(priority=1, max_running=1).submit(abs, -1).result() == 1
+        nodes = d.options(priority=1).map(node, range(6))
+        wait_for(lambda: len(work.noted("start")) == 2)
+        work.open_gate()
+        assert len(set(nodes)) == 2
+        d.cancel()
 
 
 def test_gpu_jobs_exist_only_while_gpu_tasks_need_them(own_slurm):

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from hpcdispatch.journal.records import Added, Arguments, Details, Key, SubmissionId
 
-#: The most tasks in one record.
-CHUNK = 2000
+#: About the most that one record should hold, counting a hundred bytes for a task's other parts.
+_RECORD_BYTES = 2**18
+_NONE = Added((0, 0), -1, [], [])
 
 
 class Additions:
     """The order is kept, so that no reader meets a task before its dependencies."""
 
     def __init__(self) -> None:
-        self.records: list[Added] = []
+        self._records: list[Added] = []
+        self._last = _NONE
+        self._bytes = 0
 
     def add(
         self,
@@ -22,18 +25,20 @@ class Additions:
         key: Key,
         arguments: Arguments,
         details: Details | None,
-    ) -> None:
-        last = self.records[-1] if self.records else None
-        if not (
-            last
-            and (last.submission, last.round) == (submission, round_)
-            and last.after is after
-            and len(last.keys) < CHUNK
-        ):
-            self.records.append(last := Added(submission, round_, [], [], None, after))
-        if details and last.details is None:
-            last.details = [None] * len(last.keys)
-        if last.details is not None:
+    ) -> bool:
+        """Returns whether it is time to `take`."""
+        last = self._last
+        if last.submission != submission or last.round != round_ or last.after is not after:
+            self._records.append(last := Added(submission, round_, [], [], None, after))
+            self._last = last
+        if details or last.details:
+            last.details = last.details or [None] * len(last.keys)
             last.details.append(details)
         last.keys.append(key)
         last.arguments.append(arguments)
+        self._bytes += 100 + len(arguments)
+        return self._bytes > _RECORD_BYTES
+
+    def take(self) -> list[Added]:
+        records, self._records, self._last, self._bytes = self._records, [], _NONE, 0
+        return records

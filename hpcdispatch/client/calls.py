@@ -14,17 +14,18 @@ from hpcdispatch.client import notebook
 from hpcdispatch.client.checks import check_calls
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.graph import GraphFutures, Node, Plan, TaskGraph
-from hpcdispatch.client.submitter import Prepared, Stream, Submitter, Terms
+from hpcdispatch.client.submitter import Stream, Submitter, Terms
 from hpcdispatch.errors import UsageError, UsageTypeError
 from hpcdispatch.journal.records import Feeding, Key
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command
-from hpcdispatch.tasks.function import AnyCallable
+from hpcdispatch.tasks.function import AnyCallable, Call
 from hpcdispatch.tasks.grid import Grid, points
 from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")
+Prepared = tuple[Stream, Terms, Call]
 
 
 class Calls(Executor):
@@ -44,6 +45,7 @@ class Calls(Executor):
     def options(self, *, after: Iterable[Promise] | Promise = (), **options: Any) -> Calls:
         """A view whose tasks wait for the futures in `after`, and have these options: see
         docs/reference.md."""
+        after = after.values() if isinstance(after, GraphFutures) else after
         earlier = (
             list(after)
             if isinstance(after, Iterable) and not isinstance(after, Promise)
@@ -67,8 +69,8 @@ class Calls(Executor):
             fn, kwargs, options = _lowered(fn, args, kwargs, options)
         stream = self._submitter.stream(fn, options)
         call = self._submitter.prepare(stream, self._terms, args, kwargs)
-        with self._session.lock:
-            key = self._submitter.add(stream, call)
+        with self._session.mutex:
+            key = self._submitter.add(stream, self._terms, call)
             self._submitter.flush()
             return self._results.future(self._session.state.tasks[key])
 
@@ -105,11 +107,11 @@ class Calls(Executor):
             calls.append((node, streams[like], kwargs))
         plan.check_inputs(options)
 
-        def prepared() -> Iterator[tuple[Stream, Prepared]]:
+        def prepared() -> Iterator[Prepared]:
             for node, stream, kwargs in calls:
                 after = [*(self._terms.after or ()), *submitter.keys_of(plan.after[node])]
                 terms = Terms(options[node], after, node.name)
-                yield stream, submitter.prepare(stream, terms, node._args, kwargs)
+                yield stream, terms, submitter.prepare(stream, terms, node._args, kwargs)
 
         keys = []
         try:
@@ -144,8 +146,9 @@ class Calls(Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         stream = self._open_stream(fn)
         prepare, terms = self._submitter.prepare, self._terms
-        calls: Iterable[tuple[Stream, Prepared]] = (
-            (stream, prepare(stream, terms, args, {})) for args in zip(*iterables, strict=False)
+        calls: Iterable[Prepared] = (
+            (stream, terms, prepare(stream, terms, args, {}))
+            for args in zip(*iterables, strict=False)
         )
         # What is in memory anyway is checked whole, so that a bad item submits nothing.
         if not buffersize and any(
@@ -153,25 +156,26 @@ class Calls(Executor):
         ):
             calls = list(calls)
         feed = self._feed(calls)
-        ahead = deque(self._take(feed, buffersize))
+        ahead = self._take(feed, buffersize)
 
         def results() -> Iterator[T]:
+            settled, result = self._results.settled, self._results.outcomes.result
             while ahead:
-                task = self._results.settled(ahead.popleft(), deadline)
+                task = settled(ahead.popleft(), deadline)
                 if buffersize:
                     ahead.extend(self._take(feed, 1))
-                yield self._results.outcomes.result(task)
+                yield result(task)
 
         return results()
 
     def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
         """Call `fn` with the keywords of each point: of a dict of lists, a list of dicts, or
         a DataFrame."""
-        stream, rows = self._open_stream(fn), points(grid)
+        stream, rows, terms = self._open_stream(fn), points(grid), self._terms
         check_calls(fn, rows, self._options)
         self._submitter.check_programs(fn, rows, self._options)
-        calls = [(stream, self._submitter.prepare(stream, self._terms, (), row)) for row in rows]
-        return Sweep(self._results, self._take(self._feed(calls), None))
+        calls = [(stream, terms, self._submitter.prepare(stream, terms, (), row)) for row in rows]
+        return Sweep(self._results, list(self._take(self._feed(calls), None)))
 
     def _check_open(self) -> None:
         if self._session.is_closed:
@@ -183,17 +187,19 @@ class Calls(Executor):
             raise UsageError("options(key=...) names one task, so use it with submit only.")
         return self._submitter.stream(fn, self._options, anew=True)
 
-    def _feed(self, calls: Iterable[tuple[Stream, Prepared]]) -> Iterator[Key]:
+    def _feed(self, calls: Iterable[Prepared]) -> Iterator[Key]:
         """The journal shows when an input begins and ends, so one that is cut off is never done."""
         session, name = self._session, None
         failure, cancels = session.failure, session.state.cancels
-        for stream, call in calls:
-            self._check_open()
-            if session.failure not in (None, failure):
+        state, add = session.state, self._submitter.add
+        for stream, terms, call in calls:
+            if session.is_closed:
+                self._check_open()
+            if session.failure and session.failure is not failure:
                 self._results.wait_until(lambda: False, 0)
-            if session.state.cancels > cancels:
+            if state.cancels > cancels:
                 raise CancelledError("The run was cancelled while `map` read its input.")
-            key = self._submitter.add(stream, call)
+            key = add(stream, terms, call)
             if name is None:
                 name = stream.name
                 session.write(Feeding(name, finished=False))
@@ -204,9 +210,9 @@ class Calls(Executor):
             self._submitter.flush()
             session.write(Feeding(name, finished=True))
 
-    def _take(self, feed: Iterator[Key], count: int | None) -> list[Key]:
+    def _take(self, feed: Iterator[Key], count: int | None) -> deque[Key]:
         try:
-            return list(itertools.islice(feed, count))
+            return deque(itertools.islice(feed, count))
         finally:
             self._submitter.flush()
             if count is None and notebook.cell_number():  # Or it would show under a later cell.

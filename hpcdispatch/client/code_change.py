@@ -19,6 +19,7 @@ class CodeGuard:
         self._state = session.state
         self._policy = policy
         self._checked: set[bytes] = set()
+        self._spent: set[int] = set()
         self._told: set[str] = set()
 
     def check_function(self, new: Submission) -> None:
@@ -31,6 +32,14 @@ class CodeGuard:
             return
         self._session.replay.refresh()
         lineage = {each.id: each for each in self._state.lineages[new.lineage]}
+        for option in ("env", "ranks"):
+            if lineage and all(
+                e.options.get(option) != new.options.get(option) for e in lineage.values()
+            ):
+                say(
+                    f"{new.name} has another `{option}` than before, yet its finished tasks are "
+                    "reused. To redo them, give them a new `version`."
+                )
         if not all(self._agrees(old, new) for old in lineage.values()):
             tasks = [t for t in self._state.tasks.values() if t.submission in lineage]
             unaccepted = {
@@ -58,7 +67,7 @@ class CodeGuard:
         return key
 
     def replace(self, keys: list[Key]) -> None:
-        self._session.write(Replaced(sorted(self._state.with_dependants(keys))))
+        self._session.write(Replaced(sorted(self._state.with_dependants(keys, self._spent))))
 
     def _agrees(self, old: Submission, new: Submission) -> bool:
         return old.code_id == new.code_id or (self._policy != "rerun" and self._was_kept(old, new))

@@ -155,13 +155,13 @@ def resume(
             copies[id_] = replace(state.submissions[id_], id=new_id, options=stored(options[id_]))
         again = [task for task in tasks if task.status is not Status.OPEN or task in altered]
         failed = sum(task.status is Status.FAILED for task in tasks)
-        additions = Additions()
+        additions, records = Additions(), []
         for task in again:
             id_ = copies[task.submission].id if task in altered else task.submission
-            additions.add(
-                id_, task.round_to_run, task.after, task.key, task.arguments or b"", task.details
-            )
-        session.write(*copies.values(), *additions.records)
+            place = id_, task.round_to_run, task.after
+            if additions.add(*place, task.key, task.arguments or b"", task.details):
+                records += additions.take()
+        session.write(*copies.values(), *records, *additions.take())
         say(
             f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed, with the "
             "code as it was submitted. To run edited code, submit again instead."

@@ -61,11 +61,15 @@ class Dispatcher(Calls):
         directory.check_usable()
         asked = control.make_ask(directory, list(map(usable_scheduler, given)), settings)
         if initializer is not None:
+            if not callable(initializer):
+                raise UsageTypeError(f"initializer={initializer!r:.60} must be a function.")
             pickle_function(initializer)
         paths = [user_path(path).resolve() for path in list_of(os.fspath)(upload_files)]
         for path in paths:
-            if not path.exists() or [each.name for each in paths].count(path.name) > 1:
-                raise UsageError(f"In upload_files, {path} must exist, and have a name of its own.")
+            if not path.exists():
+                raise UsageError(f"upload_files has {path}, which does not exist. Check the path.")
+            if [each.name for each in paths].count(path.name) > 1:
+                raise UsageError(f"upload_files has {path.name} twice. Give their folder instead.")
         session = Session(directory.create(), progress)
         setup = SlotSetup(initializer, upload(paths, directory.uploads) if paths else None)
         results = Results(session, settings.file_latency)

@@ -16,7 +16,7 @@ from hpcdispatch.client.outcomes import Outcomes
 from hpcdispatch.client.session import Session
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, Withdrawn
-from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.state import DONE, OPEN, Status, Task
 from hpcdispatch.tasks.values import Promise
 
 
@@ -32,6 +32,10 @@ class Results:
         session.listener = self._resolve
 
     def settled(self, key: Key, deadline: float | None = None) -> Task:
+        task = self.session.state.tasks.get(key)
+        return task if task and task.status is DONE else self._await(key, deadline)
+
+    def _await(self, key: Key, deadline: float | None) -> Task:
         tasks = self.session.state.tasks
 
         def is_settled() -> bool:
@@ -57,8 +61,8 @@ class Results:
 
     def future(self, task: Task) -> TaskFuture:
         """An open task must be one that the session follows."""
-        with self.session.lock:
-            if task.status is Status.OPEN:
+        with self.session.mutex:
+            if task.status is OPEN:
                 if task.key not in self._pending:
                     self._pending[task.key] = TaskFuture(self, task)
                 return self._pending[task.key]
@@ -67,7 +71,7 @@ class Results:
         return future
 
     def _resolve(self, tasks: list[Task], failure: DispatchError | None) -> Callable[[], None]:
-        keys = [*self._pending] if failure else [task.key for task in tasks]
+        keys = [*self._pending] if failure or not self._pending else [task.key for task in tasks]
         due = [self._pending.pop(key) for key in keys if key in self._pending]
 
         def deliver() -> None:
@@ -140,14 +144,14 @@ class TaskFuture(futures.Future[Any], Promise):
             self.set_running_or_notify_cancel()
 
     def _settle(self, failure: DispatchError | None) -> None:
-        if self._task.status in (Status.CANCELLED, Status.REPLACED):
-            self._settle_as_cancelled()
+        if self._task.status is DONE:
+            self.set_result(None)
         elif self._task.status is Status.OPEN:
             self.set_exception(failure)
         elif self._task.status is Status.FAILED:
             self.set_exception(self._results.outcomes.exception(self._task))
         else:
-            self.set_result(None)
+            self._settle_as_cancelled()
 
 
 class Sweep(Sequence[Any], Promise):

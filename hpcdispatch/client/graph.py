@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import graphlib
-from collections import deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.futures import TaskFuture
-from hpcdispatch.client.task_files import fill_paths, stamp_inputs, strike_out
+from hpcdispatch.client.task_files import fill_paths, not_seen_to, stamp_inputs
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.records import Key
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.function import AnyCallable, name_arguments, parameters_of
-from hpcdispatch.tasks.values import Promise, dump_arguments_whole
+from hpcdispatch.tasks.values import Promise, promises_in
 
 
 class Node(Promise):
@@ -116,12 +116,15 @@ class Plan:
             if (node := todo.pop()) not in self._needs:
                 self._examine(graph, node)
                 todo += self._needs[node]
+        labels = Counter(node._options.get("key") for node in self._needs)
+        for label in (label for label, count in labels.items() if label is not None and count > 1):
+            raise UsageError(f"Several nodes have key={label!r}. Give each its own, or none.")
         self.nodes = self._in_order([node for node in graph._nodes.values() if node in self._needs])
 
     def _examine(self, graph: TaskGraph, node: Node) -> None:
         where = f"{node.name!r} needs"
         try:
-            promises = dump_arguments_whole(node._args, node._kwargs)[1]
+            promises = promises_in((node._args, node._kwargs))
         except Exception as error:
             raise UsageTypeError(
                 f"The arguments of {node.name!r} cannot be pickled: {error}."
@@ -163,16 +166,17 @@ class Plan:
             for node in self.nodes
             if options[node].inputs or options[node].outputs
         }
+
+        def files_and_needs(node: Node) -> tuple[list[str], list[Node]]:
+            inputs, outputs = paths.get(node, ([], []))
+            # What a future makes is looked at when its dependant is submitted.
+            return ["/"] if node in self.futures else inputs + outputs, self._needs[node]
+
         for node, (inputs, _) in paths.items():
-            missing = dict.fromkeys(path for path in inputs if not Path(path).exists())
-            todo, seen = deque([node]), {node}
-            while missing and todo and (earlier := todo.popleft()) not in self.futures:
-                for needed in set(self._needs[earlier]) - seen:
-                    strike_out(missing, paths.get(needed, ([], []))[1])
-                    seen.add(needed)
-                    todo.append(needed)
-            if seen.isdisjoint(self.futures):
-                stamp_inputs(repr(node.name), missing)
+            if node not in self.futures:
+                missing = (path for path in inputs if not Path(path).exists())
+                unseen = not_seen_to(missing, self._needs[node], files_and_needs)
+                stamp_inputs(repr(node.name), unseen)
 
 
 def _params(node: Node) -> dict[str, Any]:
@@ -180,7 +184,12 @@ def _params(node: Node) -> dict[str, Any]:
 
 
 class GraphFutures(dict[str, TaskFuture]):
-    """The future of each node that was run, by name."""
+    """The future of each node that was run, by its name or by itself."""
+
+    def __missing__(self, wanted: object) -> TaskFuture:
+        if not isinstance(wanted, Node):
+            raise KeyError(wanted)
+        return self[wanted.name]
 
     def as_completed(self, timeout: float | None = None) -> Iterator[tuple[str, TaskFuture]]:
         """Each name with its future, as soon as that has settled."""

@@ -18,8 +18,9 @@ from hpcdispatch.errors import (
     WalltimeError,
 )
 from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.files import Buffer
 from hpcdispatch.journal.records import Stored, Verdict
-from hpcdispatch.journal.state import RunState, Status, Task
+from hpcdispatch.journal.state import DONE, RunState, Status, Task
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
 from hpcdispatch.tasks.modules import SavedModules
@@ -51,11 +52,8 @@ class Outcomes:
 
     def result(self, task: Task) -> Any:
         """The value of a settled task, or else its error is raised."""
-        if task.status in (Status.CANCELLED, Status.REPLACED):
-            raise CancelledError
-        assert task.outcome
-        if task.status is Status.FAILED:
-            raise self.exception(task)
+        if task.status is not DONE:
+            raise self.exception(task) if task.status is Status.FAILED else CancelledError
         try:
             return self._load_value(task)
         except Exception as error:
@@ -67,9 +65,7 @@ class Outcomes:
     def params(self, task: Task) -> dict[str, Any]:
         arguments = task.arguments
         assert arguments is not None
-        args, kwargs = self._with_saved_modules(
-            task, lambda: load_arguments(arguments, self._sources)
-        )
+        args, kwargs = self._load(task, load_arguments, arguments)
         return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
     def row(
@@ -118,24 +114,21 @@ class Outcomes:
         return error
 
     def _load_value(self, task: Task) -> Any:
-        value = task.outcome.value if task.outcome else None
-        if value is None:
-            return None
-        return self._with_saved_modules(task, lambda: load(value, self._sources))
+        return (value := task.value) and self._load(task, load, value)
 
-    def _fetch(self, value: Stored) -> bytes:
+    def _fetch(self, value: Stored) -> Buffer:
         return self._directory.fetch(value, self._latency)
 
-    def _with_saved_modules(self, task: Task, attempt: Callable[[], T]) -> T:
+    def _load(self, task: Task, loader: Callable[[Any, Sources], T], stored: object) -> T:
         """The user's classes come from the saved copies where the originals cannot be imported."""
         try:
-            return attempt()
+            return loader(stored, self._sources)
         except ModuleNotFoundError:
             code = self._state.submissions[task.submission].code
             saved = SavedModules(self._fetch(code.modules))
             sys.meta_path.append(saved)
             try:
                 with redirect_stdout(sys.stderr):  # What a module prints is not data.
-                    return attempt()
+                    return loader(stored, self._sources)
             finally:
                 sys.meta_path.remove(saved)

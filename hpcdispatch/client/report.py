@@ -140,11 +140,11 @@ def _spans(state: RunState, tasks: Iterable[Task]) -> Iterator[tuple[str, _Span]
     for task in tasks:
         demand = Demand.of(state.submissions[task.submission].options)
         for job, attempt in (
-            *zip(task.setback_jobs, task.all_setbacks, strict=True),
-            (task.job, task.outcome),
+            *task.past.history,
+            (task.job, final := task.outcome),
         ):
             if job and attempt and attempt.started:
-                end, is_final = attempt.started + (attempt.seconds or 0), attempt is task.outcome
+                end, is_final = attempt.started + (attempt.seconds or 0), attempt is final
                 cores = (
                     state.jobs[job].cores
                     if demand.whole_job

@@ -23,7 +23,7 @@ from hpcdispatch.journal.records import (
     Stopped,
 )
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.state import DONE, OPEN, Status, Task
 from hpcdispatch.journal.summary import stored_summary, write_summary
 from hpcdispatch.options import restored
 from hpcdispatch.settings import RunSettings
@@ -44,7 +44,9 @@ class Session:
         self, directory: RunDirectory, progress: bool | None = None, *, starts_managers: bool = True
     ) -> None:
         self.directory = directory
-        self.lock = threading.Condition()
+        #: The same lock as `lock`, but quicker to take.
+        self.mutex = threading.RLock()
+        self.lock = threading.Condition(self.mutex)
         self.replay = Replay(directory).refresh()
         self.state = self.replay.state
         self.state.take_changes()
@@ -78,7 +80,7 @@ class Session:
         return self._journal.number
 
     def write(self, *records: ClientRecord) -> None:
-        with self.lock:
+        with self.mutex:
             try:
                 length = self._journal.append(*records)
                 self.replay.take_own(self._journal.number, records, length)
@@ -121,9 +123,9 @@ class Session:
 
     def follow(self, tasks: Iterable[Task]) -> None:
         """Await these, where they are open. Someone who waits keeps a manager alive."""
-        with self.lock:
+        with self.mutex:
             before = len(self.awaited)
-            self.awaited.update(task.key for task in tasks if task.status is Status.OPEN)
+            self.awaited.update([task.key for task in tasks if task.status is OPEN])
             self._followed += len(self.awaited) - before
             if self.awaited and not before:
                 self.sync()
@@ -165,7 +167,9 @@ class Session:
 
     def _watch(self) -> None:
         while True:
-            self._nudge.wait(pause_after(time.monotonic() - self._active_at))
+            # Where many results are awaited, they may as well be read many at a time.
+            quiet = time.monotonic() - self._active_at + min(len(self.awaited) / 2000, 0.5)
+            self._nudge.wait(pause_after(quiet))
             self._nudge.clear()
             with self.lock:
                 settled, failure = self._look_around()
@@ -175,9 +179,7 @@ class Session:
                 deliver = self.listener(settled, failure)
             deliver()  # Without the lock, as it runs the user's callbacks.
             with self.lock:
-                self.awaited.difference_update(
-                    t.key for t in settled if t.status is not Status.OPEN
-                )
+                self.awaited.difference_update([t.key for t in settled if t.status is not OPEN])
                 self._looks += 1
                 self._show_progress()
                 self.lock.notify_all()
@@ -213,9 +215,10 @@ class Session:
             )
             failure.__cause__ = error
         changed = self.state.take_changes()
-        settled = [t for t in changed if t.status is not Status.OPEN and t.key in self.awaited]
+        settled = [t for t in changed if t.status is not OPEN and t.key in self.awaited]
         if settled:
-            self.failed += sum(task.status is Status.FAILED for task in set(settled))
+            unsuccessful = {task for task in settled if task.status is not DONE}
+            self.failed += sum(task.status is Status.FAILED for task in unsuccessful)
             self._active_at = time.monotonic()
             self.steward.forgive()
         self._console.notify(self.state.notices)

@@ -7,20 +7,20 @@ import os
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from hpcdispatch.client import notebook
-from hpcdispatch.client.additions import CHUNK, Additions
+from hpcdispatch.client.additions import Additions
 from hpcdispatch.client.checks import Points, check_fit, check_programs
 from hpcdispatch.client.code_change import CodeGuard
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.task_files import fill_paths, is_outdated, not_made_by, stamp_inputs
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.records import Asked, Details, Key, Pool, Submission, SubmissionId
-from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.records import Asked, Details, Key, Pool, Submission
+from hpcdispatch.journal.state import DONE, Status, Task
 from hpcdispatch.options import restored, stored
 from hpcdispatch.schedulers import merge_pools
 from hpcdispatch.settings import RunSettings, TaskOptions
@@ -34,11 +34,10 @@ from hpcdispatch.tasks.function import (
 )
 from hpcdispatch.tasks.keys import Encoder, digest, next_generation, repeat_key
 from hpcdispatch.tasks.modules import OwnModules
+from hpcdispatch.tasks.snapshot import Snapshot
 from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import count_of
 
-#: Roughly the most bytes in one record.
-_CHUNK_BYTES = 2**20
 _PER_CALL = ("key", "inputs", "outputs", "force")
 
 
@@ -67,12 +66,6 @@ class Terms:
         self.salt = digest(Encoder().encode((set(after), node))) if after or node else b""
 
 
-class Prepared(NamedTuple):
-    call: Call
-    terms: Terms
-    details: Details | None
-
-
 class Submitter:
     def __init__(self, session: Session, asked: Asked, setup: SlotSetup | None = None) -> None:
         if session.state.scaled:
@@ -85,14 +78,17 @@ class Submitter:
         self._guard = CodeGuard(session, self._settings.on_code_change)
         self._modules = OwnModules()
         self._streams: dict[Hashable, Stream] = {}
+        self._last: tuple[object, Snapshot, Stream] | None = None
         self._numbers = itertools.count()
         self._calls_made: dict[Key, int] = {}
-        self._unwritten: list[tuple[SubmissionId, Key, Prepared]] = []
-        self._unwritten_bytes = 0
+        self._called_once: list[Key] = []
+        self._unwritten = Additions()
+        #: Those of the unwritten tasks that the run does not have yet.
+        self._new_keys: set[Key] = set()
         self._is_rerun = bool(self._state.tasks)
         self._jobs_found = len(self._state.live_jobs())
         self._tally: Counter[Status] = Counter()
-        self._tallied_at = 0.0
+        self._tallied, self._tallied_at = 0, 0.0
         self._cell = notebook.cell_number()
         self._told_of_gpus = False
         session.chore = self._chore
@@ -110,24 +106,33 @@ class Submitter:
             self._cell, self._is_rerun = cell, bool(self._state.tasks)
             self._jobs_found = len(self._state.live_jobs())
             self._guard = CodeGuard(self._session, self._settings.on_code_change)
+            self.flush()
             self._calls_made.clear()
+            self._called_once.clear()
             self._streams.clear()
+            self._last = None
 
     def stream(
         self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False, halt_group: str = ""
     ) -> Stream:
-        """The function is pickled each time, since a script's globals travel inside it. Its
-        modules and fingerprint are looked at again only if that pickle is new, or if `anew`."""
+        """A script's globals travel inside its functions, so a change to them makes a new stream.
+        Modules and fingerprint are looked at again only then, or if `anew`."""
         self._notice_new_cell()
+        place = options, halt_group, os.getcwd()  # noqa: PTH109
+        if self._last and not anew:
+            last_place, snapshot, stream = self._last
+            if place == last_place and snapshot.matches(fn) and stream.function.is_current():
+                return stream
         pickled = pickle_function(fn)
         shared = {name: value for name, value in stored(options).items() if name not in _PER_CALL}
-        like = digest(pickled), getattr(fn, "__code__", None), os.getcwd(), repr(shared), halt_group  # noqa: PTH109
+        like = digest(pickled), getattr(fn, "__code__", None), repr(shared), place[1:]
         if anew or like not in self._streams or not self._streams[like].function.is_current():
             options = restored(TaskOptions, {"max_retries": self._settings.max_retries, **shared})
             function = Function(fn, pickled, options.version, self._setup)
             check_fit(options.name or function.name, options, self.asked.pools)
             self._mind_unused_gpus(options)
             self._streams[like] = Stream(function, options, halt_group)
+        self._last = place, Snapshot(fn), self._streams[like]
         return self._streams[like]
 
     def _mind_unused_gpus(self, options: TaskOptions) -> None:
@@ -141,7 +146,7 @@ class Submitter:
 
     def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
         """An unfinished task may be the one that builds the program."""
-        if not (self._state.totals[Status.OPEN] or self._unwritten):
+        if not (self._state.totals[Status.OPEN] or self._new_keys):
             check_programs(fn, points, options, self.asked.pools)
 
     def keys_of(self, promises: Iterable[Promise]) -> list[Key]:
@@ -160,12 +165,12 @@ class Submitter:
 
     def prepare(
         self, stream: Stream, terms: Terms, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Prepared:
+    ) -> Call:
         """Everything that may refuse a call, short of changed code. Nothing is submitted yet."""
         call = stream.function.call(self._session.directory, args, kwargs, terms.label, terms.salt)
         if not (terms.has_details or call.promises):
-            return Prepared(call, terms, None)
-        details = Details(terms.label, terms.node, self.keys_of(call.promises))
+            return call
+        details = call.details = Details(terms.label, terms.node, self.keys_of(call.promises))
         if terms.inputs or terms.outputs:
             params = name_arguments(stream.function.parameters, args, kwargs)
             details.inputs = fill_paths(terms.inputs, params)
@@ -173,52 +178,63 @@ class Submitter:
         if details.inputs:
             with self._session.lock:
                 self.flush()
-                given = not_made_by(
-                    self._state, [*details.needs, *(terms.after or ())], details.inputs
-                )
+                needs = [*details.needs, *(terms.after or ())]
+                given = not_made_by(self._state, needs, details.inputs)
             details.stamp = stamp_inputs(terms.node or stream.name, given)
-        return Prepared(call, terms, details)
+        return call
 
     def task_of(self, fn: AnyCallable, terms: Terms, args: tuple[Any, ...]) -> Task | None:
         """The task that this call would join or reuse."""
-        key = self.prepare(self.stream(fn, terms.options), terms, args, {}).call.key
-        key = repeat_key(key, earlier) if (earlier := self._calls_made.get(key)) else key
+        key = self.prepare(self.stream(fn, terms.options), terms, args, {}).key
+        key = repeat_key(key, earlier) if (earlier := self._times_called(key)) else key
         while (task := self._state.tasks.get(key)) and task.is_replaced:
             key = next_generation(key)
         return task
 
-    def add(self, stream: Stream, prepared: Prepared) -> Key:
+    def add(self, stream: Stream, terms: Terms, call: Call) -> Key:
         """Submit a call. It reaches the journal at the next `flush`, which comes by itself."""
-        call, terms, _ = prepared
-        with self._session.lock:
+        with self._session.mutex:
             # Closures of one function share their code, and so a submission.
-            kinds = (
-                tuple(getattr(each, "__code__", each) for each in call.own_code)
-                if call.own_code
-                else ()
-            )
+            kinds = call.own_code and tuple(getattr(c, "__code__", c) for c in call.own_code)
             if (submission := stream.submissions.get(kinds)) is None:
                 submission = stream.submissions[kinds] = self._submit(stream, call)
-            key = call.key
-            if terms.label is not None:
-                self.flush()
-            elif terms.node is None:
-                earlier = self._calls_made.get(key, 0)
-                self._calls_made[key] = earlier + 1
-                key = repeat_key(key, earlier) if earlier else key
-            if key in self._state.tasks:
-                key = self._current_key(key, submission, prepared)
-            self._unwritten.append((submission.id, key, prepared))
-            self._unwritten_bytes += len(call.arguments)
-            if len(self._unwritten) >= CHUNK or self._unwritten_bytes > _CHUNK_BYTES:
+            key, round_ = call.key, 0
+            if key in self._state.tasks or key in self._new_keys:
+                key = self._current_key(self._counted(key, terms), submission, terms, call.details)
+                if task := self._state.tasks.get(key):
+                    self._tally[task.status] += 1
+                    if task.status is DONE and self._is_named(task, submission.name):
+                        return key
+                    round_ = task.round_to_run
+            if key not in self._state.tasks:
+                self._new_keys.add(key)
+            if self._unwritten.add(
+                submission.id, round_, terms.after, key, call.arguments, call.details
+            ):
                 self.flush()
             return key
 
-    def _current_key(self, key: Key, submission: Submission, prepared: Prepared) -> Key:
+    def _counted(self, key: Key, terms: Terms) -> Key:
+        """Equal calls are different tasks, unless the user has named them."""
+        if terms.label is not None or terms.node is not None:
+            self.flush()
+            return key
+        earlier = self._times_called(key)
+        self._calls_made[key] = earlier + 1
+        return repeat_key(key, earlier) if earlier else key
+
+    def _times_called(self, key: Key) -> int:
+        """A count for each of a million new calls would take much room, and is seldom needed."""
+        while self._called_once:
+            self._calls_made.setdefault(self._called_once.pop(), 1)
+        return self._calls_made.get(key) or int(key in self._new_keys)
+
+    def _current_key(
+        self, key: Key, submission: Submission, terms: Terms, details: Details | None
+    ) -> Key:
         """The generation of the key under which this call belongs, now that its code and its files
         are what they are."""
         key = self._guard.current_key(key, submission)
-        terms, details = prepared.terms, prepared.details
         if not ((task := self._state.tasks.get(key)) and (details or terms.force)):
             return key
         needs = [*(details.needs if details else ()), *(terms.after or ())]
@@ -228,7 +244,7 @@ class Submitter:
                 f"The task with key={terms.label!r} would depend on itself. Give it another."
             )
         is_forced = terms.force and task.status is not Status.OPEN
-        if is_forced or (details and is_outdated(task, details)):
+        if is_forced or (details and is_outdated(self._state, task, details)):
             self._guard.replace([key])
             return self._guard.current_key(next_generation(key), submission)
         return key
@@ -255,30 +271,20 @@ class Submitter:
         return submission
 
     def flush(self) -> None:
-        with self._session.lock:
-            if not self._unwritten:
+        with self._session.mutex:
+            if not (records := self._unwritten.take()):
                 return
-            unwritten, self._unwritten, self._unwritten_bytes = self._unwritten, [], 0
-            additions, tasks = Additions(), self._state.tasks
-            for submission, key, (call, terms, details) in unwritten:
-                task = tasks.get(key)
-                status = task.status if task else Status.UNKNOWN
-                self._tally[status] += 1
-                if not (task and status is Status.DONE and self._is_named_alike(task, submission)):
-                    round_ = task.round_to_run if task else 0
-                    additions.add(submission, round_, terms.after, key, call.arguments, details)
-            if records := additions.records:
-                if self._tally.total() > self._tally[Status.DONE]:
-                    self.ask()
-                self._session.write(*records)
-                self._session.follow(tasks[key] for added in records for key in added.keys)
-            self._tallied_at = time.monotonic()
+            new_keys, self._new_keys = self._new_keys, set()
+            self._called_once += new_keys
+            self._tally[Status.UNKNOWN] += len(new_keys)
+            if self._session.needs_to_ask and self._tally.total() > self._tally[DONE]:
+                self.ask()
+            self._session.write(*records)
+            tasks = self._state.tasks
+            self._session.follow([tasks[key] for added in records for key in added.keys])
 
-    def _is_named_alike(self, task: Task, submission: SubmissionId) -> bool:
-        return (
-            self._state.submissions[task.submission].name
-            == self._state.submissions[submission].name
-        )
+    def _is_named(self, task: Task, name: str) -> bool:
+        return self._state.submissions[task.submission].name == name
 
     def ask(self) -> None:
         if self._session.needs_to_ask:
@@ -286,7 +292,10 @@ class Submitter:
 
     def _chore(self) -> None:
         self.flush()
-        if time.monotonic() - self._tallied_at > 0.5:
+        # Reused tasks pass through no flush, so the count tells whether calls still come.
+        if self._tally.total() != self._tallied:
+            self._tallied, self._tallied_at = self._tally.total(), time.monotonic()
+        elif time.monotonic() - self._tallied_at > 0.5:
             self.report()
 
     def report(self) -> None:

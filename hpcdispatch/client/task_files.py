@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections import deque
-from collections.abc import Container, Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hpcdispatch.errors import UsageError, suggest
 from hpcdispatch.journal.records import Details, Key
@@ -15,17 +15,26 @@ from hpcdispatch.journal.state import RunState, Status, Task
 from hpcdispatch.options import user_path
 from hpcdispatch.tasks.files import stamp
 from hpcdispatch.tasks.placeholders import fill_word, names_in
+from hpcdispatch.tasks.values import Promise
+
+T = TypeVar("T")
 
 
 def fill_paths(patterns: Iterable[str], params: Mapping[str, Any]) -> list[str]:
     paths = []
     for pattern in patterns:
-        names = names_in(pattern) if params else []
-        for name in sorted({*names} - params.keys()):
-            raise UsageError(
-                f"Nothing fills {{{name}}} in the file {pattern!r}. {suggest(name, params)}"
-            )
-        filled = fill_word(pattern, dict.fromkeys(params, "") | {n: str(params[n]) for n in names})
+        names = names_in(pattern)
+        for name in names:
+            if name not in params:
+                raise UsageError(
+                    f"No argument fills {{{name}}} in the file {pattern!r}. {suggest(name, params)}"
+                )
+            if isinstance(params[name], Promise | list | tuple):
+                raise UsageError(
+                    f"{{{name}}} in the file {pattern!r} cannot be filled by a list or a future. "
+                    "Give the names of the files themselves."
+                )
+        filled = fill_word(pattern, {"": "", **{name: str(params[name]) for name in names}})
         paths.append(os.path.abspath(user_path(filled)))  # noqa: PTH100  Links stay.
     return paths
 
@@ -40,41 +49,60 @@ def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
         ) from None
 
 
-def not_made_by(state: RunState, dependencies: Iterable[Key], inputs: list[str]) -> list[str]:
-    """The inputs that are among the outputs of none of these tasks, or of their dependencies."""
-    left, seen = dict.fromkeys(inputs), set(dependencies)
-    todo = deque(seen)
+def not_seen_to(
+    inputs: Iterable[str],
+    first: Iterable[T],
+    files_and_needs: Callable[[T], tuple[list[str], list[T]]],
+) -> list[str]:
+    """The inputs that none of these tasks lists as a file, nor any that they need.
+
+    One that makes it or reads it will do: if it changes, that task is redone with its dependants.
+    """
+    left, within = dict.fromkeys(inputs), defaultdict(list)
+    for path in left:
+        for place in _places(path):
+            within[place].append(path)
+    seen = set(todo := deque(first))
     while left and todo:
-        if task := state.tasks.get(todo.popleft()):
-            strike_out(left, task.details.outputs if task.details else [])
-            if not any(path in state.outputs or is_within(path, state.outputs) for path in left):
-                break
-            todo += (key for key in task.dependencies if key not in seen)
-            seen.update(task.dependencies)
+        files, needs = files_and_needs(todo.popleft())
+        for path in (path for place in files for path in within.pop(place, ())):
+            left.pop(path, None)
+        todo += (each for each in needs if each not in seen)
+        seen.update(needs)
     return list(left)
 
 
-def is_within(path: str, folders: Container[str]) -> bool:
-    return any(str(parent) in folders for parent in Path(path).parents)
+def not_made_by(state: RunState, dependencies: Iterable[Key], inputs: list[str]) -> list[str]:
+    def files_and_needs(key: Key) -> tuple[list[str], list[Key]]:
+        task = state.tasks.get(key, Task(key))
+        details = task.details or Details()
+        return details.inputs + details.outputs, task.dependencies
+
+    made = [path for path in inputs if not state.makers.keys().isdisjoint(_places(path))]
+    covered = {*made} - {*not_seen_to(made, dependencies, files_and_needs)}
+    return [path for path in inputs if path not in covered]
 
 
-def strike_out(inputs: dict[str, None], outputs: list[str]) -> None:
-    for output in outputs:
-        if output in inputs:
-            del inputs[output]
-        else:
-            for path in [path for path in inputs if path.startswith(f"{output}/")]:
-                del inputs[path]
+def _places(path: str) -> list[str]:
+    return [path, *map(str, Path(path).parents)]
 
 
-def is_outdated(task: Task, details: Details) -> bool:
+def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     earlier = task.details and task.details.stamp
     if earlier and details.stamp and earlier != details.stamp:
         return True
     if task.status is not Status.DONE or not task.outcome:
         return False
-    if not all(Path(path).exists() for path in details.outputs):
+    if any(_is_lost(state, task, path) for path in details.outputs):
         return True
     with suppress(OSError):
         return bool(details.inputs) and task.outcome.stamp != stamp(details.inputs)
     return True
+
+
+def _is_lost(state: RunState, task: Task, output: str) -> bool:
+    """Whether it is missing, or has been made again by a later task that does not build on it."""
+    submission, key = state.makers.get(output, (task.submission, task.key))
+    if submission > task.submission and Path(output).is_file():
+        return key not in state.with_dependants([task.key])
+    return not Path(output).exists()

@@ -7,10 +7,10 @@ import logging
 from concurrent.futures import Future
 
 import dask
-from distributed import Client, Scheduler, Worker
+from distributed import Worker
 
 from hpcdispatch.engines.base import Attachment, HeadPlan, relay
-from hpcdispatch.engines.dask_common import HostedScheduler, security, worker_options
+from hpcdispatch.engines.dask_common import HostedScheduler, worker_options
 
 _CONFIG: dict[str, object] = {
     # Whether a node is dead is the manager's decision.
@@ -31,19 +31,10 @@ def _configure() -> None:
 
 
 async def _relay(request: bytes) -> bytes:
-    return await asyncio.to_thread(relay, request)
+    return await asyncio.to_thread(relay, bytes(request))
 
 
 class DaskHead(HostedScheduler):
-    async def _start(self, plan: HeadPlan, kind: type[Scheduler]) -> None:
-        await super()._start(plan, kind)
-        self._client = await Client(
-            self._scheduler.address,
-            security=security(plan.credential),
-            asynchronous=True,
-            set_as_default=False,
-        )
-
     def members(self) -> set[str]:
         return {str(name) for name in list(self._scheduler.aliases)}
 
@@ -51,13 +42,9 @@ class DaskHead(HostedScheduler):
         return self._run(self._call(member, request))
 
     async def _call(self, member: str, request: bytes) -> bytes:
-        address = self._scheduler.aliases[member]
-        replies: dict[str, bytes] = await self._client.run(_relay, request, workers=[address])
-        return replies[address]
-
-    async def _stop(self) -> None:
-        await self._client.close()
-        await super()._stop()
+        worker = self._scheduler.rpc(self._scheduler.aliases[member])
+        reply: bytes = await worker.hpcdispatch(request=request)
+        return bytes(reply)
 
 
 def start_head(plan: HeadPlan) -> DaskHead:
@@ -68,8 +55,9 @@ def start_head(plan: HeadPlan) -> DaskHead:
 def run_worker(attachment: Attachment) -> None:
     async def serve() -> None:
         options = worker_options(attachment)
-        worker = await Worker(name=attachment.member, nthreads=1, memory_limit=0, **options)
-        await worker.finished()
+        worker = Worker(name=attachment.member, nthreads=1, memory_limit=0, **options)
+        worker.handlers["hpcdispatch"] = _relay
+        await (await worker).finished()
 
     _configure()
     asyncio.run(serve())

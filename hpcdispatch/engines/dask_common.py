@@ -91,8 +91,5 @@ class HostedScheduler:
             dashboard_address=f"{LOOPBACK}:0",
         )
 
-    async def _stop(self) -> None:
-        await self._scheduler.close()
-
     def close(self) -> None:
-        wait([self._run(self._stop())], timeout=2)
+        wait([self._run(self._scheduler.close())], timeout=2)

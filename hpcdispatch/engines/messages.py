@@ -19,6 +19,14 @@ from hpcdispatch.resources import Room
 
 #: Not a request: it makes the runner answer the one that it holds, so that another can follow.
 WAKE = b""
+#: Between the replies of a busy node.
+SHORTEST_INTERVAL = 0.1
+#: Exchanges a second that a manager asks of all its nodes together.
+_EXCHANGE_RATE = 200
+
+
+def exchange_interval(nodes: int) -> float:
+    return max(SHORTEST_INTERVAL, nodes / _EXCHANGE_RATE)
 
 
 class Rank(Struct, array_like=True):
@@ -47,6 +55,8 @@ class Request(Struct):
     offset: int
     #: For how long the runner may hold the request while it has no news.
     patience: float
+    #: The least time between its replies while all its slots have work.
+    interval: float
     submissions: list[Submission]
     work: list[Work]
     drop: list[Key]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shlex
 import stat
@@ -10,10 +9,13 @@ import time
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
+from xxhash import xxh3_128
+
 from hpcdispatch.errors import DispatchError, UsageError
-from hpcdispatch.journal.files import read_tail, write_whole
+from hpcdispatch.journal.files import Buffer, read_tail, write_whole
 from hpcdispatch.journal.records import Blob, Job, Key, Stored
 from hpcdispatch.options import user_path
 
@@ -23,6 +25,8 @@ INLINE_LIMIT = 64_000
 #: How a job script names the folder of a job that no manager submitted.
 BY_HAND = "by-hand-"
 
+#: Reading a larger one would copy it once more than unpickling has to.
+_MAPPED_FROM = 2**24
 _MARKER = "hpcdispatch-format"
 _FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
 
@@ -137,19 +141,21 @@ class RunDirectory:
     def task(self, key: Key) -> Path:
         return self.path / "tasks" / key.hex()
 
-    def store(self, data: bytes) -> Stored:
+    def store(self, *parts: Buffer) -> Stored:
         """The bytes themselves or, if they are many, the name of the one file that holds them."""
-        return data if len(data) <= INLINE_LIMIT else self.store_blob(data)
+        return b"".join(parts) if sum(map(len, parts)) <= INLINE_LIMIT else self.store_blob(*parts)
 
-    def store_blob(self, data: bytes) -> Blob:
-        name = _blob_name(data)
-        path = self.path / "blobs" / name
-        if name not in self._sound_blobs and not (path.exists() and path.read_bytes() == data):
-            write_whole(path, data)
-        self._sound_blobs.add(name)
-        return Blob(name)
+    def store_blob(self, *parts: Buffer) -> Blob:
+        blob = Blob(_blob_name(*parts))
+        if blob.name not in self._sound_blobs:
+            try:
+                self._read_blob(blob)
+            except BadBlobError:
+                write_whole(self.path / "blobs" / blob.name, *parts)
+            self._sound_blobs.add(blob.name)
+        return blob
 
-    def fetch(self, value: Stored, latency: float = 0) -> bytes:
+    def fetch(self, value: Stored, latency: float = 0) -> Buffer:
         """The inverse of `store`. It waits out `latency` for another host's write to show."""
         if isinstance(value, bytes):
             return value
@@ -160,13 +166,16 @@ class RunDirectory:
             time.sleep(0.2)
         return self._read_blob(value)
 
-    def _read_blob(self, blob: Blob) -> bytes:
+    def _read_blob(self, blob: Blob) -> Buffer:
         path = self.path / blob.name if blob.span else self.path / "blobs" / blob.name
         offset, length, checksum = blob.span or (0, -1, None)
         try:
             with path.open("rb", buffering=0) as file:
-                file.seek(offset)
-                data = file.read(length)
+                if not blob.span and file.seek(0, os.SEEK_END) > _MAPPED_FROM:
+                    data: Buffer = memoryview(mmap(file.fileno(), 0, access=ACCESS_READ))
+                else:
+                    file.seek(offset)
+                    data = file.read(length)
         except FileNotFoundError:
             raise BadBlobError(f"The stored value {path} is missing.") from None
         if zlib.crc32(data) != checksum if blob.span else _blob_name(data) != blob.name:
@@ -178,8 +187,11 @@ class BadBlobError(DispatchError):
     """A value's file is missing or damaged, or another host's write has not shown yet."""
 
 
-def _blob_name(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:40]
+def _blob_name(*parts: Buffer) -> str:
+    total = xxh3_128()
+    for part in parts:
+        total.update(part)
+    return total.hexdigest()
 
 
 @dataclass(frozen=True)

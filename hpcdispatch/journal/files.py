@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import os
 import struct
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+from zlib import crc32
 
 import msgspec
 
 from hpcdispatch.journal.records import Accepted, Blob, Record
 
 R = TypeVar("R")
+Buffer = bytes | memoryview
 
 _MARKER = b"\xc1hd\n"  # MessagePack never begins a value with 0xc1.
 _HEADER = struct.Struct("<4sII")  # marker, length, checksum
-_READ_SIZE = 8 * 2**20
-_SHED_FROM = 500
+_READ_SIZE = 2**20
+SHED_FROM = 500
 
 
 def _checksum_seed(path: Path) -> int:
     # A task's result may hold the bytes of some other journal. They must not pass as records.
-    return zlib.crc32(f"{path.parent.name}/{path.name}".encode())
+    return crc32(f"{path.parent.name}/{path.name}".encode())
 
 
 class JournalWriter:
@@ -42,7 +43,7 @@ class JournalWriter:
         frames: list[bytes] = []
         for record in records:
             body = self._encode(record)
-            frames += _HEADER.pack(_MARKER, len(body), zlib.crc32(body, self._seed)), body
+            frames += _HEADER.pack(_MARKER, len(body), crc32(body, self._seed)), body
         data = rest = b"".join(frames)
         # Only a full disk cuts a write short, and then the next write says so.
         while rest:
@@ -99,7 +100,7 @@ class JournalReader(Generic[R]):
             self.tail = b""
             file.seek(self.offset)
             size = os.fstat(file.fileno()).st_size if limit is None else limit
-            while data := file.read(max(0, min(_READ_SIZE, size - self.position))):
+            while data := file.read(max(0, min(_READ_SIZE + len(self.tail), size - self.position))):
                 yield from self.feed(data)
 
     def feed(self, data: bytes) -> list[R]:
@@ -112,20 +113,20 @@ class JournalReader(Generic[R]):
 
     def _scan(self, data: bytes, base: int) -> tuple[list[R], int]:
         records: list[R] = []
-        view = memoryview(data)
+        unpack, decode, seed, size = _HEADER.unpack_from, self._decode, self._seed, _HEADER.size
         sound_until = start = 0
-        while 0 <= start <= len(data) - _HEADER.size:
-            marker, length, checksum = _HEADER.unpack_from(data, start)
-            end = start + _HEADER.size + length
-            body = view[start + _HEADER.size : end]
-            whole = marker == _MARKER and length and end <= len(data)
-            if whole and zlib.crc32(body, self._seed) == checksum:
+        last_start = len(data) - size
+        while 0 <= start <= last_start:
+            marker, length, checksum = unpack(data, start)
+            body_start = start + size
+            is_whole = marker == _MARKER and 0 < length <= last_start - start
+            if is_whole and crc32(body := data[body_start : body_start + length], seed) == checksum:
                 if start > sound_until:
                     self.gaps.append((base + sound_until, base + start))
-                records.append(record := self._decode(body))
-                if self._sheds and length > _SHED_FROM:
+                records.append(record := decode(body))
+                if length > SHED_FROM and self._sheds:
                     shed([record], self.path, data, base, start)
-                sound_until = start = end
+                sound_until = start = body_start + length
             else:
                 start = data.find(_MARKER, start + 1)
         return records, sound_until
@@ -137,18 +138,18 @@ def shed(records: Iterable[Record], path: Path, data: bytes, base: int, start: i
     name = "/".join(path.parts[-3:])
     for record in records:
         for outcome in record.outcomes if isinstance(record, Accepted) else ():
-            if isinstance(value := outcome.value, bytes) and len(value) > _SHED_FROM:
+            if type(value := outcome.value) is bytes and len(value) > SHED_FROM:
                 start = data.index(value, start)
-                outcome.value = Blob(name, (base + start, len(value), zlib.crc32(value)))
+                outcome.value = Blob(name, (base + start, len(value), crc32(value)))
                 start += len(value)
 
 
-def write_whole(path: Path, data: bytes, *, durable: bool = True) -> None:
+def write_whole(path: Path, *parts: Buffer, durable: bool = True) -> None:
     """Write a private file that no reader sees half-made."""
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(data)
+            file.writelines(parts)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

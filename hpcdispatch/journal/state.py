@@ -7,11 +7,16 @@ whichever of two such records comes first.
 from __future__ import annotations
 
 import itertools
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
+import msgspec
+
+from hpcdispatch.journal.files import SHED_FROM
 from hpcdispatch.journal.records import (
     Accepted,
     Added,
@@ -38,6 +43,7 @@ from hpcdispatch.journal.records import (
     Scaled,
     SetBack,
     Stopped,
+    Stored,
     Submission,
     SubmissionId,
     Verdict,
@@ -60,24 +66,57 @@ class Status(str, Enum):
     UNKNOWN = "unknown"
 
 
-@dataclass(slots=True, eq=False)
-class Task:
+# Looking a member up on its enum costs as much as all else that is done for a short task.
+OPEN, DONE, _SUCCESS = Status.OPEN, Status.DONE, Verdict.DONE
+#: When a task began, and for how many nanoseconds it ran.
+_TIMES = struct.Struct("=dI")
+
+
+class Past(NamedTuple):
+    """What has befallen a task."""
+
+    #: Each attempt that ended without settling it, after its job.
+    history: tuple[tuple[str, Outcome], ...] = ()
+    cancelled_round: int = -1
+    is_replaced: bool = False
+
+
+UNEVENTFUL = Past()
+
+
+class Task(msgspec.Struct, eq=False, gc=False):
+    """There may be millions, so it is kept small."""
+
     key: Key
     submission: SubmissionId = (0, 0)
     arguments: Arguments | None = None
     round: int = 0
-    cancelled_round: int = -1
-    is_replaced: bool = False
     status: Status = Status.UNKNOWN
-    #: The first success or else the latest round's failure.
-    outcome: Outcome | None = None
-    #: The job of its outcome or latest attempt.
-    job: str | None = None
     details: Details | None = None
     after: list[Key] | None = None
-    all_setbacks: tuple[Outcome, ...] = ()
-    #: The job of each.
-    setback_jobs: tuple[str, ...] = ()
+    #: Its outcome. An ordinary success is kept as its times and its value, in a third of the room.
+    ending: Outcome | bytes | None = None
+    #: The job of its outcome or latest attempt.
+    job: str | None = None
+    past: Past = UNEVENTFUL
+
+    @property
+    def is_replaced(self) -> bool:
+        return self.past.is_replaced
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """The first success or else the latest round's failure."""
+        if not isinstance(ending := self.ending, bytes):
+            return ending
+        started, nanoseconds = _TIMES.unpack_from(ending)
+        return Outcome(Attempt(self.key, 0, 0), _SUCCESS, self.value, started, nanoseconds / 1e9)
+
+    @property
+    def value(self) -> Stored | None:
+        if isinstance(ending := self.ending, bytes):
+            return ending[_TIMES.size :]
+        return ending.value if ending else None
 
     @property
     def label(self) -> str | None:
@@ -90,29 +129,29 @@ class Task:
     @property
     def setbacks(self) -> list[Outcome]:
         """The attempts of this round that ended without settling it."""
-        return [outcome for outcome in self.all_setbacks if outcome.attempt.round == self.round]
+        return [outcome for _, outcome in self.past.history if outcome.attempt.round == self.round]
 
     @property
     def next_attempt(self) -> Attempt:
-        return Attempt(self.key, self.round, len(self.setbacks) if self.all_setbacks else 0)
+        return Attempt(self.key, self.round, len(self.setbacks) if self.past.history else 0)
 
     @property
     def round_to_run(self) -> int:
         """The round in which to add it so that it is open, unless it has succeeded."""
         outcome = self.outcome
         failed = outcome.attempt.round if outcome and outcome.verdict is not Verdict.DONE else -1
-        return max(self.round, failed + 1, self.cancelled_round + 1)
+        return max(self.round, failed + 1, self.past.cancelled_round + 1)
 
     def judge(self) -> Status:
         if self.arguments is None:
             return Status.UNKNOWN
         if self.is_replaced:
             return Status.REPLACED
-        if self.outcome and self.outcome.verdict is Verdict.DONE:
+        if (outcome := self.outcome) and outcome.verdict is Verdict.DONE:
             return Status.DONE
-        if self.outcome and self.outcome.attempt.round >= self.round:
+        if outcome and outcome.attempt.round >= self.round:
             return Status.FAILED
-        return Status.CANCELLED if self.cancelled_round >= self.round else Status.OPEN
+        return Status.CANCELLED if self.past.cancelled_round >= self.round else Status.OPEN
 
 
 @dataclass
@@ -137,8 +176,8 @@ class RunState:
         self._changed: list[Task] = []
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
-        #: The files that any task lists as its outputs.
-        self.outputs: set[str] = set()
+        #: For each file, the latest task that lists it as an output.
+        self.makers: dict[str, tuple[SubmissionId, Key]] = {}
         self.failures = Failures()
         self.throughput = Throughput()
         self.kept: set[tuple[bytes, bytes]] = set()
@@ -172,16 +211,20 @@ class RunState:
         brake = self._brakes.get(pool)
         return brake if brake and brake.asks >= self.asks else Brake(self.asks, pool)
 
-    def with_dependants(self, keys: Iterable[Key]) -> set[Key]:
-        """These, and all that need them directly or not."""
+    def with_dependants(self, keys: Iterable[Key], groups_seen: set[int] | None = None) -> set[Key]:
+        """These, and all that need them directly or not, short of those that were replaced.
+
+        A caller who replaces what it finds may keep `groups_seen`, to be spared a second look.
+        """
         found = set(keys)
-        todo, groups_seen = list(found), set()
+        todo, groups_seen = list(found), set() if groups_seen is None else groups_seen
         while todo:
             for group in self._dependants.get(todo.pop(), ()):
                 if id(group) not in groups_seen:
                     groups_seen.add(id(group))
-                    todo += (key for key in group if key not in found)
-                    found.update(group)
+                    new = [k for k in group if k not in found and not self.tasks[k].is_replaced]
+                    todo += new
+                    found.update(new)
         return found
 
     def standing_withdrawals(self) -> list[Withdrawn]:
@@ -234,8 +277,8 @@ class RunState:
     def is_first_success(self, outcome: Outcome) -> bool:
         """A success counts whichever attempt made it, even one of a task that was cancelled."""
         task = self.tasks.get(outcome.attempt.key)
-        succeeded = task and task.outcome and task.outcome.verdict is Verdict.DONE
-        return outcome.verdict is Verdict.DONE and not succeeded
+        earlier = task and task.ending and task.outcome
+        return outcome.verdict is _SUCCESS and not (earlier and earlier.verdict is _SUCCESS)
 
     def take_changes(self) -> list[Task]:
         changed, self._changed = self._changed, []
@@ -264,13 +307,14 @@ class RunState:
                 self._cluster_owner = None
                 for key, round_ in tasks:
                     task = self._task(key)
-                    task.cancelled_round = max(task.cancelled_round, round_)
+                    latest = max(task.past.cancelled_round, round_)
+                    task.past = task.past._replace(cancelled_round=latest)
                     self._recount(task, task.submission)
             case Kept(old, new):
                 self.kept.add((old, new))
             case Replaced(keys):
                 for task in map(self._task, keys):
-                    task.is_replaced = True
+                    task.past = task.past._replace(is_replaced=True)
                     self._recount(task, task.submission)
             case Feeding(name, finished):
                 client.feeding[name] += -1 if finished else 1
@@ -290,8 +334,7 @@ class RunState:
     def apply_manager(self, record: ManagerRecord) -> None:
         match record:
             case Accepted(job, outcomes):
-                for outcome in outcomes:
-                    self._accept(job, outcome)
+                self._accept(job, outcomes)
                 self.throughput.add(outcomes)
             case SetBack(job, outcomes):
                 for outcome in outcomes:
@@ -322,52 +365,84 @@ class RunState:
             return
         for needed in record.after or ():
             self._dependants[needed].append(record.keys)
+        for key, details in zip(record.keys, record.details or (), strict=False):
+            if details:
+                for path in details.outputs:
+                    maker = record.submission, key
+                    self.makers[path] = max(maker, self.makers.get(path, maker))
+                for needed in details.needs:
+                    self._dependants[needed].append([key])
+        tasks, changed, new = self.tasks, self._changed, 0
+        submission, round_, after = record.submission, record.round, record.after
         all_details = record.details or itertools.repeat(None)
         for key, arguments, details in zip(
             record.keys, record.arguments, all_details, strict=False
         ):
-            task = self._task(key)
-            if details:
-                self.outputs.update(details.outputs)
-                for needed in details.needs:
-                    self._dependants[needed].append([key])
-            if task.arguments is None and task.outcome:
-                self.tasks[key] = self.tasks.pop(key)  # Only now has it a place in the order.
-            if (record.round, record.submission) > (task.round, task.submission):
-                task.round, task.arguments = record.round, arguments
-                task.details, task.after = details, record.after
-                self._recount(task, record.submission)
+            if key not in tasks:
+                task = tasks[key] = Task(key, submission, arguments, round_, OPEN, details, after)
+                changed.append(task)
+                new += 1
+            elif (round_, submission) > ((task := tasks[key]).round, task.submission):
+                if task.arguments is None:
+                    tasks[key] = tasks.pop(key)  # Only now has it a place in the order.
+                task.round, task.arguments = round_, arguments
+                task.details, task.after = details, after
+                self._recount(task, submission)
+        self._count(submission, OPEN, new)
 
-    def _accept(self, job: str, outcome: Outcome) -> None:
-        task = self._task(outcome.attempt.key)
-        if task.outcome is None or _rank(outcome) > _rank(task.outcome):
-            task.outcome, task.job = outcome, job
-            self._recount(task, task.submission)
+    def _accept(self, job: str, outcomes: list[Outcome]) -> None:
+        done, find = [], self.tasks.get
+        for outcome in outcomes:
+            task = find(outcome.attempt.key)
+            if task and task.status is OPEN and outcome.verdict is _SUCCESS:
+                task.ending, task.job, task.status = _compact(outcome), job, DONE
+                done.append(task)
+            else:
+                task = self._task(outcome.attempt.key)
+                if (known := task.outcome) is None or _rank(outcome) > _rank(known):
+                    task.ending, task.job = outcome, job
+                    self._recount(task, task.submission)
+        for submission, count in Counter([task.submission for task in done]).items():
+            self._count(submission, OPEN, -count)
+            self._count(submission, DONE, count)
+        for key in self.running.keys() & [task.key for task in done] if self.running else ():
+            del self.running[key]
+        self._changed += done
+
+    def _count(self, submission: SubmissionId, status: Status, change: int) -> None:
+        self.counts[submission, status] += change
+        self.totals[status] += change
 
     def _set_back(self, job: str, outcome: Outcome) -> None:
         task = self._task(outcome.attempt.key)
-        if all(known.attempt != outcome.attempt for known in task.all_setbacks):
-            task.all_setbacks += (outcome,)
-            task.setback_jobs += (job,)
+        if all(known.attempt != outcome.attempt for _, known in task.past.history):
+            task.past = task.past._replace(history=(*task.past.history, (job, outcome)))
             task.job = task.job if task.outcome else job
             self.running.pop(task.key, None)
             self._changed.append(task)
 
     def _recount(self, task: Task, submission: SubmissionId) -> None:
         if task.status is not Status.UNKNOWN:
-            self.counts[task.submission, task.status] -= 1
-            self.totals[task.status] -= 1
+            self._count(task.submission, task.status, -1)
             if task.status is Status.FAILED:
                 self.failures.remove(task.key)
         task.submission, task.status = submission, task.judge()
         if task.status is not Status.UNKNOWN:
-            self.counts[submission, task.status] += 1
-            self.totals[task.status] += 1
+            self._count(submission, task.status, 1)
             if task.status is Status.FAILED and task.outcome:
                 self.failures.add(self.submissions[submission].name, task.outcome)
             self._changed.append(task)
         if self.running and task.status is not Status.OPEN:
             self.running.pop(task.key, None)
+
+
+def _compact(success: Outcome) -> Outcome | bytes:
+    value, attempt, seconds = success.value, success.attempt, success.seconds
+    if attempt.round or attempt.number or success.output or success.stamp or success.peak_memory:
+        return success
+    if type(value) is not bytes or len(value) > SHED_FROM or seconds is None or seconds > 4:
+        return success
+    return _TIMES.pack(success.started, int(seconds * 1e9)) + value
 
 
 def _rank(outcome: Outcome) -> float:

@@ -112,8 +112,11 @@ class Capacity:
         outlook, cores = _Outlook(pool, size, jobs), size.count(Demand())
         for watch in jobs:
             nodes = watch.nodes.values()
-            if watch.is_wanted and all(
-                n.is_open and not (n.has_taken or n.has_replied) for n in nodes
+            is_attaching = sum(node.has_replied for node in nodes) < pool.size.nodes
+            if (
+                watch.is_wanted
+                and is_attaching
+                and all(n.is_open and not n.has_taken for n in nodes)
             ):
                 outlook.coming.append(watch)
                 continue

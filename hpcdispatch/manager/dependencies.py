@@ -30,7 +30,7 @@ class Dependencies:
         self.unknown: set[Key] = set()
         self._state = state
         self._gates: dict[int, _Gate] = {}
-        self._waiting_for: defaultdict[Key, list[_Gate]] = defaultdict(list)
+        self.awaited: defaultdict[Key, list[_Gate]] = defaultdict(list)
         self._last_met: list[Key] | None = None
         self._last_hopeless: tuple[list[Key], Task] | None = None
         #: The failed task that stops each graph that was run without `keep_going`.
@@ -50,7 +50,7 @@ class Dependencies:
     def settled(self, task: Task) -> list[Task]:
         """The tasks for which that changes something."""
         affected: list[Task] = []
-        for gate in self._waiting_for.pop(task.key, ()):
+        for gate in self.awaited.pop(task.key, ()):
             gate.unmet.discard(task.key)
             is_decided = task.status is not Status.DONE or not gate.unmet
             if is_decided and self._gates.get(id(gate.keys)) is gate:
@@ -71,7 +71,7 @@ class Dependencies:
             gate
             for key in self.unknown
             if not self._is_known(key)
-            for gate in self._waiting_for.pop(key, ())
+            for gate in self.awaited.pop(key, ())
         ]
         self.unknown.clear()
         return [
@@ -107,7 +107,7 @@ class Dependencies:
             return None
         gate = self._gates[id(keys)] = _Gate(keys, unmet)
         for key in unmet:
-            self._waiting_for[key].append(gate)
+            self.awaited[key].append(gate)
             if not self._is_known(key):
                 self.unknown.add(key)
         return gate

@@ -39,6 +39,11 @@ class _JournalFullError(Exception):
     """Any other error just ends this manager, and the next one adopts its jobs."""
 
 
+def rest_after_step(nodes: int, new_tasks: int) -> float:
+    """A step costs much the same for one reply or task as for many, so let them gather."""
+    return 0.0002 * max(nodes - 2, min(new_tasks, 100))
+
+
 class JobManager:
     """Manages a run in this process, in the foreground. Runs otherwise start their own manager."""
 
@@ -119,9 +124,13 @@ class Term:
             for record in self._replay.unaccepted() if self._replay.damage() else ():
                 self._books.record(record)
             self._links.read_files(time.monotonic(), everything=True)
+            known = len(self.state.tasks)
             while self._step(now := time.monotonic()):
                 # Engines and errands raise the alarm, but a client's tasks must be looked for.
-                quiet = now - self._active_at if self.state.may_get_work else math.inf
+                is_idle = self.state.may_get_work and not self._tasks.has_backlog
+                quiet = now - self._active_at if is_idle else math.inf
+                time.sleep(rest_after_step(len(self._links), len(self.state.tasks) - known))
+                known = len(self.state.tasks)
                 self._alarm.wait(pause_after(quiet))
                 self._alarm.clear()
             if not self._lease.is_superseded():

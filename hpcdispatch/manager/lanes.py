@@ -58,7 +58,7 @@ class Lanes:
         self.running: Counter[str] = Counter()
         self._state = state
         self._lanes: dict[Kind, Lane] = {}
-        self._lane_of: dict[Key, Lane] = {}
+        self.places: dict[Key, Lane] = {}
         self._kinds: dict[SubmissionId, Kind] = {}
         self._asks = state.asks
 
@@ -91,34 +91,35 @@ class Lanes:
                 max_running=options.get("max_running", 0),
                 name=submission.name if "max_running" in options else "",
             )
-        if not task.all_setbacks:
+        if not task.past.history:
             return kind
         return kind._replace(
             company_limit=blame.company_limit(task.setbacks) or 0,
             needs_fresh_job=blame.needs_fresh_job(task.setbacks),
         )
 
-    def add(self, task: Task, *, first: bool) -> None:
-        kind = self.kind_of(task)
+    def add(self, tasks: list[Task], *, first: bool) -> None:
+        """All of one kind."""
+        kind = self.kind_of(tasks[0])
         if (lane := self._lanes.get(kind)) is None:
             lane = self._lanes[kind] = Lane(kind, self._pools_for(kind))
-        self._lane_of[task.key] = lane
-        lane.count += 1
-        if first:
-            lane.entries.appendleft(task)
-        else:
-            lane.entries.append(task)
+        before = len(self.places)
+        self.places |= dict.fromkeys([task.key for task in tasks], lane)
+        lane.count += len(self.places) - before
+        (lane.entries.extendleft if first else lane.entries.extend)(tasks)
 
     def discard(self, key: Key) -> None:
-        if lane := self._lane_of.pop(key, None):
+        if lane := self.places.pop(key, None):
             lane.count -= 1
 
-    def pop(self, lane: Lane) -> Task:
-        while self._lane_of.get((task := lane.entries.popleft()).key) is not lane:
-            pass
-        del self._lane_of[task.key]
-        lane.count -= 1
-        return task
+    def take(self, lane: Lane, count: int) -> Iterator[Task]:
+        """Up to so many. Each leaves the lane only as it is yielded."""
+        places, next_entry, end = self.places, lane.entries.popleft, max(0, lane.count - count)
+        while lane.count > end:
+            if places.get((task := next_entry()).key) is lane:
+                del places[task.key]
+                lane.count -= 1
+                yield task
 
     def _pools_for(self, kind: Kind) -> list[Pool]:
         def fits(pool: Pool) -> bool:
@@ -127,6 +128,9 @@ class Lanes:
         pools = list(filter(fits, self._state.asked.pools if self._state.asked else []))
         if not pools:  # Another client has asked for other jobs since.
             return [*filter(fits, self._state.pools.values())][-1:]
+        if kind.demand.whole_job:
+            for_mpi = [p for p in pools if p.size.nodes > 1 or "ranks_per_node" in p.options]
+            pools = for_mpi or pools
         if any(not pool.size.gpus for pool in pools):
             pools = [pool for pool in pools if not pool.size.gpus]
         return sorted(pools, key=cost)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from hpcdispatch.engines.base import Head
-from hpcdispatch.engines.messages import WAKE, Reply, Request
+from hpcdispatch.engines.messages import WAKE, Reply, Request, exchange_interval
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.files import JournalReader
 from hpcdispatch.journal.records import NodeRecord, SubmissionId
@@ -157,7 +157,11 @@ class Links:
 
     @property
     def _patience(self) -> float:
-        return min(5, self._state.settings.takeover_after / 6)
+        longest = max(5, 2 * exchange_interval(len(self._links)))
+        return min(longest, self._state.settings.takeover_after / 6)
+
+    def __len__(self) -> int:
+        return len(self._links)
 
     def send(self, head: Head, now: float) -> None:
         for link in self._links.values():
@@ -182,6 +186,7 @@ class Links:
             number=next(self._numbers),
             offset=link.reader.position,
             patience=self._patience if node.has_replied else 0,
+            interval=exchange_interval(len(self._links)),
             submissions=[self._state.submissions[id_] for id_ in unsent],
             work=node.outbox,
             drop=node.drops,

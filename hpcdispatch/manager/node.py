@@ -58,8 +58,10 @@ class Node:
     def size(self) -> Size:
         return self.hello.size if self.hello else Size(cores=0)
 
-    def occupy(self, demand: Demand) -> None:
-        self.room.take(demand, self.room.choose_gpus(demand))
+    def occupy(self, demand: Demand, count: int = 1) -> None:
+        """Tasks beyond its room wait on the node, and it is enough to know that there are some."""
+        for _ in range(min(count, self.size.cores + 1)):
+            self.room.take(demand, self.room.choose_gpus(demand))
 
     @property
     def is_open(self) -> bool:

@@ -18,8 +18,6 @@ from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.resources import Demand
 
-_MAX_REQUEST_BYTES = 16 * 2**20
-
 #: The nodes of a job, for a task that spans one; else a single node.
 Site = list[Node]
 
@@ -53,7 +51,8 @@ class Placement:
             for site in sites:
                 if lane.count:
                     self._fill(lane, site)
-            if self._lanes.startable(lane) and lane.kind.demand != Demand():
+            is_choosy = lane.kind.demand != Demand() or not lane.kind.may_wait_on_node
+            if is_choosy and self._lanes.startable(lane):
                 self._reserve(lane, sites, earlier.get(lane))
         for lane in lanes:
             if lane.count and lane.kind.may_wait_on_node:
@@ -103,11 +102,7 @@ class Placement:
         return max(0, min([lane.kind.company_limit, *limits]) - len(limits))
 
     def _give(self, lane: Lane, node: Node, count: float) -> None:
-        size = 0
-        while count > 0 and lane.count and size < _MAX_REQUEST_BYTES:
-            size += self._tasks.give(node, self._lanes.pop(lane), lane.kind)
-            count -= 1
-        if size >= _MAX_REQUEST_BYTES:
+        if count > 0 and not self._tasks.give(node, lane, int(count)):
             self._closed.add(node)
 
     def _give_gang(self, lane: Lane, site: Site) -> bool:
@@ -119,13 +114,13 @@ class Placement:
         if sum(counts.values()) < demand.ranks or not (master and master.rendezvous):
             return False
         (host, port), master.rendezvous = master.rendezvous, None
-        task, ranks = self._lanes.pop(lane), iter(range(demand.ranks))
+        [task], ranks = self._lanes.take(lane, 1), iter(range(demand.ranks))
         for node in sorted(counts, key=_rank):
             for local in range(counts[node]):
                 rank = Rank(
                     next(ranks), local, counts[node], host if len(counts) > 1 else None, port
                 )
-                self._tasks.give(node, task, lane.kind, rank)
+                self._tasks.give_rank(node, task, lane.kind, rank)
         return True
 
     def _reserve(self, lane: Lane, sites: list[Site], earlier: Node | None) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -24,21 +26,24 @@ from hpcdispatch.journal.records import (
     Returned,
     Running,
     SetBack,
-    Stored,
     Took,
     Verdict,
     rank_key,
 )
-from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.state import DONE, OPEN, Status, Task
 from hpcdispatch.manager import blame
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.dependencies import Dependencies, Hopeless
 from hpcdispatch.manager.gangs import Gang
-from hpcdispatch.manager.lanes import Kind, Lanes
+from hpcdispatch.manager.lanes import Kind, Lane, Lanes
 from hpcdispatch.manager.node import Node
 from hpcdispatch.options import restored
 from hpcdispatch.resources import Demand
 from hpcdispatch.settings import TaskOptions
+
+_STATUS_AND_SUBMISSION = attrgetter("status", "submission")
+_BACKLOG = 100
+_MAX_REQUEST_BYTES = 16 * 2**20
 
 
 class TaskPolicy:
@@ -66,6 +71,11 @@ class TaskPolicy:
     def all_nodes(self) -> Iterator[Node]:
         return (node for nodes in self.nodes.values() for node in nodes.values())
 
+    @property
+    def has_backlog(self) -> bool:
+        """Whether so many tasks wait for the nodes that there is no hurry to hear of more."""
+        return len(self.lanes.places) > _BACKLOG
+
     def note_progress(self, job: str) -> None:
         self._progressed[job] = True
 
@@ -78,23 +88,25 @@ class TaskPolicy:
 
     def observe(self, node: Node, records: Iterable[NodeRecord], now: float) -> None:
         """Take in the next records of a node's journal. Doing so again later does no harm."""
-        successes = []
+        successes, is_first_success = [], self._state.is_first_success
         for record in records:
             node.heard_at = now
+            if type(record) is Outcome:  # Nearly all are, and `match` is slow.
+                key = record.attempt.key
+                self._release(node, key)
+                if len(key) > KEY_BYTES:
+                    self._end_rank(node, record.attempt, record)
+                elif is_first_success(record):
+                    successes.append(record)
+                else:
+                    self._progressed[node.job] |= self._is_due(record)
+                    self._judge(node.job, record)
+                continue
             match record:
-                case Outcome(attempt):
-                    self._release(node, attempt.key)
-                    if len(attempt.key) > KEY_BYTES:
-                        self._end_rank(node, attempt, record)
-                    elif self._state.is_first_success(record):
-                        successes.append(record)
-                    else:
-                        self._progressed[node.job] |= self._is_due(record)
-                        self._judge(node.job, record)
                 case Took(attempts) if not node.is_written_off:
-                    for attempt in attempts:
-                        if node.held.get(attempt.key) != attempt:
-                            self._adopt(node, attempt)
+                    held = node.held.get
+                    for attempt in [each for each in attempts if held(each.key) != each]:
+                        self._adopt(node, attempt)
                 case Began(slot, keys, is_early):
                     if is_early and slot not in node.batches:
                         node.openers.add(keys[0])
@@ -186,11 +198,12 @@ class TaskPolicy:
     def catch_up(self) -> None:
         """Bring the lanes up to date with the state."""
         while (changes := self._state.take_changes()) or self._hopeless:
-            for task in changes:
-                if task.status is Status.OPEN:
-                    self._review(task, first=bool(task.all_setbacks))
+            for (status, _), group in itertools.groupby(changes, _STATUS_AND_SUBMISSION):
+                tasks = list(group)
+                if status is OPEN:
+                    self._admit(tasks)
                 else:
-                    self._settle(task)
+                    self._settle_all(tasks)
             hopeless, self._hopeless = self._hopeless, {}
             if failures := [
                 Outcome(task.next_attempt, Verdict.DEPENDENCY_FAILED, error=error)
@@ -198,6 +211,31 @@ class TaskPolicy:
                 if task.status is Status.OPEN
             ]:
                 self._books.record(Accepted("", failures))
+
+    def _admit(self, tasks: list[Task]) -> None:
+        """Open tasks of one submission. Most have no past and wait for nothing."""
+        if (
+            any([task.past.history or task.details or task.after for task in tasks])  # noqa: C419
+            or self._dependencies.is_halted(tasks[0])
+            or self._is_involved(tasks, self._holders)
+        ):
+            for task in tasks:
+                self._review(task, first=bool(task.past.history))
+        else:
+            self.lanes.add(tasks, first=False)
+
+    def _settle_all(self, tasks: list[Task]) -> None:
+        """Most have succeeded, and leave nothing to be done."""
+        awaited = self._dependencies.awaited
+        if tasks[0].status is not DONE or self._is_involved(tasks, self._holders, awaited):
+            for task in tasks:
+                self._settle(task)
+
+    def _is_involved(self, tasks: list[Task], *places: Mapping[Key, object]) -> bool:
+        keys = [task.key for task in tasks]
+        return any(
+            place and not place.keys().isdisjoint(keys) for place in (self.lanes.places, *places)
+        )
 
     def _settle(self, task: Task) -> None:
         self.lanes.discard(task.key)
@@ -224,12 +262,12 @@ class TaskPolicy:
         self.lanes.discard(task.key)
         if task.status is not Status.OPEN or task.key in self._holders:
             return
-        if task.all_setbacks and self._is_embargoed(task):
-            self._embargoed[task.setback_jobs[-1]].append(task)
+        if task.past.history and self._is_embargoed(task):
+            self._embargoed[task.past.history[-1][0]].append(task)
             return
         try:
             if self._dependencies.are_met(task):
-                self.lanes.add(task, first=first)
+                self.lanes.add([task], first=first)
         except Hopeless as why:
             self._hopeless[task] = str(why)
 
@@ -238,32 +276,48 @@ class TaskPolicy:
         return (
             self._state.submissions[task.submission].options.get("resumable", False)
             and blame.went_with_its_job(task.setbacks)
-            and not self._state.jobs[task.setback_jobs[-1]].gone
+            and not self._state.jobs[task.past.history[-1][0]].gone
         )
 
     # Holding
 
-    def give(self, node: Node, task: Task, kind: Kind, rank: Rank | None = None) -> int:
-        """Returns about how many bytes that adds to the node's next request."""
-        assert task.arguments is not None
-        attempt, size = task.next_attempt, len(task.arguments)
-        work = Work(attempt, task.submission, task.arguments)
-        if task.details:
-            work.details = task.details
-            work.values = [self._result_of(key) for key in task.details.needs]
-            size += sum(len(value) for value in work.values if isinstance(value, bytes))
-        if rank:
-            work.attempt, work.rank = replace(attempt, key=rank_key(task.key, rank.rank)), rank
-        node.outbox.append(work)
-        node.wants -= 1
-        node.occupy(kind.demand)
-        self._hold(node, work.attempt, kind)
-        return size
+    def give(self, node: Node, lane: Lane, count: int) -> bool:
+        """Up to so many of the lane's tasks. Returns False if the node's next request is full."""
+        kind, size, given = lane.kind, 0, []
+        for task in self.lanes.take(lane, count):
+            given.append(work := self._work(task))
+            size += len(work.arguments)
+            if work.values:
+                size += sum(len(value) for value in work.values if isinstance(value, bytes))
+            if size >= _MAX_REQUEST_BYTES:
+                break
+        self._send(node, given, kind)
+        return size < _MAX_REQUEST_BYTES
 
-    def _result_of(self, key: Key) -> Stored:
-        outcome = self._state.tasks[key].outcome
-        assert outcome and outcome.value
-        return outcome.value
+    def give_rank(self, node: Node, task: Task, kind: Kind, rank: Rank) -> None:
+        work = self._work(task)
+        work.attempt.key, work.rank = rank_key(task.key, rank.rank), rank
+        self._send(node, [work], kind)
+
+    def _work(self, task: Task) -> Work:
+        attempt = task.next_attempt if task.past.history else Attempt(task.key, task.round, 0)
+        work = Work(attempt, task.submission, task.arguments or b"", task.details)
+        if task.details:
+            work.values = [self._state.tasks[key].value or b"" for key in task.details.needs]
+        return work
+
+    def _send(self, node: Node, work: list[Work], kind: Kind) -> None:
+        node.outbox += work
+        node.wants -= len(work)
+        node.occupy(kind.demand, len(work))
+        if kind.is_plain:  # As `_hold` would, knowing that nobody holds a task from a lane.
+            attempts = {each.attempt.key: each.attempt for each in work}
+            self._holders |= dict.fromkeys(attempts, 1)
+            node.held |= attempts
+            node.has_taken = True
+        else:
+            for each in work:
+                self._hold(node, each.attempt, kind)
 
     def _adopt(self, node: Node, attempt: Attempt) -> None:
         """A task that an earlier manager gave out."""
@@ -292,8 +346,7 @@ class TaskPolicy:
 
     def _release(self, node: Node, key: Key) -> None:
         if node.held.pop(key, None):
-            kind = node.kinds.pop(key, None)
-            if kind:
+            if kind := node.kinds.pop(key, None):
                 node.tally -= Counter([kind])
             self._let_go(key[:KEY_BYTES], kind)
 

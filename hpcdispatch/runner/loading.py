@@ -16,6 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.files import Buffer
 from hpcdispatch.journal.records import Code, Stored
 from hpcdispatch.tasks.constants import apply_changed
 from hpcdispatch.tasks.fingerprint import python_version
@@ -23,7 +24,7 @@ from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import SavedModules, is_own
 
 
-def import_as_submitted(code: Code, fetch: Callable[[Stored], bytes], uploads: Path) -> None:
+def import_as_submitted(code: Code, fetch: Callable[[Stored], Buffer], uploads: Path) -> None:
     """Once for each slot: modules cannot be unloaded, so other ones need another slot."""
     if code.python != python_version():
         raise DispatchError(
@@ -45,7 +46,7 @@ def import_as_submitted(code: Code, fetch: Callable[[Stored], bytes], uploads: P
         apply_changed(fetch(code.changed_globals))
 
 
-def initialize(code: Code, fetch: Callable[[Stored], bytes]) -> dict[str, Any]:
+def initialize(code: Code, fetch: Callable[[Stored], Buffer]) -> dict[str, Any]:
     """Run the initializer. Returns the script's globals that it has, for the tasks to share."""
     if not code.initializer:
         return {}
@@ -59,7 +60,7 @@ def _script_globals(functions: Iterable[FunctionType]) -> Iterator[dict[str, Any
 
 
 def load_function(
-    code: Code, fetch: Callable[[Stored], bytes], initialized: dict[str, Any]
+    code: Code, fetch: Callable[[Stored], Buffer], initialized: dict[str, Any]
 ) -> Callable[..., Any]:
     os.chdir(code.directory)
     script = sys.modules["__main__"] = ModuleType("__main__")

@@ -22,6 +22,7 @@ from hpcdispatch.processes import ProcessId, kill_marked, private_scratch
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.exchange import Exchange
 from hpcdispatch.runner.output import TaskOutput, log
+from hpcdispatch.runner.pace import reply_gap
 from hpcdispatch.runner.seats import Seating
 from hpcdispatch.runner.slot import SLOT_MARK, Slot
 from hpcdispatch.runner.slot_messages import SlotSettings
@@ -31,8 +32,6 @@ from hpcdispatch.timing import Every
 
 _TICK = 0.1
 _EARLY_SHARE = 0.1
-#: The least time between replies while every slot has work, which bounds the manager's load.
-_BUSY_REPLY_GAP = 0.1
 _MAX_REPLY_BYTES = 16 * 2**20
 #: Seconds from TERM until tasks are killed. PBS kills the whole job after ten.
 _TERM_GRACE = 7.0
@@ -155,6 +154,7 @@ class Runner:
             self._uplink.heard(now)
             early_until = now + max(_EARLY_SHARE * (self._leave_at - now), 5)
             self._workshop.early_until = min(self._workshop.early_until, early_until)
+            self._workshop.interval = request.interval
             self._workshop.take(request.submissions, request.work, now)
             if request.drop:
                 self._workshop.drop(set(request.drop), now)
@@ -164,7 +164,7 @@ class Runner:
     def _reply_due(self) -> float:
         if not self._workshop.has_news:
             return self._exchange.due
-        gap = 0 if self._workshop.has_idle_cores else _BUSY_REPLY_GAP
+        gap = reply_gap(self._workshop.interval, self._workshop.idle_share)
         return min(self._exchange.due, self._exchange.answered_at + gap)
 
     def _reply(self, now: float) -> None:

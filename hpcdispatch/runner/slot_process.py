@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -20,7 +21,7 @@ import msgspec
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.files import Buffer, JournalWriter
 from hpcdispatch.journal.records import Key, Outcome, Stored, Submission, Verdict
 from hpcdispatch.runner import streams
 from hpcdispatch.runner.loading import import_as_submitted, initialize, load_function
@@ -32,6 +33,7 @@ from hpcdispatch.tasks.context import EndAttempt, set_current
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
 _MEASURED_FROM = 0.1
+_DONE = Verdict.DONE
 
 
 class SlotProcess:
@@ -61,7 +63,7 @@ class SlotProcess:
             for work in batch.work:
                 if not self._take_ticket():
                     break
-                self._report(self._attempt(work))
+                self._attempt(work)
                 count += 1
             self._tell(BatchDone(count, time.perf_counter() - began))
 
@@ -90,17 +92,18 @@ class SlotProcess:
         except BlockingIOError:
             return False
 
-    def _attempt(self, work: Work) -> Outcome:
+    def _attempt(self, work: Work) -> None:
         assert self._function
         started, began = time.time(), time.perf_counter()
-        verdict, value, error, trace, stamp, ended = Verdict.DONE, None, None, None, None, None
+        verdict, error, trace, stamp, ended = _DONE, None, None, None, None
+        parts: list[Buffer] = []
         set_current(task := TaskInSlot(self._node, work.attempt, self._options, self._cores))
         try:
             if details := work.details:
                 self._needed = dict(zip(details.needs, work.values or (), strict=True))
                 stamp = self._stamp(details.inputs) if details.inputs else None
             args, kwargs = values.load_arguments(work.arguments, self._sources)
-            value = _pickle_result(self._function(*args, **kwargs))
+            parts = _pickle_result(self._function(*args, **kwargs))
             if details and not task.rank:
                 self._check_outputs(details.outputs)
         except EndAttempt as end:
@@ -108,10 +111,10 @@ class SlotProcess:
         except StorageFailed as failure:
             self._storage_failed(failure)
         except Exception as raised:
-            ended, value = time.perf_counter(), None
+            ended, parts = time.perf_counter(), []
             verdict, error, trace = Verdict.RAISED, _describe(raised), _format_traceback(raised)
             with suppress(Exception):
-                value = values.dumps(raised)
+                parts = values.dump_parts(raised)
         except BaseException as raised:
             # Raised as itself in the client, SystemExit would end the user's script without a word.
             verdict, trace = Verdict.CRASHED, _format_traceback(raised)
@@ -124,18 +127,9 @@ class SlotProcess:
         output = streams.take_output()
         self._surroundings.restore()
         peak = max(_take_peak_memory(), task._programs_peak) if seconds >= _MEASURED_FROM else 0
-        return Outcome(
-            work.attempt,
-            verdict,
-            value,
-            started,
-            seconds,
-            peak or None,
-            error,
-            trace,
-            output,
-            stamp,
-        )
+        outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
+        outcome.output, outcome.stamp = output, stamp
+        self._report(outcome, parts)
 
     def _result_of(self, key: Key) -> Any:
         return values.load(self._needed[key], self._sources)
@@ -152,12 +146,10 @@ class SlotProcess:
             if not Path(path).exists():
                 raise DispatchError(f"The task ended without making its output {path}.")
 
-    def _report(self, outcome: Outcome) -> None:
+    def _report(self, outcome: Outcome, value: list[Buffer]) -> None:
         try:
-            if isinstance(outcome.value, bytes):
-                stored = self._directory.store(outcome.value)
-                if stored is not outcome.value:
-                    outcome = msgspec.structs.replace(outcome, value=stored)
+            if value:
+                outcome.value = self._directory.store(*value)
             if outcome.error is None:
                 self._journal.append(outcome)
             else:
@@ -165,7 +157,7 @@ class SlotProcess:
         except OSError as error:
             self._storage_failed(error)
 
-    def _fetch(self, value: Stored) -> bytes:
+    def _fetch(self, value: Stored) -> Buffer:
         return self._directory.fetch(value, self._settings.file_latency)
 
     def _tell(self, message: SlotMessage) -> None:
@@ -183,22 +175,24 @@ class _Surroundings:
     """What one task may change and the next must not see."""
 
     def __init__(self, directory: str) -> None:
-        self._directory = directory
+        # Going back by name would ask a shared file system after each task.
+        self._directory = os.open(directory, getattr(os, "O_PATH", os.O_RDONLY))
+        weakref.finalize(self, os.close, self._directory)
         self._environment = dict(os.environ)
         # Comparing the raw mapping is some fifty times quicker than comparing os.environ.
         self._raw = os.environ._data  # type: ignore[attr-defined]
         self._raw_copy = dict(self._raw)
 
     def restore(self) -> None:
-        os.chdir(self._directory)
+        os.fchdir(self._directory)
         if self._raw != self._raw_copy:
             os.environ.clear()
             os.environ.update(self._environment)
 
 
-def _pickle_result(result: object) -> bytes:
+def _pickle_result(result: object) -> list[Buffer]:
     try:
-        return values.dumps(result)
+        return values.dump_parts(result)
     except Exception as error:
         raise DispatchError(
             f"The task's result, a {type(result).__name__}, cannot be pickled: {error}. "

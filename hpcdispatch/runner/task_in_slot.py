@@ -47,6 +47,7 @@ class NodeContext:
 
 class TaskInSlot(CurrentTask):
     _programs_peak = 0
+    _saved: bytes | None = None
 
     def __init__(
         self, node: NodeContext, attempt: Attempt, options: Mapping[str, Any], cores: int
@@ -56,11 +57,13 @@ class TaskInSlot(CurrentTask):
         self._options = options
         self._began = self._saved_at = time.monotonic()
         self._earlier_signals = signals.count
-        self._saved: bytes | None = None
         self.attempt, self.cores = attempt.number, cores
         if "ranks" in options:
             self.rank, self.world_size = split_key(attempt.key)[1], options["ranks"]
-        self.seed = int.from_bytes(attempt.key[:4], "big")
+
+    @cached_property
+    def seed(self) -> int:  # type: ignore[override]
+        return int.from_bytes(self._attempt.key[:4], "big")
 
     @property
     def _folder(self) -> Path:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from multiprocessing.connection import Connection
 
-from hpcdispatch.engines.messages import Work
+from hpcdispatch.engines.messages import SHORTEST_INTERVAL, Work
 from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import (
     Began,
@@ -44,6 +44,8 @@ class Workshop:
         #: Whether the manager should hear of something soon. Whoever tells it resets this.
         self.has_news = False
         self.finished = 0
+        #: Between exchanges, as the manager last asked.
+        self.interval = SHORTEST_INTERVAL
         #: A task that starts before this has the whole job, near enough.
         self.early_until = math.inf
         #: Why this node cannot run tasks, once that is known.
@@ -71,8 +73,8 @@ class Workshop:
         return not (self.running or self._queue or self._doubted)
 
     @property
-    def has_idle_cores(self) -> bool:
-        return self.room().cores > 0
+    def idle_share(self) -> float:
+        return max(0, self.room().cores) / self._size
 
     def _vacancy(self) -> tuple[Room, list[int]]:
         return self._seating.vacancy(slot.seat for slot in self._slots.values() if slot.is_busy)
@@ -86,9 +88,15 @@ class Workshop:
         """The most tasks that it would take, with those that would wait here."""
         if not self._is_open:
             return 0
-        cores = next((slot.seat.demand.cores for slot in self._slots.values() if slot.is_busy), 1)
-        spare = self._pace.spare_tasks(self._size // cores)
-        return self.room().cores // cores + max(0, spare - len(self._queue))
+        return self.room().cores // self._task_cores + max(0, self._spare - len(self._queue))
+
+    @property
+    def _task_cores(self) -> int:
+        return next((slot.seat.demand.cores for slot in self._slots.values() if slot.is_busy), 1)
+
+    @property
+    def _spare(self) -> int:
+        return self._pace.spare_tasks(self._size // self._task_cores, self.interval)
 
     def connections(self) -> list[Connection]:
         return [slot.connection for slot in self._slots.values()]
@@ -156,10 +164,17 @@ class Workshop:
         self.charge_failures(now)
         if self._is_open:
             self._start_batches(now)
-        if self._queue and (not self._is_open or now - self._queue_moved_at > _HOARDED_AFTER):
-            self._write(Returned([work.attempt.key for work in self._queue]))
-            self._queue.clear()
+        if now - self._queue_moved_at > max(_HOARDED_AFTER, 2 * self.interval) and self._queue:
             self._pace = Pace()
+            self._give_back(keep=0)
+        elif not self._is_open:
+            self._give_back(keep=0)
+        elif len(self._queue) > 2 * self._spare + self._size:  # They are slower than the last.
+            self._give_back(keep=self._spare)
+
+    def _give_back(self, keep: int) -> None:
+        if surplus := [self._queue.pop().attempt.key for _ in range(len(self._queue) - keep)]:
+            self._write(Returned(surplus[::-1]))
 
     def _listen(self, slot: Slot, now: float) -> str | None:
         for message in slot.messages():

@@ -27,7 +27,7 @@ class ModuleConstants(dict[tuple[str, str], bytes]):
             self[module, name] = literals[name]
 
     def dump_changed(self) -> bytes:
-        changed = {}
+        changed: dict[tuple[str, str], bytes] = {}
         for (module, name), literal in sorted(self.items()):
             with suppress(Exception):  # Such as a connection, which a slot will open for itself.
                 value = getattr(sys.modules[module], name)
@@ -36,7 +36,7 @@ class ModuleConstants(dict[tuple[str, str], bytes]):
         return pickle.dumps(changed, values.PROTOCOL) if changed else b""
 
 
-def apply_changed(dumped: bytes) -> None:
+def apply_changed(dumped: bytes | memoryview) -> None:
     for (module, name), value in pickle.loads(dumped).items():
         setattr(importlib.import_module(module), name, pickle.loads(value))
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from xxhash import xxh3_128
 
 from hpcdispatch.errors import UsageError
 
@@ -20,7 +21,7 @@ _SETTLED_AFTER = 2e9
 
 def stamp(paths: Iterable[str]) -> bytes:
     """A digest of these files and folders. Raises OSError for one that is missing."""
-    total = hashlib.blake2b(digest_size=16)
+    total = xxh3_128()
     for path in map(Path, paths):
         for file in _files_in(path):
             status = file.stat()
@@ -38,21 +39,24 @@ def _files_in(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    for folder, subfolders, names in os.walk(path):
-        subfolders[:] = sorted({*subfolders} - {"__pycache__"})
+    seen = set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        seen.add(Path(folder).resolve())
+        unseen = (name for name in subfolders if Path(folder, name).resolve() not in seen)
+        subfolders[:] = sorted({*unseen} - {"__pycache__"})
         yield from (file for name in sorted(names) if (file := Path(folder, name)).exists())
 
 
 @functools.lru_cache(maxsize=10_000)
 def _content(file: Path, size: int, changed_at: int) -> bytes:
-    return hashlib.blake2b(file.read_bytes(), digest_size=16).digest()
+    return xxh3_128(file.read_bytes()).digest()
 
 
 def upload(paths: list[Path], uploads: Path) -> str:
     """Copy them into a folder that is named by their content. Returns that name."""
     try:
         names = b"\0".join(os.fsencode(path.name) for path in paths)
-        name = hashlib.blake2b(names + stamp(map(str, paths)), digest_size=16).hexdigest()
+        name = xxh3_128(names + stamp(map(str, paths))).hexdigest()
         if not (uploads / name).exists():
             draft = uploads / f".{os.urandom(6).hex()}"
             draft.mkdir(parents=True)

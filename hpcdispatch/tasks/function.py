@@ -10,25 +10,28 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from hpcdispatch.errors import DispatchError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Arguments, Code, Key
+from hpcdispatch.journal.records import Arguments, Code, Details, Key
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.constants import ModuleConstants
 from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
-from hpcdispatch.tasks.keys import Encoder, digest, qualified_name
+from hpcdispatch.tasks.keys import Encoder, digest, encode_call, qualified_name
 from hpcdispatch.tasks.modules import OwnModules, own_import_path
 
 AnyCallable = Callable[..., Any]
 
 
-class Call(NamedTuple):
+class Call(msgspec.Struct, gc=False):
     key: Key
     arguments: Arguments
     #: The user's functions and classes among the arguments, which are code of the task too.
     own_code: tuple[Any, ...]
     promises: list[values.Promise]
+    details: Details | None = None
 
 
 class SlotSetup(NamedTuple):
@@ -90,7 +93,6 @@ class Function:
         key: str | None,
         salt: bytes,
     ) -> Call:
-        encoder = Encoder()
         if isinstance(self._function, Command):
             self._check_command(self._function, args, kwargs)
         try:
@@ -100,17 +102,15 @@ class Function:
         except Exception as error:
             raise self._unpicklable(args, kwargs, error) from None
         if key is not None:
-            return Call(digest(encoder.encode((key, self._version))), arguments, (), promises)
+            return Call(digest(Encoder().encode((key, self._version))), arguments, (), promises)
         try:
-            encoded = encoder.encode(args) + (encoder.encode(kwargs) if kwargs else b"")
+            encoded, own_code = encode_call(args, kwargs)
         except Exception as error:
             raise UsageTypeError(
                 f"No key can be made from the arguments of {self.name}: {error}. "
                 "Name the task yourself, with options(key=...)."
             ) from None
-        return Call(
-            digest(self._identity + encoded + salt), arguments, tuple(encoder.own_code), promises
-        )
+        return Call(digest(self._identity + encoded + salt), arguments, own_code, promises)
 
     @staticmethod
     def _check_command(command: Command, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -134,7 +134,7 @@ class Function:
         culprit = "an argument"
         for name, value in name_arguments(self.parameters, args, kwargs).items():
             try:
-                values.dump_arguments_whole((value,), {})
+                values.promises_in(value)
             except Exception:
                 culprit = f"the argument {name!r}"
         return UsageTypeError(

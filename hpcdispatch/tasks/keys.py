@@ -13,16 +13,19 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from hashlib import blake2b
 from pathlib import PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
+
+from xxhash import xxh3_128_digest
 
 from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.bytecode import essence
 from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.modules import is_own
 from hpcdispatch.tasks.values import Keyed, Promise
+
+digest = xxh3_128_digest
 
 _SCALARS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"N",
@@ -33,10 +36,6 @@ _SCALARS: dict[type, Callable[[Any], bytes]] = {
     str: lambda value: b"s%x:%b" % (len(value), value.encode(errors="surrogatepass")),
     bytes: lambda value: b"b%x:%b" % (len(value), value),
 }
-
-
-def digest(data: bytes | memoryview) -> bytes:
-    return blake2b(data, digest_size=16).digest()
 
 
 def repeat_key(first: Key, earlier_calls: int) -> Key:
@@ -51,6 +50,15 @@ def next_generation(key: Key) -> Key:
 
 def qualified_name(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
+
+
+def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, tuple[Any, ...]]:
+    """Also returns the user's functions and classes among the arguments."""
+    if len(args) == 1 and not kwargs and (scalar := _SCALARS.get(type(args[0]))):
+        return b"(%b)" % scalar(args[0]), ()
+    encoder = Encoder()
+    encoded = encoder.encode(args) + (encoder.encode(kwargs) if kwargs else b"")
+    return encoded, tuple(encoder.own_code)
 
 
 class Encoder:
@@ -127,7 +135,12 @@ class Encoder:
                 fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
                 return "dataclass", type(value), fields | getattr(value, "__dict__", {})
             case _ if numpy and type(value) is numpy.ndarray:
-                content = value.tolist() if value.dtype.hasobject else digest(value.tobytes())
+                is_plain = not value.dtype.hasobject
+                content = (
+                    digest(value.ravel().view("u1"))
+                    if is_plain and value.nbytes
+                    else value.tolist()
+                )
                 return "array", value.dtype.descr, value.shape, content
         return self._describe_by_reduction(value)
 

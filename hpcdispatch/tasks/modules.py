@@ -134,7 +134,7 @@ class OwnModules:
 class SavedModules(MetaPathFinder):
     """Imports the modules that `OwnModules.save` gave, as if from their original files."""
 
-    def __init__(self, saved: bytes) -> None:
+    def __init__(self, saved: bytes | memoryview) -> None:
         self._sources = msgspec.msgpack.decode(saved, type=dict[str, Source])
 
     def find_spec(

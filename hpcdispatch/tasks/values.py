@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copyreg
 import functools
-import io
 import operator
 import pickle
 import sys
@@ -17,11 +16,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from hpcdispatch.journal.directory import INLINE_LIMIT, RunDirectory
+from hpcdispatch.journal.files import Buffer
 from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
 
 PROTOCOL = 5
 _CACHED_FUNCTION: Any = type(functools.cache(abs))
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Promise:
@@ -47,7 +47,7 @@ class Keyed:
 class Sources(NamedTuple):
     """Where a pickle gets what it only refers to."""
 
-    fetch: Callable[[Stored], bytes]
+    fetch: Callable[[Stored], Buffer]
     result_of: Callable[[Key], Any]
 
 
@@ -132,47 +132,60 @@ def dump_list(parts: list[Stored]) -> bytes:
 def load(value: Stored, sources: Sources) -> Any:
     token = _sources.set(sources)
     try:
-        return pickle.loads(sources.fetch(value))
+        return pickle.loads(value if type(value) is bytes else sources.fetch(value))
     finally:
         _sources.reset(token)
 
 
+class _Parts(list[Buffer]):
+    """A file for a pickler, which leaves the data of a large array where it is."""
+
+    def write(self, data: bytes | bytearray | pickle.PickleBuffer) -> None:
+        self.append(data if type(data) is bytes else pickle.PickleBuffer(data).raw())
+
+
+def _dump(kind: type[_CodePickler], value: object, promises: list[Promise] | None = None) -> _Parts:
+    pickler = kind(parts := _Parts(), PROTOCOL)
+    pickler.promises = promises
+    pickler.dump(value)
+    return parts
+
+
 def dump_code(function_or_class: object) -> bytes:
-    return _dump(_CodePickler, function_or_class)
+    return b"".join(_dump(_CodePickler, function_or_class))
+
+
+def dump_parts(value: object) -> list[Buffer]:
+    """Its pickle, in parts that may share memory with it."""
+    return (
+        [pickle.dumps(value, PROTOCOL)] if type(value) in SCALARS else _dump(_ValuePickler, value)
+    )
 
 
 def dumps(value: object) -> bytes:
-    return pickle.dumps(value, PROTOCOL) if type(value) in _SCALARS else _dump(_ValuePickler, value)
+    return b"".join(dump_parts(value))
 
 
-def _dump(kind: type[_CodePickler], value: object, promises: list[Promise] | None = None) -> bytes:
-    buffer = io.BytesIO()
-    pickler = kind(buffer, PROTOCOL)
-    pickler.promises = promises
-    pickler.dump(value)
-    return buffer.getvalue()
-
-
-def dump_arguments_whole(
-    args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> tuple[bytes, list[Promise]]:
-    """Their pickle, and the promises among them."""
-    if _SCALARS.issuperset(map(type, args)) and _SCALARS.issuperset(map(type, kwargs.values())):
-        return pickle.dumps((args, kwargs), PROTOCOL), []
+def promises_in(value: object) -> list[Promise]:
     promises: list[Promise] = []
-    return _dump(_ValuePickler, (args, kwargs), promises), promises
+    _dump(_ValuePickler, value, promises)
+    return promises
 
 
 def dump_arguments(
     directory: RunDirectory, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Arguments, list[Promise]]:
-    together, promises = dump_arguments_whole(args, kwargs)
-    if len(together) <= INLINE_LIMIT:
-        return together, promises
+    """Also returns the promises among them."""
+    promises: list[Promise] = []
+    if SCALARS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
+        if len(whole := pickle.dumps((args, kwargs), PROTOCOL)) <= INLINE_LIMIT:
+            return whole, promises
+    elif sum(map(len, parts := _dump(_ValuePickler, (args, kwargs), promises))) <= INLINE_LIMIT:
+        return b"".join(parts), promises
     # One by one, so that an array given to many tasks is stored once.
     return (
-        [directory.store(_dump(_ValuePickler, value, [])) for value in args],
-        {name: directory.store(_dump(_ValuePickler, value, [])) for name, value in kwargs.items()},
+        [directory.store(*_dump(_ValuePickler, value, [])) for value in args],
+        {name: directory.store(*_dump(_ValuePickler, value, [])) for name, value in kwargs.items()},
     ), promises
 
 

@@ -1,0 +1,48 @@
+"""Telling that a function would pickle as it did, in a tenth of the time that pickling takes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType
+
+from hpcdispatch.tasks import bytecode
+from hpcdispatch.tasks.keys import bound_values
+from hpcdispatch.tasks.values import SCALARS
+
+_globals_read = functools.lru_cache(maxsize=1024)(bytecode.globals_read)
+
+
+class Snapshot:
+    def __init__(self, function: object) -> None:
+        self._parts = _parts_of(function)
+
+    def matches(self, function: object) -> bool:
+        """Never if it holds anything that could have been changed in place."""
+        if not (self._parts and (parts := _parts_of(function))):
+            return False
+        return len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
+
+
+def _parts_of(function: object) -> list[object] | None:
+    parts, seen = [function], set()
+    for value in parts:
+        if type(value) in SCALARS or type(value) is ModuleType or _travels_by_name(value):
+            continue
+        if type(value) is tuple:
+            parts += value
+        elif type(value) is not FunctionType or vars(value):
+            return None
+        elif value not in seen:
+            seen.add(value)
+            parts += [value.__globals__.get(name) for name in _globals_read(value.__code__)]
+            parts += bound_values(value)
+    return [*parts, *(each.__code__ for each in seen)]
+
+
+def _travels_by_name(value: object) -> bool:
+    if not isinstance(value, FunctionType | BuiltinFunctionType | type):
+        return False
+    home = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
+    return home is not None and vars(home).get(value.__qualname__) is value
