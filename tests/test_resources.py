@@ -197,3 +197,16 @@ def test_a_failing_initializer_is_the_jobs_fault():
     ):
         d.submit(abs, 1)
     assert (status()["tasks"]["failed"], status()["tasks"]["waiting"]) == (0, 1)
+
+
+def test_a_failure_on_a_gpu_does_not_spoil_the_next_tasks():
+    def kernel(i):
+        """CUDA's errors stick to their process like this."""
+        if i == 20 or hasattr(sys, "has_failed"):
+            sys.has_failed = True
+            raise RuntimeError("device-side assert triggered")
+        return i
+
+    with hd.Dispatcher("run", hd.Local(cores=1, gpus=1)) as d:
+        d.options(gpus=1).map(kernel, range(100))
+    assert results() == [None if i == 20 else i for i in range(100)]

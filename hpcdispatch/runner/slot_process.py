@@ -23,6 +23,7 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import Buffer, JournalWriter
 from hpcdispatch.journal.records import Key, Outcome, Stored, Submission, Verdict
+from hpcdispatch.resources import visible_gpus
 from hpcdispatch.runner import streams
 from hpcdispatch.runner.loading import import_as_submitted, initialize, load_function
 from hpcdispatch.runner.slot_messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
@@ -49,10 +50,12 @@ class SlotProcess:
         self._cpus: list[int] = []
         self._sources = values.Sources(self._fetch, self._result_of)
         self._needed: dict[Key, Stored] = {}
+        self._sees_gpus = bool(visible_gpus(os.environ, 0, may_detect=True))
+        self._is_spoilt = False
 
     def serve(self) -> None:
         decode = msgspec.msgpack.Decoder(Batch).decode
-        while True:
+        while not self._is_spoilt:
             batch = decode(self._runner.recv_bytes())
             self._cores = batch.cores
             if batch.cpus != self._cpus:
@@ -61,11 +64,12 @@ class SlotProcess:
                 self._load(batch.submission)
             began, count = time.perf_counter(), 0
             for work in batch.work:
-                if not self._take_ticket():
+                if self._is_spoilt or not self._take_ticket():
                     break
                 self._attempt(work)
                 count += 1
             self._tell(BatchDone(count, time.perf_counter() - began))
+        os._exit(0)
 
     def _pin(self, cpus: list[int]) -> None:
         self._cpus = cpus
@@ -154,6 +158,8 @@ class SlotProcess:
                 self._journal.append(outcome)
             else:
                 self._tell(outcome)
+                # After an error in a kernel, every later CUDA call of this process would fail.
+                self._is_spoilt = self._sees_gpus
         except OSError as error:
             self._storage_failed(error)
 

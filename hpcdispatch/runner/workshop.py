@@ -180,6 +180,7 @@ class Workshop:
         for message in slot.messages():
             match message:
                 case BatchDone(tasks, seconds):
+                    self._requeue(slot.revoke(now))
                     slot.finish_batch()
                     self._pace.learn(tasks, seconds)
                     self._deaths_while_loading = 0
