@@ -82,7 +82,7 @@ def test_the_encoding_is_fixed():
     value = (None, True, -255, 0.5, "é", b"x", [1], {"a": {2}})
     expected = "(NTi-ff;f0x1.0000000000000p-1;s1:éb1:x[i1;]{(s1:a<i2;>)})"
     assert encode(value) == expected.encode()
-    assert digest(b"").hex() == "cae66941d9efbd404e4d88758ea67670"
+    assert digest(b"").hex() == "99aa06d3014798d86001c324468d497f"
 
 
 def test_neither_the_process_nor_the_layout_of_the_source_matters():

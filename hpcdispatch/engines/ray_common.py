@@ -86,7 +86,7 @@ class HostedHead:
         if plan.dashboard:  # This file in its home keeps the API server from probing.
             Path(self._scratch.name, "ray_bootstrap_config.yaml").write_text("{}")
             environment |= {"HOME": self._scratch.name, "PYTHONUSERBASE": site.getuserbase()}
-        flags += ("--head", "--port=0", "--num-cpus=0", "--num-gpus=0", "--no-monitor")
+        flags = ("--head", "--port=0", "--num-cpus=0", "--num-gpus=0", "--no-monitor", *flags)
         flags += (f"--include-dashboard={plan.dashboard}",)
         command = _start_command(host, self._scratch.name, {}, *flags)
         self._process = Child(command, env=environment, stdout=subprocess.DEVNULL)
@@ -120,7 +120,7 @@ class HostedHead:
 
 def become_node(attachment: Attachment, variables: Mapping[str, str], *flags: str) -> NoReturn:
     size = attachment.size
-    flags += ("--address={}:{}".format(*attachment.head),)
+    flags = ("--address={}:{}".format(*attachment.head), *flags)
     flags += (f"--num-cpus={size.cores}", f"--num-gpus={size.gpus}")
     flags += (f"--memory={size.memory * 2**20}",) if size.memory else ()
     resources = {MEMBER + attachment.member: 1}

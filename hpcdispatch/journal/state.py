@@ -440,7 +440,9 @@ def _compact(success: Outcome) -> Outcome | bytes:
     value, attempt, seconds = success.value, success.attempt, success.seconds
     if attempt.round or attempt.number or success.output or success.stamp or success.peak_memory:
         return success
-    if type(value) is not bytes or len(value) > SHED_FROM or seconds is None or seconds > 4:
+    if not (type(value) is bytes and success.started and seconds):
+        return success
+    if len(value) > SHED_FROM or seconds > 4:
         return success
     return _TIMES.pack(success.started, int(seconds * 1e9)) + value
 
