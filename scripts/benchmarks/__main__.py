@@ -1,0 +1,168 @@
+"""Print Markdown tables of medians, with the range of interleaved runs in brackets."""
+
+import argparse
+import statistics
+import sys
+from collections import defaultdict
+
+from tabulate import tabulate
+
+from benchmarks import files, footprint, many_jobs, many_nodes, mishaps, speed
+from benchmarks.tools import CORES, PEERS, TOOLS
+from benchmarks.trial import measure
+
+#: A slow tool runs fewer tasks, which flatters it, since all slow down as their tasks pile up.
+NO_OPS = {
+    "map": 1_000_000,
+    "submit": 100_000,
+    "ProcessPoolExecutor": 30_000,
+    "adaptive-scheduler": 20_000,
+    "submitit": 10,
+    "submitit, batched by hand": 300_000,
+}
+OTHERS_NO_OPS = 3000
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def cell(values):
+    if not values:
+        return ""
+    low, middle, high = map(number, (min(values), statistics.median(values), max(values)))
+    return middle if low == high else f"{middle} ({low}-{high})"
+
+
+def show(title, headers, rows):
+    table = tabulate(rows, headers, "github", disable_numparse=True)
+    print(f"\n## {title}\n\n{table}", flush=True)
+
+
+class Benchmark:
+    def __init__(self, options):
+        self.options, self.backends = options, options.backends
+        self.scale = 0.002 if options.tiny else 1
+        self.seconds = 0.2 if options.tiny else 8
+        unwanted = {"Dask", "Ray"} - {backend.title() for backend in self.backends}
+        self.tools = [
+            tool
+            for tool in TOOLS
+            if not any(engine in tool for engine in unwanted)
+            and not (options.tiny and tool in PEERS)
+        ]
+        self.maps = [tool for tool in self.tools if tool.endswith("map")]
+
+    def sized(self, count):
+        return max(CORES + 2, int(count * self.scale))
+
+    def table(self, title, trials, runs=None):
+        """`trials` has a function and its arguments for each row. Returns the rows' medians."""
+        found = {row: defaultdict(list) for row in trials}
+        for _ in range(runs or self.options.runs):
+            for row, call in trials.items():
+                print(f"{title}: {row}", file=sys.stderr)
+                for name, value in measure(*call).items():
+                    found[row][name].append(value)
+        names = list(dict.fromkeys(name for figures in found.values() for name in figures))
+        show(title, ["", *names], [[row, *(cell(found[row][n]) for n in names)] for row in found])
+        return {row: statistics.median(found[row][names[0]]) for row in found}
+
+    def rates(self):
+        counts = {
+            tool: self.sized(NO_OPS.get(tool) or NO_OPS.get(tool.split()[-1], OTHERS_NO_OPS))
+            for tool in self.tools
+        }
+        trials = {tool: (speed.no_ops, tool, count) for tool, count in counts.items()}
+        rates = self.table("No-op tasks", trials)
+        if self.options.chart:
+            from benchmarks.chart import draw
+
+            draw(rates, self.options.chart)
+
+    def start(self):
+        tools = [t for t in self.tools if t in self.maps or (t in PEERS and "batched" not in t)]
+        self.table("First result", {tool: (speed.first_result, tool) for tool in tools})
+
+    def short(self):
+        trials = {
+            f"{tool}, {ms} ms": (speed.efficiency, tool, ms / 1000, self.seconds)
+            for ms in (1, 10)
+            for tool in self.tools
+            if tool in self.maps or (ms == 10 and tool.startswith(("plain", "Cluster")))
+        }
+        self.table("Short tasks", trials)
+
+    def mixed(self):
+        trials = {
+            f"{tool}, {order}": (speed.mixed_lengths, tool, order, self.seconds / 8)
+            for tool in self.maps
+            for order in ("shuffled", "shortest first", "longest first")
+        }
+        self.table("Lengths from 1 ms to 5 s", trials, runs=1)
+
+    def array(self):
+        trials = {b: (speed.large_array, b, 500 * self.scale) for b in self.backends}
+        self.table("A 500 MB array", trials)
+
+    def graphs(self):
+        nodes = dict.fromkeys(self.backends, 100_000) | {"plain Dask": OTHERS_NO_OPS}
+        self.table("A tree", {n: (speed.tree, n, self.sized(size)) for n, size in nodes.items()})
+        self.table("A chain", {name: (speed.chain, name, self.sized(1000)) for name in nodes})
+
+    def commands(self):
+        trials = {b: (speed.commands, b, self.sized(10_000)) for b in self.backends}
+        self.table("Commands", trials)
+
+    def footprint(self):
+        trials = {
+            f"{backend}, {count:,}": (footprint.large_run, backend, count)
+            for backend in self.backends
+            for count in map(self.sized, (100_000, 1_000_000))
+        }
+        self.table("Footprint", trials, runs=1)
+        million, seconds = self.sized(1_000_000), 2 * self.seconds
+        self.table("Idle", {b: (footprint.idle, b, million, seconds) for b in self.backends}, 1)
+        self.table("Start-up", {"": (footprint.start_up,)})
+
+    def files(self):
+        backend = self.backends[0]
+        found = measure(files.operations, backend, self.seconds)
+        roles, kinds = (sorted(set(part)) for part in zip(*found, strict=True))
+        rows = [[role, *(number(found[role, kind]) for kind in kinds)] for role in roles]
+        show("File operations", ["", *kinds], rows)
+        trials = {b: (files.delayed, b, self.seconds) for b in self.backends}
+        self.table("Tasks of 10 ms on a slow file system", trials, runs=1)
+
+    def mishaps(self):
+        tools = [t for t in self.tools if t not in self.maps and "Cluster" not in t]
+        count = 9 if self.options.tiny else 120
+        verdicts = [mishaps.meet(mishap, tools, count, 120) for mishap in mishaps.MISHAPS]
+        show("Mishaps", ["", *mishaps.MISHAPS], zip(tools, *verdicts, strict=True))
+
+    def nodes(self):
+        sizes, seconds = ([1], 2) if self.options.tiny else ([8, 32], 30)
+        trials = {
+            f"{backend}, {size} nodes": (many_nodes.heads_cost, backend, size, seconds)
+            for backend in self.backends
+            for size in sizes
+        }
+        self.table("Real runners", trials, runs=1)
+
+    def jobs(self):
+        jobs, minutes = self.sized(1000), 1 if self.options.tiny else 6
+        self.table("Simulated jobs", {f"{jobs:,}": (many_jobs.manage, jobs, minutes)}, runs=1)
+
+
+PARTS = "rates start short mixed array graphs commands footprint files mishaps nodes jobs".split()  # noqa: SIM905
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--backends", nargs="+", choices=["dask", "ray"], default=["dask", "ray"])
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--tiny", action="store_true", help="no peers, and meaningless figures")
+    parser.add_argument("--chart", help="a picture file for the no-op rates")
+    benchmark = Benchmark(parser.parse_args())
+    for part in benchmark.options.only:
+        getattr(benchmark, part)()

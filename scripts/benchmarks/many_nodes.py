@@ -1,0 +1,104 @@
+"""The head's cost for each node: real runners and engine workers, whose slots only pretend.
+
+Jobs run this module in place of the runner's.
+"""
+
+import os
+import pickle
+import shlex
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import hpcdispatch as hd
+from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.records import Outcome, Verdict
+from hpcdispatch.runner import entry, runner
+from hpcdispatch.runner.exchange import Exchange
+from hpcdispatch.runner.slot import Slot
+from hpcdispatch.runner.slot_messages import BatchDone
+
+from benchmarks import work
+from benchmarks.trial import cpu_seconds, manager, peak_mebibytes, timed
+
+SLOTS = 128
+_SILENT, _ = os.pipe()
+
+
+class PretendSlot(Slot):
+    """It has no process. A task's argument is its length, and its result."""
+
+    child = SimpleNamespace(process=SimpleNamespace(poll=lambda: None), signal=lambda _: None)
+    connection, submission, is_busy, started = _SILENT, None, False, 0
+
+    def __init__(self, settings, changes, output):
+        self.changes, self.batch = changes, []
+        self._journal = JournalWriter(Path(settings.journal))
+
+    def run(self, submission, batch, seat, cores, now):
+        self.submission, self.batch, self.seat = submission, batch, seat
+        self.is_busy, self.started, self.since = True, 1, now
+        [self._seconds], _ = pickle.loads(batch[0].arguments)
+
+    def observe(self, now):
+        return False
+
+    def revoke(self, now):
+        return []
+
+    def messages(self):
+        if self.is_busy and time.monotonic() >= self.since + self._seconds:
+            [task], seconds = self.batch, self._seconds
+            value, started = pickle.dumps(seconds), time.time() - seconds
+            self._journal.append(Outcome(task.attempt, Verdict.DONE, value, started, seconds))
+            yield BatchDone(1, seconds)
+
+    def kill(self):
+        self._journal.close()
+
+
+class CountedExchange(Exchange):
+    def answer(self, reply, now):
+        super().answer(reply, now)
+        with Path("exchanges").open("a") as tally:
+            tally.write(".")
+
+
+def heads_cost(backend, nodes, seconds):
+    """With tasks of a minute on average, whose first ends are spread evenly."""
+
+    def counts():
+        exchanges, done = Path("exchanges").stat().st_size, run.status()["tasks"]["done"]
+        return cpu_seconds(process), exchanges, done
+
+    python = Path("python").resolve()
+    python.write_text(f'#!/bin/sh\nshift 2\nexec {shlex.quote(sys.executable)} -m {__name__} "$@"')
+    python.chmod(0o755)
+    pool, cores = hd.Local(cores=SLOTS, max_jobs=nodes, python=python), nodes * SLOTS
+    lengths = (30 + 60 * (i * 0.618034 % 1) for i in range(10 * cores))
+    with hd.Dispatcher("run", pool, backend=backend, progress=False) as d:
+        d.map(work.nap, (length * seconds / 30 for length in lengths))
+        run = hd.Run("run")
+        while (tasks := run.status()["tasks"])["running"] < 0.95 * cores or tasks[
+            "done"
+        ] < cores / 2:
+            time.sleep(1)
+        process = manager()
+        before = counts()
+        elapsed, _ = timed(time.sleep, seconds)
+        cpu, exchanges, done = (b - a for a, b in zip(before, counts(), strict=True))
+        peak = peak_mebibytes(process)
+        d.cancel()
+    return {
+        "tasks/s": done / elapsed,
+        "exchanges/s": exchanges / elapsed,
+        "% of a core": 100 * cpu / elapsed,
+        "ms an exchange": 1000 * cpu / exchanges,
+        "manager's MiB": peak,
+    }
+
+
+if __name__ == "__main__":
+    runner.Slot, runner.Exchange = PretendSlot, CountedExchange
+    entry.main()

@@ -1,0 +1,158 @@
+"""Trials of speed. Answers are checked, and start-up is left out unless it is what is measured."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks import work
+from benchmarks.tools import COLD, CORES, TOOLS, dask_client, dispatcher, warm_up
+from benchmarks.trial import manager, peak_mebibytes, since_launch, timed
+
+
+def no_ops(tool, count):
+    with TOOLS[tool]() as map_:
+        if tool not in COLD:
+            warm_up(map_)
+        seconds, answers = timed(map_, work.identity, range(count))
+        if tool in COLD:
+            seconds = time.time() - Path("began").stat().st_mtime
+    assert answers == list(range(count))
+    return {"tasks/s": count / seconds}
+
+
+def first_result(tool):
+    with TOOLS[tool]() as map_:
+        assert map_(work.identity, [1]) == [1]
+        return {"seconds": since_launch()}
+
+
+def steps_per_second():
+    return 10**7 / min(timed(work.count_to, 10**7)[0] for _ in range(5))
+
+
+def _bare_loop(tasks):
+    return [work.count_to(steps) for steps in tasks]
+
+
+def bare_seconds(tasks):
+    with ProcessPoolExecutor(CORES) as pool:
+        warm_up(lambda function, inputs: list(pool.map(function, inputs)))
+        return timed(lambda: list(pool.map(_bare_loop, [tasks[::CORES]] * CORES)))[0]
+
+
+def cpu_tasks(task_seconds, seconds):
+    return [int(task_seconds * steps_per_second())] * max(
+        CORES, int(CORES * seconds / task_seconds)
+    )
+
+
+def efficiency(tool, task_seconds, seconds):
+    """Against a bare loop on each core, half of it before and half after."""
+    tasks = cpu_tasks(task_seconds, seconds)
+    bare = bare_seconds(tasks[::2])
+    with TOOLS[tool]() as map_:
+        warm_up(map_)
+        ours, answers = timed(map_, work.count_to, tasks)
+    assert answers == tasks
+    return {"% of a bare loop": 100 * (bare + bare_seconds(tasks[::2])) / ours}
+
+
+def mixed_lengths(tool, order, scale):
+    counts = {0.001: 3000, 0.01: 300, 0.1: 30, 1: 3, 5: 3}
+    lengths = [seconds * scale for seconds, count in counts.items() for _ in range(count)]
+    if order == "shuffled":
+        random.Random(0).shuffle(lengths)
+    elif order == "longest first":
+        lengths.reverse()
+    with TOOLS[tool]() as map_:
+        warm_up(map_)
+        seconds, answers = timed(map_, work.nap, lengths)
+    assert answers == lengths
+    return {"times (ideal + longest)": seconds / (sum(lengths) / CORES + max(lengths))}
+
+
+def large_array(backend, megabytes):
+    import numpy
+
+    def by_hand(array):
+        with Path("array.npy").open("wb") as file:
+            numpy.save(file, array)
+            file.flush()
+            os.fsync(file.fileno())
+        return [work.pick(numpy.load("array.npy"), i) for i in range(100)]
+
+    def by_us(d):
+        array = d.submit(work.make_array, length)
+        return [each.result() for each in [d.submit(work.pick, array, i) for i in range(100)]]
+
+    length = int(megabytes * 10**6) // 8
+    baseline, expected = timed(by_hand, work.make_array(length))
+    with dispatcher(backend) as d:
+        warm_up(lambda function, inputs: list(d.map(function, inputs)))
+        seconds, answers = timed(by_us, d)
+        peak = peak_mebibytes(manager())
+    assert answers == expected
+    stored = sum(path.stat().st_size for path in Path("run").rglob("*"))
+    return {
+        "times by hand": seconds / baseline,
+        "copies stored": stored / (8 * length),
+        "manager's MiB": peak,
+    }
+
+
+def _executor(name):
+    return dask_client() if name == "plain Dask" else dispatcher(name)
+
+
+def tree(name, nodes):
+    """Pairs are added up, each by a task that has two futures as its arguments."""
+
+    def reduce(executor):
+        level = [executor.submit(work.add, i) for i in range(leaves)]
+        while len(level) > 1:
+            level = [executor.submit(work.add, *level[i : i + 2]) for i in range(0, len(level), 2)]
+        return level[0].result()
+
+    leaves = nodes // 2
+    with _executor(name) as executor:
+        executor.submit(work.nap, 0).result()
+        seconds, total = timed(reduce, executor)
+    assert total == sum(range(leaves))
+    return {"tasks/s": nodes / seconds}
+
+
+def chain(name, links):
+    def count(executor):
+        last = 0
+        for _ in range(links):
+            last = executor.submit(work.add, last, 1)
+        return last.result()
+
+    with _executor(name) as executor:
+        executor.submit(work.nap, 0).result()
+        seconds, total = timed(count, executor)
+    assert total == links
+    return {"ms a link": 1000 * seconds / links}
+
+
+def commands(backend, count):
+    import hpcdispatch as hd
+
+    def xargs():
+        argv = ["xargs", "-P", str(CORES), "-n", "1", "bash", "-c"]
+        subprocess.run(argv, input=b"true\n" * count, check=True)
+
+    with dispatcher(backend) as d:
+        warm_up(lambda function, inputs: list(d.map(function, inputs)))
+        sweep = {"i": range(count)}
+        seconds, results = timed(lambda: list(d.parameter_sweep(hd.Command("true {i}"), sweep)))
+    assert [result.returncode for result in results] == [0] * count
+    return {"times xargs": seconds / timed(xargs)[0]}
+
+
+def python_seconds(*arguments):
+    return timed(subprocess.check_output, [sys.executable, *arguments])[0]

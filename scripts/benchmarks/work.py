@@ -1,0 +1,52 @@
+"""The tasks. Every tool's workers import this, so it imports little."""
+
+import os
+import time
+from pathlib import Path
+
+
+def identity(x):
+    if x == 0:
+        Path("began").touch()
+    return x
+
+
+def add(*numbers):
+    return sum(numbers)
+
+
+def count_to(n):
+    """A fixed amount of CPU, however much of a core it gets."""
+    for _ in range(n):
+        pass
+    return n
+
+
+def nap(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def witnessed(i):
+    """Half a second, in a record that no tool keeps. The file `crash` names a task to die."""
+    note("start", i)
+    if Path("crash").exists() and Path("crash").read_text() == str(i):
+        os._exit(1)
+    time.sleep(0.5)
+    note("end", i)
+    return i
+
+
+def note(event, i):
+    with Path("record").open("a") as record:
+        record.write(f"{event} {i}\n")
+
+
+def make_array(length):
+    import numpy
+
+    return numpy.arange(length)
+
+
+def pick(array, i):
+    return int(array[i])
