@@ -117,6 +117,16 @@ time.sleep(1000)
     program.kill()
     wait_for(lambda: not own_slurm.queued() and not processes())
     finished(program, expect=-9)
+    hd.Cluster("run", hd.Local(), jobs=0).close()
+
+
+def test_a_task_that_outlasts_its_job_is_told_of(capfd):
+    said = []
+    with hd.Cluster("run", hd.Local(cores=1, walltime="30s", warn_before="3s")) as cluster:
+        future = cluster.connect().submit(work.gated, 2)
+        wait_for(lambda: said.append(capfd.readouterr().err) or "starts afresh" in "".join(said))
+        work.open_gate()
+        assert future.result() == 4
 
 
 def test_jobs_that_cannot_start_and_a_dead_manager_are_told_of():

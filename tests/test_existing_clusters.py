@@ -34,6 +34,8 @@ with SLURMCluster(worker_extra_args=extra, security=True, **options) as cluster:
         values = d.map(work.gated, range(8))
         while len(work.noted("start")) < 2:
             time.sleep(0.1)
+        with hd.Dispatcher("other", cluster) as other:  # The only worker is busy.
+            other.options(cores=2).submit(abs, 1).cancel()
         cluster.scale(2)
         while len(work.noted("start")) < 4:
             time.sleep(0.1)

@@ -4,9 +4,11 @@ import math
 import os
 import time
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import adaptive
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -30,7 +32,7 @@ def loaded(learner, fname):
 
 def test_learners_outlive_their_jobs_and_lose_no_finished_point():
     learners = [adaptive.SequenceLearner(slow, range(start, start + 20)) for start in (0, 20)]
-    with hd.Dispatcher("run", hd.Local(cores=2, walltime="25s")) as d:
+    with hd.Dispatcher("run", hd.Local(cores=2, walltime="25s", warn_before="6s")) as d:
         run = hd.run_learners(d, learners, ["a.pickle", "b.pickle"], goal=None)
         run.wait()
     assert len(job_ids()) >= 2
@@ -120,3 +122,17 @@ def test_bad_input_submits_nothing_and_overwrites_nothing(fnames, options, words
     with hd.Dispatcher("run", hd.Local()) as d, pytest.raises(ValueError, match=words):
         hd.run_learners(d, learners, fnames, **{"goal": 5, **options})
     assert (hd.Run("run").results(), Path("cut").read_bytes()) == ([], cut)
+
+
+def test_data_frames_never_clash_and_never_fail_a_learner():
+    def line(x, matrix):
+        return x
+
+    matrices = {"w_0.1": 1, "w_0.2": 2, "odd": np.eye(2)}
+    learners = [adaptive.Learner1D(partial(line, matrix=m), (0, 1)) for m in matrices.values()]
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        hd.run_learners(d, learners, matrices, goal=5).wait()
+    assert sorted(map(str, Path().glob("dataframe*"))) == [
+        f"dataframe.w_0.{i}.pickle" for i in "12"
+    ]
+    assert loaded(learners[2], "odd").npoints >= 5

@@ -147,7 +147,7 @@ class Cluster:
         return lambda: say(str(failure)) if failure else None
 
     def scale(self, jobs: int) -> None:
-        """Keep so many jobs. Surplus workers finish their tasks and hand their data on first."""
+        """Keep so many jobs. Surplus ones leave once their tasks and their data allow."""
         self._write(self._rescaled(jobs, jobs, "jobs"))
 
     def adapt(self, minimum_jobs: int = 0, maximum_jobs: int | None = None) -> None:

@@ -49,10 +49,6 @@ class Dispatcher(Calls):
         progress: bool | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(run_dir, str | os.PathLike):
-            raise UsageTypeError(
-                f'A folder for the run comes first: Dispatcher("run", {run_dir!r}).'
-            )
         directory = RunDirectory(run_dir)
         if address is not None or hasattr(scheduler, "scheduler_address"):
             scheduler, options = _on_existing(directory, scheduler, address, options)

@@ -50,8 +50,8 @@ class Hosts:
         workers: dict[str, Any] = self._client.run_on_scheduler(describe)
         return workers
 
-    def sizes(self) -> dict[str, Size]:
-        taken = set(self._holders().values())
+    def sizes(self, only_free: bool) -> dict[str, Size]:
+        taken = set(self._holders().values() if only_free else ())
         return {
             address: Size(threads, memory // 2**20 if memory else None, int(extras.get("GPU", 0)))
             for address, (threads, memory, extras) in self._workers().items()

@@ -18,8 +18,8 @@ from hpcdispatch.resources import Size
 class Hosts(Protocol):
     """Made from an address and a file of credentials. Its jobs outlive it."""
 
-    def sizes(self) -> dict[str, Size]:
-        """What each worker offers that runs no job of ours."""
+    def sizes(self, only_free: bool) -> dict[str, Size]:
+        """What each worker has; or what those offer now that run no job of ours."""
 
     def jobs(self) -> set[str]: ...
 

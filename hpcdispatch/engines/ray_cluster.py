@@ -117,8 +117,10 @@ class Connection:
         if ray.is_initialized():
             raise UsageError("This process is connected to another Ray. Call ray.shutdown() first.")
         self._undo.callback(_reread_environment)
-        variables = {**_RETRIES, **os.environ, **closed_environment(self._credential)}
-        self._undo.enter_context(patch.dict(os.environ, variables))
+        unset = {name: value for name, value in _RETRIES.items() if name not in os.environ}
+        for name, value in (unset | closed_environment(self._credential)).items():
+            self._undo.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
         self._undo.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         self._undo.callback(ray.shutdown)
         _reread_environment()
@@ -133,6 +135,13 @@ class Connection:
     @staticmethod
     def status(is_closed: bool) -> str:
         return "closed" if is_closed else "running"
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def _reread_environment() -> None:

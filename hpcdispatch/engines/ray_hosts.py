@@ -44,15 +44,18 @@ class Hosts:
     def _on(self, node: str) -> object:
         return self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
 
-    def sizes(self) -> dict[str, Size]:
-        taken = self._holders().values()
+    def sizes(self, only_free: bool) -> dict[str, Size]:
+        state, taken = self._ray._private.state, self._holders().values() if only_free else ()
+        resources = (
+            state.available_resources_per_node if only_free else state.total_resources_per_node
+        )
         return {
             node: Size(
                 int(free["CPU"]),
                 int(free.get("memory", 0)) // 2**20 or None,
                 int(free.get("GPU", 0)),
             )
-            for node, free in self._ray._private.state.available_resources_per_node().items()
+            for node, free in resources().items()
             if node not in taken and free.get("CPU", 0) >= 1
         }
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.files import Buffer, read_tail, write_whole
 from hpcdispatch.journal.records import Blob, Job, Key, Stored
 from hpcdispatch.options import user_path
@@ -33,6 +33,8 @@ _FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageTypeError(f'A folder for the run comes first, as in ("run", {path!r:.80}).')
         self.path = user_path(path).resolve()
         self.clients = NumberedFolders(self.path / "clients")
         self.leases = NumberedFolders(self.path / "leases")

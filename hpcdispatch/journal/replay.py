@@ -40,6 +40,8 @@ class Replay:
             if self._clients.get(number) in self._complete:
                 continue
             client = self.state.clients[number]
+            if number not in self._clients:
+                self.read_client(number)  # To learn its process.
             # Asked before reading, so that nothing written in its last moments is missed.
             was_gone = client.process is not None and client.process.is_gone()
             reader = self.read_client(number)

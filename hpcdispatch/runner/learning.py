@@ -78,9 +78,12 @@ def _save(learner: Learner, fname: Files, frame_format: str | None) -> None:
             part.save(str(draft))
     if frame_format and all(part.npoints for part, _ in parts_of(learner, fname)):
         first = Path(parts_of(learner, fname)[0][1])
-        name = f"dataframe.{first.stem}.{FORMATS[frame_format][0]}"
-        with _replacing(first.with_name(name)) as draft:
-            write_frame(to_frame(learner), draft, frame_format)
+        name = f"dataframe.{first.name.removesuffix('.pickle')}.{FORMATS[frame_format][0]}"
+        try:
+            with _replacing(first.with_name(name)) as draft:
+                write_frame(to_frame(learner), draft, frame_format)
+        except Exception as error:  # The points are safe, and worth more than their table.
+            print(f"hpcdispatch: {name} cannot be made: {error!r}. Pass save_dataframe=False.")
 
 
 @contextmanager
@@ -187,8 +190,10 @@ def learn(
     try:
         asyncio.run(run())
     finally:
-        _save(learner, fname, frame_format)
-        evaluators.abandon()
+        try:
+            _save(learner, fname, frame_format)
+        finally:
+            evaluators.abandon()
     if not is_reached(learner) and task.stopping:
         checkpoint(seconds())
     return {"npoints": learner.npoints, "loss": float(learner.loss())}

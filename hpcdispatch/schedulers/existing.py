@@ -96,7 +96,7 @@ class ExistingQueue:
         self._waiting: set[str] = set()
 
     def largest_worker(self) -> Size:
-        for worker, size in self._free_workers():
+        for worker, size in self._workers(only_free=False):
             self._check(worker)
             return size
         return Size(cores=1)
@@ -149,13 +149,14 @@ class ExistingQueue:
     def _script(self, name: str) -> Path:
         return self._directory.job(name).path / "hosted.waiting"
 
-    def _free_workers(self) -> list[tuple[str, Size]]:
-        sizes: dict[str, Size] = self._call("sizes")
+    def _workers(self, *, only_free: bool) -> list[tuple[str, Size]]:
+        sizes: dict[str, Size] = self._call("sizes", only_free)
         return sorted(sizes.items(), key=lambda item: (-item[1].gpus, -item[1].cores))
 
     def _start(self, names: list[str]) -> None:
         self._waiting = set(names)
-        for name, (worker, size) in zip(names, self._free_workers() if names else [], strict=False):
+        free = self._workers(only_free=True) if names else []
+        for name, (worker, size) in zip(names, free, strict=False):
             self._check(worker)
             script = self._script(name).rename(self._script(name).with_suffix(".sh"))
             self._waiting.remove(name)

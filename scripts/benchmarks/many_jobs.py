@@ -44,7 +44,6 @@ class Node:
         self.free_slots = list(range(SLOTS))
         self.request, self.answered_at = None, 0
         self.folder = world.directory.job(name)
-        self.folder.path.mkdir()
         self.journal = JournalWriter(self.folder.journal("0"))
         self.journal.append(r.Hello(world.process, name, Size(SLOTS)))
 
