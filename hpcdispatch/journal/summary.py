@@ -48,9 +48,8 @@ def summarize(replay: Replay) -> Summary:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for submission, name in names.items():
         counts[name].update({status.value: state.counts[submission, status] for status in Status})
-    for key in state.running:
-        if running_name := names.get(state.tasks[key].submission):
-            counts[running_name].update(running=1, waiting=-1)
+    for submission, count in Counter([state.tasks[k].submission for k in state.running]).items():
+        counts[names[submission]].update(running=count, waiting=-count)
     cancelled = {task.submission for task in state.recently_cancelled()}
     return Summary(
         counts={name: {word: count[word] for word in COUNTED} for name, count in counts.items()},

@@ -14,6 +14,7 @@ import msgspec
 
 from hpcdispatch import errors
 from hpcdispatch.engines.base import ClusterHead, Head
+from hpcdispatch.engines.messages import exchange_interval
 from hpcdispatch.errors import UsageError
 from hpcdispatch.events import event_log
 from hpcdispatch.journal.directory import RunDirectory
@@ -176,6 +177,7 @@ class Term:
             self._links.send(head, now)
         if self._jobs.endings.saw_progress:
             self._tenure.announce(starts=0)
+        self._summarize.period = max(0.5, exchange_interval(len(self._links)))
         if self._is_summary_stale and self._summarize(now):
             self._write_summary()
         return not self._jobs.is_over(now)

@@ -25,6 +25,8 @@ class Node:
     kinds: dict[Key, Kind] = field(default_factory=dict)
     tally: Counter[Kind] = field(default_factory=Counter)
     batches: dict[int, list[Key]] = field(default_factory=dict)
+    #: The slots that may have moved on to another task since `newly_running`.
+    moving: set[int] = field(default_factory=set)
     #: The tasks that had the whole job: each began early, and first in its slot.
     openers: set[Key] = field(default_factory=set)
     checkpointed: set[Key] = field(default_factory=set)
@@ -72,7 +74,12 @@ class Node:
         return self.leaving is not None and self.leaving.cause in (Cause.WARNED, Cause.TERMINATED)
 
     def running(self) -> list[Key]:
-        firsts = (
-            next(filter(self.held.__contains__, keys), None) for keys in self.batches.values()
-        )
-        return list(dict.fromkeys(filter(None, firsts)))
+        return list(dict.fromkeys(filter(None, map(self._current, self.batches))))
+
+    def newly_running(self) -> list[Key]:
+        current = {slot: key for slot in self.moving if (key := self._current(slot))}
+        self.moving = {slot for slot, key in current.items() if key != self.batches[slot][-1]}
+        return list(current.values())
+
+    def _current(self, slot: int) -> Key | None:
+        return next(filter(self.held.__contains__, self.batches[slot]), None)

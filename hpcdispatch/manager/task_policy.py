@@ -111,6 +111,7 @@ class TaskPolicy:
                     if is_early and slot not in node.batches:
                         node.openers.add(keys[0])
                     node.batches[slot] = keys
+                    node.moving.add(slot)
                 case Returned(keys):
                     self._take_back(node, keys)
                 case Checkpointed(key):
@@ -166,8 +167,8 @@ class TaskPolicy:
         return any(task and task.setbacks for task in tasks)
 
     def note_running(self) -> None:
-        for node in self.all_nodes():
-            running = dict.fromkeys(key[:KEY_BYTES] for key in node.running())
+        for node in (node for node in self.all_nodes() if node.moving):
+            running = dict.fromkeys(key[:KEY_BYTES] for key in node.newly_running())
             if keys := [key for key in running if key not in self._state.running]:
                 self._books.record(Running(node.job, keys))
 

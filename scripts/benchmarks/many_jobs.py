@@ -175,7 +175,7 @@ def manage(jobs, minutes):
     allow_many_files()
     collect_rarely()
     world = World(jobs)
-    _add_tasks(world.directory, jobs, jobs * SLOTS * (minutes + 6))
+    _add_tasks(world.directory, jobs, jobs * SLOTS * (minutes + 5))
     hosting = SimpleNamespace(head=lambda: world, is_outdated=False)
     with (
         patch.multiple(job_manager, Courier=PromptCourier, Hosting=lambda *_, **__: hosting),
