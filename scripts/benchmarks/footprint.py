@@ -10,7 +10,7 @@ import hpcdispatch as hd
 from benchmarks import work
 from benchmarks.speed import python_seconds
 from benchmarks.tools import CORES, dispatcher
-from benchmarks.trial import cpu_seconds, manager, peak_mebibytes, timed
+from benchmarks.trial import await_tasks, cpu_seconds, manager, peak_mebibytes, timed
 
 
 def _sweep(backend, count):
@@ -53,9 +53,7 @@ def idle(backend, count, seconds):
 
     with dispatcher(backend) as d:
         d.map(work.nap, (3600 + i for i in range(count)))
-        expected = {"running": CORES, "waiting": count - CORES}
-        while not expected.items() <= hd.Run("run").status()["tasks"].items():
-            time.sleep(1)
+        await_tasks(lambda tasks: (tasks["running"], tasks["total"]) == (CORES, count))
         process = manager()
         time.sleep(seconds / 4)
         before = used()

@@ -14,13 +14,15 @@ from types import SimpleNamespace
 import hpcdispatch as hd
 from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import Outcome, Verdict
+from hpcdispatch.resources import Demand
 from hpcdispatch.runner import entry, runner
 from hpcdispatch.runner.exchange import Exchange
+from hpcdispatch.runner.seats import Seat
 from hpcdispatch.runner.slot import Slot
 from hpcdispatch.runner.slot_messages import BatchDone
 
 from benchmarks import work
-from benchmarks.trial import cpu_seconds, manager, peak_mebibytes, timed
+from benchmarks.trial import await_tasks, cpu_seconds, manager, peak_mebibytes, timed
 
 SLOTS = 128
 _SILENT, _ = os.pipe()
@@ -33,7 +35,7 @@ class PretendSlot(Slot):
     connection, submission, is_busy, started = _SILENT, None, False, 0
 
     def __init__(self, settings, changes, output):
-        self.changes, self.batch = changes, []
+        self.changes, self.batch, self.seat = changes, [], Seat(Demand(), [], [])
         self._journal = JournalWriter(Path(settings.journal))
 
     def run(self, submission, batch, seat, cores, now):
@@ -80,10 +82,7 @@ def heads_cost(backend, nodes, seconds):
     with hd.Dispatcher("run", pool, backend=backend, progress=False) as d:
         d.map(work.nap, (length * seconds / 30 for length in lengths))
         run = hd.Run("run")
-        while (tasks := run.status()["tasks"])["running"] < 0.95 * cores or tasks[
-            "done"
-        ] < cores / 2:
-            time.sleep(1)
+        await_tasks(lambda tasks: tasks["running"] > 0.95 * cores and tasks["done"] > cores / 2)
         process = manager()
         before = counts()
         elapsed, _ = timed(time.sleep, seconds)

@@ -8,6 +8,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import hpcdispatch as hd
+
 from benchmarks import work
 from benchmarks.tools import COLD, CORES, TOOLS, dask_client, dispatcher, warm_up
 from benchmarks.trial import manager, peak_mebibytes, since_launch, timed
@@ -140,8 +142,6 @@ def chain(name, links):
 
 
 def commands(backend, count):
-    import hpcdispatch as hd
-
     def xargs():
         argv = ["xargs", "-P", str(CORES), "-n", "1", "bash", "-c"]
         subprocess.run(argv, input=b"true\n" * count, check=True)

@@ -17,6 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import hpcdispatch as hd
+
 from benchmarks.work import nap
 
 CORES = 2
@@ -28,14 +30,10 @@ def _results(futures):
 
 
 def _slurm(**options):
-    import hpcdispatch as hd
-
     return hd.SLURM(**{"cores": CORES, "max_jobs": 1, **options})
 
 
 def dispatcher(backend, **job_options):
-    import hpcdispatch as hd
-
     return hd.Dispatcher("run", _slurm(**job_options), backend=backend, progress=False)
 
 
@@ -58,8 +56,6 @@ def our_submit(backend, wary=False):
 
 @contextmanager
 def our_cluster(backend, wary=False):
-    import hpcdispatch as hd
-
     with hd.Cluster("cluster", _slurm(max_jobs=2), backend=backend) as cluster:
         cluster.wait_for_workers(CORES if backend == "dask" else 1)
         connection = cluster.connect()

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+import hpcdispatch as hd
+
 _MARK = "BENCHMARK_TRIAL"
 
 
@@ -79,9 +81,13 @@ def timed(function, *arguments):
     return time.perf_counter() - began, result
 
 
-def manager():
-    import hpcdispatch as hd
+def await_tasks(condition):
+    while not condition((status := hd.Run("run").status())["tasks"]):
+        assert status["state"] == "running", status["reason"]
+        time.sleep(1)
 
+
+def manager():
     return psutil.Process(hd.Run("run").status()["manager"]["pid"])
 
 
