@@ -3,17 +3,43 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import click
 
 import hpcdispatch
-from hpcdispatch.cli import cancel, doctor, logs, report, results, resume, script, status, submit
-from hpcdispatch.errors import CodeChangedError, DispatchError, UsageError
-from hpcdispatch.processes import collect_rarely
+from hpcdispatch.errors import CodeChangedError, DispatchError, UsageError, suggest
+
+_VERBS = {
+    "submit": "Run a function or a program for each set of parameters.",
+    "script": "Store tasks, and print a job script to submit by hand.",
+    "status": "Show how a run stands, and why.",
+    "results": "Print or save a row for each task.",
+    "logs": "Print what jobs and tasks printed, or why tasks failed.",
+    "resume": "Go on with a run, and retry its failed tasks.",
+    "cancel": "Withdraw the unfinished tasks.",
+    "report": "Write a page of jobs, progress, resources and failures.",
+    "doctor": "Check with one tiny job that a site can run tasks.",
+}
 
 
 class _Verbs(click.Group):
+    """Only the verb that is used is imported."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_VERBS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _VERBS:
+            ctx.fail(f"There is no command {name!r}. {suggest(name, _VERBS)}")
+        command: click.Command = import_module(f"{__name__}.{name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_VERBS.items()))
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -36,10 +62,8 @@ def main() -> None:
     Exit status: 0 all done, 1 tasks failed or the run stopped, 2 bad usage or input,
     130 interrupted.
     """
+    from hpcdispatch.processes import collect_rarely
+
     collect_rarely()
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)  # A result may be a factorial.
-
-
-for verb in (submit, script, status, results, logs, resume, cancel, report, doctor):
-    main.add_command(verb.command)

@@ -158,7 +158,7 @@ def resume(
         additions, records = Additions(), []
         for task in again:
             id_ = copies[task.submission].id if task in altered else task.submission
-            place = id_, task.round_to_run, task.after
+            place = id_, task.round_to_run, task.origin.after
             if additions.add(*place, task.key, task.arguments or b"", task.details):
                 records += additions.take()
         session.write(*copies.values(), *records, *additions.take())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
@@ -18,8 +19,7 @@ from hpcdispatch.errors import (
     WalltimeError,
 )
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import Buffer
-from hpcdispatch.journal.records import Stored, Verdict
+from hpcdispatch.journal.records import Verdict
 from hpcdispatch.journal.state import DONE, RunState, Status, Task
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
@@ -48,7 +48,8 @@ class Outcomes:
         self._directory = directory
         self._state = state
         self._latency = latency
-        self._sources = Sources(self._fetch, lambda key: f"<task {key.hex()[:10]}>")
+        unpickle = functools.partial(directory.unpickle, latency=latency)
+        self._sources = Sources(unpickle, lambda key: f"<task {key.hex()[:10]}>")
 
     def result(self, task: Task) -> Any:
         """The value of a settled task, or else its error is raised."""
@@ -116,16 +117,13 @@ class Outcomes:
     def _load_value(self, task: Task) -> Any:
         return (value := task.value) and self._load(task, load, value)
 
-    def _fetch(self, value: Stored) -> Buffer:
-        return self._directory.fetch(value, self._latency)
-
     def _load(self, task: Task, loader: Callable[[Any, Sources], T], stored: object) -> T:
         """The user's classes come from the saved copies where the originals cannot be imported."""
         try:
             return loader(stored, self._sources)
         except ModuleNotFoundError:
             code = self._state.submissions[task.submission].code
-            saved = SavedModules(self._fetch(code.modules))
+            saved = SavedModules(self._directory.fetch(code.modules, self._latency))
             sys.meta_path.append(saved)
             try:
                 with redirect_stdout(sys.stderr):  # What a module prints is not data.

@@ -168,7 +168,7 @@ class Session:
     def _watch(self) -> None:
         while True:
             # Where many results are awaited, they may as well be read many at a time.
-            quiet = time.monotonic() - self._active_at + min(len(self.awaited) / 2000, 0.5)
+            quiet = time.monotonic() - self._active_at + min(len(self.awaited) / 100, 1)
             self._nudge.wait(pause_after(quiet))
             self._nudge.clear()
             with self.lock:

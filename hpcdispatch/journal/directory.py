@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import shlex
 import stat
 import time
@@ -11,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
+from typing import Any
 
 from xxhash import xxh3_128
 
@@ -25,7 +27,7 @@ INLINE_LIMIT = 64_000
 #: How a job script names the folder of a job that no manager submitted.
 BY_HAND = "by-hand-"
 
-#: Reading a larger one would copy it once more than unpickling has to.
+#: A larger one is checked where it lies, and not copied into memory for that.
 _MAPPED_FROM = 2**24
 _MARKER = "hpcdispatch-format"
 _FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
@@ -145,7 +147,8 @@ class RunDirectory:
 
     def store(self, *parts: Buffer) -> Stored:
         """The bytes themselves or, if they are many, the name of the one file that holds them."""
-        return b"".join(parts) if sum(map(len, parts)) <= INLINE_LIMIT else self.store_blob(*parts)
+        size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
+        return b"".join(parts) if size <= INLINE_LIMIT else self.store_blob(*parts)
 
     def store_blob(self, *parts: Buffer) -> Blob:
         blob = Blob(_blob_name(*parts))
@@ -168,8 +171,18 @@ class RunDirectory:
             time.sleep(0.2)
         return self._read_blob(value)
 
+    def unpickle(self, value: Stored, latency: float = 0) -> Any:
+        data = self.fetch(value, latency)
+        if isinstance(data, bytes) or isinstance(value, bytes):
+            return pickle.loads(data)
+        with self._path_of(value).open("rb") as file:  # A third quicker than from its mapping.
+            return pickle.load(file)
+
+    def _path_of(self, blob: Blob) -> Path:
+        return self.path / blob.name if blob.span else self.path / "blobs" / blob.name
+
     def _read_blob(self, blob: Blob) -> Buffer:
-        path = self.path / blob.name if blob.span else self.path / "blobs" / blob.name
+        path = self._path_of(blob)
         offset, length, checksum = blob.span or (0, -1, None)
         try:
             with path.open("rb", buffering=0) as file:

@@ -40,15 +40,16 @@ class JournalWriter:
 
     def append(self, *records: Record) -> bytes:
         """Returns the bytes that it wrote."""
-        frames: list[bytes] = []
-        for record in records:
-            body = self._encode(record)
-            frames += _HEADER.pack(_MARKER, len(body), crc32(body, self._seed)), body
-        data = rest = b"".join(frames)
+        data = self._frame(records[0]) if len(records) == 1 else b"".join(map(self._frame, records))
+        written = os.write(self._fd, data)
         # Only a full disk cuts a write short, and then the next write says so.
-        while rest:
-            rest = rest[os.write(self._fd, rest) :]
+        while written < len(data):
+            written += os.write(self._fd, data[written:])
         return data
+
+    def _frame(self, record: Record) -> bytes:
+        body = self._encode(record)
+        return _HEADER.pack(_MARKER, len(body), crc32(body, self._seed)) + body
 
     def sync(self) -> None:
         os.fsync(self._fd)

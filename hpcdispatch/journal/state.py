@@ -84,21 +84,38 @@ class Past(NamedTuple):
 UNEVENTFUL = Past()
 
 
+class Origin(msgspec.Struct, frozen=True, eq=False, gc=False):
+    """What the tasks that were added together share."""
+
+    submission: SubmissionId
+    round: int
+    after: list[Key] | None
+
+
+_NOT_ADDED = Origin((0, 0), 0, None)
+
+
 class Task(msgspec.Struct, eq=False, gc=False):
     """There may be millions, so it is kept small."""
 
     key: Key
-    submission: SubmissionId = (0, 0)
+    origin: Origin = _NOT_ADDED
     arguments: Arguments | None = None
-    round: int = 0
     status: Status = Status.UNKNOWN
     details: Details | None = None
-    after: list[Key] | None = None
     #: Its outcome. An ordinary success is kept as its times and its value, in a third of the room.
     ending: Outcome | bytes | None = None
     #: The job of its outcome or latest attempt.
     job: str | None = None
     past: Past = UNEVENTFUL
+
+    @property
+    def submission(self) -> SubmissionId:
+        return self.origin.submission
+
+    @property
+    def round(self) -> int:
+        return self.origin.round
 
     @property
     def is_replaced(self) -> bool:
@@ -124,7 +141,7 @@ class Task(msgspec.Struct, eq=False, gc=False):
 
     @property
     def dependencies(self) -> list[Key]:
-        return [*(self.after or ()), *(self.details.needs if self.details else ())]
+        return [*(self.origin.after or ()), *(self.details.needs if self.details else ())]
 
     @property
     def setbacks(self) -> list[Outcome]:
@@ -309,13 +326,13 @@ class RunState:
                     task = self._task(key)
                     latest = max(task.past.cancelled_round, round_)
                     task.past = task.past._replace(cancelled_round=latest)
-                    self._recount(task, task.submission)
+                    self._recount(task)
             case Kept(old, new):
                 self.kept.add((old, new))
             case Replaced(keys):
                 for task in map(self._task, keys):
                     task.past = task.past._replace(is_replaced=True)
-                    self._recount(task, task.submission)
+                    self._recount(task)
             case Feeding(name, finished):
                 client.feeding[name] += -1 if finished else 1
             case Scaled():
@@ -373,22 +390,21 @@ class RunState:
                 for needed in details.needs:
                     self._dependants[needed].append([key])
         tasks, changed, new = self.tasks, self._changed, 0
-        submission, round_, after = record.submission, record.round, record.after
+        origin = Origin(record.submission, record.round, record.after)
         all_details = record.details or itertools.repeat(None)
         for key, arguments, details in zip(
             record.keys, record.arguments, all_details, strict=False
         ):
             if key not in tasks:
-                task = tasks[key] = Task(key, submission, arguments, round_, OPEN, details, after)
+                task = tasks[key] = Task(key, origin, arguments, OPEN, details)
                 changed.append(task)
                 new += 1
-            elif (round_, submission) > ((task := tasks[key]).round, task.submission):
+            elif (origin.round, origin.submission) > ((task := tasks[key]).round, task.submission):
                 if task.arguments is None:
                     tasks[key] = tasks.pop(key)  # Only now has it a place in the order.
-                task.round, task.arguments = round_, arguments
-                task.details, task.after = details, after
-                self._recount(task, submission)
-        self._count(submission, OPEN, new)
+                task.arguments, task.details = arguments, details
+                self._recount(task, origin)
+        self._count(origin.submission, OPEN, new)
 
     def _accept(self, job: str, outcomes: list[Outcome]) -> None:
         done, find = [], self.tasks.get
@@ -401,10 +417,10 @@ class RunState:
                 task = self._task(outcome.attempt.key)
                 if (known := task.outcome) is None or _rank(outcome) > _rank(known):
                     task.ending, task.job = outcome, job
-                    self._recount(task, task.submission)
-        for submission, count in Counter([task.submission for task in done]).items():
-            self._count(submission, OPEN, -count)
-            self._count(submission, DONE, count)
+                    self._recount(task)
+        for origin, count in Counter([task.origin for task in done]).items():
+            self._count(origin.submission, OPEN, -count)
+            self._count(origin.submission, DONE, count)
         for key in self.running.keys() & [task.key for task in done] if self.running else ():
             del self.running[key]
         self._changed += done
@@ -421,16 +437,17 @@ class RunState:
             self.running.pop(task.key, None)
             self._changed.append(task)
 
-    def _recount(self, task: Task, submission: SubmissionId) -> None:
+    def _recount(self, task: Task, origin: Origin | None = None) -> None:
         if task.status is not Status.UNKNOWN:
             self._count(task.submission, task.status, -1)
             if task.status is Status.FAILED:
                 self.failures.remove(task.key)
-        task.submission, task.status = submission, task.judge()
+        task.origin = origin or task.origin
+        task.status = task.judge()
         if task.status is not Status.UNKNOWN:
-            self._count(submission, task.status, 1)
+            self._count(task.submission, task.status, 1)
             if task.status is Status.FAILED and task.outcome:
-                self.failures.add(self.submissions[submission].name, task.outcome)
+                self.failures.add(self.submissions[task.submission].name, task.outcome)
             self._changed.append(task)
         if self.running and task.status is not Status.OPEN:
             self.running.pop(task.key, None)

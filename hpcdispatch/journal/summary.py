@@ -48,7 +48,9 @@ def summarize(replay: Replay) -> Summary:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for submission, name in names.items():
         counts[name].update({status.value: state.counts[submission, status] for status in Status})
-    for submission, count in Counter([state.tasks[k].submission for k in state.running]).items():
+    for submission, count in Counter(
+        [state.tasks[k].origin.submission for k in state.running]
+    ).items():
         counts[names[submission]].update(running=count, waiting=-count)
     cancelled = {task.submission for task in state.recently_cancelled()}
     return Summary(

@@ -41,7 +41,7 @@ class Dependencies:
         if self._halted_by and self.is_halted(task):
             culprit = self._halted_by[self._halt_group(task)]
             raise Hopeless(self._explain(culprit, "Its graph stopped at"))
-        for keys in (task.after, task.details.needs if task.details else None):
+        for keys in (task.origin.after, task.details.needs if task.details else None):
             if keys and (gate := self._gate(keys)):
                 gate.tasks.append(task)
                 return False

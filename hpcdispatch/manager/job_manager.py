@@ -128,7 +128,7 @@ class Term:
             known = len(self.state.tasks)
             while self._step(now := time.monotonic()):
                 # Engines and errands raise the alarm, but a client's tasks must be looked for.
-                is_idle = self.state.may_get_work and not self._tasks.has_backlog
+                is_idle = self.state.may_get_work and self._tasks.has_idle_core
                 quiet = now - self._active_at if is_idle else math.inf
                 time.sleep(rest_after_step(len(self._links), len(self.state.tasks) - known))
                 known = len(self.state.tasks)

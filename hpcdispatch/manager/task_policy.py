@@ -41,8 +41,7 @@ from hpcdispatch.options import restored
 from hpcdispatch.resources import Demand
 from hpcdispatch.settings import TaskOptions
 
-_STATUS_AND_SUBMISSION = attrgetter("status", "submission")
-_BACKLOG = 100
+_STATUS_AND_SUBMISSION = attrgetter("status", "origin.submission")
 _MAX_REQUEST_BYTES = 16 * 2**20
 
 
@@ -72,9 +71,8 @@ class TaskPolicy:
         return (node for nodes in self.nodes.values() for node in nodes.values())
 
     @property
-    def has_backlog(self) -> bool:
-        """Whether so many tasks wait for the nodes that there is no hurry to hear of more."""
-        return len(self.lanes.places) > _BACKLOG
+    def has_idle_core(self) -> bool:
+        return any(node.room.cores > 0 for node in self.all_nodes())
 
     def note_progress(self, job: str) -> None:
         self._progressed[job] = True
@@ -216,7 +214,7 @@ class TaskPolicy:
     def _admit(self, tasks: list[Task]) -> None:
         """Open tasks of one submission. Most have no past and wait for nothing."""
         if (
-            any([task.past.history or task.details or task.after for task in tasks])  # noqa: C419
+            any([task.past.history or task.details or task.origin.after for task in tasks])  # noqa: C419
             or self._dependencies.is_halted(tasks[0])
             or self._is_involved(tasks, self._holders)
         ):
@@ -301,8 +299,9 @@ class TaskPolicy:
         self._send(node, [work], kind)
 
     def _work(self, task: Task) -> Work:
-        attempt = task.next_attempt if task.past.history else Attempt(task.key, task.round, 0)
-        work = Work(attempt, task.submission, task.arguments or b"", task.details)
+        origin = task.origin
+        attempt = task.next_attempt if task.past.history else Attempt(task.key, origin.round, 0)
+        work = Work(attempt, origin.submission, task.arguments or b"", task.details)
         if task.details:
             work.values = [self._state.tasks[key].value or b"" for key in task.details.needs]
         return work

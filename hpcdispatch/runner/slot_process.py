@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -48,7 +49,8 @@ class SlotProcess:
         self._pid = os.getpid()
         self._function: Callable[..., Any] | None = None
         self._cpus: list[int] = []
-        self._sources = values.Sources(self._fetch, self._result_of)
+        unpickle = functools.partial(self._directory.unpickle, latency=settings.file_latency)
+        self._sources = values.Sources(unpickle, self._result_of)
         self._needed: dict[Key, Stored] = {}
         self._sees_gpus = bool(visible_gpus(os.environ, 0, may_detect=True))
         self._is_spoilt = False

@@ -47,7 +47,7 @@ class Keyed:
 class Sources(NamedTuple):
     """Where a pickle gets what it only refers to."""
 
-    fetch: Callable[[Stored], Buffer]
+    unpickle: Callable[[Stored], Any]
     result_of: Callable[[Key], Any]
 
 
@@ -115,8 +115,8 @@ def result_of(keys: Key | list[Key]) -> Any:
 
 def list_of(parts: list[bytes | str]) -> list[Any]:
     """The results of a gang's ranks, each a pickle or a blob's name. Part of the run format too."""
-    fetch = _sources.get().fetch
-    return [pickle.loads(part if isinstance(part, bytes) else fetch(Blob(part))) for part in parts]
+    unpickle = _sources.get().unpickle
+    return [unpickle(part if isinstance(part, bytes) else Blob(part)) for part in parts]
 
 
 def dump_list(parts: list[Stored]) -> bytes:
@@ -132,7 +132,7 @@ def dump_list(parts: list[Stored]) -> bytes:
 def load(value: Stored, sources: Sources) -> Any:
     token = _sources.set(sources)
     try:
-        return pickle.loads(value if type(value) is bytes else sources.fetch(value))
+        return pickle.loads(value) if type(value) is bytes else sources.unpickle(value)
     finally:
         _sources.reset(token)
 

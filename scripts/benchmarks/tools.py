@@ -66,7 +66,7 @@ def _dask_map(client, wary):
     from distributed import as_completed
 
     def map_(function, inputs):
-        futures = client.map(function, inputs, pure=False)
+        futures = client.map(function, inputs, pure=len({*inputs}) == len(inputs))
         if not wary:
             return client.gather(futures)
         # Taken as they come, results do not die with their worker.
