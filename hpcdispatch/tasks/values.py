@@ -179,7 +179,8 @@ def dump_arguments(
     promises: list[Promise] = []
     if SCALARS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
         if len(whole := pickle.dumps((args, kwargs), PROTOCOL)) <= INLINE_LIMIT:
-            return whole, promises
+            # As it comes, it lies in a larger block, which it keeps the allocator from reusing.
+            return b"%b" % whole, promises
     elif sum(map(len, parts := _dump(_ValuePickler, (args, kwargs), promises))) <= INLINE_LIMIT:
         return b"".join(parts), promises
     # One by one, so that an array given to many tasks is stored once.

@@ -43,7 +43,7 @@ class Benchmark:
     def __init__(self, options):
         self.options, self.backends = options, options.backends
         self.scale = 0.002 if options.tiny else 1
-        self.seconds = 0.2 if options.tiny else 8
+        self.seconds = 0.2 if options.tiny else 5
         unwanted = {"Dask", "Ray"} - {backend.title() for backend in self.backends}
         self.tools = [
             tool
@@ -95,7 +95,7 @@ class Benchmark:
 
     def mixed(self):
         trials = {
-            f"{tool}, {order}": (speed.mixed_lengths, tool, order, self.seconds / 8)
+            f"{tool}, {order}": (speed.mixed_lengths, tool, order, self.seconds / 5)
             for tool in self.maps
             for order in ("shuffled", "shortest first", "longest first")
         }
@@ -121,7 +121,7 @@ class Benchmark:
             for count in map(self.sized, (100_000, 1_000_000))
         }
         self.table("Footprint", trials, runs=1)
-        million, seconds = self.sized(1_000_000), 2 * self.seconds
+        million, seconds = self.sized(1_000_000), 3 * self.seconds
         self.table("Idle", {b: (footprint.idle, b, million, seconds) for b in self.backends}, 1)
         self.table("Start-up", {"": (footprint.start_up,)})
 
