@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run real sweeps on Slurm while killing, freezing and cancelling their parts at random.
+"""Run real task graphs on Slurm while killing, freezing and cancelling their parts at random.
 
     scripts/isolated scripts/private_slurm.py scripts/chaos.py --faults 500
 
@@ -25,23 +25,35 @@ import psutil
 
 import hpcdispatch as hd
 
-TASK = """
-import os, time
+CLIENT = """
+import os, sys, time
+import hpcdispatch as hd
 
 def note(*words):
     with open("record", "a") as record:
         print(time.time(), os.getpid(), *words, file=record)
 
-def task(i):
-    token = os.urandom(4).hex()
-    note("start", i, token)
+def task(i, earlier):
+    token, kind = os.urandom(4).hex(), "rank" if hd.current_task().world_size > 1 else "task"
+    note("start", i, token, kind)
     time.sleep(0.25)
-    note("end", i, token)
-    return [i * i, token]
+    note("end", i, token, kind)
+    return {"square": i * i, "token": token, "earlier": earlier}
+
+backend, (tasks, nodes, takeover) = sys.argv[1], map(int, sys.argv[2:])
+graph, added = hd.TaskGraph(), []
+for i in range(tasks):
+    options = {3: {"cores": 2}, 7: {"ranks": nodes + 1}}.get(i % 10, {})
+    earlier = added[i - 5] if i > 5 and i % 4 == 0 else None
+    added.append(graph.add(str(i), task, (i, earlier), **options))
+slurm = hd.SLURM(cores=2, nodes=nodes, max_jobs=3 - nodes, walltime="1m", poll_interval=2)
+settings = {"backend": backend, "file_latency": 2, "takeover_after": takeover}
+with hd.Dispatcher("run", slurm, max_retries=99, **settings) as d:  # A killed slot costs a retry.
+    d.run_graph(graph)
 """
 #: How to know each part by its command line.
 PARTS = {
-    "client": "hpcdispatch submit",
+    "client": "client.py",
     "manager": "hpcdispatch.manager",
     "runner": "--serialized-runner-kwargs",
     "engine worker": "hpcdispatch.engines|start --block --address",
@@ -51,16 +63,12 @@ FAULTS_PER_SWEEP, TAKEOVER, PATIENCE = 25, 10, 400
 
 
 class Sweep:
-    def __init__(self, folder, backend, tasks):
+    def __init__(self, folder, backend, tasks, nodes):
         self.folder, self.tasks = folder, tasks
         self.stops = []
         self._seen = {}
-        (folder / "sweep.py").write_text(TASK)
-        self._line = (
-            f"submit run sweep.py:task --grid i=1:{tasks} --scheduler slurm --cores 2 --max-jobs 2 "
-            f"--walltime 1m --backend {backend} --poll-interval 2 --file-latency 2 "
-            f"--takeover-after {TAKEOVER} --max-retries 99"  # A killed slot is its task's fault.
-        )
+        (folder / "client.py").write_text(CLIENT)
+        self._argv = [sys.executable, "client.py", backend, *map(str, (tasks, nodes, TAKEOVER))]
         self._start_client()
         while not (folder / "run" / "summary.json").exists():
             time.sleep(0.1)
@@ -69,7 +77,7 @@ class Sweep:
     def _start_client(self):
         with (self.folder / "client.log").open("a") as log:
             self.client = subprocess.Popen(
-                [sys.executable, "-m", "hpcdispatch", *self._line.split()],
+                self._argv,
                 cwd=self.folder,
                 env={**os.environ, "CHAOS_FOLDER": str(self.folder)},
                 stderr=log,
@@ -132,10 +140,11 @@ class Sweep:
         """Against the tasks' own record. Returns how many ran to their end more than once."""
         tokens, last_ended, journalled_by = defaultdict(set), {}, {}
         for line in (self.folder / "record").read_text().splitlines():
-            when, slot, event, i, token = line.split()
+            when, slot, event, i, token, kind = line.split()
             if event == "end":
                 tokens[int(i)].add(token)
-                last_ended[slot] = i
+                if kind == "task":  # A rank that ended runs again if another did not.
+                    last_ended[slot] = i
                 continue
             if slot in last_ended:  # A slot writes its outcome before it starts another task.
                 journalled_by.setdefault(last_ended.pop(slot), float(when))
@@ -144,11 +153,16 @@ class Sweep:
                 f"task {i} was lost"
             )
         rows = self.run.results()
-        assert [row["i"] for row in rows] == list(range(1, self.tasks + 1)), "a task is missing"
-        for row in rows:
-            square, token = row["result"]
-            assert square == row["i"] ** 2 and token in tokens[row["i"]], f"wrong: {row}"
-        return sum(len(each) > 1 for each in tokens.values())
+        assert [row["i"] for row in rows] == list(range(self.tasks)), "a task is missing"
+        repeated = 0
+        for i, row in enumerate(rows):
+            ranks = row["result"] if isinstance(row["result"], list) else [row["result"]]
+            earlier = row["earlier"] and rows[i - 5]["result"]
+            for rank in ranks:
+                is_right = (rank["square"], rank["earlier"]) == (i * i, earlier)
+                assert is_right and rank["token"] in tokens[i], f"wrong: {row}"
+            repeated += len(tokens[i]) > len(ranks)
+        return repeated
 
     def leftovers(self):
         self.client.poll()
@@ -171,7 +185,7 @@ def _await(condition, complaint):
 
 def harass(folder, backend, faults, chance):
     """One sweep, with up to so many faults. Returns a tally."""
-    sweep, tally = Sweep(folder, backend, tasks=8 * faults), Counter()
+    sweep, tally = Sweep(folder, backend, 6 * faults, nodes=chance.choice([1, 2])), Counter()
     while tally.total() < faults and not sweep.is_done(comes_back=chance.random() < 0.1):
         time.sleep(chance.uniform(0, 3 if backend == "dask" else 5))
         tally.update(filter(None, [sweep.harm(chance)]))

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -240,3 +241,16 @@ def test_a_module_that_was_edited_after_its_import_is_refused():
         "hd.Dispatcher('run', hd.Local()).submit(task.f, 0)"
     )
     assert "task.py was edited after it was imported" in finished(script(source), expect=1).stderr
+
+
+def test_a_module_that_travels_by_value_is_sent_as_it_is_at_each_submit():
+    config = types.ModuleType("loaded_by_hand")
+
+    def scaled(x):
+        return x * config.factor
+
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        config.factor = 1
+        first = d.submit(scaled, 1)
+        config.factor = 2
+        assert (d.submit(scaled, 10).result(), first.result()) == (20, 1)

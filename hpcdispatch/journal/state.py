@@ -418,9 +418,9 @@ class RunState:
                 if (known := task.outcome) is None or _rank(outcome) > _rank(known):
                     task.ending, task.job = outcome, job
                     self._recount(task)
-        for origin, count in Counter([task.origin for task in done]).items():
-            self._count(origin.submission, OPEN, -count)
-            self._count(origin.submission, DONE, count)
+        for submission, count in Counter([task.origin.submission for task in done]).items():
+            self._count(submission, OPEN, -count)
+            self._count(submission, DONE, count)
         for key in self.running.keys() & [task.key for task in done] if self.running else ():
             del self.running[key]
         self._changed += done

@@ -60,7 +60,7 @@ class Slot:
         self.submission: Submission | None = None
         #: The tasks that it has started or may start. Empty when it is idle.
         self.batch: list[Work] = []
-        self.is_busy = False
+        self.is_busy = self.is_spoilt = False
         #: Its latest, which it keeps only while it is busy.
         self.seat = Seat(Demand(), [], [])
         #: How many of the batch it had started at the last `observe`, and since when.

@@ -30,6 +30,8 @@ class Batch(Struct):
 class BatchDone(Struct, array_like=True, tag=True):
     tasks: int
     seconds: float
+    #: Whether the slot should be given no more.
+    is_spoilt: bool = False
 
 
 class Broken(Struct, array_like=True, tag=True):

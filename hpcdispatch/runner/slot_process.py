@@ -57,7 +57,7 @@ class SlotProcess:
 
     def serve(self) -> None:
         decode = msgspec.msgpack.Decoder(Batch).decode
-        while not self._is_spoilt:
+        while True:
             batch = decode(self._runner.recv_bytes())
             self._cores = batch.cores
             if batch.cpus != self._cpus:
@@ -70,8 +70,7 @@ class SlotProcess:
                     break
                 self._attempt(work)
                 count += 1
-            self._tell(BatchDone(count, time.perf_counter() - began))
-        os._exit(0)
+            self._tell(BatchDone(count, time.perf_counter() - began, self._is_spoilt))
 
     def _pin(self, cpus: list[int]) -> None:
         self._cpus = cpus

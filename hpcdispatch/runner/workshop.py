@@ -156,7 +156,7 @@ class Workshop:
                 self._bury(number, status, now)
             elif slot.is_busy:
                 self._watch(number, now)
-            elif slot.seat.demand.ranks:  # No other task will have its environment.
+            elif slot.is_spoilt:
                 self._slots.pop(number).kill()
 
     def step(self, now: float) -> None:
@@ -179,9 +179,11 @@ class Workshop:
     def _listen(self, slot: Slot, now: float) -> str | None:
         for message in slot.messages():
             match message:
-                case BatchDone(tasks, seconds):
+                case BatchDone(tasks, seconds, is_spoilt):
                     self._requeue(slot.revoke(now))
                     slot.finish_batch()
+                    # No other task will have a rank's environment.
+                    slot.is_spoilt = is_spoilt or slot.seat.demand.ranks > 0
                     self._pace.learn(tasks, seconds)
                     self._deaths_while_loading = 0
                     self.finished += tasks

@@ -7,6 +7,8 @@ import operator
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
+import cloudpickle
+
 from hpcdispatch.tasks import bytecode
 from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.values import SCALARS
@@ -26,9 +28,11 @@ class Snapshot:
 
 
 def _parts_of(function: object) -> list[object] | None:
+    if cloudpickle.list_registry_pickle_by_value():
+        return None
     parts, seen = [function], set()
     for value in parts:
-        if type(value) in SCALARS or type(value) is ModuleType or _travels_by_name(value):
+        if type(value) in SCALARS or _travels_by_name(value):
             continue
         if type(value) is tuple:
             parts += value
@@ -42,6 +46,8 @@ def _parts_of(function: object) -> list[object] | None:
 
 
 def _travels_by_name(value: object) -> bool:
+    if type(value) is ModuleType:
+        return sys.modules.get(value.__name__) is value
     if not isinstance(value, FunctionType | BuiltinFunctionType | type):
         return False
     home = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)

@@ -65,6 +65,7 @@ class Benchmark:
                 for name, value in measure(*call).items():
                     found[row][name].append(value)
         names = list(dict.fromkeys(name for figures in found.values() for name in figures))
+        title += ", one run" if runs == 1 else ""
         show(title, ["", *names], [[row, *(cell(found[row][n]) for n in names)] for row in found])
         return {row: statistics.median(found[row][names[0]]) for row in found}
 
@@ -130,7 +131,7 @@ class Benchmark:
         found = measure(files.operations, backend, self.seconds)
         roles, kinds = (sorted(set(part)) for part in zip(*found, strict=True))
         rows = [[role, *(number(found[role, kind]) for kind in kinds)] for role in roles]
-        show("File operations", ["", *kinds], rows)
+        show(f"File operations on {backend}, one run", ["", *kinds], rows)
         trials = {b: (files.delayed, b, self.seconds) for b in self.backends}
         self.table("Tasks of 10 ms on a slow file system", trials, runs=1)
 
@@ -138,7 +139,7 @@ class Benchmark:
         tools = [t for t in self.tools if t not in self.maps and "Cluster" not in t]
         count = 9 if self.options.tiny else 120
         verdicts = [mishaps.meet(mishap, tools, count, 120) for mishap in mishaps.MISHAPS]
-        show("Mishaps", ["", *mishaps.MISHAPS], zip(tools, *verdicts, strict=True))
+        show("Mishaps, one run", ["", *mishaps.MISHAPS], zip(tools, *verdicts, strict=True))
 
     def nodes(self):
         sizes, seconds = ([1], 2) if self.options.tiny else ([8, 32], 30)

@@ -19,15 +19,16 @@ def _sweep(backend, count):
     with dispatcher(backend, cores=1, max_jobs=CORES) as d:
         assert sum(d.map(work.identity, iter(range(count)))) == sum(range(count))
         seconds, is_managed = time.perf_counter() - began, hd.Run("run").status()["manager"]
-        return seconds, is_managed and peak_mebibytes(manager())
+        return seconds, is_managed and (peak_mebibytes(manager()[0]), peak_mebibytes(*manager()))
 
 
 def large_run(backend, count):
-    seconds, managers_peak = _sweep(backend, count)
+    seconds, (managers_peak, with_head) = _sweep(backend, count)
     figures = {
         "seconds": seconds,
         "client's MiB": peak_mebibytes(psutil.Process()),
         "manager's MiB": managers_peak,
+        "with its head": with_head,
         "files": sum(path.is_file() for path in Path("run").rglob("*")),
         "status, s": python_seconds("-m", "hpcdispatch", "status", "run"),
     }
@@ -49,12 +50,12 @@ def idle(backend, count, seconds):
     """While tasks of an hour run, and the others wait."""
 
     def used():
-        return cpu_seconds(psutil.Process()) + cpu_seconds(process)
+        return cpu_seconds(psutil.Process(), *processes)
 
     with dispatcher(backend) as d:
         d.map(work.nap, (3600 + i for i in range(count)))
         await_tasks(lambda tasks: (tasks["running"], tasks["total"]) == (CORES, count))
-        process = manager()
+        processes = manager()
         time.sleep(seconds / 4)
         before = used()
         elapsed, _ = timed(time.sleep, seconds)

@@ -203,7 +203,7 @@ def manage(jobs, minutes):
     seconds = tally["seconds"]
     return {
         "seconds to submit all": ramp,
-        "manager, % of a core": 100 * tally["cpu"] / seconds,
+        "% of a core, without the head": 100 * tally["cpu"] / seconds,
         "% of cores busy": 100 * tally["busy"] / seconds / (jobs * SLOTS),
         "polls an interval": tally["polls"] / (seconds / POLL_INTERVAL),
         "exchanges/s": tally["exchanges"] / seconds,

@@ -32,7 +32,8 @@ class PretendSlot(Slot):
     """It has no process. A task's argument is its length, and its result."""
 
     child = SimpleNamespace(process=SimpleNamespace(poll=lambda: None), signal=lambda _: None)
-    connection, submission, is_busy, started = _SILENT, None, False, 0
+    connection, submission, started = _SILENT, None, 0
+    is_busy = is_spoilt = False
 
     def __init__(self, settings, changes, output):
         self.changes, self.batch, self.seat = changes, [], Seat(Demand(), [], [])
@@ -72,7 +73,7 @@ def heads_cost(backend, nodes, seconds):
 
     def counts():
         exchanges, done = Path("exchanges").stat().st_size, run.status()["tasks"]["done"]
-        return cpu_seconds(process), exchanges, done
+        return cpu_seconds(*processes), exchanges, done
 
     python = Path("python").resolve()
     python.write_text(f'#!/bin/sh\nshift 2\nexec {shlex.quote(sys.executable)} -m {__name__} "$@"')
@@ -83,11 +84,11 @@ def heads_cost(backend, nodes, seconds):
         d.map(work.nap, (length * seconds / 30 for length in lengths))
         run = hd.Run("run")
         await_tasks(lambda tasks: tasks["running"] > 0.95 * cores and tasks["done"] > cores / 2)
-        process = manager()
+        processes = manager()
         before = counts()
         elapsed, _ = timed(time.sleep, seconds)
         cpu, exchanges, done = (b - a for a, b in zip(before, counts(), strict=True))
-        peak = peak_mebibytes(process)
+        peak = peak_mebibytes(*processes)
         d.cancel()
     return {
         "tasks/s": done / elapsed,

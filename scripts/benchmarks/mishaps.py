@@ -45,7 +45,8 @@ class _Ordeal:
         if right or is_gone or seconds > patience:
             redone = sum(times > 1 for times in Counter(ended).values())
             end = f"{right[0]} results" if right else "an error" if is_gone else "no end"
-            self.verdict = f"{end} in {seconds:.0f} s, {redone} redone"
+            undelivered = len({*ended}) - sum(right)
+            self.verdict = f"{end} in {seconds:.0f} s; {redone} redone, {undelivered} undelivered"
         if self.verdict:
             self.end()
 
@@ -54,11 +55,14 @@ class _Ordeal:
 
 
 def meet(mishap, tools, count, patience):
-    """The mishap comes a third of the way. Returns a verdict for each tool."""
+    """The mishap comes a third of the way. Returns a verdict for each tool.
+
+    Where each task is a job, there are a third as many.
+    """
     ordeals = []
     try:
         for tool in tools:
-            ordeals.append(_Ordeal(tool, mishap, count))
+            ordeals.append(_Ordeal(tool, mishap, count // 3 if tool == "submitit" else count))
             due = time.monotonic() + 4  # So that they do not all import at once.
             while time.monotonic() < due:
                 _step(ordeals, patience)

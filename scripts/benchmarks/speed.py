@@ -64,7 +64,7 @@ def efficiency(tool, task_seconds, seconds):
 
 
 def mixed_lengths(tool, order, scale):
-    counts = {0.001: 3000, 0.01: 300, 0.1: 30, 1: 3, 5: 3}
+    counts = {0.001: 3000, 0.01: 300, 0.1: 30, 1: 3, 5: 6}
     lengths = [seconds * scale for seconds, count in counts.items() for _ in range(count)]
     if order == "shuffled":
         random.Random(0).shuffle(lengths)
@@ -96,7 +96,7 @@ def large_array(backend, megabytes):
     with dispatcher(backend) as d:
         warm_up(lambda function, inputs: list(d.map(function, inputs)))
         seconds, answers = timed(by_us, d)
-        peak = peak_mebibytes(manager())
+        peak = peak_mebibytes(*manager())
     assert answers == expected
     stored = sum(path.stat().st_size for path in Path("run").rglob("*"))
     return {

@@ -88,19 +88,19 @@ def await_tasks(condition):
 
 
 def manager():
-    return psutil.Process(hd.Run("run").status()["manager"]["pid"])
-
-
-def peak_mebibytes(process):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-
-def cpu_seconds(process):
-    """With the head, which for Ray is processes of its own. A local job is not counted."""
+    """Its process, and those of its head if that is Ray's."""
+    process = psutil.Process(hd.Run("run").status()["manager"]["pid"])
     heads = [child for child in process.children() if "--head" in child.cmdline()]
-    family = [process, *heads, *(each for head in heads for each in head.children(recursive=True))]
-    return sum(sum(member.cpu_times()[:2]) for member in family)
+    return [process, *heads, *(each for head in heads for each in head.children(recursive=True))]
+
+
+def peak_mebibytes(*processes):
+    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
+    return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
+
+
+def cpu_seconds(*processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 if __name__ == "__main__":
