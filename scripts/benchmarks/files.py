@@ -21,12 +21,12 @@ _ROLES = {
 }
 
 
-def _sweep(backend, steps, count):
+def _sweep(backend, length, count):
     """Locally, so that strace follows every process."""
     with hd.Dispatcher("run", hd.Local(cores=CORES), backend=backend, progress=False) as d:
         warm_up(lambda function, inputs: list(d.map(function, inputs)))
         began = time.time()
-        assert list(d.map(work.count_to, [steps] * count)) == [steps] * count
+        assert list(d.map(work.spin, [length] * count)) == [length] * count
         print(began, time.time())
 
 
@@ -64,7 +64,7 @@ def operations(backend, seconds):
 def delayed(backend, seconds):
     """Each open, stat, listing and sync, of any file, takes 2 ms longer."""
     tasks = speed.cpu_tasks(0.01, seconds)
-    bare = speed.bare_seconds(tasks[::2])
+    bare = speed.bare_seconds(tasks)
     delay = f"inject={_METADATA}:delay_exit=2000"
     began, ended = _traced(backend, tasks, "-e", f"trace={_METADATA}", "-e", delay)
-    return {"% of a bare loop": 100 * (bare + speed.bare_seconds(tasks[::2])) / (ended - began)}
+    return {"% of a bare loop": 100 * bare / (ended - began)}

@@ -32,35 +32,29 @@ def first_result(tool):
         return {"seconds": since_launch()}
 
 
-def steps_per_second():
-    return 10**7 / min(timed(work.count_to, 10**7)[0] for _ in range(5))
-
-
 def _bare_loop(tasks):
-    return [work.count_to(steps) for steps in tasks]
+    return list(map(work.spin, tasks))
 
 
 def bare_seconds(tasks):
+    """With a plain loop on each core."""
     with ProcessPoolExecutor(CORES) as pool:
         warm_up(lambda function, inputs: list(pool.map(function, inputs)))
         return timed(lambda: list(pool.map(_bare_loop, [tasks[::CORES]] * CORES)))[0]
 
 
 def cpu_tasks(task_seconds, seconds):
-    return [int(task_seconds * steps_per_second())] * max(
-        CORES, int(CORES * seconds / task_seconds)
-    )
+    return [task_seconds] * CORES * int(seconds / task_seconds)
 
 
 def efficiency(tool, task_seconds, seconds):
-    """Against a bare loop on each core, half of it before and half after."""
     tasks = cpu_tasks(task_seconds, seconds)
-    bare = bare_seconds(tasks[::2])
+    bare = bare_seconds(tasks)
     with TOOLS[tool]() as map_:
         warm_up(map_)
-        ours, answers = timed(map_, work.count_to, tasks)
+        ours, answers = timed(map_, work.spin, tasks)
     assert answers == tasks
-    return {"% of a bare loop": 100 * (bare + bare_seconds(tasks[::2])) / ours}
+    return {"% of a bare loop": 100 * bare / ours}
 
 
 def mixed_lengths(tool, order, scale):

@@ -15,11 +15,12 @@ def add(*numbers):
     return sum(numbers)
 
 
-def count_to(n):
-    """A fixed amount of CPU, however much of a core it gets."""
-    for _ in range(n):
+def spin(seconds):
+    """So much CPU, however fast the machine is just now and however much of a core it gets."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
         pass
-    return n
+    return seconds
 
 
 def nap(seconds):
