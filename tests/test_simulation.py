@@ -2,7 +2,9 @@
 
 import pytest
 
-from simulate import busy_share, simulate
+from hpcdispatch.resources import Size
+
+from simulate import Task, World, busy_share, simulate
 
 
 @pytest.mark.parametrize("first_seed", range(0, 2000, 500))
@@ -16,3 +18,19 @@ def test_jobs_are_not_left_behind_after_a_stall_or_for_tasks_settled_elsewhere()
 
 def test_tasks_of_mixed_sizes_keep_the_cores_busy():
     assert busy_share(seed=0) >= 0.9
+
+
+def test_the_brake_stops_a_run_whose_every_task_takes_its_job_down():
+    class Doomed(World):
+        def plan(self):
+            self.sizes, self.max_jobs, self.mishaps_left = {"cpu": Size(128, walltime=3600)}, 2, 0
+            return [Task("deadly", 1) for _ in range(1000)]
+
+        def watch(self, manager):
+            if manager.state.stopped:
+                raise RuntimeError(manager.state.stopped.message)
+
+    world = Doomed(seed=0)
+    with pytest.raises(RuntimeError, match="its jobs end without progress"):
+        world.play()
+    assert len(world.jobs) < 150

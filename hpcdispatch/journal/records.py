@@ -389,6 +389,8 @@ class Brake(Record):
     failed_probes: int = 0
     #: The job that failed last.
     job: str = ""
+    #: Jobs since the last progress that did nothing but narrow down or fail a culprit.
+    trials: int = 0
 
 
 class Stopped(Record):

@@ -123,7 +123,7 @@ class Endings:
         return self._state.has_work and not (watch.job.gone or watch.is_cancelled or is_overdue)
 
     def _write_off(self, watch: Watch, node: Node, reason: str, end: End | None = None) -> None:
-        watch.is_excused |= self._tasks.write_off(node, end or watch.job.end, reason)
+        watch.was_trial |= self._tasks.write_off(node, end or watch.job.end, reason)
 
     def _settle(self, watch: Watch, now: float) -> None:
         reason = watch.job.reason
@@ -136,12 +136,17 @@ class Endings:
         if not self._state.has_work or (watch.is_excused and not watch.nodes):
             return
         is_harmless = watch.made_progress or watch.is_excused or watch.job.end is End.PREEMPTED
-        if is_harmless or watch.job.pool not in self._needed_pools():
+        is_harmless |= watch.job.pool not in self._needed_pools()
+        so_far = self._state.brake(watch.job.pool)
+        if not is_harmless and watch.was_trial and so_far.trials < brake.MAX_TRIALS:
+            self._set_brake(brake.after_trial(so_far))
+            is_harmless = True
+        if is_harmless:
             is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
             self._books.tell(f"{watch.label} ended: {reason}.", routine=is_routine)
             return
         self._roster.failed_at[watch.job.pool] = now
-        self._set_brake(brake.after_failure(self._state.brake(watch.job.pool), watch.job))
+        self._set_brake(brake.after_failure(so_far, watch.job))
         last_words = "\n".join(self._log_tail(watch.job).splitlines()[-2:])
         said = f" Its log ends:\n{last_words}" if last_words else ""
         self._books.tell(f"{watch.label} ended without progress: {reason}.{said}")

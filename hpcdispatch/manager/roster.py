@@ -51,6 +51,8 @@ class Watch:
     made_progress: bool = False
     #: Its end says nothing about whether jobs work.
     is_excused: bool = False
+    #: Its end brought a task closer to a verdict.
+    was_trial: bool = False
     #: Why it could not run the tasks that wait.
     misfit: str = ""
     #: Since when there has been no use for it.

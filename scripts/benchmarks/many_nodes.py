@@ -3,11 +3,11 @@
 Jobs run this module in place of the runner's.
 """
 
-import os
 import pickle
 import shlex
 import sys
 import time
+from multiprocessing import Pipe
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,19 +25,19 @@ from benchmarks import work
 from benchmarks.trial import await_tasks, cpu_seconds, manager, peak_mebibytes, timed
 
 SLOTS = 128
-_SILENT, _ = os.pipe()
 
 
 class PretendSlot(Slot):
     """It has no process. A task's argument is its length, and its result."""
 
     child = SimpleNamespace(process=SimpleNamespace(poll=lambda: None), signal=lambda _: None)
-    connection, submission, started = _SILENT, None, 0
+    submission, started = None, 0
     is_busy = is_spoilt = False
 
     def __init__(self, settings, changes, output):
         self.changes, self.batch, self.seat = changes, [], Seat(Demand(), [], [])
         self._journal = JournalWriter(Path(settings.journal))
+        self.connection, self._silent_end = Pipe()
 
     def run(self, submission, batch, seat, cores, now):
         self.submission, self.batch, self.seat = submission, batch, seat
