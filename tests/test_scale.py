@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from helpers import TESTS, finished, script, status
 
 
@@ -28,10 +30,19 @@ with hd.Dispatcher("run", hd.Local(cores=1)) as d:
     assert bytes_for_each < 1000
 
 
-def test_the_benchmark_still_runs(own_slurm, monkeypatch):
+@pytest.mark.parametrize(
+    ("parts", "tables"),
+    [
+        ("rates start short mixed", 4),
+        ("array graphs commands footprint", 7),
+        ("files mishaps nodes jobs", 5),
+    ],
+)
+def test_the_benchmark_still_runs(own_slurm, monkeypatch, parts, tables):
     monkeypatch.setenv("PYTHONPATH", str(TESTS.parent / "scripts"))
-    argv = [sys.executable, "-m", "benchmarks", "--tiny", "--runs=1", "--backends=dask"]
+    flags = f"--tiny --runs=1 --backends=dask --only {parts}".split()
+    argv = [sys.executable, "-m", "benchmarks", *flags]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("\n## ") == 17
-    assert "9 results" in done.stdout
+    assert done.stdout.count("\n## ") == tables
+    assert ("9 results" in done.stdout) == ("mishaps" in parts)

@@ -49,7 +49,7 @@ class Benchmark:
             tool
             for tool in TOOLS
             if not any(engine in tool for engine in unwanted)
-            and not (options.tiny and tool in PEERS)
+            and (not options.tiny or tool.startswith(("hpcdispatch", "Cluster")))
         ]
         self.maps = [tool for tool in self.tools if tool.endswith("map")]
 
@@ -132,7 +132,8 @@ class Benchmark:
         roles, kinds = (sorted(set(part)) for part in zip(*found, strict=True))
         rows = [[role, *(number(found[role, kind]) for kind in kinds)] for role in roles]
         show(f"File operations on {backend}, one run", ["", *kinds], rows)
-        trials = {b: (files.delayed, b, self.seconds) for b in self.backends}
+        microseconds = self.sized(2000)
+        trials = {b: (files.delayed, b, self.seconds, microseconds) for b in self.backends}
         self.table("Tasks of 10 ms on a slow file system", trials, runs=1)
 
     def mishaps(self):

@@ -61,10 +61,10 @@ def operations(backend, seconds):
     return figures
 
 
-def delayed(backend, seconds):
-    """Each open, stat, listing and sync, of any file, takes 2 ms longer."""
+def delayed(backend, seconds, microseconds):
+    """Each open, stat, listing and sync, of any file, takes so much longer."""
     tasks = speed.cpu_tasks(0.01, seconds)
     bare = speed.bare_seconds(tasks)
-    delay = f"inject={_METADATA}:delay_exit=2000"
+    delay = f"inject={_METADATA}:delay_exit={microseconds}"
     began, ended = _traced(backend, tasks, "-e", f"trace={_METADATA}", "-e", delay)
     return {"% of a bare loop": 100 * bare / (ended - began)}

@@ -62,10 +62,10 @@ def meet(mishap, tools, count, patience):
     ordeals = []
     try:
         for tool in tools:
-            ordeals.append(_Ordeal(tool, mishap, count // 3 if tool == "submitit" else count))
             due = time.monotonic() + 4  # So that they do not all import at once.
-            while time.monotonic() < due:
+            while ordeals and time.monotonic() < due:
                 _step(ordeals, patience)
+            ordeals.append(_Ordeal(tool, mishap, count // 3 if tool == "submitit" else count))
         while not all(ordeal.verdict for ordeal in ordeals):
             _step(ordeals, patience)
     finally:
