@@ -238,12 +238,20 @@ class Manager:
                 continue
             node, offset = self.tasks.node(job.name, str(rank), now), self.offsets[job.name, rank]
             self.tasks.observe(node, records[offset:], now)
+            self.check_accepted(records[offset:])
             self.offsets[job.name, rank] = max(offset, len(records))
             if runner.is_awake:
                 reply = Reply(b"", 0, runner.room(), None, runner.is_early, ("host", 1))
                 self.tasks.observe_reply(node, reply, now)
                 yield node, runner
         self.jobs.roster.looked(watch, JobFiles(exit_status=job and job.exit_status), now)
+
+    def check_accepted(self, records):
+        """A success counts, even from a node that was given up."""
+        for record in records:
+            if isinstance(record, r.Outcome) and record.verdict is r.Verdict.DONE:
+                task = self.state.tasks.get(record.attempt.key)  # None for a rank.
+                assert not task or task.status is Status.DONE, "a result was read and not accepted"
 
 
 def _key(index):
