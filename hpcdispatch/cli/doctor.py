@@ -13,6 +13,7 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.units import parse_period
 
 _MARKS = {"ok": "green", "note": "yellow", "FAIL": "red"}
+_OF_NO_USE = ("max_jobs", "max_failed_jobs", "on_code_change")
 
 
 @click.command("doctor")
@@ -20,7 +21,7 @@ _MARKS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 @click.option("--timeout", default="15m", show_default=True, help="How long to wait for the job.")
 @flags.profile_flag
 @flags.scheduler_flag
-@flags.option_flags(flags.JOB_OPTIONS, flags.RUN_OPTIONS, without=("max_jobs", "max_failed_jobs"))
+@flags.option_flags(flags.JOB_OPTIONS, flags.RUN_OPTIONS, without=_OF_NO_USE)
 def command(
     folder: str, timeout: str, profile: str | None, scheduler: str | None, **given: Any
 ) -> None:

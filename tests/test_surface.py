@@ -1,0 +1,66 @@
+"""What programs may count on. Lines may be added to surface.txt; a released one never goes."""
+
+import inspect
+
+import click
+
+import hpcdispatch as hd
+from hpcdispatch.cli import main
+from hpcdispatch.options import declared
+from hpcdispatch.settings import RunSettings, TaskOptions
+
+from helpers import TESTS
+
+
+def signature(function):
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return inspect.Signature(bare)
+
+
+def keywords(title, kind):
+    return [f"{title}({name}={option.default!r})" for name, option in declared(kind).items()]
+
+
+def members(title, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("hpcdispatch")]
+    for name in {name for base in ours for name in vars(base) if not name.startswith("_")}:
+        member = inspect.getattr_static(kind, name)
+        yield f"{title}.{name}{signature(member) if inspect.isfunction(member) else ''}"
+
+
+def python_names():
+    yield from keywords("Dispatcher", RunSettings)
+    yield from keywords("Dispatcher.options", TaskOptions)
+    yield from members("current_task()", type(hd.current_task()))
+    for name in hd.__all__:
+        value = getattr(hd, name)
+        if hasattr(value, "job_script"):
+            yield from keywords(name, value)
+            yield f"{name}.job_script{signature(value.job_script)}"
+        elif not isinstance(value, type):
+            yield f"{name}{signature(value)}"
+        elif issubclass(value, Exception):
+            yield f"{name} is a {value.__base__.__name__}"
+        else:
+            yield f"{name}{signature(value)}"
+            yield from members(name, value)
+
+
+def flags():
+    context = click.Context(main)
+    for verb in main.list_commands(context):
+        for parameter in main.get_command(context, verb).params:
+            if not isinstance(parameter, click.Option):
+                yield f"hpcdispatch {verb} <{parameter.name}>"
+                continue
+            value = "|".join(getattr(parameter.type, "choices", ["X"]))
+            takes = "" if parameter.is_flag else f" {value}" + " ..." * parameter.multiple
+            yield from (f"hpcdispatch {verb} {flag}{takes}" for flag in parameter.opts)
+
+
+def test_names_signatures_defaults_and_flags_are_as_released():
+    assert {*python_names(), *flags()} == {*(TESTS / "surface.txt").read_text().splitlines()}
