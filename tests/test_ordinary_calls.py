@@ -124,6 +124,23 @@ def test_a_large_value_is_stored_once(folder):
     assert stored < 1.2 * array.nbytes
 
 
+def test_large_arrays_arrive_as_they_were_and_as_copies():
+    def spoil(arrays):
+        seen = {name: array.copy(order="K") for name, array in arrays.items()}
+        arrays["plain"][:] = -1
+        return seen, arrays["frozen"].flags.writeable
+
+    plain = np.arange(1_000_000.0)
+    arrays = {"plain": plain, "small": plain[:9], "strided": plain[::2], "frozen": plain + 1}
+    arrays["columns"] = np.asfortranarray(plain.reshape(500, -1))
+    arrays["frozen"].flags.writeable = False
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        for seen, is_writeable in d.map(spoil, [arrays] * 2):
+            np.testing.assert_equal(seen, arrays)
+            assert seen["columns"].flags.f_contiguous
+            assert not is_writeable
+
+
 def test_slots_share_no_stream_of_random_numbers():
     Path("seeded.py").write_text(
         "import numpy as np\nnp.random.seed(1)\nrng = np.random.default_rng(1)"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import shlex
 import stat
 import time
@@ -17,6 +16,7 @@ from typing import Any
 from xxhash import xxh3_128
 
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
+from hpcdispatch.journal import pickles
 from hpcdispatch.journal.files import Buffer, read_tail, write_whole
 from hpcdispatch.journal.records import Blob, Job, Key, Stored
 from hpcdispatch.options import user_path
@@ -172,17 +172,10 @@ class RunDirectory:
         return self._read_blob(value)
 
     def unpickle(self, value: Stored, latency: float = 0) -> Any:
-        data = self.fetch(value, latency)
-        if isinstance(data, bytes) or isinstance(value, bytes):
-            return pickle.loads(data)
-        with self._path_of(value).open("rb") as file:  # A third quicker than from its mapping.
-            return pickle.load(file)
-
-    def _path_of(self, blob: Blob) -> Path:
-        return self.path / blob.name if blob.span else self.path / "blobs" / blob.name
+        return pickles.load(self.fetch(value, latency))
 
     def _read_blob(self, blob: Blob) -> Buffer:
-        path = self._path_of(blob)
+        path = self.path / blob.name if blob.span else self.path / "blobs" / blob.name
         offset, length, checksum = blob.span or (0, -1, None)
         try:
             with path.open("rb", buffering=0) as file:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import io
 import operator
 import pickle
 import sys
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from hpcdispatch.journal import pickles
 from hpcdispatch.journal.directory import INLINE_LIMIT, RunDirectory
 from hpcdispatch.journal.files import Buffer
 from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
@@ -137,38 +139,37 @@ def load(value: Stored, sources: Sources) -> Any:
         _sources.reset(token)
 
 
-class _Parts(list[Buffer]):
-    """A file for a pickler, which leaves the data of a large array where it is."""
-
-    def write(self, data: bytes | bytearray | pickle.PickleBuffer) -> None:
-        self.append(data if type(data) is bytes else pickle.PickleBuffer(data).raw())
-
-
-def _dump(kind: type[_CodePickler], value: object, promises: list[Promise] | None = None) -> _Parts:
-    pickler = kind(parts := _Parts(), PROTOCOL)
+def _dump(
+    kind: type[_CodePickler],
+    value: object,
+    promises: list[Promise] | None = None,
+    stays_inside: Callable[[pickle.PickleBuffer], bool] | None = None,
+) -> bytes:
+    pickler = kind(file := io.BytesIO(), PROTOCOL, stays_inside)
     pickler.promises = promises
     pickler.dump(value)
-    return parts
+    return file.getvalue()
 
 
 def dump_code(function_or_class: object) -> bytes:
-    return b"".join(_dump(_CodePickler, function_or_class))
-
-
-def dump_parts(value: object) -> list[Buffer]:
-    """Its pickle, in parts that may share memory with it."""
-    return (
-        [pickle.dumps(value, PROTOCOL)] if type(value) in SCALARS else _dump(_ValuePickler, value)
-    )
+    return _dump(_CodePickler, function_or_class)
 
 
 def dumps(value: object) -> bytes:
-    return b"".join(dump_parts(value))
+    return _dump(_ValuePickler, value)
+
+
+def dump_parts(value: object, promises: list[Promise] | None = None) -> list[Buffer]:
+    """What `pickles.load` reads, in parts that may share memory with the value."""
+    if type(value) in SCALARS:
+        return [pickle.dumps(value, PROTOCOL)]
+    arrays = pickles.LargeArrays()
+    return arrays.before(_dump(_ValuePickler, value, promises, arrays.stays_inside))
 
 
 def promises_in(value: object) -> list[Promise]:
     promises: list[Promise] = []
-    _dump(_ValuePickler, value, promises)
+    dump_parts(value, promises)
     return promises
 
 
@@ -181,12 +182,12 @@ def dump_arguments(
         if len(whole := pickle.dumps((args, kwargs), PROTOCOL)) <= INLINE_LIMIT:
             # As it comes, it lies in a larger block, which it keeps the allocator from reusing.
             return b"%b" % whole, promises
-    elif sum(map(len, parts := _dump(_ValuePickler, (args, kwargs), promises))) <= INLINE_LIMIT:
+    elif sum(map(len, parts := dump_parts((args, kwargs), promises))) <= INLINE_LIMIT:
         return b"".join(parts), promises
     # One by one, so that an array given to many tasks is stored once.
     return (
-        [directory.store(*_dump(_ValuePickler, value, [])) for value in args],
-        {name: directory.store(*_dump(_ValuePickler, value, [])) for name, value in kwargs.items()},
+        [directory.store(*dump_parts(value, [])) for value in args],
+        {name: directory.store(*dump_parts(value, [])) for name, value in kwargs.items()},
     ), promises
 
 
