@@ -20,7 +20,7 @@ from hpcdispatch.resources import Room
 #: Not a request: it makes the runner answer the one that it holds, so that another can follow.
 WAKE = b""
 #: Between the replies of a busy node.
-SHORTEST_INTERVAL = 0.1
+SHORTEST_INTERVAL = 0.2
 #: Exchanges a second that a manager asks of all its nodes together.
 _EXCHANGE_RATE = 200
 

@@ -87,7 +87,7 @@ class Benchmark:
 
     def short(self):
         trials = {
-            f"{tool}, {ms} ms": (speed.efficiency, tool, ms / 1000, self.seconds)
+            f"{tool}, {ms} ms": (speed.efficiency, tool, ms / 1000, 2 * self.seconds)
             for ms in (1, 10)
             for tool in self.tools
             if tool in self.maps or (ms == 10 and tool.startswith(("plain", "Cluster")))
@@ -134,7 +134,7 @@ class Benchmark:
         show(f"File operations on {backend}, one run", ["", *kinds], rows)
         microseconds = self.sized(2000)
         trials = {b: (files.delayed, b, self.seconds, microseconds) for b in self.backends}
-        self.table("Tasks of 10 ms on a slow file system", trials, runs=1)
+        self.table("Tasks of 10 ms on a slow file system", trials)
 
     def mishaps(self):
         tools = [t for t in self.tools if t not in self.maps and "Cluster" not in t]

@@ -78,7 +78,10 @@ def heads_cost(backend, nodes, seconds):
     python = Path("python").resolve()
     python.write_text(f'#!/bin/sh\nshift 2\nexec {shlex.quote(sys.executable)} -m {__name__} "$@"')
     python.chmod(0o755)
-    pool, cores = hd.Local(cores=SLOTS, max_jobs=nodes, python=python), nodes * SLOTS
+    # Ray gives up on nodes that all start at once on two cores, so each waits for its turn.
+    gap = 4 if backend == "ray" else 0
+    in_turn = f"n=${{HPCDISPATCH_JOB##*/hd}}; sleep $(( (${{n%%-*}} - 1) * {gap} ))"
+    pool, cores = hd.Local(cores=SLOTS, max_jobs=nodes, python=python, setup=in_turn), nodes * SLOTS
     lengths = (30 + 60 * (i * 0.618034 % 1) for i in range(10 * cores))
     with hd.Dispatcher("run", pool, backend=backend, progress=False) as d:
         d.map(work.nap, (length * seconds / 30 for length in lengths))
