@@ -131,7 +131,10 @@ def mom(arguments):
     )
     cores = int((re.findall(r"(?:ncpus|ppn)=(\d+)", size) or [1])[0])
     if wait_to_start(number, options, cores):
-        run(number, options, int(size.split(":")[0]), cores, resources.get("walltime", "99:00:00"))
+        threads = (re.findall(r"ompthreads=(\d+)", size) or [cores])[0]
+        run(
+            number, options, int(size.split(":")[0]), threads, resources.get("walltime", "99:00:00")
+        )
     else:
         update(number, job_state="F", substate=91)
 
@@ -151,7 +154,7 @@ def wait_to_start(number, options, cores):
     return False
 
 
-def run(number, options, nodes, cores, walltime):
+def run(number, options, nodes, threads, walltime):
     job_id = f"{number}.{SERVER}"
     nodefile, output, scratch = (home / f"{job_id}.{kind}" for kind in ("nodes", "OU", "tmp"))
     nodefile.write_text("".join(f"node{index + 1}\n" for index in range(nodes)))
@@ -160,8 +163,8 @@ def run(number, options, nodes, cores, walltime):
         "HOME": str(home),
         "PATH": f"{home}/bin:/usr/bin:/bin",
         "TMPDIR": str(scratch),
-        "NCPUS": str(cores),
-        "OMP_NUM_THREADS": str(cores),
+        "NCPUS": str(threads),
+        "OMP_NUM_THREADS": str(threads),
         "PBS_NODEFILE": str(nodefile),
         "PBS_JOBID": job_id,
         "PBS_JOBNAME": update(number)["Job_Name"],

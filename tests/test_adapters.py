@@ -191,3 +191,44 @@ def test_torque_gets_none_of_the_flags_that_mean_something_else_to_it():
     queue = PbsQueue(commands, is_torque=True)
     assert queue.poll([queue.submit("x", "", None)])["7.srv"].end is End.WALLTIME
     assert commands.asked == ["qsub -N x", "qstat -f 7.srv"]
+
+
+# What follows was not recorded, but taken from the source of Slurm up to 26.05 and of OpenPBS.
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "MaxJobCount limit reached",
+        "Rate limit exceeded, please retry later",
+        "Unable to create job record, try again",
+    ],
+)
+def test_a_busy_controller_has_not_refused(words):
+    queue = SlurmQueue(Playback({"exit": 1, "stderr": f"sbatch: error: {words}"}), None)
+    with pytest.raises(QueueError) as trouble:
+        queue.submit("name", "", None)
+    assert not isinstance(trouble.value, RefusedError)
+
+
+def test_a_limit_on_each_job_is_never_lifted_but_one_on_all_of_them_is():
+    lasting = ["QOSMaxGRESPerJob", "AssocMaxMemPerJob", "QOSMaxCpuPerNode", "QOSMinGRES"]
+    passing = ["QOSMaxJobsPerUserLimit", "QOSMaxNodePerUserLimit", "AssocGrpCpuLimit", "Priority"]
+    for reason in lasting + passing:
+        queue = SlurmQueue(Playback({"stdout": f"1@PENDING@{reason}@x\n"}), None)
+        assert queue.poll(["1"])["1"].is_stuck == (reason in lasting), reason
+
+
+@pytest.mark.parametrize(
+    ("attributes", "state", "end"),
+    [
+        ({"job_state": "F", "Exit_status": -14}, JobState.ENDED, End.OUTSIDE),
+        ({"job_state": "F", "Exit_status": -26}, JobState.ENDED, End.MEMORY),
+        ({"job_state": "M", "substate": 94}, JobState.PENDING, None),
+        ({"job_state": "M", "substate": 92}, JobState.ENDED, End.OTHER),
+    ],
+)
+def test_a_pbs_job_that_lost_a_sister_node_outgrew_vmem_or_moved(attributes, state, end):
+    listing = "Job Id: 1\n" + "".join(f"    {k} = {v}\n" for k, v in attributes.items())
+    report = PbsQueue(Playback({"stdout": listing}), is_torque=False).poll(["1"])["1"]
+    assert (report.state, report.end) == (state, end)

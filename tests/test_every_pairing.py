@@ -86,3 +86,12 @@ def test_a_job_of_two_nodes_sets_up_each_and_outlives_one(batch):
     assert survivor == repeated
     assert survivor[0] == "it's $a!"
     assert sorted(work.noted("start")) == [0, 1, 1]
+
+
+def test_a_runner_has_all_its_nodes_cores_however_ranks_and_threads_share_them(batch):
+    threads = {"chunk": "ompthreads=1"} if batch.kind == "pbs" else {}
+    scheduler = batch.scheduler(nodes=2, cores=2, ranks_per_node=2, max_jobs=1, **threads)
+    with hd.Dispatcher("run", scheduler) as d:
+        seen = d.submit(lambda: dict(os.environ)).result()
+    assert seen["HPCDISPATCH_CORES"] == "2"
+    assert "SLURM_CPUS_PER_TASK" not in seen, "Slurm 23.11 would have given srun only so many"

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import hpcdispatch as hd
 
 import work
@@ -33,6 +35,12 @@ for name in ("ENABLE_RAY_CLUSTER", "node_ip_address_from_perspective("):
     assert name in inspect.getsource(services.get_node_ip_address)
 """
     subprocess.run([sys.executable, "-c", source], check=True)
+
+
+def test_an_old_ray_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "2.9.3")
+    with pytest.raises(ValueError, match=r"needs Ray 2\.55 or later, and 2\.9\.3 is installed"):
+        hd.Dispatcher("run", hd.Local(), backend="ray")
 
 
 def test_without_the_extra_the_error_gives_the_install_line():

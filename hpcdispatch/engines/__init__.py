@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
 from importlib.util import find_spec
 from typing import cast
 
 from hpcdispatch.engines.base import Engine
 from hpcdispatch.errors import UsageError
+
+#: A site's module may bring an older one, which ignores our token or our private folder.
+_OLDEST_RAY = (2, 55)
 
 
 def load_engine(backend: str, *, for_cluster: bool) -> Engine:
@@ -16,10 +20,15 @@ def load_engine(backend: str, *, for_cluster: bool) -> Engine:
 
 
 def check_installed(backend: str) -> None:
-    if backend == "ray" and find_spec("ray") is None:
+    if backend != "ray":
+        return
+    from importlib.metadata import version
+
+    found = version("ray") if find_spec("ray") else "none"
+    if tuple(map(int, re.findall(r"\d+", found))) < _OLDEST_RAY:
         raise UsageError(
-            "The backend 'ray' needs Ray, which is not installed. "
-            "Run: pip install 'hpcdispatch[ray]'"
+            f"The backend 'ray' needs Ray {'.'.join(map(str, _OLDEST_RAY))} or later, and {found} "
+            "is installed. Run: pip install 'hpcdispatch[ray]'"
         )
 
 

@@ -168,8 +168,8 @@ _GONE = re.compile(r"Unknown Job Id(?: Error)? (\d+)|: (\d+)\S* Job has finished
 _OPENPBS_EXITS = {
     -29: ("reached its walltime", End.WALLTIME),
     -27: ("went over its memory", End.MEMORY),
-    -20: ("lost its node", End.OUTSIDE),
-    -4: ("lost its node", End.OUTSIDE),
+    -26: ("went over its virtual memory", End.MEMORY),
+    **dict.fromkeys((-20, -14, -4), ("lost a node", End.OUTSIDE)),
 }
 _TORQUE_EXITS = {-11: _OPENPBS_EXITS[-29], -10: _OPENPBS_EXITS[-27]}
 
@@ -244,6 +244,10 @@ class PbsQueue:
             chained = job.get("Hold_Types") == "s" and "after" in job.get("depend", "")
             reason = "Dependency" if chained else f"held {comment}".strip()
             return Report(JobState.PENDING, reason, is_stuck=not chained)
+        if state == "M":  # This server hears no more of it, until it has finished.
+            if job.get("substate") == "92":
+                return Report(JobState.ENDED, "ended on another server", End.OTHER)
+            return Report(JobState.PENDING, "moved to another server")
         if state not in ("F", "X", "C"):
             return Report(JobState.RUNNING, "" if state == "R" else f"state {state}")
         status = job.get("exit_status" if self._is_torque else "Exit_status")

@@ -157,7 +157,8 @@ def _clean_environment(inherited: Mapping[str, str], header: Collection[str]) ->
 _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.M)
 _PASSING_TROUBLE = re.compile(
     r"timed out|Unable to contact|temporarily|(Max|Grp)Submit|Connection (refused|reset|closed)"
-    r"|Zero Bytes|Unexpected message|backup controller|Communication connection failure",
+    r"|Zero Bytes|Unexpected message|backup controller|Communication connection failure"
+    r"|MaxJobCount|queue full|Rate limit|record, try again",
     re.IGNORECASE,
 )
 # No character here means anything to a shell, which `command_prefix="ssh ..."` puts in between.
@@ -173,7 +174,7 @@ _ENDS = {
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _STUCK = re.compile(
     r"Partition(TimeLimit|NodeLimit|Config|Down|Inactive)|NeverSatisfied|PerJobLimit"
-    r"|[Hh]eld|HOLD|BadConstraints|Invalid|NotAllowed"
+    r"|Max\w+Per(Job|Node)|QOSMin|MaxMemPerLimit|[Hh]eld|HOLD|BadConstraints|Invalid|NotAllowed"
 )
 
 

@@ -54,6 +54,10 @@ done
     echo 'trap ": >\"\$HPCDISPATCH_JOB/\$HPCDISPATCH_RANK.exited\"" EXIT'
     echo 'supervise start_runner'
 } >"$HPCDISPATCH_JOB/node.sh"
-supervise srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-    --whole --overlap --cpu-bind=none --mpi=none --export=ALL --no-kill --kill-on-bad-exit=0 \
-    --wait=0 /bin/bash "$HPCDISPATCH_JOB/node.sh"
+# From Slurm 23.11 these would hold each runner to one rank's share.
+unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
+unset SLURM_CPUS_PER_GPU SLURM_NTASKS_PER_GPU
+unset SLURM_JWT  # With it, srun would offer the nodes a token that they cannot check.
+supervise srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \
+    --ntasks-per-node=1 --whole --overlap --cpu-bind=none --mpi=none --export=ALL --no-kill \
+    --kill-on-bad-exit=0 --wait=0 /bin/bash "$HPCDISPATCH_JOB/node.sh"

@@ -21,13 +21,17 @@ trap ': >"$HPCDISPATCH_JOB/exit.$?"' EXIT
 [[ -e $HPCDISPATCH_JOB/cancelled || -e $HPCDISPATCH_JOB/script.sh ]] && exit 0
 cp "$0" "$HPCDISPATCH_JOB/script.sh"
 [[ $PBS_O_PATH == *":$PATH" ]] && PATH=$PBS_O_PATH || PATH=$PBS_O_PATH:$PATH
-export HPCDISPATCH_TIME_LEFT=$(timeout 20 qstat -f "$PBS_JOBID" | awk '
+listing=$(timeout 20 qstat -f "$PBS_JOBID")
+export HPCDISPATCH_TIME_LEFT=$(echo "$listing" | awk '
     $1 ~ /\.walltime$/ { split($3, t, ":"); seconds[$1] = t[1] * 3600 + t[2] * 60 + t[3] }
     END { if (limit = seconds["Resource_List.walltime"]) print limit - seconds["resources_used.walltime"] }')
+# Where chunks have ompthreads, NCPUS is that and not their cores.
+export HPCDISPATCH_NCPUS=$(echo "$listing" |
+    sed -n '/+/d; /ompthreads/s/^ *Resource_List.select = .*ncpus=\([0-9]*\).*/\1/p')
 first_lines=($(awk '!seen[$0]++ { print NR - 1 }' "$PBS_NODEFILE"))
 
 start_runner() {
-    export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${NCPUS:-${PBS_NUM_PPN:-48}}
+    export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${HPCDISPATCH_NCPUS:-${NCPUS:-${PBS_NUM_PPN:-48}}}
     cd / || exit
     unset OMP_NUM_THREADS
     exec python -m hpcdispatch.runner --serialized-runner-kwargs KWARGS
