@@ -6,6 +6,7 @@ A tool is a context manager that gives a `map(function, inputs)`, which returns 
 
 import asyncio
 import functools
+import itertools
 import logging
 import os
 import secrets
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import hpcdispatch as hd
 
-from benchmarks.work import nap
+from benchmarks.work import whoami
 
 CORES = 2
 LOOPBACK = "127.0.0.1"
@@ -39,7 +40,9 @@ def dispatcher(backend, **job_options):
 
 def warm_up(map_):
     """Until both cores have run a task."""
-    map_(nap, [0.3] * 2 * CORES)
+    numbers, workers = itertools.count(), set()
+    while len(workers) < CORES:
+        workers.update(map_(whoami, [*itertools.islice(numbers, 2 * CORES)]))
 
 
 @contextmanager

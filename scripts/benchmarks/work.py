@@ -28,6 +28,11 @@ def nap(seconds):
     return seconds
 
 
+def whoami(_):
+    time.sleep(0.3)
+    return os.getpid()
+
+
 def witnessed(i):
     """Half a second, in a record that no tool keeps. The file `crash` names a task to die."""
     note("start", i)
