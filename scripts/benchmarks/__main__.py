@@ -132,9 +132,9 @@ class Benchmark:
         roles, kinds = (sorted(set(part)) for part in zip(*found, strict=True))
         rows = [[role, *(number(found[role, kind]) for kind in kinds)] for role in roles]
         show(f"File operations on {backend}, one run", ["", *kinds], rows)
-        microseconds = self.sized(2000)
-        trials = {b: (files.delayed, b, self.seconds, microseconds) for b in self.backends}
-        self.table("Tasks of 10 ms on a slow file system", trials)
+        seconds, microseconds = 3 * self.seconds, self.sized(2000)
+        trials = {b: (files.delayed, b, seconds, microseconds) for b in self.backends}
+        self.table("Tasks of 10 ms on a slow file system", trials, runs=1)
 
     def mishaps(self):
         tools = [t for t in self.tools if t not in self.maps and "Cluster" not in t]
