@@ -1,6 +1,8 @@
-"""The docs' examples run as they stand, and the reference leaves nothing out."""
+"""The docs' examples run as they stand, and what the docs quote and link to is there."""
 
+import ast
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,24 +12,80 @@ import hpcdispatch as hd
 from hpcdispatch.options import declared
 from hpcdispatch.settings import RunSettings, TaskOptions
 
-from helpers import TESTS, status
+from helpers import TESTS, finished, results, script, shadow, status
+
+ROOT = TESTS.parent
+
+
+def blocks(page, language=r"\w+"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def bash(lines):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return finished(subprocess.Popen(["bash", "-ec", lines], **pipes))
+
+
+@pytest.fixture
+def readers_files():
+    shutil.copy(TESTS / "doc_names.py", "doc_names.py")
+    Path("a.fq").touch()
+    Path("params.csv").write_text("id,fq,file\na,a.fq,a.fq\n")
+    Path("commands.txt").write_text("true\n")
+    for program in ("bwa", "gmx", "post", "solver", "app"):
+        shadow(program, "echo $0")
+        Path(program).symlink_to(f"bin/{program}")
 
 
 def test_the_readmes_examples(own_slurm):
-    blocks = re.findall(r"```\w+\n(.*?)```", (TESTS.parent / "README.md").read_text(), re.DOTALL)
-    _, function, commands, program = blocks
+    _, function, commands, program = blocks("README.md")
     Path("work.py").write_text(function)
     Path("sweep.py").write_text(program)
-    steps = ["bash", "-e", "-c", f"{commands}python sweep.py"]
-    done = subprocess.run(steps, capture_output=True, text=True, check=True)
+    done = bash(f"{commands}python sweep.py")
     assert "{'energy': -16.0}" in done.stdout
     assert "42 finished tasks reused" in done.stderr
     assert status()["tasks"]["done"] == 45
 
 
+def test_the_first_run(own_slurm):
+    _, profile, doctor, function, submit, look, mend = blocks("docs/first-run.md")
+    Path("hpcdispatch.toml").write_text(profile)
+    Path("work.py").write_text(function)
+    assert "ZeroDivisionError" in bash(doctor + submit + look).stdout
+    Path("work.py").write_text(function.replace("1 / x", "1 / x if x else None"))
+    assert "9 finished tasks reused" in bash(mend).stderr
+    assert results() == [None, *(1 / x for x in range(1, 10))]
+
+
+@pytest.mark.parametrize(
+    ("page", "then", "runs"),
+    [
+        ("usage", "d.submit(train, 500_000)", {"run": 45, "open": 1}),
+        ("workloads", "", {"open": 9}),
+        ("commands", "", {"open": 2}),
+        ("clusters", "", {}),
+    ],
+)
+def test_the_python_of_a_page(own_slurm, readers_files, page, then, runs):
+    examples = "d = own\n".join(["", *blocks(f"docs/{page}.md", "python"), then])
+    opening = "import hpcdispatch as hd\nfrom doc_names import *\n"
+    opening += "own = hd.Dispatcher('open', hd.SLURM(cores=16))\n"
+    finished(script(f"{opening}{examples}\nown.shutdown()"))
+    assert {run: status(run)["tasks"]["done"] for run in runs} == runs
+
+
+@pytest.mark.parametrize("page", ["usage", "workloads", "commands"])
+def test_the_submissions_of_a_page_are_accepted(own_slurm, readers_files, page):
+    shutil.copy("doc_names.py", "work.py")
+    lines = "".join(blocks(f"docs/{page}.md", "sh")).replace("\\\n", "").splitlines()
+    submissions = [line for line in lines if line.startswith("hpcdispatch submit run ")]
+    dry_runs = "\n".join(submissions).replace("submit run ", "submit run --dry-run ")
+    assert bash(dry_runs).stdout.count("#!/bin/bash") == len(submissions) > 0
+
+
 @pytest.mark.parametrize(("index", "printed"), [*enumerate(["285", "285", "True", "285", "10"])])
 def test_our_side_of_the_porting_page(own_slurm, ray, index, printed):
-    page = (TESTS.parent / "docs" / "porting.md").read_text()
+    page = (ROOT / "docs" / "porting.md").read_text()
     language, ours = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)[1::2][index]
     Path("work.py").write_text("def simulate(x): return x * x")
     Path("ours").write_text(ours)
@@ -36,7 +94,28 @@ def test_our_side_of_the_porting_page(own_slurm, ray, index, printed):
 
 
 def test_the_reference_has_every_name_and_option():
-    reference = (TESTS.parent / "docs" / "reference.md").read_text()
+    reference = (ROOT / "docs" / "reference.md").read_text()
     kinds = hd.SLURM, hd.PBS, hd.Local, hd.SSH, RunSettings, TaskOptions
     names = {*hd.__all__, *(name for kind in kinds for name in declared(kind))}
     assert {name for name in names if not re.search(rf"`{name}[`(]", reference)} == set()
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    sources = (ast.parse(file.read_text()) for file in (ROOT / "hpcdispatch").rglob("*.py"))
+    constants = (node for tree in sources for node in ast.walk(tree))
+    said = "\n".join(str(node.value) for node in constants if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quotes = re.findall(r"`(.*?)`", " ".join(cells))
+    assert len(quotes) > 20
+    assert [quote for quote in quotes if quote not in said] == []
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, path)
