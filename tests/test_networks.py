@@ -9,12 +9,9 @@ import pytest
 from helpers import TESTS, cli_argv, results, squares
 
 NETWORK = """
-unshare --net sleep 600 &
-node=$!
+read -r node < <(unshare --net sh -c 'ip link set lo up && echo $$ && exec sleep 600')
 trap 'kill $node' EXIT
-until [[ $(readlink /proc/$node/ns/net) != $(readlink /proc/$$/ns/net) ]]; do sleep 0.05; done
 on_node="nsenter --target $node --net"
-$on_node ip link set lo up
 ip link add login0 type veth peer name ib0 netns $node
 ip address add 10.99.0.1/24 dev login0
 $on_node ip address add 10.99.0.2/24 dev ib0

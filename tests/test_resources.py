@@ -84,7 +84,7 @@ def test_tasks_see_the_devices_that_their_job_was_given():
         assert together(1, gpus=0) == [""]
 
 
-def test_packing_priority_and_max_running():
+def test_memory_and_max_running_limit_what_runs_at_once():
     with hd.Dispatcher("run", hd.Local(cores=4, memory="4G")) as d:
 
         def run(view, items):
@@ -95,7 +95,9 @@ def test_packing_priority_and_max_running():
         assert run(d.options(memory="3G"), range(3)) == 1
         assert run(d.options(max_running=2), range(6)) <= 2
 
-        Path("record").unlink()
+
+def test_priority_goes_first_and_small_tasks_fill_the_gaps():
+    with hd.Dispatcher("run", hd.Local(cores=4)) as d:
         blocker = d.options(cores=4).submit(work.gated, 4)
         wait_for(lambda: work.noted("start"))
         small = d.map(work.square, [1] * 12, [0.1] * 12)

@@ -96,8 +96,7 @@ class Fleet:
                 life.old_at = life.warned_at - min(lead, until_warning / 2)
             if node.leaving:
                 life.old_at, life.warned_at = min(life.old_at, now), min(life.warned_at, now)
-        has_lingered = now > (watch.dismissed_at or math.inf) + 2
-        if has_lingered and now > life.warned_at - 1 and watch.job.name in self._survey.busy:
+        if now > life.warned_at - 1 and watch.job.name in self._survey.busy:
             self._books.tell(
                 f"{watch.label} is at its walltime with a task running, which starts afresh "
                 "elsewhere. One that is longer than a job never ends: raise the walltime.",
