@@ -18,12 +18,6 @@ import work
 from helpers import job_ids, wait_for
 
 
-def slow(i):
-    time.sleep(1)
-    work.note("end", i)
-    return i * i
-
-
 def loaded(learner, fname):
     fresh = learner.new()
     fresh.load(fname)
@@ -31,11 +25,15 @@ def loaded(learner, fname):
 
 
 def test_learners_outlive_their_jobs_and_lose_no_finished_point():
+    def slow(i):
+        return work.square(i, seconds=0 if Path("gate").exists() else 1)
+
     learners = [adaptive.SequenceLearner(slow, range(start, start + 20)) for start in (0, 20)]
     with hd.Dispatcher("run", hd.Local(cores=2, walltime="25s", warn_before="6s")) as d:
         run = hd.run_learners(d, learners, ["a.pickle", "b.pickle"], goal=None)
+        wait_for(lambda: len(job_ids()) >= 2 and Path("b.pickle").exists())
+        work.open_gate()
         run.wait()
-    assert len(job_ids()) >= 2
     assert loaded(learners[1], "b.pickle").result() == [i * i for i in range(20, 40)]
     assert len(work.noted("end")) <= 40 + 2 * (len(job_ids()) - 1)  # One in flight at each warning.
     assert len(pd.read_pickle("dataframe.a.pickle")) == 20

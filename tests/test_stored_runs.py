@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +28,7 @@ FINISHED = [
 
 @pytest.fixture(autouse=True)
 def stored_run(folder, monkeypatch):
-    with tarfile.open(STORED / "run.tar.gz") as archive:
-        archive.extractall(filter="tar")
+    subprocess.run(["tar", "-xf", STORED / "run.tar.gz"], check=True)
     Path("run").chmod(0o700)
     monkeypatch.setenv("TAKEN_UP", "later")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

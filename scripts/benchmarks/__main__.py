@@ -58,6 +58,8 @@ class Benchmark:
 
     def table(self, title, trials, runs=None):
         """`trials` has a function and its arguments for each row. Returns the rows' medians."""
+        if self.options.tiny:
+            trials = dict([*trials.items()][:1])
         found = {row: defaultdict(list) for row in trials}
         for _ in range(runs or self.options.runs):
             for row, call in trials.items():
@@ -163,7 +165,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--backends", nargs="+", choices=["dask", "ray"], default=["dask", "ray"])
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--tiny", action="store_true", help="no peers, and meaningless figures")
+    parser.add_argument("--tiny", action="store_true", help="one row of each table, and no peers")
     parser.add_argument("--chart", help="a picture file for the no-op rates")
     benchmark = Benchmark(parser.parse_args())
     for part in benchmark.options.only:
