@@ -74,18 +74,19 @@ def refusal(line):
     return said
 
 
+def start(*argv):
+    return subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
 def start_cli(line):
-    return subprocess.Popen(
-        cli_argv(line), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+    return start(*cli_argv(line))
 
 
 def script(source, *arguments, name="script.py"):
     """Start a user's script, which can import `work`."""
     shutil.copy(WORK, "work.py")
     Path(name).write_text(source)
-    argv = [sys.executable, "-B", name, *map(str, arguments)]
-    return subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return start(sys.executable, "-B", name, *map(str, arguments))
 
 
 def finished(process, expect=0):

@@ -12,7 +12,7 @@ import hpcdispatch as hd
 from hpcdispatch.options import declared
 from hpcdispatch.settings import RunSettings, TaskOptions
 
-from helpers import TESTS, finished, results, script, shadow, status
+from helpers import TESTS, finished, results, script, shadow, start, status
 
 ROOT = TESTS.parent
 
@@ -22,8 +22,7 @@ def blocks(page, language=r"\w+"):
 
 
 def bash(lines):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return finished(subprocess.Popen(["bash", "-ec", lines], **pipes))
+    return finished(start("bash", "-ec", lines))
 
 
 @pytest.fixture
