@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import cli, shadow
+from helpers import cli, shadow, wait_for
 
 
 def marks(output):
@@ -39,4 +39,6 @@ def test_a_failing_step_comes_with_its_remedy(own_slurm, flags, sbatch, passed, 
     assert marks(output) == ["ok"] * passed + ["FAIL", "note"]
     assert remedy in output
     [run] = Path().glob("hpcdispatch-doctor-*")
+    if "--manager job" in flags:  # Such a manager cannot wait for the end of its own job.
+        wait_for(lambda: not own_slurm.queued(run), timeout=60)
     assert own_slurm.queued(run) == []
