@@ -6,10 +6,12 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast, overload
+
+import msgspec
 
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 
@@ -33,7 +35,13 @@ class Option(Generic[T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, options: Options, owner: type) -> T:
+    @overload
+    def __get__(self, options: None, owner: type) -> Option[T]: ...
+    @overload
+    def __get__(self, options: Options, owner: type) -> T: ...
+    def __get__(self, options: Options | None, owner: type) -> T | Option[T]:
+        if options is None:
+            return self
         if self.name in options._given:
             return cast(T, options._given[self.name])
         return self._parsed_default
@@ -45,8 +53,11 @@ class Option(Generic[T]):
     def __set__(self, options: Options, value: object) -> None:
         raise AttributeError(f"{self.name} cannot be changed; make a new {type(options).__name__}")
 
+    def with_default(self, default: object) -> Option[T]:
+        return replace(self, default=default)
+
     def check(self, value: object) -> T:
-        return checked(self.name, self.parse, value)
+        return checked(self.name, lambda value: _storable(self.parse(value)), value)
 
 
 class Options:
@@ -71,6 +82,7 @@ class Options:
     def __init__(self, **options: Any) -> None:
         self._given = {}
         self._update(options)
+        self._check()
 
     def _update(self, options: Mapping[str, Any]) -> None:
         for name, value in options.items():
@@ -80,7 +92,6 @@ class Options:
                 )
             if value is not None:
                 self._given[name] = self._declared[name].check(value)
-        self._check()
 
     def _check(self) -> None:
         """Refuse options that are fine alone and wrong together."""
@@ -116,10 +127,25 @@ def restored(kind: type[SomeOptions], given: Mapping[str, Any]) -> SomeOptions:
     return options
 
 
-def changed(options: SomeOptions, **changes: Any) -> SomeOptions:
+def overlaid(options: SomeOptions, layer: Mapping[str, Any]) -> SomeOptions:
+    """Each value is checked only by itself, since a later layer may yet mend the whole."""
     copy = restored(type(options), options._given)
-    copy._update(changes)
+    copy._update(layer)
     return copy
+
+
+def changed(options: SomeOptions, **changes: Any) -> SomeOptions:
+    copy = overlaid(options, changes)
+    copy._check()
+    return copy
+
+
+def _storable(value: T) -> T:
+    try:
+        msgspec.msgpack.encode(value)
+    except UnicodeEncodeError:
+        raise ValueError("must be text in UTF-8") from None
+    return value
 
 
 def optional(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
@@ -179,11 +205,10 @@ def list_of(parse: Callable[[Any], T]) -> Callable[[Any], list[T]]:
 
 def environment(value: object) -> dict[str, str]:
     """Variables, from a mapping or from NAME=value items."""
-    if isinstance(value, Mapping):
-        value = [f"{name}={setting}" for name, setting in value.items()]
-    variables = {}
-    for item in list_of(text)(value):
-        if not (pair := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", item, re.DOTALL)):
+    if not isinstance(value, Mapping):
+        items = (item.partition("=") for item in list_of(text)(value))
+        value = {name: setting if has_value else None for name, has_value, setting in items}
+    for name, setting in value.items():
+        if setting is None or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
             raise ValueError("must be NAME=value, with only letters, digits and _ in the name")
-        variables[pair[1]] = pair[2]
-    return variables
+    return {name: text(str(setting)) for name, setting in value.items()}

@@ -1,17 +1,14 @@
-"""Telling whether a process lives, and ending the ones that we started."""
+"""Starting our processes, ending them, and telling whether one lives."""
 
 from __future__ import annotations
 
 import fcntl
 import functools
-import gc
 import os
-import resource
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -122,32 +119,6 @@ def describe_exit(returncode: int) -> str:
         return f"exit code {returncode}"
     names = {number.value: number.name for number in signal.Signals}
     return f"signal {-returncode} ({names.get(-returncode, 'unnamed')})"
-
-
-def allow_many_files() -> None:
-    """Each slot and each node takes a few file descriptors, and the usual 1,024 soon run out."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def travel_light() -> None:
-    """For a process of ours that only passes bytes on, and so never runs the user's code."""
-    # Engines import these wherever they are installed, for half a second and 100 MB.
-    sys.modules.update(dict.fromkeys(("numpy", "pandas", "pyarrow")))  # type: ignore[arg-type]
-
-
-def collect_rarely() -> None:
-    """At its usual pace, the garbage collector takes 40% of the time to replay a large run."""
-    gc.set_threshold(100_000, 50, 100)
-
-
-def private_scratch() -> tempfile.TemporaryDirectory[str]:
-    """A 0700 folder for Unix sockets, whose paths may not be longer than about 100 bytes."""
-    parent = tempfile.gettempdir()
-    short = parent if len(os.fsencode(parent)) <= 20 else "/tmp"
-    return tempfile.TemporaryDirectory(prefix="hd", dir=short, ignore_cleanup_errors=True)
 
 
 def our_module(name: str, *arguments: object) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,11 @@ from hpcdispatch.units import count_of, format_duration, format_memory
 #: GPUs are counted in thousandths, so that shares add up exactly.
 WHOLE_GPU = 1000
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def own_cpus() -> list[int]:
+    """Those that this process may run on; none where the system cannot tell, as on macOS."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def visible_gpus(environ: Mapping[str, str], asked: int, *, may_detect: bool) -> list[str]:

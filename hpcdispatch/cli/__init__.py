@@ -62,7 +62,7 @@ def main() -> None:
     Exit status: 0 all done, 1 tasks failed or the run stopped, 2 bad usage or input,
     130 interrupted.
     """
-    from hpcdispatch.processes import collect_rarely
+    from hpcdispatch.tuning import collect_rarely
 
     collect_rarely()
     if hasattr(sys, "set_int_max_str_digits"):

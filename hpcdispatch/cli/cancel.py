@@ -3,9 +3,9 @@ from __future__ import annotations
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.client import control
+from hpcdispatch.client import cancelling
 from hpcdispatch.client.console import say
-from hpcdispatch.client.run import open_session
+from hpcdispatch.client.session import open_session
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.units import count_of
 
@@ -21,8 +21,5 @@ def command(run_dir: str, name: str | None) -> None:
     \b
     hpcdispatch cancel run
     """
-    session = open_session(RunDirectory(run_dir))
-    try:
-        say(f"{count_of(control.cancel(session, name), 'task')} cancelled.")
-    finally:
-        session.depart()
+    with open_session(RunDirectory(run_dir)) as session:
+        say(f"{count_of(cancelling.cancel(session, name), 'task')} cancelled.")

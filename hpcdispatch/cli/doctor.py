@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.tables import harmless
-from hpcdispatch.client.checkup import Checkup
+from hpcdispatch.cli.terminal import harmless
+from hpcdispatch.client.doctor import Doctor
 from hpcdispatch.client.profiles import Profile
-from hpcdispatch.errors import UsageError
+from hpcdispatch.options import checked
 from hpcdispatch.units import parse_period
 
 _MARKS = {"ok": "green", "note": "yellow", "FAIL": "red"}
@@ -32,17 +32,14 @@ def command(
     \b
     hpcdispatch doctor --scheduler slurm --account ab12 --walltime 5m
     """
-    try:
-        patience = parse_period(timeout)
-    except ValueError as error:
-        raise UsageError(f"--timeout {timeout} {error}.") from None
+    patience = checked("--timeout", parse_period, timeout)
     chosen = Profile(profile, scheduler)
-    checkup = Checkup(
+    doctor = Doctor(
         chosen.scheduler({**flags.given(given, flags.JOB_OPTIONS), "max_jobs": 1}),
         chosen.settings({**flags.given(given, flags.RUN_OPTIONS), "max_failed_jobs": 0}),
     )
     has_failed = False
-    for mark, words in checkup.run(folder, patience):
+    for mark, words in doctor.run(folder, patience):
         has_failed |= mark == "FAIL"
         indented = harmless(words).replace("\n", "\n      ")
         click.echo(f"{click.style(f'{mark:4}', _MARKS[mark], bold=True)}  {indented}")

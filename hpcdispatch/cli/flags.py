@@ -29,11 +29,13 @@ JOB_OPTIONS = _options_of(BY_NAME.values())
 RUN_OPTIONS = _options_of([RunSettings], without=["max_retries"])
 TASK_OPTIONS = _options_of([TaskOptions], without=["key"])
 
+SCHEDULERS = click.Choice(list(BY_NAME), case_sensitive=False)
+
 run_argument = click.argument("run_dir", metavar="RUN")
 name_flag = click.option("--name", help="Only the tasks of this name.")
 scheduler_flag = click.option(
     "--scheduler",
-    type=click.Choice(list(BY_NAME), case_sensitive=False),
+    type=SCHEDULERS,
     help="By default the profile's, else the allocation that this runs in,"
     " else the batch system on PATH, else local.",
 )
@@ -44,12 +46,14 @@ detach_flag = click.option("--detach", is_flag=True, help="Return once a job is 
 
 
 def option_flags(
-    *groups: Mapping[str, Option[Any]], without: Collection[str] = ()
+    *groups: Mapping[str, Option[Any]], without: Collection[str] = (), show_defaults: bool = True
 ) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for name, option in reversed([item for group in groups for item in group.items()]):
             if name not in without:
-                default = f"  [default: {option.default}]" if option.default else ""
+                default = (
+                    f"  [default: {option.default}]" if option.default and show_defaults else ""
+                )
                 flag = f"--{option.item_flag or name.replace('_', '-')}"
                 shape: dict[str, Any] = {"multiple": option.item_flag is not None, "metavar": "X"}
                 if option.parse is switch:

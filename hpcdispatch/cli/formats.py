@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, BinaryIO
 
-from hpcdispatch.cli.tables import table
+from hpcdispatch.cli.terminal import table
 from hpcdispatch.client.columns import Columns, LongInteger, Row, import_extra
 from hpcdispatch.tasks.cells import read_value
 

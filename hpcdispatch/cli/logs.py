@@ -11,11 +11,11 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.tables import harmless
+from hpcdispatch.cli.terminal import harmless
 from hpcdispatch.client.console import say
-from hpcdispatch.client.control import named_tasks
 from hpcdispatch.client.outcomes import Outcomes
-from hpcdispatch.client.run import read_replay
+from hpcdispatch.client.rows import read_replay
+from hpcdispatch.client.selection import named_tasks
 from hpcdispatch.client.status import read_status
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
 from hpcdispatch.errors import UsageError
+from hpcdispatch.files import replacing
 from hpcdispatch.options import user_path
 
 
@@ -20,20 +20,13 @@ def output_file(name: str) -> Iterator[BinaryIO]:
         sys.stdout.flush()
         return
     path = user_path(name)
-    is_plain = path.is_file() or not path.exists()
-    path = path.resolve() if is_plain else path
-    draft = path.with_name(f".{path.name}.{os.getpid()}") if is_plain else path
-    try:
-        file = draft.open("wb")
-    except OSError as error:
-        raise UsageError(
-            f"{name} cannot be written: {error.strerror}. Name another file."
-        ) from None
-    try:
-        with file:
-            yield file
-        if is_plain:
-            draft.replace(path)
-    finally:
-        if is_plain:
-            draft.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        try:
+            if path.is_file() or not path.exists():  # A device or a pipe cannot be replaced.
+                path = stack.enter_context(replacing(path.resolve(), durable=False))
+            file = stack.enter_context(path.open("wb"))
+        except OSError as error:
+            raise UsageError(
+                f"{name} cannot be written: {error.strerror}. Name another file."
+            ) from None
+        yield file

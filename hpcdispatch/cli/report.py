@@ -6,7 +6,7 @@ from hpcdispatch.cli import flags
 from hpcdispatch.cli.output_file import output_file
 from hpcdispatch.client.console import say
 from hpcdispatch.client.report import render_report
-from hpcdispatch.client.run import read_replay
+from hpcdispatch.client.rows import read_replay
 from hpcdispatch.client.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 

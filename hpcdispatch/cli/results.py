@@ -8,7 +8,7 @@ import click
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.formats import WRITERS
 from hpcdispatch.cli.output_file import output_file
-from hpcdispatch.client.run import Rows
+from hpcdispatch.client.rows import Rows
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 

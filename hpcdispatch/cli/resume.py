@@ -6,9 +6,9 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.following import follow
-from hpcdispatch.client import control, leaving
+from hpcdispatch.client import leaving, resuming
 from hpcdispatch.client.console import say
-from hpcdispatch.client.run import open_session
+from hpcdispatch.client.session import open_session
 from hpcdispatch.client.status import read_status
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
@@ -20,8 +20,10 @@ _FIXED = ("name", "version", "on_code_change", "inputs", "outputs", "force", "ra
 @flags.run_argument
 @flags.name_flag
 @click.option("--failed", is_flag=True, help="Apply the task flags to the failed tasks only.")
-@flags.scheduler_flag
-@flags.option_flags(flags.JOB_OPTIONS, flags.TASK_OPTIONS, flags.RUN_OPTIONS, without=_FIXED)
+@click.option("--scheduler", type=flags.SCHEDULERS, help="Move the run to another scheduler.")
+@flags.option_flags(
+    flags.JOB_OPTIONS, flags.TASK_OPTIONS, flags.RUN_OPTIONS, without=_FIXED, show_defaults=False
+)
 @flags.detach_flag
 def command(
     run_dir: str, name: str | None, failed: bool, scheduler: str | None, detach: bool, **given: Any
@@ -34,19 +36,19 @@ def command(
     \b
     hpcdispatch resume run --walltime 8h
     """
-    session = open_session(RunDirectory(run_dir))
-    tasks = control.resume(
-        session,
-        name,
-        scheduler=scheduler,
-        job_options=flags.given(given, flags.JOB_OPTIONS),
-        settings=flags.given(given, flags.RUN_OPTIONS),
-        task_options=flags.given(given, flags.TASK_OPTIONS),
-        failed_only=failed,
-    )
-    if tasks:
-        follow(session, tasks, detach=detach)
-    leaving.finish(session)
+    with open_session(RunDirectory(run_dir)) as session:
+        tasks = resuming.resume(
+            session,
+            name,
+            scheduler=scheduler,
+            job_options=flags.given(given, flags.JOB_OPTIONS),
+            settings=flags.given(given, flags.RUN_OPTIONS),
+            task_options=flags.given(given, flags.TASK_OPTIONS),
+            failed_only=failed,
+        )
+        if tasks:
+            follow(session, tasks, detach=detach)
+        leaving.finish(session)
     if reason := read_status(session.directory, name)["reason"]:
         raise DispatchError(reason)
     say("Nothing is left to do.")

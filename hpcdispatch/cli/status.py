@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.tables import harmless, table
+from hpcdispatch.cli.terminal import harmless, table
 from hpcdispatch.client.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.units import count_of, format_duration, format_rate

@@ -9,10 +9,10 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.target import load_target
+from hpcdispatch.client.asking import make_ask
 from hpcdispatch.client.calls import Calls
 from hpcdispatch.client.checks import check_calls, check_fit, check_programs
 from hpcdispatch.client.console import say
-from hpcdispatch.client.control import make_ask
 from hpcdispatch.client.futures import Results
 from hpcdispatch.client.leaving import leaving_on_interrupt
 from hpcdispatch.client.profiles import Profile

@@ -1,7 +1,8 @@
-"""The ways to submit calls, which a Dispatcher shares with the views that `options` gives."""
+"""The ways to submit calls, for a Dispatcher and for the command line."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import time
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 from hpcdispatch.client import notebook
 from hpcdispatch.client.checks import check_calls
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
-from hpcdispatch.client.graph import GraphFutures, Node, Plan, TaskGraph
+from hpcdispatch.client.graph import GraphFutures, GraphNode, Plan, TaskGraph
 from hpcdispatch.client.submitter import Stream, Submitter, Terms
 from hpcdispatch.errors import UsageError, UsageTypeError
 from hpcdispatch.journal.records import Feeding, Key
@@ -25,24 +26,19 @@ from hpcdispatch.tasks.grid import Grid, points
 from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")
+View = TypeVar("View", bound="Calls")
 Prepared = tuple[Stream, Terms, Call]
 
 
 class Calls(Executor):
-    def __init__(
-        self,
-        submitter: Submitter,
-        results: Results,
-        options: TaskOptions,
-        after: list[Key] | None = None,
-    ) -> None:
+    def __init__(self, submitter: Submitter, results: Results, options: TaskOptions) -> None:
         self._submitter = submitter
         self._results = results
         self._session = results.session
         self._options = options
-        self._terms = Terms(options, after or [])
+        self._terms = Terms(options, [])
 
-    def options(self, *, after: Iterable[Promise] | Promise = (), **options: Any) -> Calls:
+    def options(self: View, *, after: Iterable[Promise] | Promise = (), **options: Any) -> View:
         """A view whose tasks wait for the futures in `after`, and have these options: see
         docs/reference.md."""
         after = after.values() if isinstance(after, GraphFutures) else after
@@ -57,7 +53,10 @@ class Calls(Executor):
                     f"after takes futures and sweeps of this run, not {each!r:.60}."
                 )
         keys = [*(self._terms.after or ()), *self._submitter.keys_of(earlier)]
-        return Calls(self._submitter, self._results, changed(self._options, **options), keys)
+        view = copy.copy(self)
+        view._options = changed(self._options, **options)
+        view._terms = Terms(view._options, keys)
+        return view
 
     def submit(self, fn: AnyCallable, /, *args: Any, **kwargs: Any) -> TaskFuture:
         """Have `fn(*args, **kwargs)` run, unless the run has its result already. A future among the
@@ -78,12 +77,12 @@ class Calls(Executor):
         self,
         graph: TaskGraph,
         *,
-        targets: Iterable[Node | str] | Node | str | None = None,
+        targets: Iterable[GraphNode | str] | GraphNode | str | None = None,
         keep_going: bool = True,
     ) -> GraphFutures:
         """Submit the targets and all that they need, or else every node. Without `keep_going`, no
         task starts after one has failed."""
-        self._check_open()
+        self._check_open_for_many()
         plan, submitter = Plan(graph, targets), self._submitter
         halt_group = "" if keep_going else os.urandom(8).hex()
         streams: dict[tuple[int, str], Stream] = {}
@@ -181,10 +180,13 @@ class Calls(Executor):
         if self._session.is_closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def _open_stream(self, fn: AnyCallable) -> Stream:
+    def _check_open_for_many(self) -> None:
         self._check_open()
         if self._options.key is not None:
             raise UsageError("options(key=...) names one task, so use it with submit only.")
+
+    def _open_stream(self, fn: AnyCallable) -> Stream:
+        self._check_open_for_many()
         return self._submitter.stream(fn, self._options, anew=True)
 
     def _feed(self, calls: Iterable[Prepared]) -> Iterator[Key]:

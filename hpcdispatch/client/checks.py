@@ -13,6 +13,7 @@ from hpcdispatch.errors import UsageError, suggest
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.options import stored
 from hpcdispatch.resources import Demand
+from hpcdispatch.schedulers import scheduler_of
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command, command_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, signature_of
@@ -26,7 +27,7 @@ def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
     misfits = [pool.size.misfit(demand, options.expected_time or 0) for pool in pools]
     if all(misfits):
         advice = "Ask for larger jobs, or for less for the task."
-        if all("expected" in str(misfit) for misfit in misfits):
+        if not all(pool.size.misfit(demand) for pool in pools):
             advice = (
                 "Ask for a longer walltime or, if it saves checkpoints, leave expected_time out."
             )
@@ -65,15 +66,9 @@ def check_programs(
     function: AnyCallable, points: Points, options: TaskOptions, pools: list[Pool]
 ) -> None:
     """Refuse a command whose program is missing, unless jobs are set up to find others."""
-    for pool in pools:
-        variables = {*pool.options.get("env", ()), *options.env}
-        if {
-            "setup",
-            "template",
-            "python",
-            "hosts",
-            "address",
-        } & pool.options.keys() or "PATH" in variables:
+    for each in map(scheduler_of, pools):
+        is_set_up = each.setup or each.template or each.python or "PATH" in each.env | options.env
+        if is_set_up or not each._shares_programs:
             return
     programs: set[str | None] = set()
     for point in points:

@@ -5,21 +5,20 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from hpcdispatch.client.asking import check_settings
 from hpcdispatch.client.console import say
-from hpcdispatch.client.control import check_settings
 from hpcdispatch.client.profiles import resolve, usable_scheduler
 from hpcdispatch.client.session import Session
-from hpcdispatch.engines import check_dashboard
+from hpcdispatch.engines import check_dashboard, load
 from hpcdispatch.engines.addresses import outward
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
+from hpcdispatch.files import read_tail
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import read_tail
 from hpcdispatch.journal.lease import Contact
 from hpcdispatch.journal.records import Asked, Scaled
 from hpcdispatch.options import at_least, changed, checked, optional, stored, switch
@@ -45,13 +44,13 @@ class Cluster:
         run_dir: str | os.PathLike[str],
         scheduler: Scheduler | str | None = None,
         *,
-        backend: str = "dask",
+        backend: str | None = None,
         jobs: int = 1,
         processes: int | None = None,
         dashboard: bool = False,
         **options: Any,
     ) -> None:
-        for name in sorted(options.keys() - _SETTINGS):
+        if name := min(options.keys() - _SETTINGS, default=None):
             raise UsageTypeError(f"Cluster has no option {name!r}. {suggest(name, _SETTINGS)}")
         self._directory = RunDirectory(run_dir)
         self._directory.check_usable()
@@ -60,12 +59,13 @@ class Cluster:
         self._settings = RunSettings(**defaults | {"manager": "here"})
         check_settings(self._settings)
         if checked("dashboard", switch, dashboard):
-            check_dashboard(backend)
+            check_dashboard(self._settings.backend)
         self._scheduler = usable_scheduler(scheduler)
         self._processes = checked("processes", optional(at_least(1)), processes)
         self._asked = self._make_ask()
         size = self._asked.pools[0].size
-        workers = size.nodes * (1 if backend == "ray" else self._processes or size.cores)
+        per_node = 1 if self._settings.backend == "ray" else self._processes or size.cores
+        workers = size.nodes * per_node
         self._scaled = Scaled(0, 0, workers, dashboard, str(Path.cwd()), own_import_path())
         self._scaled = self._rescaled(jobs, jobs, "jobs")
         self._session = Session(self._directory.create(), progress=False)
@@ -82,7 +82,7 @@ class Cluster:
                 f"{count_of(scheduler.cores, 'core')} of a node. Leave it out, or raise cores."
             )
         scheduler = changed(scheduler, max_jobs=stored(scheduler).get("max_jobs", _UNLIMITED))
-        for_runners = {"processes": processes or 0, "path": own_import_path()}
+        for_runners = {"for_cluster": True, "processes": processes, "path": own_import_path()}
         pools = scheduler._pools(self._directory, self._settings, Path.cwd(), for_runners)
         if len(pools) > 1:
             raise UsageError("A Cluster takes one pool of like jobs, so give SSH a single host.")
@@ -101,8 +101,8 @@ class Cluster:
                 session.ask(self._asked)
                 session.write(self._scaled)
                 session.sync()
-                session.chore, session.listener = self._watch_manager, self._tell_failure
-                session.steward.keep_manager(is_awaited=True)
+                session.on_tick, session.listener = self._watch_manager, self._tell_failure
+                session.keeper.keep_manager(is_awaited=True)
                 session.wake()
             session.wait_until(self._contact)
         except BaseException:
@@ -113,25 +113,25 @@ class Cluster:
         #: Where the dashboard is, if one was asked for. It listens on this host only.
         self.dashboard_link = contact.dashboard
         hosts, port = [host for host, _ in contact.addresses], contact.addresses[0][1]
-        engine = import_module(f"hpcdispatch.engines.{contact.backend}_cluster")
-        credential = session.steward.watch.lease.credential
+        engine = load(contact.backend, "cluster")
+        credential = session.keeper.watch.lease.credential
         self._connection = engine.Connection((outward(hosts), port), credential)
         self.scheduler_address: str = self._connection.address
         self.security = self._connection.security
 
     def _contact(self) -> Contact | None:
-        watch = self._session.steward.watch
+        watch = self._session.keeper.watch
         is_ours = watch.lease.number > self._earlier_lease
         return watch.holder.contact if watch.holder and is_ours else None
 
     def _watch_manager(self) -> None:
         """Another one would be of no use, since the head and all that it knew have gone."""
         session = self._session
-        watch = session.steward.watch
+        watch = session.keeper.watch
         if session.is_closed or session.failure:
             return
         if watch.lease.number == self._earlier_lease:
-            session.steward.keep_manager(is_awaited=True)
+            session.keeper.keep_manager(is_awaited=True)
         elif (
             watch.is_vacant(self._settings.takeover_after)
             and session.replay.refresh().state.has_work

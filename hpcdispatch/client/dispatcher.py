@@ -9,24 +9,26 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal
 
-from hpcdispatch.client import control, leaving, notebook
+from hpcdispatch.client import cancelling, leaving, notebook
+from hpcdispatch.client.asking import make_ask
 from hpcdispatch.client.calls import Calls
 from hpcdispatch.client.console import say
-from hpcdispatch.client.futures import Results, TaskFuture
+from hpcdispatch.client.futures import Results, TaskFuture, seconds_to_wait
 from hpcdispatch.client.profiles import resolve, usable_scheduler
+from hpcdispatch.client.selection import named_tasks
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.status import read_status
 from hpcdispatch.client.submitter import Submitter
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Status, Task
-from hpcdispatch.options import list_of, restored, user_path
+from hpcdispatch.options import checked, list_of, restored, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.settings import RunSettings
-from hpcdispatch.tasks.files import upload
 from hpcdispatch.tasks.function import SlotSetup, pickle_function
-from hpcdispatch.units import count_of
+from hpcdispatch.tasks.uploads import upload
+from hpcdispatch.units import Duration, count_of
 
 
 class Dispatcher(Calls):
@@ -45,7 +47,7 @@ class Dispatcher(Calls):
         *,
         address: str | None = None,
         initializer: Callable[[], object] | None = None,
-        upload_files: Iterable[str | os.PathLike[str]] = (),
+        upload_files: Iterable[str | os.PathLike[str]] | None = None,
         progress: bool | None = None,
         **options: Any,
     ) -> None:
@@ -55,12 +57,15 @@ class Dispatcher(Calls):
         scheduler, settings, task_options = resolve(scheduler, options)
         given = scheduler if isinstance(scheduler, list | tuple) and scheduler else [scheduler]
         directory.check_usable()
-        asked = control.make_ask(directory, list(map(usable_scheduler, given)), settings)
+        asked = make_ask(directory, list(map(usable_scheduler, given)), settings)
         if initializer is not None:
             if not callable(initializer):
                 raise UsageTypeError(f"initializer={initializer!r:.60} must be a function.")
             pickle_function(initializer)
-        paths = [user_path(path).resolve() for path in list_of(os.fspath)(upload_files)]
+        paths = [
+            user_path(path).resolve()
+            for path in checked("upload_files", list_of(text), upload_files or ())
+        ]
         for path in paths:
             if not path.exists():
                 raise UsageError(f"upload_files has {path}, which does not exist. Check the path.")
@@ -77,35 +82,36 @@ class Dispatcher(Calls):
         """Let the run's tasks, waiting ones too, also go to such jobs."""
         self._check_open()
         settings = restored(RunSettings, self._submitter.asked.settings)
-        asked = control.make_ask(self._session.directory, [usable_scheduler(scheduler)], settings)
+        asked = make_ask(self._session.directory, [usable_scheduler(scheduler)], settings)
         self._submitter.add_pools(asked.pools)
 
     def futures(self, name: str | None = None) -> list[TaskFuture]:
         """Futures for the run's tasks, or those of one name, earlier Dispatchers' too."""
         return [self._results.future(task) for task in self._follow(name)]
 
-    def wait(self, name: str | None = None, timeout: float | None = None) -> None:
+    def wait(self, name: str | None = None, timeout: Duration | None = None) -> None:
         """Wait until the run's tasks, or those of one name, have settled, well or not."""
-        unsettled = self._follow(name)
+        patience, unsettled = seconds_to_wait(timeout), self._follow(name)
 
         def have_settled() -> bool:
             while unsettled and unsettled[-1].status is not Status.OPEN:
                 unsettled.pop()
             return not unsettled
 
-        self._results.wait_until(have_settled, timeout)
+        self._results.wait_until(have_settled, patience)
 
     def _follow(self, name: str | None) -> list[Task]:
+        """The run keeps the pools and settings that it has: only submitting changes those."""
         with self._session.lock:
-            tasks = control.named_tasks(self._session.replay.refresh().state, name)
-            if any(task.status is Status.OPEN for task in tasks) and not self._session.has_asked:
-                self._submitter.ask()
+            tasks = named_tasks(self._session.replay.refresh().state, name)
+            if any(task.status is Status.OPEN for task in tasks) and not self._session.is_closed:
+                self._session.register()
             self._session.follow(tasks)
             return tasks
 
     def cancel(self, name: str | None = None) -> None:
         """Withdraw the run's unfinished tasks, or those of one name, running ones too."""
-        control.cancel(self._session, name)
+        cancelling.cancel(self._session, name)
         self._session.catch_up()
 
     def detach(self) -> None:
@@ -124,7 +130,7 @@ class Dispatcher(Calls):
         session = self._session
         self._submitter.report()
         if cancel_futures:
-            control.cancel_waiting(session)
+            cancelling.cancel_waiting(session)
         session.close()
         if not wait or session.has_departed:
             return

@@ -17,7 +17,16 @@ from hpcdispatch.client.session import Session
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, Withdrawn
 from hpcdispatch.journal.state import DONE, OPEN, Status, Task
+from hpcdispatch.options import checked, optional
 from hpcdispatch.tasks.values import Promise
+from hpcdispatch.units import Duration, parse_interval
+
+
+def seconds_to_wait(timeout: Duration | None) -> float | None:
+    """As in the standard library, a number below zero means no wait."""
+    if isinstance(timeout, int | float):
+        return timeout
+    return checked("timeout", optional(parse_interval), timeout)
 
 
 class Results:

@@ -13,13 +13,12 @@ from hpcdispatch.client.futures import TaskFuture
 from hpcdispatch.client.task_files import fill_paths, not_seen_to, stamp_inputs
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.records import Key
-from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.function import AnyCallable, name_arguments, parameters_of
 from hpcdispatch.tasks.values import Promise, promises_in
 
 
-class Node(Promise):
+class GraphNode(Promise):
     """A task of a graph. Among another's arguments, it stands for its result."""
 
     def __init__(
@@ -48,7 +47,7 @@ class TaskGraph:
     """Tasks and what each needs, for `Dispatcher.run_graph`."""
 
     def __init__(self) -> None:
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, GraphNode] = {}
 
     def add(
         self,
@@ -57,9 +56,9 @@ class TaskGraph:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
-        after: Iterable[Node | str] | Node | str = (),
+        after: Iterable[GraphNode | str] | GraphNode | str = (),
         **options: Any,
-    ) -> Node:
+    ) -> GraphNode:
         """`after` takes nodes, or names that may be added later. `options` are a Dispatcher's."""
         if not (isinstance(name, str) and name):
             raise UsageTypeError(f"A node's name comes first, as text: add('name', {name!r:.40}).")
@@ -70,9 +69,9 @@ class TaskGraph:
                 f"The args of {name!r} must be a tuple or list: args=({args!r:.40},)."
             )
         if options:
-            changed(TaskOptions(), **options)
-        earlier = [after] if isinstance(after, str | Promise) else list(after)
-        self._nodes[name] = Node(name, fn, tuple(args), dict(kwargs or {}), earlier, options)
+            TaskOptions(**options)
+        earlier = [after] if isinstance(after, str | Promise) else list(after or ())
+        self._nodes[name] = GraphNode(name, fn, tuple(args), dict(kwargs or {}), earlier, options)
         return self._nodes[name]
 
     def __len__(self) -> int:
@@ -81,13 +80,13 @@ class TaskGraph:
     def __repr__(self) -> str:
         return f"<TaskGraph of {len(self)} nodes>"
 
-    def _find(self, wanted: object, where: str) -> Node:
-        name = wanted.name if isinstance(wanted, Node) else str(wanted)
+    def _find(self, wanted: object, where: str) -> GraphNode:
+        name = wanted.name if isinstance(wanted, GraphNode) else str(wanted)
         node = self._nodes.get(name)
-        if node is None or (isinstance(wanted, Node) and node is not wanted):
+        if node is None or (isinstance(wanted, GraphNode) and node is not wanted):
             advice = (
                 "It is from another graph."
-                if isinstance(wanted, Node)
+                if isinstance(wanted, GraphNode)
                 else suggest(name, self._nodes)
             )
             raise UsageError(f"{where} {name!r}, which is no node of this graph. {advice}")
@@ -97,31 +96,33 @@ class TaskGraph:
 class Plan:
     """The nodes that the targets need, each after its dependencies. Making one checks them."""
 
-    def __init__(self, graph: TaskGraph, targets: Iterable[Node | str] | Node | str | None) -> None:
+    def __init__(
+        self, graph: TaskGraph, targets: Iterable[GraphNode | str] | GraphNode | str | None
+    ) -> None:
         if not isinstance(graph, TaskGraph):
             raise UsageTypeError(f"run_graph takes a TaskGraph, not a {type(graph).__name__}.")
-        if isinstance(targets, str | Node):
+        if isinstance(targets, str | GraphNode):
             targets = [targets]
         wanted = (
             graph._nodes.values()
             if targets is None
             else [graph._find(t, "targets has") for t in targets]
         )
-        self.after: dict[Node, list[Promise]] = {}
+        self.after: dict[GraphNode, list[Promise]] = {}
         #: The futures that nodes need, which are no part of the graph.
-        self.futures: dict[Node, list[Promise]] = {}
-        self._needs: dict[Node, list[Node]] = {}
+        self.futures: dict[GraphNode, list[Promise]] = {}
+        self._needs: dict[GraphNode, list[GraphNode]] = {}
         todo = list(wanted)
         while todo:
             if (node := todo.pop()) not in self._needs:
                 self._examine(graph, node)
                 todo += self._needs[node]
         labels = Counter(node._options.get("key") for node in self._needs)
-        for label in (label for label, count in labels.items() if label is not None and count > 1):
-            raise UsageError(f"Several nodes have key={label!r}. Give each its own, or none.")
+        if shared := [label for label, count in labels.items() if label is not None and count > 1]:
+            raise UsageError(f"Several nodes have key={shared[0]!r}. Give each its own, or none.")
         self.nodes = self._in_order([node for node in graph._nodes.values() if node in self._needs])
 
-    def _examine(self, graph: TaskGraph, node: Node) -> None:
+    def _examine(self, graph: TaskGraph, node: GraphNode) -> None:
         where = f"{node.name!r} needs"
         try:
             promises = promises_in((node._args, node._kwargs))
@@ -134,12 +135,12 @@ class Plan:
         ]
         promises = [*promises, *self.after[node]]
         self._needs[node] = [
-            graph._find(each, where) for each in promises if isinstance(each, Node)
+            graph._find(each, where) for each in promises if isinstance(each, GraphNode)
         ]
         if len(promises) > len(self._needs[node]):
-            self.futures[node] = [each for each in promises if not isinstance(each, Node)]
+            self.futures[node] = [each for each in promises if not isinstance(each, GraphNode)]
 
-    def _in_order(self, nodes: list[Node]) -> list[Node]:
+    def _in_order(self, nodes: list[GraphNode]) -> list[GraphNode]:
         """As they were added, unless some were named before that."""
         place = {node: index for index, node in enumerate(nodes)}
         if all(place[needed] < place[node] for node in nodes for needed in self._needs[node]):
@@ -154,10 +155,10 @@ class Plan:
                 f"The graph has a cycle: {cycle}. Take one of those links out."
             ) from None
 
-    def is_root(self, node: Node) -> bool:
+    def is_root(self, node: GraphNode) -> bool:
         return not (self._needs[node] or node in self.futures)
 
-    def check_inputs(self, options: Mapping[Node, TaskOptions]) -> None:
+    def check_inputs(self, options: Mapping[GraphNode, TaskOptions]) -> None:
         paths = {
             node: [
                 fill_paths(each, _params(node))
@@ -167,7 +168,7 @@ class Plan:
             if options[node].inputs or options[node].outputs
         }
 
-        def files_and_needs(node: Node) -> tuple[list[str], list[Node]]:
+        def files_and_needs(node: GraphNode) -> tuple[list[str], list[GraphNode]]:
             inputs, outputs = paths.get(node, ([], []))
             # What a future makes is looked at when its dependant is submitted.
             return ["/"] if node in self.futures else inputs + outputs, self._needs[node]
@@ -179,7 +180,7 @@ class Plan:
                 stamp_inputs(repr(node.name), unseen)
 
 
-def _params(node: Node) -> dict[str, Any]:
+def _params(node: GraphNode) -> dict[str, Any]:
     return name_arguments(parameters_of(node._fn), node._args, node._kwargs)
 
 
@@ -187,7 +188,7 @@ class GraphFutures(dict[str, TaskFuture]):
     """The future of each node that was run, by its name or by itself."""
 
     def __missing__(self, wanted: object) -> TaskFuture:
-        if not isinstance(wanted, Node):
+        if not isinstance(wanted, GraphNode):
             raise KeyError(wanted)
         return self[wanted.name]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.calls import Calls
-from hpcdispatch.client.futures import TaskFuture
+from hpcdispatch.client.futures import TaskFuture, seconds_to_wait
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.state import Status
 from hpcdispatch.options import checked, one_of, user_path
@@ -47,9 +47,9 @@ class Learners:
         self.futures = tasks
         self._learners, self._files = learners, files
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: Duration | None = None) -> None:
         """Until all have ended. Then the first failure, if any, is raised."""
-        if futures.wait(self.futures, timeout).not_done:
+        if futures.wait(self.futures, seconds_to_wait(timeout)).not_done:
             raise futures.TimeoutError
         for future in self.futures:
             if not future.cancelled():
@@ -142,7 +142,7 @@ def _runner_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
     parameters = inspect.signature(AsyncRunner).parameters
     known = {name for name in parameters if "goal" not in name} - {"learner", "ioloop"}
-    for name in sorted(given.keys() - known):
+    if name := min(given.keys() - known, default=None):
         raise UsageError(f"runner_kwargs cannot have {name!r}. {suggest(name, known)}")
     return dict(given)
 
@@ -165,8 +165,8 @@ def _paired(
                 )
             _check_lengths("A BalancingLearner has", learner.learners, fname)
     paths = Counter(path for fname in files for path in _listed(fname))
-    for path in (path for path, count in paths.items() if count > 1):
-        raise UsageError(f"Several learners have the file {path}. Give each its own.")
+    if shared := [path for path, count in paths.items() if count > 1]:
+        raise UsageError(f"Several learners have the file {shared[0]}. Give each its own.")
     return learners, files
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hpcdispatch.client.console import say
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
-from hpcdispatch.options import Options, changed, declared, restored, user_path
+from hpcdispatch.options import Options, changed, declared, overlaid, restored, user_path
 from hpcdispatch.processes import our_module
 from hpcdispatch.schedulers import BY_NAME, default_scheduler
 from hpcdispatch.schedulers.base import Scheduler
@@ -70,10 +70,9 @@ class Profile:
     ) -> SomeOptions:
         options = restored(kind, {})
         for origin, values in self._layers:
+            layer = {k.removeprefix("task_"): v for k, v in values.items() if k in keys}
             try:
-                options = changed(
-                    options, **{k.removeprefix("task_"): v for k, v in values.items() if k in keys}
-                )
+                options = overlaid(options, layer)
             except UsageError as error:
                 raise UsageError(f"In {origin}: {error}") from None
         return changed(options, **given)
@@ -161,7 +160,7 @@ def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
         {"scheduler", *_JOB_KEYS, *_RUN_KEYS, *_TASK_KEYS},
     )
     values = {key.replace("-", "_"): value for key, value in table.items()}
-    for key in sorted(values.keys() - known):
+    if (key := min(values.keys() - known, default=None)) is not None:
         raise UsageError(f"In {origin}, {key!r} is no option. {suggest(key, known)}")
     if "scheduler" in values:
         values["scheduler"] = kind = str(values["scheduler"]).lower()

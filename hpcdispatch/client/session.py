@@ -5,13 +5,12 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-from hpcdispatch import errors
 from hpcdispatch.client.console import Console, say
+from hpcdispatch.client.manager_keeper import ManagerKeeper
 from hpcdispatch.client.own_journal import OwnJournal
-from hpcdispatch.client.steward import Steward
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import (
@@ -56,9 +55,9 @@ class Session:
         self.failure: DispatchError | None = None
         self.listener: Listener = lambda tasks, failure: lambda: None
         #: Called on the session's thread, with the lock, each time that it looks around.
-        self.chore: Callable[[], None] = lambda: None
+        self.on_tick: Callable[[], None] = lambda: None
         self._console = Console(progress)
-        self.steward = Steward(self.replay)
+        self.keeper = ManagerKeeper(self.replay)
         self.has_asked = self.is_closed = self.has_departed = False
         self._starts_managers = starts_managers
         self._journal = OwnJournal(directory)
@@ -75,9 +74,13 @@ class Session:
 
     @property
     def number(self) -> int:
+        self.register()
+        return self._journal.number
+
+    def register(self) -> None:
+        """Become one of the run's clients, which any write also does."""
         if not self._journal.is_open:
             self.write()
-        return self._journal.number
 
     def write(self, *records: ClientRecord) -> None:
         with self.mutex:
@@ -118,8 +121,8 @@ class Session:
             self.check_backend(asked)
             self.write(asked)
             self.has_asked, self.failure = True, None
-            self.steward.watch.look()
-            self.steward.forgive()
+            self.keeper.watch.look()
+            self.keeper.forgive()
 
     def follow(self, tasks: Iterable[Task]) -> None:
         """Await these, where they are open. Someone who waits keeps a manager alive."""
@@ -183,7 +186,7 @@ class Session:
                 self._looks += 1
                 self._show_progress()
                 self.lock.notify_all()
-                is_tidying = self.steward.tidying_since is not None
+                is_tidying = self.keeper.tidying_since is not None
                 if not (self.awaited or is_tidying or self._is_feeding or self._hosts_cluster):
                     self._thread = None
                     return
@@ -200,11 +203,11 @@ class Session:
     def _look_around(self) -> tuple[list[Task], DispatchError | None]:
         failure = None
         try:
-            self.chore()
+            self.on_tick()
             self.sync()
             self.replay.refresh()
             if (self.awaited or self._hosts_cluster) and (stopped := self.state.stopped):
-                raise getattr(errors, stopped.error)(stopped.message)
+                raise stopped.to_error()
             if self._look_at_lease(time.monotonic()):
                 self._keep_manager()
         except DispatchError as error:
@@ -220,14 +223,14 @@ class Session:
             unsuccessful = {task for task in settled if task.status is not DONE}
             self.failed += sum(task.status is Status.FAILED for task in unsuccessful)
             self._active_at = time.monotonic()
-            self.steward.forgive()
+            self.keeper.forgive()
         self._console.notify(self.state.notices)
         self.state.notices.clear()
         return settled, failure
 
     def _keep_manager(self) -> None:
         if self._starts_managers:
-            self.steward.keep_manager(is_awaited=bool(self.awaited))
+            self.keeper.keep_manager(is_awaited=bool(self.awaited))
 
     def _show_progress(self) -> None:
         if self.has_departed or self.failure:
@@ -269,33 +272,45 @@ class Session:
     def stop_run(self, message: str) -> None:
         with self.lock:
             self.replay.refresh()
-            self.write(Stopped(self.state.asks, "DispatchError", message))
+            self.write(Stopped.by(DispatchError(message), self.state.asks))
             self.sync()
 
     def tidy(self, patience: float = _TIDY_PATIENCE) -> bool:
         """If the run has ended, wait for its jobs and manager to go. False at the time-out."""
-        state, steward = self.state, self.steward
+        state, keeper = self.state, self.keeper
         with self.lock:
             self.replay.refresh()
-            steward.watch.look()
-            steward.tidying_since = steward.watch.lease.number
+            keeper.watch.look()
+            keeper.tidying_since = keeper.watch.lease.number
             self._active_at = time.monotonic()
             self.wake()
             try:
                 return self.lock.wait_for(
-                    lambda: state.has_work or state.may_get_work or steward.is_tidy(), patience
+                    lambda: state.has_work or state.may_get_work or keeper.is_tidy(), patience
                 )
             finally:
-                steward.tidying_since = None
+                keeper.tidying_since = None
 
     def depart(self) -> None:
         with self.lock, suppress(DispatchError, OSError):
             self.is_closed = self.has_departed = True
             self._console.close()
             if self._journal.is_open:
-                self.write()
+                self.write()  # Which now ends the journal.
                 # Our last record has outdated the summary, and no manager will renew it.
-                watch = self.steward.watch
+                watch = self.keeper.watch
                 watch.look()
                 if watch.holder and watch.holder.released:
                     write_summary(self.replay.refresh(), watch.lease)
+
+
+@contextmanager
+def open_session(directory: RunDirectory) -> Iterator[Session]:
+    """On a run that exists. It ends with the block, and awaits nothing beyond that."""
+    directory.check().check_private()
+    session = Session(directory.create())
+    try:
+        yield session
+    finally:
+        session.forget()
+        session.depart()

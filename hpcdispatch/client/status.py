@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hpcdispatch.client.control import check_name
+from hpcdispatch.client.selection import check_name
 from hpcdispatch.errors import UsageError
+from hpcdispatch.files import write_whole
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalReader, write_whole
+from hpcdispatch.journal.files import JournalReader
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Hello, Job, JobState, NodeRecord
 from hpcdispatch.journal.replay import Replay

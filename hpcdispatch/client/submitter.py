@@ -91,12 +91,12 @@ class Submitter:
         self._tallied, self._tallied_at = 0, 0.0
         self._cell = notebook.cell_number()
         self._told_of_gpus = False
-        session.chore = self._chore
+        session.on_tick = self._on_tick
 
     def add_pools(self, pools: list[Pool]) -> None:
         with self._session.lock:
             self.asked = replace(self.asked, pools=merge_pools([*self.asked.pools, *pools]))
-            if self._session.has_asked:
+            if self._session.has_asked or self._session.awaited:
                 self._session.ask(self.asked)
 
     def _notice_new_cell(self) -> None:
@@ -278,7 +278,7 @@ class Submitter:
             self._called_once += new_keys
             self._tally[Status.UNKNOWN] += len(new_keys)
             if self._session.needs_to_ask and self._tally.total() > self._tally[DONE]:
-                self.ask()
+                self._session.ask(self.asked)
             self._session.write(*records)
             tasks = self._state.tasks
             self._session.follow([tasks[key] for added in records for key in added.keys])
@@ -286,11 +286,7 @@ class Submitter:
     def _is_named(self, task: Task, name: str) -> bool:
         return self._state.submissions[task.submission].name == name
 
-    def ask(self) -> None:
-        if self._session.needs_to_ask:
-            self._session.ask(self.asked)
-
-    def _chore(self) -> None:
+    def _on_tick(self) -> None:
         self.flush()
         # Reused tasks pass through no flush, so the count tells whether calls still come.
         if self._tally.total() != self._tallied:

@@ -13,8 +13,8 @@ from hpcdispatch.errors import UsageError, suggest
 from hpcdispatch.journal.records import Details, Key
 from hpcdispatch.journal.state import RunState, Status, Task
 from hpcdispatch.options import user_path
-from hpcdispatch.tasks.files import stamp
 from hpcdispatch.tasks.placeholders import fill_word, names_in
+from hpcdispatch.tasks.stamps import stamp
 from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")

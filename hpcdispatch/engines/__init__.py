@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
-from typing import cast
+from typing import Any, Literal, cast
 
 from hpcdispatch.engines.base import Engine
 from hpcdispatch.errors import UsageError
@@ -14,17 +15,24 @@ from hpcdispatch.errors import UsageError
 _OLDEST_RAY = (2, 55)
 
 
+def load(backend: str, role: Literal["relay", "cluster", "hosts"]) -> Any:
+    """Import an engine, which takes a second or more: to carry a Dispatcher's exchanges, to be a
+    `Cluster`, or to reach the workers of someone else's."""
+    return import_module(f"{__name__}.{backend}.{role}")
+
+
 def load_engine(backend: str, *, for_cluster: bool) -> Engine:
-    """Import an engine, which takes a second or more."""
-    return cast(Engine, import_module(f"hpcdispatch.engines.{backend}{'_cluster' * for_cluster}"))
+    return cast(Engine, load(backend, "cluster" if for_cluster else "relay"))
 
 
 def check_installed(backend: str) -> None:
     if backend != "ray":
         return
-    from importlib.metadata import version
+    from importlib.metadata import PackageNotFoundError, version
 
-    found = version("ray") if find_spec("ray") else "none"
+    found = "none"
+    with suppress(PackageNotFoundError):  # A folder of the user's may be named ray.
+        found = version("ray") if find_spec("ray") else found
     if tuple(map(int, re.findall(r"\d+", found))) < _OLDEST_RAY:
         raise UsageError(
             f"The backend 'ray' needs Ray {'.'.join(map(str, _OLDEST_RAY))} or later, and {found} "

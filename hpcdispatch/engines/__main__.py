@@ -6,12 +6,12 @@ import msgspec
 
 from hpcdispatch.engines import load_engine
 from hpcdispatch.engines.base import Attachment
-from hpcdispatch.processes import collect_rarely, travel_light
+from hpcdispatch.tuning import block_heavy_imports, collect_rarely
 
 if __name__ == "__main__":
     attachment = msgspec.json.decode(sys.argv[1], type=Attachment)
-    if attachment.processes is None:
-        travel_light()
+    if not attachment.for_cluster:
+        block_heavy_imports()
         collect_rarely()
-    engine = load_engine(attachment.backend, for_cluster=attachment.processes is not None)
+    engine = load_engine(attachment.backend, for_cluster=attachment.for_cluster)
     engine.run_worker(attachment)

@@ -40,8 +40,9 @@ class Attachment(msgspec.Struct):
     scratch: str
     size: Size
     gpus: list[str]
-    #: For a `Cluster`: how many workers share the node, or 0 for the engine's habit.
-    processes: int | None = None
+    for_cluster: bool
+    #: How many of a `Cluster`'s workers share the node, unless that is left to the engine.
+    processes: int | None
 
 
 class Head(Protocol):

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
+from hpcdispatch.engines import load
 from hpcdispatch.resources import Size
 
 
@@ -27,8 +27,6 @@ class Hosts(Protocol):
         """What `check` returns there."""
 
     def start(self, worker: str, job: str, script: str, size: Size) -> None: ...
-
-    def end(self, job: str) -> None: ...
 
     def invite(self) -> None:
         """Show a cluster that adapts, and has no worker, that there is work."""
@@ -69,7 +67,7 @@ def _serve(caller: Connection, backend: str, *arguments: str) -> None:
     while True:
         method, *rest = caller.recv()
         try:
-            hosts = hosts or import_module(f"hpcdispatch.engines.{backend}_hosts").Hosts(*arguments)
+            hosts = hosts or load(backend, "hosts").Hosts(*arguments)
             if method == "inspect":
                 rest[1] = _looker(rest[1])
             caller.send((True, getattr(hosts, method)(*rest)))

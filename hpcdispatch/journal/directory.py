@@ -16,8 +16,8 @@ from typing import Any
 from xxhash import xxh3_128
 
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
+from hpcdispatch.files import Buffer, read_tail, write_whole
 from hpcdispatch.journal import pickles
-from hpcdispatch.journal.files import Buffer, read_tail, write_whole
 from hpcdispatch.journal.records import Blob, Job, Key, Stored
 from hpcdispatch.options import user_path
 

@@ -1,4 +1,4 @@
-"""Append-only journal files, and files that appear whole or not at all."""
+"""Append-only journal files."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from zlib import crc32
 
 import msgspec
 
+from hpcdispatch.files import sync_directory
 from hpcdispatch.journal.records import Accepted, Blob, Record
 
 R = TypeVar("R")
-Buffer = bytes | memoryview
 
 _MARKER = b"\xc1hd\n"  # MessagePack never begins a value with 0xc1.
 _HEADER = struct.Struct("<4sII")  # marker, length, checksum
@@ -143,36 +143,3 @@ def shed(records: Iterable[Record], path: Path, data: bytes, base: int, start: i
                 start = data.index(value, start)
                 outcome.value = Blob(name, (base + start, len(value), crc32(value)))
                 start += len(value)
-
-
-def write_whole(path: Path, *parts: Buffer, durable: bool = True) -> None:
-    """Write a private file that no reader sees half-made."""
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
-    try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.writelines(parts)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    if durable:
-        sync_directory(path.parent)
-
-
-def sync_directory(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    with suppress(OSError):  # Some network file systems cannot, and need not.
-        os.fsync(fd)
-    os.close(fd)
-
-
-def read_tail(path: Path, lines: int = 20) -> str:
-    """The end of a log, or nothing if there is none."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 400 * lines))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
-    except OSError:
-        return ""

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from hpcdispatch.files import write_whole
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import write_whole
 from hpcdispatch.processes import ProcessId
 
 _LONGEST_GAP = 3

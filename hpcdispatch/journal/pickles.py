@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from hpcdispatch.journal.files import Buffer
+from hpcdispatch.files import Buffer
 
 _LARGE = 2**22
 #: A pickle never begins with the zero. The count is of the bytes that follow.

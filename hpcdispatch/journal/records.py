@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from hpcdispatch import errors
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Size
 
@@ -294,6 +295,7 @@ class Leaving(Record):
     """The runner starts no more tasks."""
 
     cause: Cause
+    #: For whoever reads the journal. The job's log says the same.
     detail: str = ""
 
 
@@ -401,6 +403,14 @@ class Stopped(Record):
     #: The name of the class in `errors` to raise.
     error: str
     message: str
+
+    @classmethod
+    def by(cls, error: errors.DispatchError, asks: int) -> "Stopped":
+        return cls(asks, type(error).__name__, str(error))
+
+    def to_error(self) -> errors.DispatchError:
+        kind: type[errors.DispatchError] = getattr(errors, self.error)
+        return kind(self.message)
 
 
 class Notice(Record):

@@ -8,8 +8,8 @@ import time
 from typing import IO
 
 from hpcdispatch.errors import DispatchError, MaxRestartsReachedError
+from hpcdispatch.files import read_tail
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import read_tail
 from hpcdispatch.journal.lease import LeaseWatch
 from hpcdispatch.processes import our_module
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import msgspec
 
+from hpcdispatch.files import write_whole
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import write_whole
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Job
 from hpcdispatch.journal.replay import Replay

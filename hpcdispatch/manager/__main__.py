@@ -5,32 +5,32 @@ import sys
 import traceback
 
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.manager.tenure import Tenure
-from hpcdispatch.processes import collect_rarely, travel_light
+from hpcdispatch.manager.held_lease import HeldLease
+from hpcdispatch.tuning import block_heavy_imports, collect_rarely
 
 if __name__ == "__main__":
     collect_rarely()
     run_dir, number, starts, node = sys.argv[1:]
     try:
-        tenure = Tenure.claim(RunDirectory(run_dir), int(number), int(starts))
+        held_lease = HeldLease.claim(RunDirectory(run_dir), int(number), int(starts))
     except OSError as error:
         sys.exit(f"The run directory cannot be written: {error}. Free some space or quota.")
-    if tenure:
-        log = os.open(tenure.lease.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    if held_lease:
+        log = os.open(held_lease.lease.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         os.dup2(log, 1)
         os.dup2(log, 2)
 
         try:
             # Imported only now, so that a manager that dies of an import is counted and has a log.
-            from hpcdispatch.manager.job_manager import Term
+            from hpcdispatch.manager.job_manager import ManagerLoop
 
-            term = Term(tenure, inside=node or None)
-            if scaled := term.state.scaled:  # A Cluster's head loads the graphs that it is sent.
+            loop = ManagerLoop(held_lease, inside=node or None)
+            if scaled := loop.state.scaled:  # A Cluster's head loads the graphs that it is sent.
                 os.chdir(scaled.directory)
                 sys.path[:1] = scaled.path
             else:
-                travel_light()
-            term.serve()
+                block_heavy_imports()
+            loop.serve()
         except Exception:
             traceback.print_exc()
         # Engines and hung scheduler commands leave threads that would delay a normal exit.

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import ManagerRecord, Notice, Pool, Stopped
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.manager.brake import has_tripped
+from hpcdispatch.manager.restart_policy import has_tripped
 from hpcdispatch.schedulers import scheduler_of
 
 
@@ -49,9 +50,9 @@ class Books:
             self._told.add(topic)
         self.record(Notice(message, routine))
 
-    def stop(self, error: str, message: str) -> None:
+    def stop(self, error: DispatchError) -> None:
         if not self.state.stopped:
-            self.record(Stopped(self.state.asks, error, message))
+            self.record(Stopped.by(error, self.state.asks))
 
     def take_unwritten(self) -> list[ManagerRecord]:
         unwritten, self._unwritten = self._unwritten, []

@@ -23,6 +23,8 @@ from hpcdispatch.schedulers import scheduler_of
 _SPARE_GRACE = 5.0
 _PENDING_GRACE = 30.0
 _DISMISSAL_PATIENCE = 30.0
+#: For a job that asks for tasks and gets none, while those that wait may need its place.
+_MISFIT_GRACE = 1.0
 
 
 @dataclass
@@ -47,6 +49,12 @@ class _Outlook:
     def lacking(self) -> int:
         """Below zero if more are coming than the work can fill."""
         return math.ceil(max(0, self.load - self.late) - 1e-9) - len(self.coming)
+
+
+def _is_coming(watch: Watch, pool: Pool) -> bool:
+    nodes = watch.nodes.values()
+    is_attaching = sum(node.has_replied for node in nodes) < pool.size.nodes
+    return watch.is_wanted and is_attaching and all(n.is_open and not n.has_taken for n in nodes)
 
 
 class Capacity:
@@ -111,16 +119,10 @@ class Capacity:
         size = max([pool.size, *given], key=lambda size: size.count(Demand()))
         outlook, cores = _Outlook(pool, size, jobs), size.count(Demand())
         for watch in jobs:
-            nodes = watch.nodes.values()
-            is_attaching = sum(node.has_replied for node in nodes) < pool.size.nodes
-            if (
-                watch.is_wanted
-                and is_attaching
-                and all(n.is_open and not n.has_taken for n in nodes)
-            ):
+            if _is_coming(watch, pool):
                 outlook.coming.append(watch)
                 continue
-            for node in filter(lambda node: node.is_open, nodes):
+            for node in filter(lambda node: node.is_open, watch.nodes.values()):
                 unused = (node.size.cores - len(node.held)) / cores
                 outlook.late += 0 if node.has_replied else max(0, unused)
                 outlook.load += max(0, -unused) if self._state.has_work else 0
@@ -190,8 +192,7 @@ class Capacity:
         if outlook.is_eligible:
             if self._placement.is_reserved(watch.job.name):  # Its other nodes may yet attach.
                 return self._state.settings.takeover_after
-            # If it asks for tasks and none of those that wait fit, they may need its place.
-            return 1.0 if any(node.room.cores > 0 for node in nodes) else None
+            return _MISFIT_GRACE if any(node.room.cores > 0 for node in nodes) else None
         hosts_manager = is_own and has_work and self._successors_pool() in (outlook.pool, None)
         if outlook.load or hosts_manager:
             return None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hpcdispatch.errors import MaxRestartsReachedError, SubmitError
 from hpcdispatch.journal.records import Brake, Cause, End, Job, JobState
-from hpcdispatch.manager import brake
+from hpcdispatch.manager import restart_policy
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.roster import Roster, Watch
@@ -78,7 +79,9 @@ class Endings:
                 is_probe, watch.made_progress = watch.is_probing, True
                 if is_news:
                     self._set_brake(
-                        brake.after_progress(self._state.brake(watch.job.pool), of_probe=is_probe)
+                        restart_policy.after_progress(
+                            self._state.brake(watch.job.pool), of_probe=is_probe
+                        )
                     )
 
     def _judge_node(self, watch: Watch, node: Node, now: float) -> None:
@@ -135,18 +138,18 @@ class Endings:
         self._roster.settle(watch, reason)
         if not self._state.has_work or (watch.is_excused and not watch.nodes):
             return
-        is_harmless = watch.made_progress or watch.is_excused or watch.job.end is End.PREEMPTED
-        is_harmless |= watch.job.pool not in self._needed_pools()
+        is_needed = watch.job.pool in self._needed_pools()
+        is_harmless = not (is_needed and restart_policy.is_failure(watch))
         so_far = self._state.brake(watch.job.pool)
-        if not is_harmless and watch.was_trial and so_far.trials < brake.MAX_TRIALS:
-            self._set_brake(brake.after_trial(so_far))
+        if not is_harmless and restart_policy.is_forgiven_as_trial(so_far, watch):
+            self._set_brake(restart_policy.after_trial(so_far))
             is_harmless = True
         if is_harmless:
             is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
             self._books.tell(f"{watch.label} ended: {reason}.", routine=is_routine)
             return
         self._roster.failed_at[watch.job.pool] = now
-        self._set_brake(brake.after_failure(so_far, watch.job))
+        self._set_brake(restart_policy.after_failure(so_far, watch.job))
         last_words = "\n".join(self._log_tail(watch.job).splitlines()[-2:])
         said = f" Its log ends:\n{last_words}" if last_words else ""
         self._books.tell(f"{watch.label} ended without progress: {reason}.{said}")
@@ -165,12 +168,12 @@ class Endings:
             if pool in refusals:
                 self._heed_refusal(refusals[pool], is_stuck)
             elif is_stuck and not is_busy:
-                self._books.stop(
-                    "MaxRestartsReachedError",
+                message = (
                     f"The run stopped, since its jobs end without progress. "
                     f"{self._last_words(pool)}\nMend the cause or the options, then submit again. "
-                    f"No result is lost.",
+                    f"No result is lost."
                 )
+                self._books.stop(MaxRestartsReachedError(message))
             elif len(self._books.pools) > 1:
                 message = "A pool's jobs keep failing; going on with the others."
                 self._books.tell(f"{message} {self._last_words(pool)}", topic=f"brake {pool}")
@@ -192,4 +195,4 @@ class Endings:
             message = f"A job was refused; going on with those that there are. {refusal}\n{advice}"
             self._books.tell(message, topic="refusal")
         else:
-            self._books.stop("SubmitError", f"The job was refused. {refusal}\n{advice}")
+            self._books.stop(SubmitError(f"The job was refused. {refusal}\n{advice}"))

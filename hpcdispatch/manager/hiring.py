@@ -7,6 +7,7 @@ from collections.abc import Callable
 from hpcdispatch.journal.records import Job, Pool
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Submit
+from hpcdispatch.manager.restart_policy import holds_back
 from hpcdispatch.manager.roster import Roster, Watch
 from hpcdispatch.schedulers import scheduler_of
 
@@ -27,10 +28,8 @@ class Hiring:
         # A job that ended without progress may yet put the brake on.
         if any(not (w.is_live or w.job.settled or w.made_progress) for w in jobs):
             return False
-        if delay := self._state.brake(pool.id).delay:
-            is_probing = any(watch.is_live and watch.is_probing for watch in jobs)
-            if is_probing or now < self._roster.failed_at[pool.id] + delay:
-                return False
+        if holds_back(self._state.brake(pool.id), jobs, now - self._roster.failed_at[pool.id]):
+            return False
         in_queue = [w for w in jobs if not w.job.gone and now < w.vacated_at + _EXIT_GRACE]
         return self.can_submit(pool, now) and len(in_queue) < scheduler_of(pool).max_jobs
 

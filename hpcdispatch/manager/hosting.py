@@ -13,7 +13,7 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.events import EventLog
 from hpcdispatch.journal.lease import Contact
 from hpcdispatch.manager.books import Books
-from hpcdispatch.manager.tenure import Tenure
+from hpcdispatch.manager.held_lease import HeldLease
 from hpcdispatch.timing import in_background
 
 
@@ -26,14 +26,14 @@ class _Plan(NamedTuple):
 class Hosting:
     def __init__(
         self,
-        tenure: Tenure,
+        held_lease: HeldLease,
         books: Books,
         events: EventLog,
         wake: Callable[[], None],
         *,
         is_in_job: bool,
     ) -> None:
-        self._tenure, self._books, self._events, self._wake = tenure, books, events, wake
+        self._held_lease, self._books, self._events, self._wake = held_lease, books, events, wake
         self._is_in_job = is_in_job
         self._head: Future[Head | ClusterHead] | None = None
         self._plan: _Plan | None = None
@@ -63,7 +63,7 @@ class Hosting:
             return None
         # Any other error ends this manager, and the next may fare better.
         if isinstance(error := self._head.exception(), UsageError):
-            self._books.stop("UsageError", str(error))
+            self._books.stop(error)
             self._head = None
             return None
         return self._head.result()
@@ -74,10 +74,12 @@ class Hosting:
         )
         scaled, size = self._books.state.scaled, self._books.pools[0].size
         head = load_engine(plan.backend, for_cluster=bool(scaled)).start_head(
-            HeadPlan(hosts, self._tenure.lease.credential, size, bool(scaled and scaled.dashboard))
+            HeadPlan(
+                hosts, self._held_lease.lease.credential, size, bool(scaled and scaled.dashboard)
+            )
         )
         dashboard = head.dashboard if isinstance(head, ClusterHead) else None
-        self._tenure.announce(contact=Contact(plan.backend, head.addresses, dashboard))
+        self._held_lease.announce(contact=Contact(plan.backend, head.addresses, dashboard))
         self._events.info("head started", backend=plan.backend, addresses=head.addresses)
         return head
 

@@ -12,10 +12,9 @@ from contextlib import suppress
 
 import msgspec
 
-from hpcdispatch import errors
 from hpcdispatch.engines.base import ClusterHead, Head
 from hpcdispatch.engines.messages import exchange_interval
-from hpcdispatch.errors import UsageError
+from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.events import event_log
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter, shed
@@ -26,14 +25,14 @@ from hpcdispatch.journal.summary import write_summary
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.courier import Courier
 from hpcdispatch.manager.errands import Cancel
+from hpcdispatch.manager.held_lease import HeldLease
 from hpcdispatch.manager.hosting import Hosting
 from hpcdispatch.manager.job_policy import JobPolicy
 from hpcdispatch.manager.links import Links
 from hpcdispatch.manager.task_policy import TaskPolicy
-from hpcdispatch.manager.tenure import Tenure
-from hpcdispatch.processes import allow_many_files
 from hpcdispatch.schedulers import scheduler_of
 from hpcdispatch.timing import Every, pause_after
+from hpcdispatch.tuning import allow_many_files
 
 
 class _JournalFullError(Exception):
@@ -66,21 +65,27 @@ class JobManager:
                 )
             time.sleep(0.2)
             watch.look()
-        if not (tenure := Tenure.claim(self._directory, watch.lease.number + 1, starts=1)):
+        if not (held_lease := HeldLease.claim(self._directory, watch.lease.number + 1, starts=1)):
             return self.run()
-        term = Term(tenure, inside=None, may_stand_in=False)
-        term.serve()
-        if stopped := term.state.stopped:
-            raise getattr(errors, stopped.error)(stopped.message)
+        loop = ManagerLoop(held_lease, inside=None, may_stand_in=False)
+        loop.serve()
+        if stopped := loop.state.stopped:
+            raise stopped.to_error()
         return None
 
 
-class Term:
+class ManagerLoop:
     """One manager's time in charge."""
 
-    def __init__(self, tenure: Tenure, inside: str | None, *, may_stand_in: bool = True) -> None:
+    def __init__(
+        self, held_lease: HeldLease, inside: str | None, *, may_stand_in: bool = True
+    ) -> None:
         """`inside` is `job/rank` if this process runs in one of the run's batch jobs."""
-        self._tenure, self._lease, self._directory = tenure, tenure.lease, tenure.lease.directory
+        self._held_lease, self._lease, self._directory = (
+            held_lease,
+            held_lease.lease,
+            held_lease.lease.directory,
+        )
         self._own_node = inside.split("/") if inside else None
         self._may_stand_in = may_stand_in and not inside
         self._events = event_log(self._lease.events, lease=self._lease.number)
@@ -109,7 +114,7 @@ class Term:
         )
         self._courier = Courier(self._directory, self.state.pools, self._alarm.set)
         self._hosting = Hosting(
-            tenure, self._books, self._events, self._alarm.set, is_in_job=bool(inside)
+            held_lease, self._books, self._events, self._alarm.set, is_in_job=bool(inside)
         )
         self._is_terminated = False
         self._active_at = time.monotonic()
@@ -137,7 +142,7 @@ class Term:
             if not self._lease.is_superseded():
                 self._commit()
                 self._write_summary()
-            self._tenure.announce(starts=0)
+            self._held_lease.announce(starts=0)
         except _JournalFullError as error:
             self._abandon(error)
         finally:
@@ -145,7 +150,7 @@ class Term:
                 signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
             self._hosting.close()
             self._events.info("manager ended")
-            self._tenure.announce(released=True)
+            self._held_lease.announce(released=True)
 
     def _write_summary(self) -> None:
         with suppress(OSError):  # Readers can do without it.
@@ -171,12 +176,12 @@ class Term:
         for errand in errands:
             self._courier.send(errand)
         if isinstance(head, ClusterHead):
-            while self._jobs.fleet and self._jobs.fleet.retirements:
-                head.retire(*self._jobs.fleet.retirements.pop())
+            while self._jobs.cluster and self._jobs.cluster.retirements:
+                head.retire(*self._jobs.cluster.retirements.pop())
         elif head:
             self._links.send(head, now)
         if self._jobs.endings.saw_progress:
-            self._tenure.announce(starts=0)
+            self._held_lease.announce(starts=0)
         self._summarize.period = max(0.5, exchange_interval(len(self._links)))
         if self._is_summary_stale and self._summarize(now):
             self._write_summary()
@@ -188,14 +193,14 @@ class Term:
         self._replay.read_managers(own=self._lease.number)
         if lengths != self._replay.client_lengths():
             self._active_at, self._is_summary_stale = now, True
-        self._tenure.announce(
+        self._held_lease.announce(
             takeover_after=self.state.settings.takeover_after, stand_in=self._stands_in
         )
         for errand, answer in self._courier.answers():
             self._jobs.roster.answered(errand, answer, now)
         head = None if self._stands_in else self._hosting.head()
-        if isinstance(head, ClusterHead) and self._jobs.fleet:
-            self._jobs.fleet.observe(head.survey())
+        if isinstance(head, ClusterHead) and self._jobs.cluster:
+            self._jobs.cluster.observe(head.survey())
         self._links.receive(None if isinstance(head, ClusterHead) else head, now)
         self._links.read_files(now)
         return head
@@ -255,4 +260,4 @@ class Term:
         for job in self.state.live_jobs():
             self._courier.run(Cancel([job]))
         with suppress(OSError):
-            self._journal.append(Stopped(self.state.asks, "DispatchError", message))
+            self._journal.append(Stopped.by(DispatchError(message), self.state.asks))

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from hpcdispatch.journal.records import Job, JobState
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.capacity import Capacity
+from hpcdispatch.manager.cluster_capacity import ClusterCapacity
 from hpcdispatch.manager.endings import Endings
 from hpcdispatch.manager.errands import Errand
-from hpcdispatch.manager.fleet import Fleet
 from hpcdispatch.manager.hiring import Hiring
 from hpcdispatch.manager.placement import Placement
 from hpcdispatch.manager.roster import Roster
@@ -34,8 +34,12 @@ class JobPolicy:
         self.roster = Roster(books, tasks, now, own_job)
         self._placement = Placement(books, tasks)
         hiring = Hiring(books, self.roster, new_name)
-        self.fleet = Fleet(books, tasks, self.roster, hiring) if books.state.scaled else None
-        self._capacity = self.fleet or Capacity(books, tasks, self._placement, self.roster, hiring)
+        self.cluster = (
+            ClusterCapacity(books, tasks, self.roster, hiring) if books.state.scaled else None
+        )
+        self._capacity = self.cluster or Capacity(
+            books, tasks, self._placement, self.roster, hiring
+        )
         self.endings = Endings(
             books, tasks, self.roster, self._capacity.needed_pools, log_tail, now
         )

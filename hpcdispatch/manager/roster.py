@@ -18,6 +18,7 @@ from hpcdispatch.journal.records import End, Job, JobState
 from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.errands import Cancel, Errand, Find, Poll, Submit
 from hpcdispatch.manager.node import Node
+from hpcdispatch.manager.restart_policy import next_delay
 from hpcdispatch.manager.task_policy import TaskPolicy
 from hpcdispatch.processes import describe_exit
 from hpcdispatch.schedulers.queue import QueueError, RefusedError, Report
@@ -27,7 +28,6 @@ _LOOKUP_DELAY, _LISTING_DELAY = 5.0, 10.0
 #: A poll straight after the first submission could not yet say why the job waits.
 _FIRST_POLL_DELAY = 3.0
 _CANCEL_PATIENCE = 20.0
-_FIRST_RETRY_DELAY, _LONGEST_RETRY_DELAY = 5.0, 300.0
 
 
 @dataclass(eq=False)
@@ -270,8 +270,7 @@ class Roster:
             message = f"A job was not queued, and will be tried again. {doubt}"
             self._books.tell(message, topic="submit")
             pacing = self._pacing[watch.job.pool]
-            delay = max(2 * pacing.retry_delay, _FIRST_RETRY_DELAY)
-            pacing.retry_delay = min(delay, _LONGEST_RETRY_DELAY)
+            pacing.retry_delay = next_delay(pacing.retry_delay)
             pacing.submit_at = now + pacing.retry_delay
 
     def _polled(self, poll: Poll, answer: Mapping[str, Report] | QueueError, now: float) -> None:
@@ -287,7 +286,8 @@ class Roster:
             if not (watch and report):
                 continue
             if report.state is not JobState.ENDED:
-                self._still_listed(watch, report, now)
+                if poll.began > watch.cancelled_at:  # Or it tells nothing of that cancel.
+                    self._still_listed(watch, report, now)
             elif report.end is not End.FORGOTTEN or _may_be_forgotten(watch, poll.began):
                 is_news = not watch.is_cancelled and report.end not in (End.OTHER, End.FORGOTTEN)
                 reason = report.reason if watch.is_live or is_news else watch.job.reason

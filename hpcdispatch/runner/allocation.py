@@ -33,7 +33,8 @@ class RunnerSettings(msgspec.Struct, frozen=True):
     gpus: int = 0
     #: Whether a task that asks for no GPU sees them all the same, as the run asked for none.
     shares_gpus: bool = False
-    #: For a `Cluster`: its `processes`, or 0 for the default, and its client's import path.
+    for_cluster: bool = False
+    #: For a `Cluster`: its `processes`, and its client's import path.
     processes: int | None = None
     path: list[str] = []
     backend: str = _DEFAULTS.backend

@@ -69,10 +69,11 @@ def start_worker(
         scratch=str(scratch),
         size=allocation.size,
         gpus=allocation.gpus,
+        for_cluster=settings.for_cluster,
         processes=settings.processes,
     )
     return Child(
         our_module("engines", msgspec.json.encode(attachment).decode()),
-        cwd=lease.directory.path if settings.processes is None else None,
+        cwd=None if settings.for_cluster else lease.directory.path,
         env=environment,
     )

@@ -9,11 +9,12 @@ import time
 from pathlib import Path
 
 from hpcdispatch.errors import DispatchError
+from hpcdispatch.files import private_scratch
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.lease import LeaseWatch
 from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left, NodeRecord
-from hpcdispatch.processes import Child, ProcessId, describe_exit, private_scratch
+from hpcdispatch.processes import Child, ProcessId, describe_exit
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.attaching import Pathfinder, start_worker
 from hpcdispatch.runner.output import log

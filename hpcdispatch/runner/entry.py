@@ -16,11 +16,11 @@ import hpcdispatch
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
-from hpcdispatch.processes import allow_many_files
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.by_hand import register_job
 from hpcdispatch.runner.cluster_node import ClusterNode
 from hpcdispatch.runner.runner import Runner
+from hpcdispatch.tuning import allow_many_files
 
 
 @click.command()
@@ -36,7 +36,7 @@ def main(serialized_runner_kwargs: str) -> None:
         allocation = Allocation.from_environment(os.environ, settings)
         if allocation.job.startswith(BY_HAND) and allocation.rank == "0":
             register_job(directory, allocation)
-        kind = Runner if settings.processes is None else ClusterNode
+        kind = ClusterNode if settings.for_cluster else Runner
         sys.exit(kind(directory, settings, allocation).run())
     except (DispatchError, OSError) as error:
         sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}")

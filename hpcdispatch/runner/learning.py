@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import multiprocessing
-import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.files import sync_directory
+from hpcdispatch.files import replacing
 from hpcdispatch.runner.loading import reseed_for
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.context import checkpoint, current_task, restore
@@ -72,36 +71,28 @@ def write_frame(frame: Any, path: Path, format_: str) -> None:
     getattr(frame, f"to_{format_}")(path, **FORMATS[format_][1])
 
 
-def _save(learner: Learner, fname: Files, frame_format: str | None) -> None:
+def _save(learner: Learner, fname: Files, dataframe_format: str | None) -> None:
     for part, path in parts_of(learner, fname):
         with _replacing(Path(path)) as draft:
             part.save(str(draft))
-    if frame_format and all(part.npoints for part, _ in parts_of(learner, fname)):
+    if dataframe_format and all(part.npoints for part, _ in parts_of(learner, fname)):
         first = Path(parts_of(learner, fname)[0][1])
-        name = f"dataframe.{first.name.removesuffix('.pickle')}.{FORMATS[frame_format][0]}"
+        name = f"dataframe.{first.name.removesuffix('.pickle')}.{FORMATS[dataframe_format][0]}"
         try:
             with _replacing(first.with_name(name)) as draft:
-                write_frame(to_frame(learner), draft, frame_format)
+                write_frame(to_frame(learner), draft, dataframe_format)
         except Exception as error:  # The points are safe, and worth more than their table.
             print(f"hpcdispatch: {name} cannot be made: {error!r}. Pass save_dataframe=False.")
 
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """adaptive neither syncs a file, nor tells when it could not write one."""
-    draft = path.with_name(f".{os.urandom(4).hex()}.{path.name}")
+    """adaptive does not tell when it could not write a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        draft.touch()
+    with replacing(path) as draft:
         yield draft
-        with draft.open("rb") as written:
-            if not written.read(1):
-                raise OSError(f"{path} could not be written. Is the disk or quota full?")
-            os.fsync(written.fileno())
-        draft.replace(path)
-        sync_directory(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
+        if not draft.stat().st_size:
+            raise OSError(f"{path} could not be written. Is the disk or quota full?")
 
 
 def _is_reached(goal: Goal, learner: Learner, seconds: float) -> bool:
@@ -159,7 +150,7 @@ def learn(
     goal: Goal,
     runner_kwargs: Mapping[str, Any],
     save_interval: float,
-    frame_format: str | None,
+    dataframe_format: str | None,
 ) -> dict[str, float]:
     from adaptive import AsyncRunner
 
@@ -180,7 +171,7 @@ def learn(
         while not (runner.task.done() or task.stopping or (is_timed and is_reached(learner))):
             await asyncio.wait([runner.task], timeout=_TICK)
             if time.monotonic() - saved_at >= save_interval:
-                _save(learner, fname, frame_format)
+                _save(learner, fname, dataframe_format)
                 checkpoint(seconds())
                 saved_at = time.monotonic()
         if runner.task.done() and not task.stopping:
@@ -191,7 +182,7 @@ def learn(
         asyncio.run(run())
     finally:
         try:
-            _save(learner, fname, frame_format)
+            _save(learner, fname, dataframe_format)
         finally:
             evaluators.abandon()
     if not is_reached(learner) and task.stopping:

@@ -16,9 +16,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.files import Buffer
+from hpcdispatch.files import Buffer
 from hpcdispatch.journal.records import Code, Stored
-from hpcdispatch.tasks.constants import apply_changed
+from hpcdispatch.tasks.changed_globals import apply_changed
 from hpcdispatch.tasks.fingerprint import python_version
 from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import SavedModules, is_own

@@ -15,10 +15,11 @@ import psutil
 from hpcdispatch.engines.messages import Reply
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.events import event_log
+from hpcdispatch.files import private_scratch
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left
-from hpcdispatch.processes import ProcessId, kill_marked, private_scratch
+from hpcdispatch.processes import ProcessId, kill_marked
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.exchange import Exchange
 from hpcdispatch.runner.output import TaskOutput, log
@@ -26,8 +27,8 @@ from hpcdispatch.runner.pace import reply_gap
 from hpcdispatch.runner.seats import Seating
 from hpcdispatch.runner.slot import SLOT_MARK, Slot
 from hpcdispatch.runner.slot_messages import SlotSettings
+from hpcdispatch.runner.slot_pool import SlotPool
 from hpcdispatch.runner.uplink import Uplink
-from hpcdispatch.runner.workshop import Workshop
 from hpcdispatch.timing import Every
 
 _TICK = 0.1
@@ -66,7 +67,7 @@ class Runner:
             warning,
         )
         self._seating = Seating(allocation)
-        self._workshop = Workshop(
+        self._slots = SlotPool(
             self._seating,
             self._journal,
             lambda changes: Slot(for_slots, changes, self._output.sink),
@@ -90,21 +91,21 @@ class Runner:
                 self._step(now)
             return self._leave()
         finally:
-            self._workshop.kill()
+            self._slots.kill()
             if self._allocation.shares_machine:  # No batch system will sweep up after us.
                 kill_marked(SLOT_MARK, str(self._journal.path))
             self._uplink.close()
             self._scratch.cleanup()
 
     def _is_over(self, now: float) -> bool:
-        return self._leaving is not None and (self._workshop.is_empty or now >= self._leave_at)
+        return self._leaving is not None and (self._slots.is_empty or now >= self._leave_at)
 
     def _step(self, now: float) -> None:
         self._heed_warnings(now)
         self._receive(now)
-        self._workshop.step(now)
-        if self._workshop.fault:
-            self._begin_leaving(Cause.BROKEN, self._workshop.fault)
+        self._slots.step(now)
+        if self._slots.fault:
+            self._begin_leaving(Cause.BROKEN, self._slots.fault)
         self._output.pump()
         if self._exchange.held and now >= self._reply_due():
             self._reply(now)
@@ -114,7 +115,7 @@ class Runner:
             self._report_progress()
         if not self._is_over(now):
             timeout = min(_TICK, self._reply_due() - now) if self._exchange.held else _TICK
-            readables = [*self._workshop.connections(), *self._exchange.readables()]
+            readables = [*self._slots.connections(), *self._exchange.readables()]
             wait([*readables, self._output.source], max(timeout, 0))
 
     def _heed_warnings(self, now: float) -> None:
@@ -133,38 +134,38 @@ class Runner:
 
     def _terminate(self, now: float) -> None:
         self._begin_leaving(Cause.TERMINATED)
-        self._workshop.terminate()
+        self._slots.terminate()
         self._leave_at = min(self._leave_at, now + _TERM_GRACE)
 
     def _begin_leaving(self, cause: Cause, detail: str = "") -> None:
         signalled = cause in (Cause.WARNED, Cause.TERMINATED)
         if self._leaving and not signalled:
             return
-        self._workshop.close(time.monotonic(), signalled=signalled)
+        self._slots.close(time.monotonic(), signalled=signalled)
         if not self._leaving:
             self._leaving = Leaving(cause, detail)
             os.close(self._warning_switch)
             log(f"hpcdispatch: {detail}\n".encode() if detail else b"")
             self._events.info("runner leaving", cause=cause.value, detail=detail)
             self._journal.append(self._leaving)
-            self._workshop.has_news = True
+            self._slots.has_news = True
 
     def _receive(self, now: float) -> None:
         for request in self._exchange.receive(now):
             self._uplink.heard(now)
             early_until = now + max(_EARLY_SHARE * (self._leave_at - now), 5)
-            self._workshop.early_until = min(self._workshop.early_until, early_until)
-            self._workshop.interval = request.interval
-            self._workshop.take(request.submissions, request.work, now)
+            self._slots.early_until = min(self._slots.early_until, early_until)
+            self._slots.interval = request.interval
+            self._slots.take(request.submissions, request.work, now)
             if request.drop:
-                self._workshop.drop(set(request.drop), now)
+                self._slots.drop(set(request.drop), now)
             if request.dismiss:
                 self._begin_leaving(Cause.DISMISSED)
 
     def _reply_due(self) -> float:
-        if not self._workshop.has_news:
+        if not self._slots.has_news:
             return self._exchange.due
-        gap = reply_gap(self._workshop.interval, self._workshop.idle_share)
+        gap = reply_gap(self._slots.interval, self._slots.idle_share)
         return min(self._exchange.due, self._exchange.answered_at + gap)
 
     def _reply(self, now: float) -> None:
@@ -174,14 +175,14 @@ class Runner:
             data = file.read(_MAX_REPLY_BYTES)
             # Nobody hears of an outcome before it is on disk.
             self._sync(file.tell())
-        self._workshop.has_news = len(data) == _MAX_REPLY_BYTES
+        self._slots.has_news = len(data) == _MAX_REPLY_BYTES
         left = self._leave_at - now
         reply = Reply(
             data,
-            self._workshop.wants,
-            self._workshop.room(),
+            self._slots.wants,
+            self._slots.room(),
             left if left < math.inf else None,
-            now < self._workshop.early_until,
+            now < self._slots.early_until,
             self._seating.rendezvous,
         )
         self._exchange.answer(reply, now)
@@ -202,7 +203,7 @@ class Runner:
         try:
             self._uplink.step(now)
         except DispatchError as error:
-            if self._workshop.is_empty:  # Until then there are results to be had.
+            if self._slots.is_empty:  # Until then there are results to be had.
                 self._begin_leaving(Cause.BROKEN, str(error))
 
     def _report_progress(self) -> None:
@@ -213,16 +214,16 @@ class Runner:
                 memory += process.memory_info().rss
         self._events.info(
             "progress",
-            finished=self._workshop.finished,
-            running=self._workshop.running,
+            finished=self._slots.finished,
+            running=self._slots.running,
             cpu_seconds=round(cpu_seconds, 2),
             memory=memory,
         )
 
     def _leave(self) -> int:
         assert self._leaving
-        self._workshop.kill()
-        self._workshop.charge_failures(math.inf)
+        self._slots.kill()
+        self._slots.charge_failures(math.inf)
         self._output.finish()
         self._journal.append(Left(time.time()))
         self._journal.sync()

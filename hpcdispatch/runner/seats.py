@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.messages import Rank
-from hpcdispatch.resources import GPU_VARIABLES, Demand, Room
+from hpcdispatch.resources import GPU_VARIABLES, Demand, Room, own_cpus
 from hpcdispatch.runner.allocation import Allocation
 
 THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -36,7 +36,7 @@ class Seating:
     def __init__(self, allocation: Allocation) -> None:
         self._allocation = allocation
         self.cores = allocation.size.cores
-        mask = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        mask = own_cpus()
         # A wider mask is shared with other jobs, and we cannot know which CPUs those use.
         self._cpus = mask if len(mask) == allocation.size.cores else []
         if allocation.shares_machine and self._cpus:  # Or all runs would begin on CPU 0.

@@ -21,16 +21,18 @@ import msgspec
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import DispatchError
+from hpcdispatch.files import Buffer
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import Buffer, JournalWriter
+from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import Key, Outcome, Stored, Submission, Verdict
 from hpcdispatch.resources import visible_gpus
 from hpcdispatch.runner import streams
 from hpcdispatch.runner.loading import import_as_submitted, initialize, load_function
 from hpcdispatch.runner.slot_messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
 from hpcdispatch.runner.task_in_slot import NodeContext, StorageFailed, TaskInSlot, signals
-from hpcdispatch.tasks import files, values
+from hpcdispatch.tasks import values
 from hpcdispatch.tasks.context import EndAttempt, set_current
+from hpcdispatch.tasks.stamps import stamp
 
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
@@ -100,13 +102,13 @@ class SlotProcess:
     def _attempt(self, work: Work) -> None:
         assert self._function
         started, began = time.time(), time.perf_counter()
-        verdict, error, trace, stamp, ended = _DONE, None, None, None, None
+        verdict, error, trace, stamped, ended = _DONE, None, None, None, None
         parts: list[Buffer] = []
         set_current(task := TaskInSlot(self._node, work.attempt, self._options, self._cores))
         try:
             if details := work.details:
                 self._needed = dict(zip(details.needs, work.values or (), strict=True))
-                stamp = self._stamp(details.inputs) if details.inputs else None
+                stamped = self._stamp(details.inputs) if details.inputs else None
             args, kwargs = values.load_arguments(work.arguments, self._sources)
             parts = _pickle_result(self._function(*args, **kwargs))
             if details and not task.rank:
@@ -133,7 +135,7 @@ class SlotProcess:
         self._surroundings.restore()
         peak = max(_take_peak_memory(), task._programs_peak) if seconds >= _MEASURED_FROM else 0
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
-        outcome.output, outcome.stamp = output, stamp
+        outcome.output, outcome.stamp = output, stamped
         self._report(outcome, parts)
 
     def _result_of(self, key: Key) -> Any:
@@ -144,7 +146,7 @@ class SlotProcess:
         deadline = time.monotonic() + self._settings.file_latency
         while not all(map(os.path.exists, inputs)) and time.monotonic() < deadline:
             time.sleep(0.2)
-        return files.stamp(inputs)
+        return stamp(inputs)
 
     def _check_outputs(self, outputs: list[str]) -> None:
         for path in outputs:

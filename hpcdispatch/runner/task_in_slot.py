@@ -18,11 +18,12 @@ from typing import Any
 import psutil
 
 from hpcdispatch.errors import DispatchError
+from hpcdispatch.files import sync_directory, write_whole
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter, sync_directory, write_whole
+from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
 from hpcdispatch.runner.output import log
-from hpcdispatch.runner.steps import deliver
+from hpcdispatch.runner.srun_signals import deliver
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.context import CurrentTask, EndAttempt
 from hpcdispatch.tasks.keys import digest

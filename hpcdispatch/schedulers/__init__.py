@@ -2,6 +2,9 @@
 
 A scheduler is a public set of options that renders a job script. Its queue is private, and only
 translates: it builds command lines and reads the replies.
+
+To add a batch system, follow slurm.py: write a `BatchScheduler`, its `Queue` and its template in
+job_templates/. Then list it in `BY_NAME`, and export it from the package.
 """
 
 from __future__ import annotations
@@ -15,9 +18,11 @@ from msgspec.structs import replace
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.options import restored
+from hpcdispatch.schedulers.allocation import PbsAllocation, SlurmAllocation
 from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.batch import BatchScheduler
 from hpcdispatch.schedulers.existing import Existing
-from hpcdispatch.schedulers.local import Local, PbsAllocation, SlurmAllocation
+from hpcdispatch.schedulers.local import Local
 from hpcdispatch.schedulers.pbs import PBS
 from hpcdispatch.schedulers.queue import Queue
 from hpcdispatch.schedulers.slurm import SLURM
@@ -37,10 +42,12 @@ def default_scheduler() -> tuple[type[Scheduler], str]:
     for variable, allocation in _ALLOCATIONS.items():
         if job := os.environ.get(variable):
             return allocation, f"Using the allocation that this runs in, job {job}."
-    for batch in (SLURM, PBS):
-        if shutil.which(batch._submit_command):
-            return batch, f"Using {batch.__name__}, since {batch._submit_command} is on PATH."
-    return Local, "Using Local, this machine's cores, since neither sbatch nor qsub is on PATH."
+    commands = {k._submit_command: k for k in BY_NAME.values() if issubclass(k, BatchScheduler)}
+    for command, batch in commands.items():
+        if shutil.which(command):
+            return batch, f"Using {batch.__name__}, since {command} is on PATH."
+    missing = " nor ".join(commands)
+    return Local, f"Using Local, this machine's cores, since neither {missing} is on PATH."
 
 
 def scheduler_of(pool: Pool) -> Scheduler:

@@ -72,6 +72,8 @@ class Scheduler(Options):
     _is_batch: ClassVar[bool] = False
     #: Whether all of its runners are on this host, so that nothing need listen beyond it.
     _is_loopback: ClassVar[bool] = False
+    #: Whether its jobs, unless set up otherwise, find the programs that the submitter finds.
+    _shares_programs: ClassVar[bool] = True
 
     def job_script(self, runner_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text of a job's script, with `runner_kwargs` laid over the runner's settings."""

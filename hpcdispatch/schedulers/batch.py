@@ -22,7 +22,7 @@ class Directive(NamedTuple):
 
 
 def _directive(value: object) -> str:
-    directive = re.sub(r"^#(SBATCH|PBS)\s+", "", line(value))
+    directive = re.sub(r"^#[A-Z]+\s+", "", line(value))
     if not directive.startswith("-"):
         raise ValueError("must begin with a dash, like --qos=long or -l place=excl")
     return directive
@@ -81,7 +81,7 @@ class BatchScheduler(Scheduler):
                 f"{self.ranks_per_node}. Make cores a multiple of it."
             )
         for directive in self.directives:
-            for flag in self._settings_in(directive) & self._reserved.keys():
+            if flag := min(self._settings_in(directive) & self._reserved.keys(), default=None):
                 raise UsageError(f"Leave out the directive {directive!r}: {self._reserved[flag]}.")
         self._directives(RunDirectory("/run"))
 

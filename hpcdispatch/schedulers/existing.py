@@ -19,12 +19,11 @@ from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import End, JobState
-from hpcdispatch.options import Option, at_least, changed, line, one_of, text
+from hpcdispatch.options import Option, changed, line, one_of, text
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, RefusedError, Report
-from hpcdispatch.units import parse_period
 
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?\[?([\w.:-]+?)\]?:(\d{1,5})")
 
@@ -42,11 +41,12 @@ class Existing(Scheduler):
     engine = Option(one_of("dask", "ray"), "dask", "")
     credentials = Option(text, "", "")
     walltime = Option(lambda value: None, None, "")
-    max_jobs = Option(at_least(1), 1, "")
-    poll_interval = Option(parse_period, "1s", "")
+    max_jobs = Scheduler.max_jobs.with_default(1)
+    poll_interval = Scheduler.poll_interval.with_default("1s")
 
     _kind = "existing"
     _base_template = "existing.sh.j2"
+    _shares_programs = False
 
     @classmethod
     def _found_at(cls, address: str, engine: str, security: object, run: RunDirectory) -> Existing:
@@ -103,7 +103,7 @@ class ExistingQueue:
 
     def submit(self, name: str, script: str, after: str | None) -> str:
         with self._turn():
-            self._script(name).write_text(script, errors="surrogateescape")
+            self._script(name).write_text(script)
             if not self._waiting:
                 self._start([name])
         return name

@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 import subprocess
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
-from msgspec.structs import replace
 
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import End, JobState
-from hpcdispatch.options import Option, at_least, optional
-from hpcdispatch.resources import Size, visible_gpus
+from hpcdispatch.journal.records import JobState
+from hpcdispatch.options import Option, at_least
+from hpcdispatch.resources import Size, own_cpus, visible_gpus
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.queue import QueueError, Report
-from hpcdispatch.units import parse_duration, parse_period
-
-#: Seconds from the first TERM to the KILL.
-_KILL_WAIT = 15
+from hpcdispatch.schedulers.queue import KILL_WAIT, PROCESS_GONE, QueueError, Report, is_overdue
 
 
 def _cores(value: object) -> int:
     if value is not None:
         return at_least(1)(value)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(own_cpus()) or os.cpu_count() or 1
 
 
 class Local(Scheduler):
     """Jobs on this machine: by default one at a time, on every core, with no walltime."""
 
-    cores = Option(_cores, None, Scheduler._declared["cores"].help)
-    walltime = Option(optional(parse_duration), None, Scheduler._declared["walltime"].help)
-    max_jobs = Option(at_least(1), 1, Scheduler._declared["max_jobs"].help)
-    poll_interval = Option(parse_period, "0.5s", Scheduler._declared["poll_interval"].help)
+    cores = Option(_cores, None, Scheduler.cores.help)
+    walltime = Scheduler.walltime.with_default(None)
+    max_jobs = Scheduler.max_jobs.with_default(1)
+    poll_interval = Scheduler.poll_interval.with_default("0.5s")
 
     _kind = "local"
     _base_template = "job.sh.j2"
@@ -49,43 +42,13 @@ class Local(Scheduler):
         """What was not given is what this machine has."""
         memory = self.memory or psutil.virtual_memory().total // 2**20
         gpus = len(visible_gpus({**os.environ, **self.env}, self._gpu_count, may_detect=True))
-        return Size(self.cores, memory, gpus, self._nodes(), self.walltime)
-
-    def _nodes(self) -> int:
-        return 1
+        return Size(self.cores, memory, gpus, 1, self.walltime)
 
     def _runner_kwargs(self) -> dict[str, Any]:
         return {"shares_gpus": not self._gpu_count}
 
     def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> LocalQueue:
         return LocalQueue(directory, self.walltime, environ)
-
-
-class SlurmAllocation(Local):
-    """The job that the client itself runs in, with the nodes, cores and time that it has."""
-
-    _kind = "slurm allocation"
-    _base_template = "slurm.sh.j2"
-    _is_loopback = False
-
-    def _size(self) -> Size:
-        cores = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("NCPUS")
-        # In a shell from salloc, only the second is set: 32(x2).
-        cores = cores or re.split(r"\D", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))[0]
-        return replace(super()._size(), cores=int(cores or self.cores))
-
-    def _nodes(self) -> int:
-        return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
-
-
-class PbsAllocation(SlurmAllocation):
-    _kind = "pbs allocation"
-    _base_template = "pbs.sh.j2"
-
-    def _nodes(self) -> int:
-        with suppress(KeyError, OSError):
-            return len({*Path(os.environ["PBS_NODEFILE"]).read_text().split()})
-        return 1
 
 
 class LocalQueue:
@@ -104,7 +67,7 @@ class LocalQueue:
         path = self._directory.job(name).path / "local.sh"
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
-            path.write_text(script, errors="surrogateescape")
+            path.write_text(script)
             quiet = subprocess.DEVNULL
             process = subprocess.Popen(
                 ["bash", path, name],
@@ -141,20 +104,21 @@ class LocalQueue:
     def _check(self, id_: str) -> Report:
         try:
             job = self._job(id_)
-            # The runner leaves in time by itself. This is for a job that hangs before or after.
-            overdue = self._walltime and time.time() - job.create_time() > self._walltime + 2
-            if overdue or id_ in self._terminated_at:
+            if (
+                is_overdue(time.time() - job.create_time(), self._walltime)
+                or id_ in self._terminated_at
+            ):
                 self._terminate(job)
         except (psutil.Error, ProcessLookupError):
             self._terminated_at.pop(id_, None)
-            return Report(JobState.ENDED, "its process is gone", End.OTHER)
+            return PROCESS_GONE
         return Report(JobState.RUNNING)
 
     def _terminate(self, job: psutil.Process) -> None:
         if str(job.pid) not in self._terminated_at:
             self._terminated_at[str(job.pid)] = time.monotonic()
             os.killpg(job.pid, signal.SIGTERM)
-        elif time.monotonic() - self._terminated_at[str(job.pid)] > _KILL_WAIT:
+        elif time.monotonic() - self._terminated_at[str(job.pid)] > KILL_WAIT:
             os.killpg(job.pid, signal.SIGKILL)
 
     def _job(self, id_: str) -> psutil.Process:

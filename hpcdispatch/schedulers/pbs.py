@@ -14,7 +14,7 @@ from typing import ClassVar
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import End, JobState, Pool
-from hpcdispatch.options import Option, line, one_of, optional
+from hpcdispatch.options import Option, checked, line, one_of, optional
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
 from hpcdispatch.schedulers.queue import (
     FORGOTTEN,
@@ -90,10 +90,7 @@ class PBS(BatchScheduler):
             raise UsageError("Torque has no project: its -P names a user. Use account instead.")
         for flag, name in (("-q", "queue"), ("-A", "account"), ("-P", "project")):
             if value := getattr(self, name):
-                try:
-                    yield Directive(f"{flag} {pbs_value(value)}", (name,))
-                except ValueError as error:
-                    raise UsageError(f"{name}={value!r} {error}.") from None
+                yield Directive(f"{flag} {checked(name, pbs_value, value)}", (name,))
         yield Directive("-j oe")
         yield Directive(f"-o {_log_folder(directory)}")
         yield Directive("-r n")

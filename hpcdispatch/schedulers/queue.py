@@ -14,6 +14,8 @@ from hpcdispatch.processes import Child
 #: sbatch retries by itself for 120 s when the controller is full.
 SUBMIT_TIMEOUT = 150
 QUERY_TIMEOUT = 60
+#: Where no batch system ends a job: seconds from our first TERM to the KILL.
+KILL_WAIT = 15
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class Report:
 
 
 FORGOTTEN = Report(JobState.ENDED, "no longer known to the scheduler", End.FORGOTTEN)
+PROCESS_GONE = Report(JobState.ENDED, "its process is gone", End.OTHER)
+
+
+def is_overdue(age: float, walltime: float | None) -> bool:
+    """A runner leaves in time by itself. This is for a job that hangs before or after it."""
+    return walltime is not None and age > walltime + 2
 
 
 class QueueError(Exception):

@@ -53,9 +53,9 @@ def render(base: str, custom: str | None, context: Mapping[str, Any]) -> str:
     advice = f'Begin the template with {{% extends "{base}" %}} and fill in its blocks.'
     try:
         script = _environment().from_string(custom).render(context)
-    except jinja2.TemplateError as error:
+    except Exception as error:  # A template is a program, and may raise anything.
         where = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise UsageError(f"The template has an error{where}: {error.message}. {advice}") from None
+        raise UsageError(f"The template has an error{where}: {error}. {advice}") from None
     if "HPCDISPATCH_JOB=" not in script or "--serialized-runner-kwargs" not in script:
         raise UsageError(f"The template's script starts no runner. {advice}")
     return script

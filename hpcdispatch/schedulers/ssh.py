@@ -9,14 +9,24 @@ from collections.abc import Collection, Mapping
 from itertools import cycle, islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import End, JobState
-from hpcdispatch.options import Option, at_least, changed, line, list_of, optional
+from hpcdispatch.journal.records import JobState, Pool
+from hpcdispatch.options import Option, at_least, changed, line, list_of
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.queue import Commands, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.batch import BatchScheduler
+from hpcdispatch.schedulers.queue import (
+    KILL_WAIT,
+    PROCESS_GONE,
+    Commands,
+    QueueError,
+    RefusedError,
+    Report,
+    is_overdue,
+)
 from hpcdispatch.schedulers.quoting import shell
-from hpcdispatch.units import parse_duration
 
 
 def _host(value: object) -> str:
@@ -25,16 +35,22 @@ def _host(value: object) -> str:
     return host
 
 
+def _jobs_on_host(value: object) -> int:
+    """For one host; see `_parts`."""
+    return 1 if value is None else at_least(1)(value)
+
+
 class SSH(Scheduler):
     """Jobs on the given hosts: by default one on each, with no walltime."""
 
     hosts = Option(list_of(_host), (), "A machine to reach by ssh (SSH).", "host")
-    walltime = Option(optional(parse_duration), None, Scheduler._declared["walltime"].help)
-    max_jobs = Option(at_least(1), 1, Scheduler._declared["max_jobs"].help)
-    interface = Option(optional(line), None, "The hosts' network interface, such as ib0.")
+    walltime = Scheduler.walltime.with_default(None)
+    max_jobs = Option(_jobs_on_host, None, Scheduler.max_jobs.help)
+    interface = BatchScheduler.interface.with_default(None)
 
     _kind = "ssh"
     _base_template = "ssh.sh.j2"
+    _shares_programs = False
 
     def _check_available(self) -> None:
         if not shutil.which("ssh"):
@@ -54,13 +70,30 @@ class SSH(Scheduler):
         return SshQueue(self.hosts[0], directory, self.walltime, environ)
 
 
+def join_hosts(pools: list[Pool]) -> list[Pool]:
+    """Undo `_parts`, so that options can apply to all hosts together. Their scripts are lost."""
+    joined: dict[str, Pool] = {}
+    for pool in pools:
+        shared = {k: v for k, v in pool.options.items() if k not in ("hosts", "max_jobs")}
+        like = repr(shared) if pool.scheduler == SSH._kind else pool.id
+        if earlier := joined.get(like):
+            sums = {k: earlier.options[k] + pool.options[k] for k in ("hosts", "max_jobs")}
+            pool = replace(pool, options=shared | sums, script="")
+        joined[like] = pool
+    return [_without_implied_max_jobs(pool) for pool in joined.values()]
+
+
+def _without_implied_max_jobs(pool: Pool) -> Pool:
+    if pool.scheduler != SSH._kind or pool.options["max_jobs"] != len(pool.options["hosts"]):
+        return pool
+    return replace(pool, options={k: v for k, v in pool.options.items() if k != "max_jobs"})
+
+
 #: What ssh says when it has certainly run nothing.
 _NO_SESSION = re.compile(
     r"Could not resolve|connect to host|Permission denied|Host key verification|Bad configuration"
 )
 _END = "hpcdispatch: that is all"
-#: Seconds from the first TERM to the KILL.
-_KILL_WAIT = 15
 
 
 class SshQueue:
@@ -100,12 +133,9 @@ class SshQueue:
 
     def poll(self, ids: Collection[str]) -> dict[str, Report]:
         jobs = self._jobs()
-        # The runner leaves in time by itself. This is for a job that hangs before or after.
-        limit = (self._walltime or float("inf")) + 2
-        self._end([id_ for id_ in ids if id_ in jobs and jobs[id_][1] > limit])
-        gone = Report(JobState.ENDED, "its process is gone", End.OTHER)
+        self._end([id_ for id_ in ids if id_ in jobs and is_overdue(jobs[id_][1], self._walltime)])
         return {
-            id_: Report(JobState.RUNNING, f"on {self._host}") if id_ in jobs else gone
+            id_: Report(JobState.RUNNING, f"on {self._host}") if id_ in jobs else PROCESS_GONE
             for id_ in ids
         }
 
@@ -117,7 +147,7 @@ class SshQueue:
             groups = " ".join(f"-{id_}" for id_ in ids)
             self._run(
                 f"kill -TERM -- {groups}",
-                f"for _ in $(seq {5 * _KILL_WAIT}); do kill -0 -- {groups} || finish; sleep 0.2; "
+                f"for _ in $(seq {5 * KILL_WAIT}); do kill -0 -- {groups} || finish; sleep 0.2; "
                 f"done",
                 f"kill -KILL -- {groups}",
             )

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hpcdispatch.errors import CommandError, UsageError, UsageTypeError, suggest
+from hpcdispatch.files import replacing
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import environment, list_of, text
 from hpcdispatch.processes import describe_exit
 from hpcdispatch.tasks.context import EndAttempt, current_task
 from hpcdispatch.tasks.placeholders import compile_line, fill_line, fill_word, names_in
 from hpcdispatch.tasks.program import Program
-from hpcdispatch.tasks.warning import ProgramWarning
+from hpcdispatch.tasks.signal_forwarding import ProgramWarning
 
 StrPath = str | os.PathLike[str]
 
@@ -135,7 +136,7 @@ class Command:
                     f"{{{name}}} is no placeholder, as those have only letters, digits and _. "
                     "Rename the parameter."
                 )
-        for name in sorted({*self._names, *compile_line(until or "")[1]} - {*given}):
+        if name := min({*self._names, *compile_line(until or "")[1]} - {*given}, default=""):
             raise UsageError(
                 f"Nothing fills {{{name}}}: there is no parameter of that name. "
                 f"{suggest(name, given)} For the braces themselves, write {{{{{name}}}}}."
@@ -234,16 +235,14 @@ def _open_outputs(stack: ExitStack, paths: Mapping[str, Path]) -> dict[str, Bina
 
 @contextmanager
 def _renamed_on_success(path: Path) -> Iterator[BinaryIO]:
-    """The attempts of a resumable command follow each other, and share a draft."""
-    suffix = f"{current_task().seed:08x}" if _is_resumable() else os.urandom(4).hex()
-    draft = path.with_name(f".{path.name}.{suffix}")
-    with draft.open("ab") as file:
-        try:
+    if not _is_resumable():
+        with replacing(path) as draft, draft.open("ab") as file:
             yield file
-        except BaseException:
-            if not _is_resumable():
-                draft.unlink()
-            raise
+        return
+    # Its attempts follow each other, and share a draft that outlives each of them.
+    draft = path.with_name(f".{path.name}.{current_task().seed:08x}")
+    with draft.open("ab") as file:
+        yield file
         os.fsync(file.fileno())
     draft.replace(path)
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import math
+import shutil
+import sys
 import tempfile
+import traceback
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import psutil
@@ -36,7 +41,7 @@ class CurrentTask:
     @cached_property
     def dir(self) -> Path:
         """A folder of the task's own, made on first use, that survives its attempts."""
-        return Path(tempfile.mkdtemp(prefix="hpcdispatch-task-"))
+        return _folder_of_call(sys._getframe(2))
 
     @property
     def time_left(self) -> float:
@@ -72,6 +77,16 @@ class CurrentTask:
 
 
 _current: CurrentTask | None = None
+_last_call: tuple[FrameType, Path] | None = None
+
+
+def _folder_of_call(caller: FrameType) -> Path:
+    """Outside a run, the function call that first asks for a folder stands for the task."""
+    global _last_call
+    if not (_last_call and _last_call[0] in dict(traceback.walk_stack(caller))):
+        _last_call = caller, Path(tempfile.mkdtemp(prefix="hpcdispatch-task-"))
+        atexit.register(shutil.rmtree, _last_call[1], ignore_errors=True)
+    return _last_call[1]
 
 
 def set_current(task: CurrentTask | None) -> None:

@@ -19,7 +19,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, Sim
 from typing import Any
 
 from hpcdispatch.tasks import bytecode
-from hpcdispatch.tasks.constants import ModuleConstants
+from hpcdispatch.tasks.changed_globals import ModuleConstants
 from hpcdispatch.tasks.keys import Encoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.modules import OwnModules, is_own
 

@@ -16,8 +16,8 @@ from hpcdispatch.errors import DispatchError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Arguments, Code, Details, Key
 from hpcdispatch.tasks import values
+from hpcdispatch.tasks.changed_globals import ModuleConstants
 from hpcdispatch.tasks.command import Command
-from hpcdispatch.tasks.constants import ModuleConstants
 from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.keys import Encoder, digest, encode_call, qualified_name
 from hpcdispatch.tasks.modules import OwnModules, own_import_path

@@ -13,8 +13,8 @@ from typing import Any
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import user_path
+from hpcdispatch.tasks.csv_tables import MAX_CELL, Table
 from hpcdispatch.tasks.grid import check_size, points
-from hpcdispatch.tasks.tables import MAX_CELL, Table
 
 MAX_NESTING = 100
 _MAX_LINE = 50_000_000

@@ -164,8 +164,8 @@ class _Compiler:
             passage = line[at : next(end.finditer(line, at + 1)).end()]
         else:
             return None
-        for name in names_in(passage):
-            raise _unsafe(name, "in a here-document")
+        if names := names_in(passage):
+            raise _unsafe(names[0], "in a here-document")
         return passage
 
     def _refer(self, found: re.Match[str]) -> str:

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from hpcdispatch.files import Buffer
 from hpcdispatch.journal import pickles
 from hpcdispatch.journal.directory import INLINE_LIMIT, RunDirectory
-from hpcdispatch.journal.files import Buffer
 from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
 
 PROTOCOL = 5
@@ -115,7 +115,7 @@ def result_of(keys: Key | list[Key]) -> Any:
     return [find(key) for key in keys] if isinstance(keys, list) else find(keys)
 
 
-def list_of(parts: list[bytes | str]) -> list[Any]:
+def rank_results(parts: list[bytes | str]) -> list[Any]:
     """The results of a gang's ranks, each a pickle or a blob's name. Part of the run format too."""
     unpickle = _sources.get().unpickle
     return [unpickle(part if isinstance(part, bytes) else Blob(part)) for part in parts]
@@ -126,7 +126,9 @@ def dump_list(parts: list[Stored]) -> bytes:
 
     class Gathered:
         def __reduce__(self) -> tuple[Any, ...]:
-            return list_of, ([part if isinstance(part, bytes) else part.name for part in parts],)
+            return rank_results, (
+                [part if isinstance(part, bytes) else part.name for part in parts],
+            )
 
     return pickle.dumps(Gathered(), PROTOCOL)
 

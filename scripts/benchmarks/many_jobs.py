@@ -17,19 +17,20 @@ import msgspec
 import psutil
 
 import hpcdispatch as hd
-from hpcdispatch.client.control import make_ask
+from hpcdispatch.client.asking import make_ask
 from hpcdispatch.engines.messages import WAKE, Reply, Request
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.manager import job_manager
 from hpcdispatch.manager.courier import Courier
-from hpcdispatch.manager.tenure import Tenure
-from hpcdispatch.processes import ProcessId, allow_many_files, collect_rarely
+from hpcdispatch.manager.held_lease import HeldLease
+from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Room, Size
 from hpcdispatch.runner.pace import Pace, reply_gap
 from hpcdispatch.schedulers.queue import Report
 from hpcdispatch.settings import RunSettings
+from hpcdispatch.tuning import allow_many_files, collect_rarely
 
 from benchmarks.trial import peak_mebibytes
 
@@ -181,7 +182,7 @@ def manage(jobs, minutes):
         patch.multiple(job_manager, Courier=PromptCourier, Hosting=lambda *_, **__: hosting),
         patch("hpcdispatch.manager.courier.queue_of", lambda *_: world),
     ):
-        term = job_manager.Term(Tenure.claim(world.directory, 1, 1), inside=None)
+        term = job_manager.ManagerLoop(HeldLease.claim(world.directory, 1, 1), inside=None)
 
         def run_until(condition):
             world.tally.clear()

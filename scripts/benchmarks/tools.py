@@ -132,7 +132,7 @@ def _ray_map(wary):
 @contextmanager
 def plain_ray(wary=False):
     """Ray's defaults, apart from the switches that keep it from contacting outside addresses."""
-    from hpcdispatch.engines.ray_common import closed_environment
+    from hpcdispatch.engines.ray.common import closed_environment
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         Path(folder, "token").write_text(secrets.token_hex())

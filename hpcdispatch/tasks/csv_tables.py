@@ -8,7 +8,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.tasks.cells import is_local_number, read_value
@@ -173,38 +173,54 @@ def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
+class _Line(NamedTuple):
+    place: int
+    text: str
+    cells: list[str]
+
+    @property
+    def is_named(self) -> bool:
+        return _are_names([self.cells[0].lstrip("# "), *self.cells[1:]])
+
+
 def _find_header(source: str, lines: list[str]) -> int:
     """Its index. A line is a title only if a line below it makes a better header."""
-    filled = [(index, cells) for index, line in enumerate(lines) if (cells := _cells(line))]
-    for place, (index, cells) in enumerate(filled[:-1]):
-        later, is_named = filled[place + 1 :], _are_names([cells[0].lstrip("# "), *cells[1:]])
-        (next_index, next_cells), is_set_apart = later[0], later[0][0] > index + 1
-        is_wide_below = any(len(each) > 1 for _, each in later)
-        if lines[index].startswith("# ") and not (is_named and len(cells) == len(next_cells)):
-            continue
-        if len(cells) > 1:
-            if is_named or not (is_set_apart and _are_names(next_cells)):
-                return index
-        elif not is_wide_below:
-            if not (is_set_apart and _are_names(next_cells)):
-                return index
-            if is_named and later[1:] and later[1][0] == next_index + 1:
-                raise UsageError(
-                    f"{source}, line {index + 1}: this could be a title or the header. Delete the "
-                    "title, or else the empty line below."
-                )
-            if is_named:
-                return index
-        elif (
-            is_named
-            and lines[index].strip() == cells[0]
-            and not any(
-                _are_names(each) and any(d in lines[at] and d in lines[below] for d in _DELIMITERS)
-                for (at, each), (below, _) in itertools.pairwise(later[:4])
-            )
-        ):
-            return index
-    return filled[-1][0] if filled else 0
+    filled = [_Line(at, line, cells) for at, line in enumerate(lines) if (cells := _cells(line))]
+    for count, line in enumerate(filled[:-1], start=1):
+        if not (_is_comment(line, filled[count]) or _is_title(source, line, filled[count:])):
+            return line.place
+    return filled[-1].place if filled else 0
+
+
+def _is_comment(line: _Line, below: _Line) -> bool:
+    """`# made in May` is one, but `# T,L` above two cells is a header as NumPy writes it."""
+    could_head = line.is_named and len(line.cells) == len(below.cells)
+    return line.text.startswith("# ") and not could_head
+
+
+def _is_title(source: str, line: _Line, later: list[_Line]) -> bool:
+    below = later[0]
+    stands_apart_above_names = below.place > line.place + 1 and _are_names(below.cells)
+    if len(line.cells) > 1:
+        return stands_apart_above_names and not line.is_named
+    if any(len(each.cells) > 1 for each in later):
+        is_one_name = line.is_named and line.text.strip() == line.cells[0]
+        return not is_one_name or any(map(_heads_a_table, later[:3], later[1:]))
+    if (
+        stands_apart_above_names
+        and line.is_named
+        and later[1:2]
+        and later[1].place == below.place + 1
+    ):
+        raise UsageError(
+            f"{source}, line {line.place + 1}: this could be a title or the header. Delete the "
+            "title, or else the empty line below."
+        )
+    return stands_apart_above_names and not line.is_named
+
+
+def _heads_a_table(line: _Line, below: _Line) -> bool:
+    return _are_names(line.cells) and any(d in line.text and d in below.text for d in _DELIMITERS)
 
 
 def _are_names(cells: list[str]) -> bool:

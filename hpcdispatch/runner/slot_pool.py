@@ -37,7 +37,7 @@ _DOUBT_FAILURE, _DOUBT_KILL = 0.2, 2.0
 _MAX_DEATHS_WHILE_LOADING = 3
 
 
-class Workshop:
+class SlotPool:
     def __init__(
         self, seating: Seating, journal: JournalWriter, start_slot: Callable[[Changes], Slot]
     ) -> None:

@@ -30,7 +30,7 @@ class _Life:
     empty_since: float = math.inf
 
 
-class Fleet:
+class ClusterCapacity:
     def __init__(self, books: Books, tasks: TaskPolicy, roster: Roster, hiring: Hiring) -> None:
         #: Jobs for the head to retire, each with the seconds that its running tasks may yet take.
         self.retirements: list[tuple[str, float]] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ class Hosts:
         holders = self._holders()
         # Its worker has gone, and it would wait for that one for ever.
         for key in [key for key, worker in holders.items() if not worker]:
-            self.end(key.removeprefix(_PREFIX))
+            self._end(key.removeprefix(_PREFIX))
         return {key.removeprefix(_PREFIX) for key, worker in holders.items() if worker}
 
     def inspect(self, worker: str, check: Callable[[], Any]) -> Any:
@@ -75,9 +76,9 @@ class Hosts:
         future = self._client.submit(run_script, script, job, size, **options)
         fire_and_forget(future)
         while not future.done() and future.key not in self._holders():
-            pass  # Or the worker would pass for free.
+            time.sleep(0.02)  # Or the worker would pass for free.
 
-    def end(self, job: str) -> None:
+    def _end(self, job: str) -> None:
         def forget(dask_scheduler: Any) -> None:
             dask_scheduler.client_releases_keys([_PREFIX + job], "fire-and-forget")
 

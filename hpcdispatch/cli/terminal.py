@@ -1,4 +1,4 @@
-"""Tables for a terminal."""
+"""Text and tables for a terminal."""
 
 from __future__ import annotations
 

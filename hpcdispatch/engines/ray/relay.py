@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from hpcdispatch.engines.base import Attachment, EngineError, HeadPlan, relay
-from hpcdispatch.engines.ray_common import MEMBER, HostedHead, become_node
+from hpcdispatch.engines.ray.common import MEMBER, HostedHead, become_node
 
 #: The least store that Ray accepts. Nothing but our own calls passes through it.
 _FLAGS = (f"--object-store-memory={80 * 2**20}", "--include-log-monitor=false")

@@ -77,10 +77,10 @@ class Hosts:
         try:
             self._ray.get(holder.remote().start.remote(script, job, size), timeout=_TIMEOUT)
         except BaseException:
-            self.end(job)
+            self._end(job)
             raise
 
-    def end(self, job: str) -> None:
+    def _end(self, job: str) -> None:
         with suppress(KeyError, ValueError):
             self._ray.kill(self._ray.get_actor(f"{job}@{self._holders()[job]}"))
 

@@ -17,7 +17,7 @@ from distributed import Scheduler, Security
 
 from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.base import Attachment, HeadPlan
-from hpcdispatch.journal.files import write_whole
+from hpcdispatch.files import write_whole
 
 T = TypeVar("T")
 

@@ -1,17 +1,14 @@
-"""Telling whether a task's `inputs` have changed, and copying `upload_files`."""
+"""Telling whether a task's `inputs` have changed."""
 
 from __future__ import annotations
 
 import functools
 import os
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from xxhash import xxh3_128
-
-from hpcdispatch.errors import UsageError
 
 #: A larger file is told by its size and time, since reading it would load the login node.
 _HASHED_UP_TO = 32 * 2**20
@@ -50,22 +47,3 @@ def _files_in(path: Path) -> Iterator[Path]:
 @functools.lru_cache(maxsize=10_000)
 def _content(file: Path, size: int, changed_at: int) -> bytes:
     return xxh3_128(file.read_bytes()).digest()
-
-
-def upload(paths: list[Path], uploads: Path) -> str:
-    """Copy them into a folder that is named by their content. Returns that name."""
-    try:
-        names = b"\0".join(os.fsencode(path.name) for path in paths)
-        name = xxh3_128(names + stamp(map(str, paths))).hexdigest()
-        if not (uploads / name).exists():
-            draft = uploads / f".{os.urandom(6).hex()}"
-            draft.mkdir(parents=True)
-            for path in paths:
-                (shutil.copytree if path.is_dir() else shutil.copy)(path, draft / path.name)
-            try:
-                draft.rename(uploads / name)
-            except OSError:  # Another client was quicker.
-                shutil.rmtree(draft)
-    except OSError as error:
-        raise UsageError(f"upload_files cannot be copied: {error}. Check the paths.") from None
-    return name

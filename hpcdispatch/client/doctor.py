@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import hpcdispatch
-from hpcdispatch.client import control
+from hpcdispatch.client import cancelling
+from hpcdispatch.client.asking import make_ask
 from hpcdispatch.client.calls import Calls
 from hpcdispatch.client.futures import Results
 from hpcdispatch.client.session import Session
@@ -41,7 +42,7 @@ def probe(pool: Pool, run_dir: Path) -> dict[str, str | None]:
     return {"host": socket.gethostname(), "python": sys.executable, "refusal": refusal}
 
 
-class Checkup:
+class Doctor:
     def __init__(self, scheduler: Scheduler, settings: RunSettings) -> None:
         self._scheduler = scheduler
         self._needs_to_submit = settings.manager == "job"
@@ -57,7 +58,7 @@ class Checkup:
         self._deadline, self._patience = time.monotonic() + patience, patience
         self._session, is_sound = Session(directory.create(), progress=False), True
         try:
-            asked = control.make_ask(directory, [self._scheduler], self._settings)
+            asked = make_ask(directory, [self._scheduler], self._settings)
             calls = Calls(Submitter(self._session, asked), Results(self._session, 0), TaskOptions())
             self._future = calls.submit(probe, asked.pools[0], directory.path)
             self._session.close()
@@ -65,7 +66,7 @@ class Checkup:
                 is_sound &= finding[0] != "FAIL"
                 yield finding
         finally:
-            control.cancel(self._session, None)
+            cancelling.cancel(self._session, None)
             self._session.depart()
             if is_sound:
                 shutil.rmtree(directory.path, ignore_errors=True)

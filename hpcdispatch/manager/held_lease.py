@@ -17,9 +17,9 @@ from hpcdispatch.processes import ProcessId
 from hpcdispatch.settings import RunSettings
 
 
-class Tenure:
+class HeldLease:
     @classmethod
-    def claim(cls, directory: RunDirectory, number: int, starts: int) -> Tenure | None:
+    def claim(cls, directory: RunDirectory, number: int, starts: int) -> HeldLease | None:
         """None if a rival was quicker."""
         return cls(Lease(directory, number), starts) if directory.leases.claim(number) else None
 

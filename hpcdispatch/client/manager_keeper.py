@@ -10,7 +10,7 @@ from hpcdispatch.units import format_duration
 _SILENCE_WORTH_TELLING = 20
 
 
-class Steward:
+class ManagerKeeper:
     def __init__(self, replay: Replay) -> None:
         self._replay, self._state = replay, replay.state
         self._succession = Succession(replay.directory)

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 
 from hpcdispatch.engines.addresses import outward
 from hpcdispatch.engines.base import Attachment, EngineError, HeadPlan
-from hpcdispatch.journal.files import write_whole
-from hpcdispatch.processes import Child, private_scratch
+from hpcdispatch.files import private_scratch, write_whole
+from hpcdispatch.processes import Child
 
 #: A node offers a resource with this prefix and its name.
 MEMBER = "hpcdispatch/"

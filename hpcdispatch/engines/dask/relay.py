@@ -10,7 +10,7 @@ import dask
 from distributed import Worker
 
 from hpcdispatch.engines.base import Attachment, HeadPlan, relay
-from hpcdispatch.engines.dask_common import HostedScheduler, worker_options
+from hpcdispatch.engines.dask.common import HostedScheduler, worker_options
 
 _CONFIG: dict[str, object] = {
     # Whether a node is dead is the manager's decision.

@@ -20,7 +20,7 @@ import psutil
 
 from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, Survey, job_of
-from hpcdispatch.engines.ray_common import MEMBER, HostedHead, become_node, closed_environment
+from hpcdispatch.engines.ray.common import MEMBER, HostedHead, become_node, closed_environment
 from hpcdispatch.errors import UsageError
 
 #: Ray counts a lost node against a task's retries, and by default allows three.

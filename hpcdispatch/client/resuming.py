@@ -1,0 +1,104 @@
+"""Going on with the tasks that a run already has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from hpcdispatch.client.additions import Additions
+from hpcdispatch.client.asking import ask_again
+from hpcdispatch.client.checks import check_fit
+from hpcdispatch.client.console import say
+from hpcdispatch.client.selection import named_tasks
+from hpcdispatch.client.session import Session
+from hpcdispatch.journal.records import (
+    SubmissionId,
+    Verdict,
+)
+from hpcdispatch.journal.state import RunState, Status, Task
+from hpcdispatch.options import changed, restored, stored
+from hpcdispatch.settings import TaskOptions
+from hpcdispatch.units import count_of
+
+
+def resume(
+    session: Session,
+    name: str | None = None,
+    *,
+    scheduler: str | None = None,
+    job_options: Mapping[str, Any] = {},
+    settings: Mapping[str, Any] = {},
+    task_options: Mapping[str, Any] = {},
+    failed_only: bool = False,
+) -> list[Task]:
+    """Retry failed tasks, undo a standing cancel, and follow all that is unfinished."""
+    with session.lock:
+        state = session.replay.refresh().state
+        tasks = _unfinished(state, name)
+        TaskOptions(**task_options)
+        if not (tasks and state.asked):
+            return []
+        asked = ask_again(session.directory, state.asked, scheduler, job_options, settings)
+        options = {
+            id_: changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
+            for id_ in {task.submission for task in tasks}
+        }
+        if job_options or task_options or scheduler:
+            for id_, each in options.items():
+                check_fit(state.submissions[id_].name, each, asked.pools)
+        session.ask(asked)
+        altered = {
+            task
+            for task in tasks
+            if task_options
+            and name in (None, state.submissions[task.submission].name)
+            and (_failed_by_itself(task) or not failed_only)
+        }
+        failed = sum(task.status is Status.FAILED for task in tasks)
+        _add_again(session, tasks, altered, options)
+        say(
+            f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed, with the "
+            "code as it was submitted. To run edited code, submit again instead."
+        )
+        session.follow(tasks)
+        return tasks
+
+
+def _unfinished(state: RunState, name: str | None) -> list[Task]:
+    """Those of that name, and of any name if they depend on one of these that failed."""
+    named = named_tasks(state, name)
+    if name is not None:
+        failed_with = state.with_dependants(t.key for t in named if t.status is Status.FAILED)
+        wanted = failed_with.union(task.key for task in named)
+        named = [task for task in state.tasks_named(None) if task.key in wanted]
+    cancelled = state.recently_cancelled()
+    return [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
+
+
+def _add_again(
+    session: Session,
+    tasks: list[Task],
+    altered: set[Task],
+    options: Mapping[SubmissionId, TaskOptions],
+) -> None:
+    """The altered ones move to copies of their submissions, which have the new options."""
+    submissions = session.state.submissions
+    copies = {
+        id_: replace(submissions[id_], id=(session.number, number), options=stored(options[id_]))
+        for number, id_ in enumerate(sorted({task.submission for task in altered}))
+    }
+    additions, records = Additions(), []
+    for task in tasks:
+        if task.status is not Status.OPEN or task in altered:
+            id_ = copies[task.submission].id if task in altered else task.submission
+            place = id_, task.round_to_run, task.origin.after
+            if additions.add(*place, task.key, task.arguments or b"", task.details):
+                records += additions.take()
+    session.write(*copies.values(), *records, *additions.take())
+
+
+def _failed_by_itself(task: Task) -> bool:
+    verdict = task.outcome and task.outcome.verdict
+    return task.status is Status.FAILED and verdict is not Verdict.DEPENDENCY_FAILED

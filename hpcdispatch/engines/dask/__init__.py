@@ -1,0 +1,1 @@
+"""Dask in each of its roles: see `engines.load`."""

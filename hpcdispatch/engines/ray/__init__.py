@@ -1,0 +1,1 @@
+"""Ray in each of its roles: see `engines.load`."""

@@ -1,0 +1,25 @@
+"""Settings of the interpreter and the kernel, for processes that are all ours."""
+
+import gc
+import resource
+import sys
+from contextlib import suppress
+
+
+def allow_many_files() -> None:
+    """Each slot and each node takes a few file descriptors, and the usual 1,024 soon run out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def block_heavy_imports() -> None:
+    """For a process of ours that only passes bytes on, and so never runs the user's code."""
+    # Engines import these wherever they are installed, for half a second and 100 MB.
+    sys.modules.update(dict.fromkeys(("numpy", "pandas", "pyarrow")))  # type: ignore[arg-type]
+
+
+def collect_rarely() -> None:
+    """At its usual pace, the garbage collector takes 40% of the time to replay a large run."""
+    gc.set_threshold(100_000, 50, 100)
