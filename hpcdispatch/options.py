@@ -64,6 +64,8 @@ class Options:
     """An immutable set of checked options. None stands for the default."""
 
     _declared: ClassVar[dict[str, Option[Any]]]
+    #: What to say of a name that is no option here, where the nearest one would mislead.
+    _hints: ClassVar[Mapping[str, str]] = {}
     _given: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
@@ -87,9 +89,8 @@ class Options:
     def _update(self, options: Mapping[str, Any]) -> None:
         for name, value in options.items():
             if name not in self._declared:
-                raise UsageTypeError(
-                    f"{self._title()} has no option {name!r}. {suggest(name, self._declared)}"
-                )
+                hint = self._hints.get(name) or suggest(name, self._declared)
+                raise UsageTypeError(f"{self._title()} has no option {name!r}. {hint}")
             if value is not None:
                 self._given[name] = self._declared[name].check(value)
 

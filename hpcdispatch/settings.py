@@ -3,12 +3,14 @@
 import re
 import signal
 from contextlib import suppress
+from typing import ClassVar
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import (
     Option,
     Options,
     at_least,
+    declared,
     environment,
     line,
     list_of,
@@ -60,6 +62,9 @@ class RunSettings(Options):
         return "Dispatcher"
 
 
+OF_THE_RUN = dict.fromkeys(declared(RunSettings), "Give it to the Dispatcher itself.")
+
+
 class TaskOptions(Options):
     name = Option(optional(line), None, "The name of these tasks; the function's by default.")
     key = Option(optional(text), None, "The task's identity, in place of the computed one.")
@@ -86,6 +91,8 @@ class TaskOptions(Options):
     signal = Option(_signal_name, "TERM", "The signal that warns a resumable command.")
     until = Option(optional(text), None, "A shell test: run the command again until it passes.")
     max_continuations = Option(at_least(0), 50, "How often a task may go on in another job.")
+
+    _hints: ClassVar = OF_THE_RUN
 
     def _check(self) -> None:
         if self.until:

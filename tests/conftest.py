@@ -105,7 +105,9 @@ def own_slurm(request, monkeypatch):
         variables = request.getfixturevalue("slurm_cluster")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    return Site("slurm", path=os.environ["PATH"].partition(os.pathsep)[2])
+    site = Site("slurm", path=os.environ["PATH"].partition(os.pathsep)[2])
+    site.command("scancel", "--me")  # What a failed test has left must not fail this one.
+    return site
 
 
 @pytest.fixture

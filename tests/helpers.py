@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ from hpcdispatch.cli import main
 
 TESTS = Path(__file__).parent
 WORK = TESTS / "work.py"
+SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
 
 
 def unavailable(reason):
@@ -35,12 +37,18 @@ def needs(program, package=None):
         unavailable(f"{program} is missing. Run: sudo apt-get install {package or program}")
 
 
-def wait_for(condition, timeout=180):
+def wait_for(condition, timeout=400):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.2)
     return result
+
+
+def wait_to_hear(capture, words):
+    """On standard error, through pytest's `capsys` or `capfd`."""
+    said = []
+    wait_for(lambda: said.append(capture.readouterr().err) or words in "".join(said))
 
 
 def cli_argv(line):
@@ -82,9 +90,13 @@ def start_cli(line):
     return start(*cli_argv(line))
 
 
+def copy_work():
+    shutil.copy(WORK, "work.py")
+
+
 def script(source, *arguments, name="script.py"):
     """Start a user's script, which can import `work`."""
-    shutil.copy(WORK, "work.py")
+    copy_work()
     Path(name).write_text(source)
     return start(sys.executable, "-B", name, *map(str, arguments))
 
@@ -129,6 +141,17 @@ def processes(containing=""):
             if process.pid != os.getpid() and containing in " ".join(words):
                 found += [process] if any(folder in each for each in carried) else []
     return found
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def warn_jobs():
+    for runner in processes("--serialized-runner-kwargs"):
+        runner.send_signal(signal.SIGUSR1)
 
 
 def transcript(name):

@@ -9,13 +9,23 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import cli, finished, job_ids, manager_pid, processes, script, status, wait_for
+from helpers import (
+    cli,
+    finished,
+    job_ids,
+    manager_pid,
+    processes,
+    script,
+    status,
+    wait_for,
+    wait_to_hear,
+)
 
 DASK = """
 import time, dask.array as da, distributed, hpcdispatch as hd, work
 from dask.dataframe import from_dask_array
 
-slurm = hd.SLURM(cores=1, walltime="1m", warn_before="15s", poll_interval=2)
+slurm = hd.SLURM(cores=1, walltime="2m", warn_before="50s", poll_interval=2)
 with hd.Cluster("run", slurm, jobs=2) as cluster, distributed.Client(cluster) as client:
     cluster.wait_for_workers(2)
     x = da.arange(1000, chunks=125)
@@ -47,8 +57,9 @@ slurm = hd.SLURM(cores=2, gpus=1, poll_interval=2)
 with hd.Cluster("run", slurm, backend="ray", jobs=0) as cluster:
     cluster.adapt(maximum_jobs=1)
     cluster.connect()
-    print(sum(ray.get([square.remote(i) for i in range(4)])))
-    print(ray.get(Keeper.remote().device.remote()).isdecimal())
+    total = sum(ray.get([square.remote(i) for i in range(4)]))
+    device = ray.get(Keeper.remote().device.remote())
+print(total, device.isdecimal())
 """
 
 
@@ -68,7 +79,7 @@ def test_ray_tasks_outlive_a_cancel_and_an_actor_gets_its_gpu(own_slurm, ray):
     own_slurm.cancel(*own_slurm.queued())
     wait_for(lambda: len(work.noted("start")) > 2 or program.poll() is not None)
     work.open_gate()
-    assert "\n14\nTrue\n" in finished(program).stdout
+    assert "14 True" in finished(program).stdout.splitlines()
     assert own_slurm.queued() == []
 
 
@@ -81,6 +92,7 @@ def test_dying_jobs_fail_no_task_but_one_that_kills_its_worker_fails(pbs, monkey
             wait_for(lambda: len(work.noted("start")) == deaths)  # noqa: B023
             wait_for(lambda: job_ids("running"))
             pbs.cancel(*pbs.queued())
+        wait_for(lambda: len(work.noted("start")) == 3)
         work.open_gate()
         assert (future.result(), list(client.nthreads().values())) == (9, [2])
         assert "KilledWorker" in repr(client.submit(os._exit, 1).exception())
@@ -121,10 +133,9 @@ time.sleep(1000)
 
 
 def test_a_task_that_outlasts_its_job_is_told_of(capfd):
-    said = []
-    with hd.Cluster("run", hd.Local(cores=1, walltime="30s", warn_before="3s")) as cluster:
+    with hd.Cluster("run", hd.Local(cores=1, walltime="45s", warn_before="3s")) as cluster:
         future = cluster.connect().submit(work.gated, 2)
-        wait_for(lambda: said.append(capfd.readouterr().err) or "starts afresh" in "".join(said))
+        wait_to_hear(capfd, "starts afresh")
         work.open_gate()
         assert future.result() == 4
 

@@ -10,7 +10,19 @@ from hypothesis import strategies as st
 
 import hpcdispatch as hd
 
-from helpers import cli, cli_argv, here, job_ids, refusal, results, status, wait_for
+from helpers import (
+    cli,
+    cli_argv,
+    finished,
+    here,
+    job_ids,
+    refusal,
+    results,
+    start_cli,
+    status,
+    wait_for,
+    warn_jobs,
+)
 
 AWKWARD = [
     "007",
@@ -219,7 +231,7 @@ def test_a_resumable_command_is_warned_once_and_goes_on_when_its_job_has_gone(ow
 
 def test_continuations_are_bounded_at_the_walltime():
     write_counter()
-    flags = "--scheduler local --walltime 40s --warn-before 20s --resumable --signal USR2"
+    flags = "--scheduler local --walltime 50s --warn-before 10s --resumable --signal USR2"
     said = cli(f"submit run {flags} --max-continuations 0 -- ./counter 100", expect=1).stderr
     assert "max_continuations=0" in said
     assert Path("log").read_text().count("warned") == 1
@@ -235,9 +247,34 @@ def test_until_runs_a_command_again_until_its_test_passes():
 
 
 def test_a_command_that_exits_well_on_a_cancel_is_not_done(batch):
-    line = "[ -e pid ] && echo whole && exit; trap 'exit 0' TERM; echo $$ > pid; sleep 1000 & wait"
+    # The longer that a command has run, the longer its slot waits for a signal of its own.
+    line = "[ -e ready ] && echo whole && exit; sleep 30"
+    line += "; trap 'exit 0' TERM; touch ready; sleep 1000 & wait"
     with hd.Dispatcher("run", batch.scheduler(max_jobs=1)) as d:
         future = d.submit(hd.Command(line))
-        wait_for(lambda: Path("pid").exists() and status()["tasks"]["running"])
+        wait_for(lambda: Path("ready").exists())
         batch.cancel(*job_ids())
         assert future.result().stdout == "whole\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "remark"),
+    [
+        ("--grid a='x y' --shell 'echo {a}'", "The first would run: echo 'x y'"),
+        ("--shell 'echo {a}'", "no --params or --grid, so {a} stays"),
+        ("--grid a=1,2 --shell 'echo $a'", "uses no parameter"),
+        ("-- echo --walltime 5m", "--walltime comes after --"),
+    ],
+)
+def test_a_dry_run_shows_the_command_and_likely_slips(line, remark):
+    assert remark in here(f"submit run --scheduler local --dry-run {line}").stderr
+
+
+def test_a_command_that_is_killed_while_it_saves_is_told_of():
+    flags = "--scheduler local --walltime 1h --warn-before 3s --resumable --max-continuations 0"
+    client = start_cli(f"submit run {flags} --shell \"trap '' TERM; touch ready; sleep 1000\"")
+    wait_for(Path("ready").exists)
+    warn_jobs()
+    finished(client, expect=1)
+    assert "killed 1 task yet to save: raise warn_before" in status()["jobs"][0]["reason"]
+    assert "raise warn_before" in here("logs run").stdout

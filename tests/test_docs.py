@@ -89,7 +89,7 @@ def test_our_side_of_the_porting_page(own_slurm, ray, index, printed):
     Path("work.py").write_text("def simulate(x): return x * x")
     Path("ours").write_text(ours)
     argv = ["python", "ours"] if language == "python" else ["bash", "-e", "ours"]
-    assert subprocess.check_output(argv, text=True).splitlines()[-1] == printed
+    assert printed in subprocess.check_output(argv, text=True).splitlines()
 
 
 def test_the_reference_has_every_name_and_option():

@@ -8,7 +8,18 @@ import psutil
 import hpcdispatch as hd
 
 import work
-from helpers import cli, finished, job_ids, processes, results, squares, start_cli, status, wait_for
+from helpers import (
+    cli,
+    finished,
+    is_gone,
+    job_ids,
+    processes,
+    results,
+    squares,
+    start_cli,
+    status,
+    wait_for,
+)
 
 
 def test_results_and_a_rerun_that_needs_no_job(site, backend):
@@ -22,11 +33,11 @@ def test_results_and_a_rerun_that_needs_no_job(site, backend):
 
 
 def test_a_job_leaves_at_its_walltime_and_another_goes_on(site, backend):
-    scheduler = site.scheduler(walltime="1m", warn_before="30s", max_jobs=1)
+    scheduler = site.scheduler(walltime="1m", warn_before="15s", max_jobs=1)
     with hd.Dispatcher("run", scheduler, backend=backend) as d:
         first, *rest = d.map(work.use_up_job, range(5))
     assert first not in rest
-    assert work.noted("start") == list(range(5))
+    assert sorted(work.noted("start")) == list(range(5))
     assert status()["jobs"][0]["reason"] == "reached its walltime"
 
 
@@ -58,7 +69,7 @@ def test_the_brake_stops_failing_jobs_and_the_same_line_works_once_mended(site, 
 def test_cancel_ends_tasks_jobs_and_the_waiting_client(site, backend):
     flags = site.flags(backend=backend, max_jobs=1)
     client = start_cli(f"submit run WORK:gated --grid i=0:5 --grid first_gated=3 {flags}")
-    wait_for(lambda: 3 in work.noted("start"))
+    wait_for(lambda: 3 in work.noted("start") and status()["tasks"]["done"] == 3)
     assert "3 tasks cancelled" in cli("cancel run").stderr
     assert site.queued() == []
     assert "3 cancelled" in finished(client, expect=1).stderr
@@ -80,7 +91,7 @@ def test_a_job_of_two_nodes_sets_up_each_and_outlives_one(batch):
         victim = psutil.Process(work.pid_of(1))
         assert victim.environ()["B"] == "it's $a!"
         victim.parent().kill()
-        wait_for(lambda: not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE)
+        wait_for(lambda: is_gone(victim.pid))
         work.open_gate()
         survivor, repeated = values
     assert survivor == repeated

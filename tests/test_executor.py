@@ -200,3 +200,29 @@ def test_the_default_is_the_batch_system_on_path(own_slurm, capsys):
     with hd.Dispatcher("run") as d:
         assert d.submit(lambda: "SLURM_JOB_ID" in os.environ).result()
     assert "Using SLURM" in capsys.readouterr().err
+
+
+def test_a_view_has_all_the_dispatchers_methods():
+    with hd.Dispatcher("run", hd.Local(cores=1)).options(name="mine") as view:
+        future = view.submit(abs, -1)
+        assert [each.key for each in view.futures("mine")] == [future.key]
+    assert future.done()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda d: d.options(on_code_change="keep"), "Give it to the Dispatcher"),
+        (lambda d: d.options(key="k").run_graph(hd.TaskGraph()), "names one task"),
+        (lambda d: d.options(env={"A": None}), "must be NAME=value"),
+        (lambda d: d.options(env={"A=B": "c"}), "must be NAME=value"),
+        (lambda d: d.options(env={"A": "\udcff"}), "UTF-8"),
+        (lambda d: d.wait(timeout="soon"), "timeout='soon'"),
+        (lambda d: hd.PBS(ncpus=4), "Use cores"),
+        (lambda d: hd.PBS(directives="#SBATCH --time=10"), "qsub knows no"),
+        (lambda d: hd.Local(template="{{ cores + 'x' }}\n").job_script(), "template has an error"),
+    ],
+)
+def test_a_mistake_is_named(d, mistake, words):
+    with pytest.raises(ValueError, match=words):
+        mistake(d)

@@ -62,12 +62,13 @@ with hd.Cluster("theirs", hd.Local(cores=2), backend="ray") as cluster:
     cluster.connect()
     cluster.wait_for_workers(1)
     with hd.Dispatcher("run", address=cluster.scheduler_address, backend="ray") as d:
-        print(list(d.map(work.square, range(4))), ray.available_resources().get("CPU", 0))
+        seen = list(d.map(work.square, range(4))), ray.available_resources().get("CPU", 0)
     while ray.available_resources().get("CPU") != 2:
         time.sleep(0.1)
-    print(ray.util.list_named_actors(all_namespaces=True))
+    actors = ray.util.list_named_actors(all_namespaces=True)
+print(*seen, actors)
 """)
-    assert finished(program).stdout == f"{squares(4)} 0\n[]\n"
+    assert f"{squares(4)} 0 []" in finished(program).stdout.splitlines()
 
 
 def test_a_cluster_that_cannot_run_tasks_is_refused_with_the_cause(folder):

@@ -80,7 +80,7 @@ def test_a_damaged_value_is_named_and_spoils_no_other_row():
 def test_outcomes_that_show_only_after_the_job_has_left_the_queue_count(own_slurm):
     with hd.Dispatcher("run", own_slurm.scheduler(), file_latency="5m") as d:
         future = d.submit(work.gated, 3)
-        wait_for(future.running)
+        wait_for(lambda: future.running() and work.noted("start"))
         slot = psutil.Process(work.pid_of(3))
         runner, manager = slot.parent(), psutil.Process(status()["manager"]["pid"])
         [journal] = Path("run").glob("jobs/*/0.journal")

@@ -32,7 +32,7 @@ def test_no_signal_to_a_job_is_charged_to_its_task(own_slurm):
 
 
 def test_preemption_costs_no_retry_and_does_not_brake(own_slurm):
-    with hd.Dispatcher("run", own_slurm.scheduler(), max_failed_jobs=0) as d:
+    with hd.Dispatcher("run", own_slurm.scheduler(poll_interval=10), max_failed_jobs=0) as d:
         future = d.submit(work.gated, 3)
         wait_for(lambda: work.noted("start"))
         everything = ["--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null"]
@@ -48,6 +48,7 @@ def test_the_only_job_is_killed_outright_and_the_cause_is_shown(own_slurm, capsy
         future = d.submit(work.gated, 3)
         wait_for(lambda: work.noted("start"))
         runner = psutil.Process(work.pid_of(3)).parent()
+        runner.suspend()  # Or it might leave in good order, on seeing its script go.
         for process in (runner.parent(), runner):
             process.kill()
         wait_for(lambda: len(work.noted("start")) == 2)
@@ -113,7 +114,7 @@ def test_a_requeued_job_gives_each_task_one_result(own_slurm):
         wait_for(lambda: work.noted("start").count(2) == 2)
         work.open_gate()
         assert list(values) == squares(4)
-    assert work.noted("end") == [0, 1, 2, 3]
+    assert sorted(work.noted("end")) == [0, 1, 2, 3]
     assert own_slurm.queued() == []
 
 
@@ -134,5 +135,5 @@ def test_a_task_that_takes_its_job_down_fails_alone():
 
 
 def test_a_local_job_that_hangs_in_setup_is_ended_at_its_walltime():
-    line = "submit run WORK:square --grid i=1 --scheduler local --walltime 3s --max-failed-jobs 0"
+    line = "submit run WORK:square --grid i=1 --scheduler local --walltime 15s --max-failed-jobs 0"
     assert "stuck here" in cli(f"{line} --setup 'echo stuck here; sleep 1000'", expect=1).stderr

@@ -15,7 +15,7 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import job_ids, wait_for
+from helpers import job_ids, wait_for, warn_jobs
 
 
 def loaded(learner, fname):
@@ -29,8 +29,10 @@ def test_learners_outlive_their_jobs_and_lose_no_finished_point():
         return work.square(i, seconds=0 if Path("gate").exists() else 1)
 
     learners = [adaptive.SequenceLearner(slow, range(start, start + 20)) for start in (0, 20)]
-    with hd.Dispatcher("run", hd.Local(cores=2, walltime="25s", warn_before="6s")) as d:
+    with hd.Dispatcher("run", hd.Local(cores=2)) as d:
         run = hd.run_learners(d, learners, ["a.pickle", "b.pickle"], goal=None)
+        wait_for(lambda: {0, 20} <= {*work.noted("end")})
+        warn_jobs()
         wait_for(lambda: len(job_ids()) >= 2 and Path("b.pickle").exists())
         work.open_gate()
         run.wait()
@@ -45,7 +47,6 @@ def test_every_kind_of_learner_and_goal():
         return adaptive.Learner1D(math.sin, (0, 5))
 
     square = [(0, 1), (0, 1)]
-    soon = datetime.now() + timedelta(seconds=5)
     earlier = line()
     earlier.tell(1.2345, 99.0)
     earlier.save("{fname}")
@@ -54,8 +55,7 @@ def test_every_kind_of_learner_and_goal():
         "loss": (line(), 0.05),
         "2d": (adaptive.Learner2D(sum, square), 12),
         "nd": (adaptive.LearnerND(sum, square), lambda learner: learner.npoints > 8),
-        "mean": (adaptive.AverageLearner(lambda seed: seed % 3, atol=0.1), timedelta(seconds=0.5)),
-        "clock": (adaptive.Learner1D(lambda x: time.sleep(0.1) or x, (0, 1)), soon),
+        "mean": (adaptive.AverageLearner(lambda seed: seed % 3, atol=0.1), 6),
         ("left", "right"): (adaptive.BalancingLearner([line(), line()]), 7),
     }
 
@@ -70,17 +70,24 @@ def test_every_kind_of_learner_and_goal():
     learner = {name: case[0] for name, case in cases.items()}
     assert (learner["{fname}"].npoints, learner["{fname}"].data[1.2345]) == (10, 99.0)
     assert learner["loss"].loss() <= 0.05
-    assert (learner["2d"].npoints, learner["nd"].npoints, learner["mean"].npoints > 0) == (
-        12,
-        9,
-        True,
-    )
-    assert datetime.now() > soon
+    assert [learner[name].npoints for name in ("2d", "nd", "mean")] == [12, 9, 6]
     assert min(loaded(line(), name).npoints for name in ("left", "right")) == 7
     assert len(pd.read_csv("dataframe.2d.csv")) == 12
     jobs = job_ids()
     run_all()
     assert job_ids() == jobs
+
+
+def test_a_goal_may_be_a_time():
+    def run_until(goal, fname):
+        endless = adaptive.Learner1D(lambda x: time.sleep(0.1) or x, (0, 1))
+        hd.run_learners(d, [endless], [fname], goal=goal).wait()
+
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        run_until(timedelta(seconds=2), "span")
+        run_until(soon := datetime.now() + timedelta(seconds=3), "clock")
+        assert datetime.now() > soon
+    assert hd.Run("run").results()[0]["seconds"] >= 2
 
 
 def test_points_run_on_all_the_tasks_cores_and_are_saved_as_they_come():

@@ -3,7 +3,6 @@
 import math
 import subprocess
 import time
-from contextlib import suppress
 from datetime import timedelta
 
 import psutil
@@ -12,7 +11,7 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import cli, job_ids, results, wait_for
+from helpers import cli, is_gone, job_ids, results, wait_for
 
 
 def count_to(end, seconds):
@@ -26,9 +25,9 @@ def count_to(end, seconds):
 
 
 def test_a_task_longer_than_any_job_finishes_and_repeats_no_step():
-    with hd.Dispatcher("run", hd.Local(walltime="25s")) as d:
-        assert d.submit(count_to, 50, seconds=1).result() == 50
-    assert work.noted("step") == list(range(50))
+    with hd.Dispatcher("run", hd.Local(walltime="40s")) as d:
+        assert d.submit(count_to, 65, seconds=1).result() == 65
+    assert work.noted("step") == list(range(65))
     assert len(job_ids()) >= 3
 
 
@@ -54,7 +53,13 @@ def test_outside_a_run_it_is_all_harmless():
     assert count_to(3, seconds=0) == 3
     task = hd.current_task()
     assert (task.attempt, task.stopping, task.time_left, task.cores) == (0, False, math.inf, 1)
-    task.dir.rmdir()
+
+    def read_back(text):
+        assert not list(hd.current_task().dir.iterdir())
+        (hd.current_task().dir / "file").write_text(text)
+        return (lambda: hd.current_task().dir / "file")().read_text()
+
+    assert [read_back("one call"), read_back("another")] == ["one call", "another"]
 
 
 def test_continuations_are_bounded_and_resume_goes_on_from_the_checkpoint():
@@ -75,7 +80,7 @@ def test_continuations_are_bounded_and_resume_goes_on_from_the_checkpoint():
 
 
 def test_a_task_too_long_for_two_jobs_fails_and_succeeds_with_a_longer_walltime():
-    line = "submit run WORK:gated --grid i=2 --scheduler local --walltime 15s"
+    line = "submit run WORK:gated --grid i=2 --scheduler local --walltime 30s --warn-before 2s"
     assert "longer --walltime" in cli(line, expect=1).stderr
     assert work.noted("start") == [2, 2]
     work.open_gate()
@@ -111,18 +116,13 @@ def with_children():
 
 
 def children_are_gone():
-    def is_gone(pid):
-        with suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        return True
-
     return len(work.noted("child")) == 2 and all(map(is_gone, work.noted("child")))
 
 
 def test_a_time_limit_ends_the_whole_process_tree():
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
-        with pytest.raises(hd.TaskTimeoutError, match="3s"):
-            d.options(time_limit="3s").submit(with_children).result()
+        with pytest.raises(hd.TaskTimeoutError, match="15s"):
+            d.options(time_limit="15s").submit(with_children).result()
         wait_for(children_are_gone)
         assert d.submit(abs, -1).result() == 1
 
@@ -136,7 +136,14 @@ def test_cancelling_ends_the_whole_process_tree():
 
 
 def test_resume_failed_gives_its_flags_to_the_failed_tasks():
-    line = "submit run WORK:square --grid i=3 --grid seconds=2 --scheduler local"
+    line = "submit run WORK:gated --grid i=3 --scheduler local"
     assert "time_limit" in cli(f"{line} --time-limit 1s", expect=1).stderr
+    work.open_gate()
     cli("resume run --failed --time-limit 1h")
     assert results() == [9]
+
+
+def test_a_state_that_cannot_be_saved_fails_at_the_first_checkpoint():
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        future = d.submit(lambda: hd.checkpoint((i for i in ()), every="1h"))
+    assert "The checkpoint cannot be pickled" in str(future.exception())

@@ -1,12 +1,10 @@
 """In a real IPython kernel."""
 
-import shutil
-
 import pytest
 from jupyter_client import KernelManager
 
 import work
-from helpers import WORK, squares, wait_for
+from helpers import copy_work, squares, wait_for
 
 OPEN = """
 import hpcdispatch as hd, work
@@ -17,7 +15,7 @@ SWEEP = "sweep = d.parameter_sweep(work.gated, {'i': range(4), 'first_gated': 2}
 
 class Kernel:
     def __init__(self):
-        self.manager = KernelManager()
+        self.manager = KernelManager(transport="ipc")
         self.manager.start_kernel()
         self.connect()
 
@@ -29,7 +27,7 @@ class Kernel:
     def run(self, cell):
         """All that the cell shows, as one text."""
         shown = []
-        reply = self.client.execute_interactive(cell, output_hook=shown.append, timeout=180)
+        reply = self.client.execute_interactive(cell, output_hook=shown.append, timeout=400)
         assert reply["content"]["status"] == "ok", reply["content"]
         return str([each["content"] for each in shown if each["msg_type"] != "execute_input"])
 
@@ -41,7 +39,7 @@ class Kernel:
 
 @pytest.fixture
 def kernel(own_slurm, monkeypatch, folder):
-    shutil.copy(WORK, "work.py")
+    copy_work()
     monkeypatch.setenv("IPYTHONDIR", str(folder / "ipython"))
     kernel = Kernel()
     yield kernel
@@ -68,3 +66,11 @@ def test_interrupts_restarts_and_cells_run_again_lose_and_repeat_nothing(kernel)
         assert str(squares(4)) in kernel.run(f"{SWEEP}list(sweep)")
     assert "4 done" in kernel.run("d.shutdown(); hd.Run('run')")
     assert work.noted("start") == [0, 1, 2, 3]
+
+
+def test_each_cell_says_what_it_reused_and_a_refusal_shows_unasked(kernel):
+    kernel.run(f"{OPEN}d.submit(abs, -1).result()")
+    assert "1 finished task reused" in kernel.run("d.submit(abs, -1).result()")
+    assert "reused" not in kernel.run("d.shutdown()")
+    cell = "d = hd.Dispatcher('other', hd.SLURM(partition='none')); d.submit(abs, 1).exception();"
+    assert "invalid partition" in kernel.run(cell)

@@ -289,20 +289,21 @@ def test_rows_have_time_and_peak_memory_and_runners_report(folder):
     def hungry():
         block = np.ones(20_000_000)
         work.square(0, seconds=0.3)
-        return len(block)
+        wait_for(lambda: any(report["memory"] > block.nbytes for report in reports()))
+
+    def reports():
+        [events] = folder.glob("run/jobs/*/*.events.jsonl")
+        lines = events.read_text().split("\n")[:-1]
+        return [event for event in map(json.loads, lines) if event["event"] == "progress"]
 
     with hd.Dispatcher("run", hd.Local(), log_interval=0.1) as d:
         d.submit(hungry)
     [row] = hd.Run("run").results()
     assert row["seconds"] >= 0.3
     assert row["peak_memory"] > 160_000_000
-    [events] = folder.glob("run/jobs/*/*.events.jsonl")
-    reports = [
-        e for e in map(json.loads, events.read_text().splitlines()) if e["event"] == "progress"
-    ]
-    assert max(report["memory"] for report in reports) > 160_000_000
-    assert max(report["cpu_seconds"] for report in reports) > 0
-    assert reports[-1]["finished"] == 1
+    assert row["status"] == "done"
+    assert max(report["cpu_seconds"] for report in reports()) > 0
+    assert reports()[-1]["finished"] == 1
 
 
 def test_a_constant_that_the_script_changes_in_a_module_travels():

@@ -86,3 +86,15 @@ def test_a_sites_jobqueue_configuration_is_carried_over_or_named(monkeypatch):
     pbs = here(f"{PREVIEW} --profile jobqueue:pbs --nodes 2").stdout
     assert [word for word in pbs.split() if "select=" in word] == ["select=2:ncpus=36:mem=111616mb"]
     assert "walltime=00:30:00" in pbs
+
+
+def test_a_profile_need_only_be_sound_together_with_the_flags():
+    write("hpcdispatch.toml", '[default]\nscheduler = "slurm"\nranks_per_node = 4')
+    assert "--cpus-per-task=8" in here(f"{PREVIEW} --cores 32").stdout
+    assert "cannot be shared evenly" in refusal(PREVIEW)
+
+
+def test_a_cluster_takes_its_backend_from_a_profile():
+    write("hpcdispatch.toml", '[mine]\nscheduler = "local"\nbackend = "ray"')
+    with pytest.raises(ValueError, match="it is for Dask"):
+        hd.Cluster("run", "mine", processes=1)

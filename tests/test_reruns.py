@@ -1,5 +1,6 @@
 """Running the same thing again, after a success, a failure, a kill or a cancel."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -10,7 +11,9 @@ import hpcdispatch as hd
 import work
 from helpers import (
     cli,
+    copy_work,
     finished,
+    here,
     job_ids,
     processes,
     results,
@@ -59,7 +62,7 @@ def test_a_rerun_and_a_resume_retry_only_what_failed():
         "import work, os\n"
         "def f(i): return work.fail_on(i, [] if os.path.exists('gate') else [1, 3])"
     )
-    script("").wait()
+    copy_work()
     line = "submit run fragile.py:f --grid i=0:4 --scheduler local"
     assert "ValueError: " in cli(line, expect=1).stderr
     assert "3 finished tasks reused, 0 unfinished joined, 2 failed" in cli(line, expect=1).stderr
@@ -88,7 +91,7 @@ def test_a_killed_client_is_started_again_and_adopts_the_live_job(slurm):
     assert "1 live job adopted" in said
     work.open_gate()
     finished(second)
-    assert work.noted("start") == list(range(100))
+    assert sorted(work.noted("start")) == list(range(100))
     assert results() == squares(100)
     assert len(job_ids()) == 1
 
@@ -209,3 +212,44 @@ def test_another_backend_is_refused_while_jobs_live():
     assert "'dask'" in said
     assert status()["tasks"]["total"] == 1
     cli("cancel run")
+
+
+def test_looking_at_a_run_leaves_its_jobs_as_they_were_asked_for():
+    with hd.Dispatcher("run", hd.Local(cores=1, env={"POOL": "first"})) as d:
+        d.submit(lambda _: os.getenv("POOL"), d.submit(work.gated, 1))
+        d.detach()
+    with hd.Dispatcher("run", hd.Local(env={"POOL": "second"})) as d:
+        futures = d.futures()
+        work.open_gate()
+        d.wait(timeout="10m")
+    assert ([future.result() for future in futures], len(job_ids())) == ([1, "first"], 1)
+
+
+def test_directives_do_not_follow_a_run_to_another_scheduler(standin):
+    cli("script run WORK:square --grid i=3 --scheduler slurm --directive=--exclusive --qos long")
+    said = cli("resume run --scheduler pbs --manager here --poll-interval 1").stderr
+    assert "do not carry over to PBS: directives, qos" in said
+    assert results() == [9]
+
+
+def test_a_mended_row_can_take_the_place_of_the_one_that_failed():
+    def submit(rows, expect):
+        Path("rows.csv").write_text(f"id,file\n{rows}")
+        work_flags = "--shell 'cat {file} > {id}.out' --outputs {id}.out"
+        return here(f"submit run --scheduler local --params rows.csv {work_flags}", expect).stderr
+
+    Path("in put").write_text("data")
+    assert "`cat 'in  put' > b.out` ended" in submit("a,in put\nb,in  put", expect=1)
+    assert "also has 1 failed task" in submit("a,in put\nb,in put", expect=0)
+    assert "Passing over 1 task" in here("resume run").stderr
+    assert Path("b.out").read_text() == "data"
+
+    assert "1 task cancelled" in here("cancel run --failed").stderr
+    assert (status()["state"], status()["failures"]) == ("done", [])
+    assert "Nothing is left" in here("resume run").stderr
+    table = here("results run --status done --format tsv").stdout
+    assert [row.split("\t")[:2] for row in table.splitlines()[1:]] == [
+        ["a", "in put"],
+        ["b", "in put"],
+    ]
+    assert "1 failed or cancelled retried" in submit("b,in  put", expect=1)

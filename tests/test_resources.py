@@ -32,7 +32,7 @@ def most_at_once(weigh=lambda item: 1):
         ("--task-gpus 0.5", "gpus=0.5, but nodes have 0"),
         ("--ranks 5", "5 ranks, but a job has room for 4"),
         ("--task-gpus 1.5", "a whole number, or a fraction of one"),
-        ("--inputs nowhere-{i}", "nowhere-1 of square cannot be read"),
+        ("--inputs nowhere-{i}", "square lacks 1 input"),
     ],
 )
 def test_a_task_that_can_never_run_is_refused_with_both_numbers(flag, numbers):
@@ -87,6 +87,12 @@ def test_tasks_see_the_devices_that_their_job_was_given():
 def test_memory_and_max_running_limit_what_runs_at_once():
     with hd.Dispatcher("run", hd.Local(cores=4, memory="4G")) as d:
 
+        def together(i):
+            work.note("start", i)
+            wait_for(lambda: len(work.noted("start")) == 4)
+
+        list(d.map(together, range(4)))  # So that no slot is slow to start, and hides an overlap.
+
         def run(view, items):
             Path("record").unlink(missing_ok=True)
             list(view.map(work.square, items, [0.3] * len(items)))
@@ -100,7 +106,7 @@ def test_priority_goes_first_and_small_tasks_fill_the_gaps():
     with hd.Dispatcher("run", hd.Local(cores=4)) as d:
         blocker = d.options(cores=4).submit(work.gated, 4)
         wait_for(lambda: work.noted("start"))
-        small = d.map(work.square, [1] * 12, [0.1] * 12)
+        small = d.map(work.square, [1] * 12, [1] * 12)
         large = d.options(cores=3).submit(work.square, 3, 0.1)
         urgent = d.options(cores=2, priority=5).map(work.square, [2, 2], [0.1, 0.1])
         wait_for(lambda: status()["tasks"]["waiting"] == 15)

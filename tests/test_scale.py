@@ -45,4 +45,4 @@ def test_the_benchmark_still_runs(own_slurm, monkeypatch, parts, tables):
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("\n## ") == tables
-    assert ("9 results" in done.stdout) == ("mishaps" in parts)
+    assert done.stdout.count("9 results") == (3 if "mishaps" in parts else 0)

@@ -72,8 +72,20 @@ def test_logs_show_what_one_task_printed(finished_run):
     assert re.findall(r"working on \d", failed.stdout) == ["working on 7"]
     assert "KeyError" in failed.stdout
     assert here(f"logs {finished_run} --task i=3").stdout.endswith("\nworking on 3\n")
+
+
+def test_no_task_can_steer_the_terminal():
+    def set_title(text):
+        raise ValueError(text)
+
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        d.submit(set_title, "\x1b]0;title\x07")
+        d.submit(abs, -1)
     for verb in ("status", "results", "logs --failed"):
-        assert "\x1b" not in cli(f"{verb} {finished_run}").stdout
+        shown = here(f"{verb} run").stdout
+        assert "\x1b" not in shown
+        assert "\\x1b]0;title" in shown
+    assert [row["task_name"] for row in hd.Run("run").results()] == ["set_title", "abs"]
 
 
 def test_the_report_draws_in_a_browser_and_runs_no_text(finished_run):

@@ -12,7 +12,7 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import calls, job_ids, needs, processes, shadow, squares, status, wait_for
+from helpers import calls, cli, job_ids, needs, processes, shadow, squares, status, wait_for
 
 SSHD = "/usr/sbin/sshd"
 
@@ -83,3 +83,16 @@ def test_a_host_that_cannot_be_reached_stops_the_run_in_the_words_of_ssh(machine
     assert status()["state"] == "stopped"
     with pytest.raises(ValueError, match="hosts as ssh takes them"):
         hd.SSH(hosts="-oProxyCommand=x")
+
+
+def test_on_resuming_the_hosts_share_max_jobs_and_can_be_changed():
+    def hosts_tried(line):
+        Path("ssh.calls").unlink(missing_ok=True)
+        cli(line, expect=1)
+        return sorted({call.split()[-3] for call in calls("ssh")})
+
+    shadow("ssh", "echo 'Permission denied' >&2; exit 255")
+    submit = "submit run WORK:square --grid i=0:9 --scheduler ssh --host a --host b"
+    assert hosts_tried(submit) == ["a", "b"]
+    assert hosts_tried("resume run --host c --host d --host e") == ["c", "d", "e"]
+    assert hosts_tried("resume run --max-jobs 2") == ["c", "d"]

@@ -6,10 +6,14 @@ import click
 
 import hpcdispatch as hd
 from hpcdispatch.cli import main
+from hpcdispatch.client.futures import Sweep, TaskFuture
+from hpcdispatch.client.graph import GraphFutures
+from hpcdispatch.client.learners import Learners
 from hpcdispatch.options import declared
 from hpcdispatch.settings import RunSettings, TaskOptions
+from hpcdispatch.tasks.command import CommandResult
 
-from helpers import TESTS
+from helpers import TESTS, here
 
 
 def signature(function):
@@ -50,6 +54,26 @@ def python_names():
             yield from members(name, value)
 
 
+def returned_names():
+    """Of the objects that are not exported, but handed out."""
+    for title, kind in {
+        "future": TaskFuture,
+        "sweep": Sweep,
+        "run_graph()": GraphFutures,
+        "run_learners()": Learners,
+        "Command()()": CommandResult,
+    }.items():
+        yield from members(title, kind)
+
+
+def fields():
+    here("script run WORK:square --grid i=1 --scheduler slurm")
+    run = hd.Run("run")
+    yield from (f"status: {name}" for name in run.status())
+    yield from (f"status: tasks.{name}" for name in run.status()["tasks"])
+    yield from (f"row: {name}" for name in run.results()[0].keys() - {"i"})
+
+
 def flags():
     context = click.Context(main)
     for verb in main.list_commands(context):
@@ -62,5 +86,6 @@ def flags():
             yield from (f"hpcdispatch {verb} {flag}{takes}" for flag in parameter.opts)
 
 
-def test_names_signatures_defaults_and_flags_are_as_released():
-    assert {*python_names(), *flags()} == {*(TESTS / "surface.txt").read_text().splitlines()}
+def test_names_signatures_defaults_fields_and_flags_are_as_released():
+    surface = {*python_names(), *returned_names(), *fields(), *flags()}
+    assert surface == {*(TESTS / "surface.txt").read_text().splitlines()}

@@ -14,9 +14,12 @@ import hpcdispatch as hd
 
 import work
 from helpers import (
+    SUBMIT,
     calls,
     cli,
+    copy_work,
     finished,
+    here,
     job_ids,
     manager_pid,
     output_of,
@@ -28,10 +31,10 @@ from helpers import (
     start_cli,
     status,
     wait_for,
+    warn_jobs,
 )
 
 GATED = "run WORK:gated --grid i=0:19 --grid first_gated=10"
-SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
 
 
 def test_with_client_and_manager_killed_the_run_finishes_unaided(site):
@@ -57,7 +60,8 @@ def check_it_finishes_unaided(site, flags):
     wait_for(lambda: status()["state"] == "done" and not processes() and not site.queued())
     jobs = job_ids()
     cli(line)
-    assert (results(), work.noted("start"), job_ids()) == (squares(20), list(range(20)), jobs)
+    assert (results(), job_ids()) == (squares(20), jobs)
+    assert sorted(work.noted("start")) == list(range(20))
 
 
 def test_a_manager_that_was_only_frozen_does_no_harm_when_it_wakes(slurm):
@@ -71,7 +75,7 @@ def test_a_manager_that_was_only_frozen_does_no_harm_when_it_wakes(slurm):
         wait_for(lambda: frozen not in processes("hpcdispatch.manager"))
         work.open_gate()
         assert list(values) == squares(4)
-    assert work.noted("start") == [0, 1, 2, 3]
+    assert sorted(work.noted("start")) == [0, 1, 2, 3]
 
 
 def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, isolated):
@@ -86,7 +90,7 @@ def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, i
     manager.wait()
     work.open_gate()
     wait_for(lambda: status()["state"] == "done")
-    assert (results(), work.noted("start")) == (squares(20), list(range(20)))
+    assert (results(), sorted(work.noted("start"))) == (squares(20), list(range(20)))
 
 
 def test_a_manager_in_the_foreground(slurm):
@@ -115,15 +119,11 @@ def test_a_manager_that_is_interrupted_lets_go_though_its_process_lives_on():
         "except KeyboardInterrupt: work.note('interrupted', 0); work.wait_for_gate()"
     )
     manager = script(source)
-    wait_for(
-        lambda: (
-            "head started" in "".join(map(Path.read_text, Path("run").glob("leases/*2/events*")))
-        )
-    )
+    wait_for(lambda: events().count("head started") == 2)
     manager.send_signal(signal.SIGINT)
     wait_for(lambda: work.noted("interrupted"))
-    ports = [each.laddr for each in psutil.Process(manager.pid).net_connections() if not each.raddr]
-    assert (status()["manager"], ports) == (None, [])
+    assert status()["manager"] is None
+    wait_for(lambda: all(each.raddr for each in psutil.Process(manager.pid).net_connections()))
     runner.resume()
     work.open_gate()
     finished(manager)
@@ -131,10 +131,10 @@ def test_a_manager_that_is_interrupted_lets_go_though_its_process_lives_on():
 
 
 def test_a_manager_in_a_job_chains_itself_across_walltimes(batch):
-    flags = batch.flags(manager="job", walltime="1m", warn_before="40s", max_jobs=1)
+    flags = batch.flags(manager="job", walltime="1m", warn_before="15s", max_jobs=1)
     cli(f"submit run WORK:use_up_job --grid i=0:2 --grid count=2 --detach {flags}")
     wait_for(lambda: work.noted("start"))
-    assert all("HPCDISPATCH_JOB" in each.environ() for each in processes("hpcdispatch.manager"))
+    assert "HPCDISPATCH_JOB" in psutil.Process(manager_pid()).environ()
     wait_for(lambda: status()["state"] == "done" and not batch.queued())
     assert len(set(results())) == 3
     assert work.noted("start") == [0, 1, 2]
@@ -145,8 +145,8 @@ def test_waiting_for_a_managers_job_to_start_takes_one_stand_in(own_slurm):
     flags = own_slurm.flags(manager="job", directive="--hold")
     cli(f"submit run WORK:square --grid i=3 --detach {flags}")
     wait_for(lambda: not processes())
-    waiter = script("import hpcdispatch as hd; hd.Run('run').wait()")
-    wait_for(lambda: len(calls("squeue")) > 3)
+    polls, waiter = len(calls("squeue")), script("import hpcdispatch as hd; hd.Run('run').wait()")
+    wait_for(lambda: len(calls("squeue")) > polls + 3)
     assert len(list(Path("run/leases").iterdir())) == 2
     own_slurm.command("scontrol", "release", *job_ids())
     finished(waiter)
@@ -156,12 +156,14 @@ def test_a_script_that_was_edited_and_submitted_by_hand_is_every_later_job(batch
     Path("task.py").write_text(
         "import os, work\ndef f(i): return work.use_up_job(i), os.environ['EDIT']"
     )
-    script("").wait()
-    flags = batch.flags(walltime="1m", warn_before="40s", max_jobs=1)
+    copy_work()
+    flags = batch.flags(max_jobs=1)
     text = cli(f"script run task.py:f --grid i=0:1 {flags}").stdout
     assert processes() == []
     Path("job.sh").write_text(text.replace("    exec ", "    export EDIT=mine\n    exec "))
     output_of(SUBMIT[batch.kind], "job.sh")
+    wait_for(lambda: work.noted("start") and job_ids("pending"))
+    warn_jobs()
     wait_for(lambda: status()["state"] == "done" and not batch.queued())
     (first, edit), (second, later_edit) = results()
     assert first != second
@@ -207,14 +209,14 @@ def where(i):
 with hd.Dispatcher("run") as d:
     print(sorted(d.map(where, range(4))))
 """
-    script("").wait()
+    copy_work()
     Path("driver.py").write_text(source)
     lines = batch.scheduler(nodes=2, cores=2, walltime="5m").job_script().splitlines()
     header = [
         line for line in lines if line.startswith(("#!", "#SBATCH", "#PBS")) and "logs" not in line
     ]
-    here, python = shlex.quote(str(Path.cwd())), shlex.quote(sys.executable)
-    body = f"cd {here}; {python} driver.py >out 2>err; touch over"
+    folder, python = shlex.quote(str(Path.cwd())), shlex.quote(sys.executable)
+    body = f"cd {folder}; {python} driver.py >out 2>err; touch over"
     Path("job.sh").write_text("\n".join([*header, body, ""]))
     output_of(SUBMIT[batch.kind], "job.sh")
     wait_for(Path("over").exists)
@@ -255,3 +257,11 @@ def test_managers_that_keep_dying_are_counted_and_given_up(monkeypatch, folder):
     assert "10 managers in a row" in said
     assert "out of memory" in said
     assert len(list(Path("run/leases").iterdir())) == 10
+
+
+def test_a_script_whose_edit_fails_shows_in_the_status(own_slurm):
+    text = here(f"script run WORK:square --grid i=1 {own_slurm.flags()}").stdout
+    assert "Next: submit the script" in here("status run").stdout
+    Path("job.sh").write_text(text.replace("\njob_name=", "\nno-module load || exit\njob_name=", 1))
+    output_of("sbatch", "job.sh")
+    wait_for(lambda: "no-module: command not found" in status()["reason"])

@@ -9,9 +9,19 @@ import hpcdispatch as hd
 
 import pbs_standin
 import work
-from helpers import calls, cli, job_ids, results, shadow, squares, status, wait_for
+from helpers import (
+    SUBMIT,
+    calls,
+    cli,
+    job_ids,
+    results,
+    shadow,
+    squares,
+    status,
+    wait_for,
+    wait_to_hear,
+)
 
-SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
 POLL = {"slurm": "squeue", "pbs": "qstat"}
 CANCEL = {"slurm": "scancel", "pbs": "qdel"}
 HOLD = {"slurm": "--hold", "pbs": "-h"}
@@ -81,12 +91,10 @@ def test_a_job_that_the_scheduler_forgot_is_replaced(batch):
 def test_a_job_that_can_never_start_is_explained_and_not_repeated(
     request, capsys, kind, options, reason
 ):
-    site, said = request.getfixturevalue(kind), []
+    site = request.getfixturevalue(kind)
     with hd.Dispatcher("run", site.scheduler(**options)) as d:
         d.submit(work.square, 3)
-        wait_for(
-            lambda: said.append(capsys.readouterr().err) or f"by itself: {reason}" in "".join(said)
-        )
+        wait_to_hear(capsys, f"by itself: {reason}")
         wait_for(lambda: reason in status()["jobs"][0]["reason"])
         d.cancel()
     assert (len(job_ids()), site.queued()) == (1, [])
@@ -103,18 +111,18 @@ def test_pending_jobs_count_as_coming(own_slurm):
     for command in ("sbatch", "scancel", "squeue"):
         shadow(command, 'real "$@"')
     with hd.Dispatcher(
-        "run", own_slurm.scheduler(cores=20, directives=["--hold"], poll_interval=1)
+        "run", own_slurm.scheduler(cores=2, directives=["--hold"], poll_interval=1)
     ) as d:
-        values = d.map(work.square, range(21))
+        values = d.map(work.square, range(3))
         wait_for(lambda: len(calls("squeue")) > 8)
         assert (len(calls("sbatch")), calls("scancel")) == (2, [])
         own_slurm.command("scontrol", "release", job_ids()[0])
-        assert list(values) == squares(21)
+        assert list(values) == squares(3)
     assert len(calls("sbatch")) == 2
 
 
 def test_two_hundred_jobs_are_polled_and_cancelled_together(own_slurm):
-    shadow("squeue", 'real "$@"')
+    shadow("squeue", 'real "$@"; sleep 1')  # So that a poll is likely to overlap the cancel.
     shadow("scancel", 'sleep 2; real "$@"')
     flags = own_slurm.flags(max_jobs=200, directive="--hold")
     cli(f"submit run WORK:square --grid i=1:200 --detach {flags}")

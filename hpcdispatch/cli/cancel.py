@@ -13,13 +13,17 @@ from hpcdispatch.units import count_of
 @click.command("cancel")
 @flags.run_argument
 @flags.name_flag
-def command(run_dir: str, name: str | None) -> None:
+@click.option("--failed", is_flag=True, help="Give up the failed tasks instead, and no others.")
+def command(run_dir: str, name: str | None, failed: bool) -> None:
     """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
 
-    Finished results are kept, and `resume` undoes it.
+    Finished results are kept, and `resume` undoes it. What --failed gives up runs only if it is
+    submitted again.
 
     \b
     hpcdispatch cancel run
+    hpcdispatch cancel run --failed
     """
+    cancel = cancelling.cancel_failed if failed else cancelling.cancel
     with open_session(RunDirectory(run_dir)) as session:
-        say(f"{count_of(cancelling.cancel(session, name), 'task')} cancelled.")
+        say(f"{count_of(cancel(session, name), 'task')} cancelled.")

@@ -16,7 +16,7 @@ _MARKS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 _OF_NO_USE = ("max_jobs", "max_failed_jobs", "on_code_change")
 
 
-@click.command("doctor")
+@click.command("doctor", cls=flags.SectionedVerb)
 @click.argument("folder", default=".", type=click.Path(exists=True, file_okay=False, writable=True))
 @click.option("--timeout", default="15m", show_default=True, help="How long to wait for the job.")
 @flags.profile_flag

@@ -45,20 +45,38 @@ profile_flag = click.option(
 detach_flag = click.option("--detach", is_flag=True, help="Return once a job is queued.")
 
 
+class SectionedVerb(click.Command):
+    """Its help sorts its many flags by what they are about."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = {"Jobs": JOB_OPTIONS, "Tasks": TASK_OPTIONS, "The run": RUN_OPTIONS}
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *groups)}
+        for flag in self.get_params(ctx):
+            if isinstance(flag, click.Option) and (record := flag.get_help_record(ctx)):
+                title = next((t for t, group in groups.items() if flag.name in group), "Options")
+                sections[title].append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
 def option_flags(
     *groups: Mapping[str, Option[Any]], without: Collection[str] = (), show_defaults: bool = True
 ) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for name, option in reversed([item for group in groups for item in group.items()]):
             if name not in without:
-                default = (
+                remark = (
                     f"  [default: {option.default}]" if option.default and show_defaults else ""
                 )
                 flag = f"--{option.item_flag or name.replace('_', '-')}"
-                shape: dict[str, Any] = {"multiple": option.item_flag is not None, "metavar": "X"}
+                shape: dict[str, Any] = {"metavar": "X"}
+                if option.item_flag:
+                    shape, remark = {"metavar": "X", "multiple": True}, "  [repeatable]"
                 if option.parse is switch:
                     shape = {"is_flag": True, "default": None}
-                command = click.option(flag, name, help=option.help + default, **shape)(command)
+                command = click.option(flag, name, help=option.help + remark, **shape)(command)
         return command
 
     return decorate

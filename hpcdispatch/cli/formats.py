@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -31,10 +32,10 @@ def write_jsonl(rows: Iterable[Row], output: BinaryIO) -> None:
     output.writelines(json.dumps(_plain(row)).encode() + b"\n" for row in rows)
 
 
-def write_csv(rows: Iterable[Row], output: BinaryIO) -> None:
+def write_csv(rows: Iterable[Row], output: BinaryIO, delimiter: str = ",") -> None:
     columns = Columns(rows)
     text = io.TextIOWrapper(output, "utf-8", "backslashreplace", newline="")
-    writer = csv.writer(text)
+    writer = csv.writer(text, delimiter=delimiter)
     writer.writerow(map(_spreadsheet_cell, columns.types))
     writer.writerows(map(_spreadsheet_cell, columns.cells(row)) for row in rows)
     text.detach()
@@ -52,7 +53,13 @@ def write_parquet(rows: Iterable[Row], output: BinaryIO) -> None:
             writer.write_table(arrow.table(arrays, schema=schema))
 
 
-WRITERS = {"table": write_table, "csv": write_csv, "jsonl": write_jsonl, "parquet": write_parquet}
+WRITERS: dict[str, Callable[[Iterable[Row], BinaryIO], None]] = {
+    "table": write_table,
+    "csv": write_csv,
+    "tsv": functools.partial(write_csv, delimiter="\t"),
+    "jsonl": write_jsonl,
+    "parquet": write_parquet,
+}
 
 
 def _pages(
@@ -87,7 +94,8 @@ def _spreadsheet_cell(value: object) -> object:
         return value
     text = _text(value)
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if is_formula and isinstance(read_value(text), str) else text
+    is_sign_or_number = text in ("+", "-") or not isinstance(read_value(text.rstrip("\n")), str)
+    return f"'{text}" if is_formula and not is_sign_or_number else text
 
 
 def _text(value: object) -> str:

@@ -30,7 +30,7 @@ _FOLLOW_PERIOD = 0.5
 @flags.run_argument
 @flags.name_flag
 @click.option("--failed", is_flag=True, help="The output and error of each failed task.")
-@click.option("--task", "task_id", metavar="ID", help="One task's, by its id or by NAME=VALUE,...")
+@click.option("--task", "task_id", metavar="ID", help="A task's: by id, name or NAME=VALUE,...")
 @click.option("--job", "job_id", metavar="ID", help="One job's log.")
 @click.option("--follow", "-f", is_flag=True, help="Go on printing until there can be no more.")
 def command(
@@ -80,6 +80,9 @@ class _Logs:
     def find_tasks(self, wanted: str) -> list[Task]:
         self.directory.check_private()
         found = [t for t in self._tasks if t.label == wanted or t.key.hex().startswith(wanted)]
+        found = found or [
+            t for t in self._state.tasks_named(wanted) if self._name in (None, wanted)
+        ]
         if not found and "=" in wanted:
             pairs = {pair.strip() for pair in wanted.split(",")}
             found = [
@@ -90,7 +93,7 @@ class _Logs:
             ]
         if not found:
             raise UsageError(
-                f"No task matches {wanted!r}. Give an id from `status` or a future's key, or "
+                f"No task matches {wanted!r}. Give an id from `status` or a future's key, a name, or "
                 "parameters as `results` shows them, like T=2.2,L=16."
             )
         return found
@@ -156,7 +159,7 @@ class _Logs:
         self.printed.add((task.key, task.round, task.status))
         params = ", ".join(f"{name}={value!r:.200}" for name, value in self._params(task).items())
         job = self._state.jobs.get(self._state.running.get(task.key) or task.job or "")
-        status = "running" if task.key in self._state.running else task.status.value
+        status = self._outcomes.status(task)
         self._print_heading(
             f"task {task.key.hex()}: {self._state.submissions[task.submission].name}({params}), "
             + (f"{status} in job {job.id}" if job else status)

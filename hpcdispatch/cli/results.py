@@ -11,9 +11,11 @@ from hpcdispatch.cli.output_file import output_file
 from hpcdispatch.client.rows import Rows
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.summary import COUNTED
 
 _BY_SUFFIX = {
     ".csv": "csv",
+    ".tsv": "tsv",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".parquet": "parquet",
@@ -27,7 +29,10 @@ _BY_SUFFIX = {
 @click.option("-o", "--output", metavar="FILE", default="-", help="Its suffix gives the format.")
 @click.option("--format", "form", type=click.Choice(list(WRITERS)), help="By default a table.")
 @click.option("--all", "old", is_flag=True, help="Also the results of code that was replaced.")
-def command(run_dir: str, name: str | None, output: str, form: str | None, old: bool) -> None:
+@click.option("--status", type=click.Choice(COUNTED), help="Only the rows with this status.")
+def command(
+    run_dir: str, name: str | None, output: str, form: str | None, old: bool, status: str | None
+) -> None:
     """Print a row for each task, in the order of submission, unfinished ones too.
 
     \b
@@ -41,6 +46,6 @@ def command(run_dir: str, name: str | None, output: str, form: str | None, old: 
         )
     if form == "parquet" and output == "-" and sys.stdout.isatty():
         raise UsageError("Parquet is not for a terminal. Add -o results.parquet.")
-    rows = Rows(RunDirectory(run_dir).check(), name, old=old)
+    rows = Rows(RunDirectory(run_dir).check(), name, old=old, status=status)
     with output_file(output) as file:
         WRITERS[form](rows, file)

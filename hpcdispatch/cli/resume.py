@@ -16,7 +16,7 @@ from hpcdispatch.journal.directory import RunDirectory
 _FIXED = ("name", "version", "on_code_change", "inputs", "outputs", "force", "ranks")
 
 
-@click.command("resume")
+@click.command("resume", cls=flags.SectionedVerb)
 @flags.run_argument
 @flags.name_flag
 @click.option("--failed", is_flag=True, help="Apply the task flags to the failed tasks only.")

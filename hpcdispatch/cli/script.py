@@ -8,6 +8,7 @@ from hpcdispatch.cli.work import Work, WorkVerb, work_flags
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
 from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.state import Status
 from hpcdispatch.schedulers.batch import BatchScheduler
 from hpcdispatch.units import count_of
 
@@ -30,9 +31,17 @@ def command(**given: Any) -> None:
         )
     session = Session(work.directory.create(), progress=False, starts_managers=False)
     work.store(session)
-    waiting = len(session.awaited)
+    waiting, own = session.state.totals[Status.OPEN], len(session.awaited)
     session.forget()
     session.depart()
     click.echo(work.asked.pools[0].script, nl=False)
     submit = work.scheduler._submit_command
-    say(f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}.")
+    say(
+        f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}. Put any "
+        f"flags for {submit} into its header, or they will hold for the first job only."
+    )
+    if waiting > own:
+        say(
+            f"{waiting - own:,} of those were stored earlier. To run only the new ones, run "
+            f"`hpcdispatch cancel {work.directory}`, and then this line again."
+        )

@@ -112,7 +112,8 @@ def _failures(status: Status) -> Iterator[str]:
     for group in groups:
         heading = f"{count_of(group['count'], 'failure')} of {harmless(group['name'])}"
         yield f"{click.style(heading, 'red')}, such as task {group['task'][:10]}:"
-        first, *rest = harmless(group["error"]).splitlines() or [""]
+        lines = harmless(group["error"]).splitlines()
+        first, *rest = [line for line in lines if line.strip(" ^~")] or [""]
         yield from (f"  {line[:300]}" for line in [first, *rest[1 - _ERROR_LINES :]])
     if (others := status["tasks"]["failed"] - sum(group["count"] for group in groups)) > 0:
         yield f"and {others:,} with other errors"
@@ -128,6 +129,17 @@ def _next_step(status: Status, run: RunDirectory) -> str:
             steps = [f"logs {run} --failed"]
         case "running":
             steps = [f"logs {run} --follow"]
+        case "stopped" if not status["jobs"] and "by hand" in status["reason"]:
+            return (
+                f"Next: submit the script or wait for its job; or else {_command(f'resume {run}')}"
+            )
         case _:
             steps = [f"resume {run}"]
-    return "Next: " + ", then ".join(click.style(f"hpcdispatch {s}", bold=True) for s in steps)
+    advice = f"Next: {', then '.join(map(_command, steps))}"
+    if status["state"] == "failed":
+        advice += f"\nIf mended tasks have taken their place: {_command(f'cancel {run} --failed')}"
+    return advice
+
+
+def _command(words: str) -> str:
+    return click.style(f"hpcdispatch {words}", bold=True)

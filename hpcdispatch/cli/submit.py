@@ -6,6 +6,7 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.following import follow
+from hpcdispatch.cli.terminal import harmless
 from hpcdispatch.cli.work import Work, WorkVerb, work_flags
 from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
@@ -33,6 +34,8 @@ def command(detach: bool, dry_run: bool, **given: Any) -> None:
     if dry_run:
         click.echo(work.asked.pools[0].script, nl=False)
         say(f"This is the script for {count_of(len(work.points), 'task')}. Nothing was submitted.")
+        if first := work.first_command():
+            say(f"The first would run: {harmless(first)}")
         return
     work.scheduler._check_available()
     session = Session(work.directory.create())

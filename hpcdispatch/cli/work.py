@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
@@ -23,15 +24,19 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Task
 from hpcdispatch.options import changed
-from hpcdispatch.tasks.command import Command
+from hpcdispatch.tasks.command import Command, command_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function
 from hpcdispatch.tasks.grid import cross
 from hpcdispatch.tasks.parameter_files import read_commands, read_parameters
+from hpcdispatch.tasks.placeholders import names_in
+from hpcdispatch.units import count_of
 
 _WAYS = "FILE.py:FUNCTION, `-- PROGRAM ARGUMENTS`, `--shell LINE` or `--commands FILE`"
+_MAX_LISTED = 20
+_UNMISTAKABLY_OURS = {"--scheduler", "--walltime", "--max-jobs", "--grid", "--dry-run", "--detach"}
 
 
-class WorkVerb(click.Command):
+class WorkVerb(flags.SectionedVerb):
     """Keeps the words after `--` apart from a function's name."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -72,6 +77,8 @@ class Work:
         profile = Profile(given["profile"], given["scheduler"])
         self.scheduler = profile.scheduler(flags.given(given, flags.JOB_OPTIONS))
         self._options = profile.task_options(flags.given(given, flags.TASK_OPTIONS))
+        if given["signal"] and not self._options.resumable:
+            raise UsageError("Only a resumable command is sent its --signal. Add --resumable.")
         settings = profile.settings(flags.given(given, flags.RUN_OPTIONS))
         self.points: list[dict[str, Any]] = [{}]
         verbatim = not given["target"]
@@ -85,10 +92,25 @@ class Work:
             check_programs(self._function, self.points, self._options, self.asked.pools)
         name = self._options.name or function_name(self._function)
         check_fit(name, self._options, self.asked.pools)
-        for point in self.points if self._options.inputs or self._options.outputs else ():
-            fill_paths(self._options.outputs, point)
-            stamp_inputs(name, fill_paths(self._options.inputs, point))
+        if self._options.inputs or self._options.outputs:
+            self._check_files(name)
         pickle_function(self._function)
+
+    def _check_files(self, name: str) -> None:
+        inputs = []
+        for point in self.points:
+            fill_paths(self._options.outputs, point)
+            inputs += fill_paths(self._options.inputs, point)
+        if missing := [path for path in dict.fromkeys(inputs) if not Path(path).exists()]:
+            raise UsageError(
+                f"{name} lacks {count_of(len(missing), 'input')}. Mend the paths, or make the "
+                "files:\n" + "\n".join(map(repr, missing[:_MAX_LISTED]))
+            )
+        stamp_inputs(name, dict.fromkeys(inputs))
+
+    def first_command(self) -> str | None:
+        found = self.points and command_of(self._function, self.points[0])
+        return found[0]._shown(found[0]._values(found[1])) if found else None
 
     def _find_function(self, given: Mapping[str, Any]) -> AnyCallable:
         if given["target"]:
@@ -98,6 +120,7 @@ class Work:
                 list(map(Command, read_commands(given["commands"]))), "commands"
             )
         command = Command(given["argv"] or given["shell"])
+        _mind_likely_slips(command, given["argv"], self.points[0] if self.points else {})
         return self._as_they_are([command], command._name) if self.points == [{}] else command
 
     def _as_they_are(self, commands: list[Command], name: str) -> AnyCallable:
@@ -114,11 +137,23 @@ class Work:
             return [session.state.tasks[key] for key in sweep._keys]
 
 
+def _mind_likely_slips(command: Command, argv: list[str], point: Mapping[str, Any]) -> None:
+    """Each of these may be meant, so none is refused."""
+    if flag := min(_UNMISTAKABLY_OURS.intersection(argv), default=None):
+        say(f"{flag} comes after --, so it goes to the program. Ours go before the --.")
+    if not point and (names := names_in(command._shown({}))):
+        say(f"There is no --params or --grid, so {{{names[0]}}} stays as it is.")
+    if point and not command._names:
+        say(f"The command uses no parameter. To pass one, write {{{next(iter(point))}}}.")
+
+
 def _check_one_way(given: Mapping[str, Any]) -> None:
-    if len(given["target"]) > 1:
+    if len(given["target"]) > 1 and not given["shell"]:
         raise UsageError(
             f"{' '.join(given['target'])!r} is more than one word. Name the work as {_WAYS}."
         )
+    if given["target"] and given["shell"]:
+        raise UsageError("--shell takes its whole line as one word. Put the line in 'quotes'.")
     if sum(bool(given[way]) for way in ("target", "argv", "shell", "commands")) != 1:
         raise UsageError(f"Name the work in exactly one way: {_WAYS}.")
     if given["commands"] and (given["params"] or given["grid"]):

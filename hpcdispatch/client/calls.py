@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, Executor
 from typing import Any, TypeVar
 
-from hpcdispatch.client import notebook
 from hpcdispatch.client.checks import check_calls
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.graph import GraphFutures, GraphNode, Plan, TaskGraph
@@ -217,8 +216,6 @@ class Calls(Executor):
             return deque(itertools.islice(feed, count))
         finally:
             self._submitter.flush()
-            if count is None and notebook.cell_number():  # Or it would show under a later cell.
-                self._submitter.report()
 
 
 def _lowered(

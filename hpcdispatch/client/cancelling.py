@@ -31,11 +31,20 @@ def cancel(session: Session, name: str | None) -> int:
         for job in jobs:
             session.directory.job(job.name).mark_cancelled()
         if not session.tidy(_MANAGER_PATIENCE):
-            if session.keeper.watch.silence > _MANAGER_PATIENCE / 2:
+            if session.keeper.watch.silence > 0.9 * _MANAGER_PATIENCE:
                 _cancel_jobs(session)
             else:
                 session.tidy()
     return len(tasks)
+
+
+def cancel_failed(session: Session, name: str | None) -> int:
+    """Give up on failed tasks, so that only submitting them again brings them back."""
+    with session.lock:
+        named = named_tasks(session.replay.refresh().state, name)
+        if rounds := [(t.key, t.round_to_run) for t in named if t.status is Status.FAILED]:
+            session.write(Withdrawn(rounds, submissions=0))
+    return len(rounds)
 
 
 def cancel_waiting(session: Session) -> None:

@@ -40,6 +40,12 @@ class CodeGuard:
                     f"{new.name} has another `{option}` than before, yet its finished tasks are "
                     "reused. To redo them, give them a new `version`."
                 )
+        directories = {each.code.directory for each in lineage.values()}
+        if "command" in new.traits and directories and new.code.directory not in directories:
+            say(
+                f"{new.name} was submitted from {min(directories)} before. A command's directory "
+                "is part of what it is, so from here these are new tasks."
+            )
         if not all(self._agrees(old, new) for old in lineage.values()):
             tasks = [t for t in self._state.tasks.values() if t.submission in lineage]
             unaccepted = {
@@ -86,8 +92,9 @@ class CodeGuard:
         change = _describe(olds[-1], new)
         if self._policy == "error":
             raise CodeChangedError(
-                f"{change} To reuse the stored results and run only the rest, pass "
-                'on_code_change="keep" (--on-code-change keep). To compute all again, pass "rerun".'
+                f"{change} To reuse the stored results and run only the rest, make the Dispatcher "
+                'with on_code_change="keep", or pass --on-code-change keep. To compute all again, '
+                'use "rerun".'
             )
         if self._policy == "keep":
             self._session.write(*(Kept(old.code_id, new.code_id) for old in olds))

@@ -12,6 +12,7 @@ from typing import Any, overload
 
 from hpcdispatch.client import notebook
 from hpcdispatch.client.columns import to_dataframe
+from hpcdispatch.client.console import say
 from hpcdispatch.client.outcomes import Outcomes
 from hpcdispatch.client.session import Session
 from hpcdispatch.errors import DispatchError
@@ -84,6 +85,8 @@ class Results:
         due = [self._pending.pop(key) for key in keys if key in self._pending]
 
         def deliver() -> None:
+            if failure and notebook.is_in_kernel():  # There, nothing need be waiting to raise it.
+                say(str(failure))
             for future in due:
                 with suppress(BaseException):  # A callback's SystemExit must not end the thread.
                     future._settle(failure)

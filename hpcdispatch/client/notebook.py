@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -14,6 +14,7 @@ from hpcdispatch.client.pages import render_page
 ROWS_SHOWN = 10
 
 _cells_run = 0
+_due_after_cell: list[Callable[[], None]] = []
 
 
 def _shell() -> Any:
@@ -29,6 +30,7 @@ def cell_number() -> int:
     """It changes whenever a cell is run, and is zero outside IPython."""
     if not _cells_run and (shell := _shell()):
         shell.events.register("pre_run_cell", _count_cell)
+        shell.events.register("post_run_cell", _end_cell)
         _count_cell()
     return _cells_run
 
@@ -36,6 +38,17 @@ def cell_number() -> int:
 def _count_cell(*_: object) -> None:
     global _cells_run
     _cells_run += 1
+
+
+def after_cell(callback: Callable[[], None]) -> None:
+    """Have it called once, while what it prints still shows under the cell that now runs."""
+    if cell_number():
+        _due_after_cell.append(callback)
+
+
+def _end_cell(*_: object) -> None:
+    while _due_after_cell:
+        _due_after_cell.pop(0)()
 
 
 class Bar(tqdm):  # type: ignore[type-arg]

@@ -69,14 +69,18 @@ class Outcomes:
         args, kwargs = self._load(task, load_arguments, arguments)
         return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
+    def status(self, task: Task) -> str:
+        """As a row gives it, where a replaced task is what it was before."""
+        if task.is_replaced and task.outcome:
+            return "done" if task.outcome.verdict is Verdict.DONE else "failed"
+        return "running" if task.key in self._state.running else task.status.value
+
     def row(
         self, task: Task, traits: Mapping[str, Any] = {}, extra: Mapping[str, Any] = {}
     ) -> dict[str, Any]:
         """It never raises for one unreadable value, which would hide all the other rows."""
         outcome = None if task.status in (Status.OPEN, Status.CANCELLED) else task.outcome
-        status = "running" if task.key in self._state.running else task.status.value
-        if outcome:
-            status = "done" if outcome.verdict is Verdict.DONE else "failed"
+        status = self.status(task)
         params, result, error = {}, None, outcome and outcome.error
         try:
             params = self.params(task)

@@ -13,6 +13,7 @@ from hpcdispatch.client.checks import check_fit
 from hpcdispatch.client.console import say
 from hpcdispatch.client.selection import named_tasks
 from hpcdispatch.client.session import Session
+from hpcdispatch.client.task_files import is_taken_over
 from hpcdispatch.journal.records import (
     SubmissionId,
     Verdict,
@@ -74,7 +75,18 @@ def _unfinished(state: RunState, name: str | None) -> list[Task]:
         wanted = failed_with.union(task.key for task in named)
         named = [task for task in state.tasks_named(None) if task.key in wanted]
     cancelled = state.recently_cancelled()
-    return [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
+    tasks = [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
+    if superseded := {task for task in tasks if _would_overwrite(state, task)}:
+        say(
+            f"Passing over {count_of(len(superseded), 'task')} whose outputs later tasks have "
+            "made. To run such a task all the same, submit it again."
+        )
+    return [task for task in tasks if task not in superseded]
+
+
+def _would_overwrite(state: RunState, task: Task) -> bool:
+    outputs = task.details.outputs if task.details and task.status is not Status.OPEN else []
+    return any(is_taken_over(state, task, path) for path in outputs)
 
 
 def _add_again(

@@ -31,11 +31,20 @@ class Rows:
     With `old`, also the results of code that was replaced, and a column that says which.
     """
 
-    def __init__(self, directory: RunDirectory, name: str | None, *, old: bool = False) -> None:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        name: str | None,
+        *,
+        old: bool = False,
+        status: str | None = None,
+    ) -> None:
         directory.check_private()
         state = read_replay(directory).state
         self._old, self._outcomes = old, Outcomes(directory, state)
         self._tasks = named_tasks(state, name, old=old)
+        if status:
+            self._tasks = [task for task in self._tasks if self._outcomes.status(task) == status]
         used = {task.submission for task in self._tasks}
         self._traits = _telling_traits([state.submissions[id_] for id_ in used])
 

@@ -56,10 +56,13 @@ class Run:
             resuming.resume(session, name)
             leaving.detach(session)
 
-    def cancel(self, name: str | None = None) -> None:
-        """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do."""
+    def cancel(self, name: str | None = None, *, failed: bool = False) -> None:
+        """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
+
+        With `failed`, give up the failed tasks instead, so that `resume` passes them over.
+        """
         with open_session(self._directory) as session:
-            cancelling.cancel(session, name)
+            (cancelling.cancel_failed if failed else cancelling.cancel)(session, name)
 
     def __repr__(self) -> str:
         return f"Run({str(self._directory.path)!r})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from contextlib import suppress
@@ -12,8 +13,8 @@ from msgspec.structs import replace
 
 from hpcdispatch.client.selection import check_name
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import write_whole
-from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.files import read_tail, write_whole
+from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.files import JournalReader
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Hello, Job, JobState, NodeRecord
@@ -24,7 +25,10 @@ from hpcdispatch.schedulers import queue_of, scheduler_of
 from hpcdispatch.schedulers.queue import QueueError
 
 _UNATTENDED = "Tasks wait, with no manager and no job."
-_MAYBE_BY_HAND = " If you have submitted a script by hand, its job shows here once it starts."
+_MAYBE_BY_HAND = (
+    "If you have submitted a script by hand, its job shows here once it starts: wait for that, "
+    "since `resume` knows nothing of your edits until then."
+)
 
 
 def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
@@ -41,6 +45,8 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
         counts.update(waiting=counts["running"], running=-counts["running"])
     goes_on = manager or has_jobs or any(p.is_local and not p.is_gone() for p in summary.watchers)
     state, reason = _judge(summary, names, counts, bool(goes_on))
+    if reason == _UNATTENDED and not jobs:
+        reason = f"{reason} {_MAYBE_BY_HAND}{_unknown_jobs_words(directory)}"
     is_busy = state == "running" and any(job.state is JobState.RUNNING for job in jobs)
     rate = summary.rate if is_busy else None
     return {
@@ -52,12 +58,22 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
         "failures": [msgspec.structs.asdict(f) for f in summary.failures if f.name in names],
         "jobs": [
             {"id": job.id, "state": job.state.value, "reason": job.reason, "seconds": _age(job)}
-            for job in jobs
+            for job in sorted(jobs, key=lambda job: job.queued_at or job.started_at or math.inf)
             if job.id or job.state is not JobState.ENDED
         ],
         "manager": manager and {"host": manager.host, "pid": manager.pid},
         "damage": summary.damage,
     }
+
+
+def _unknown_jobs_words(directory: RunDirectory) -> str:
+    """A job submitted by hand that dies before its runner starts leaves nothing but a log."""
+    logs = [*directory.jobs.glob(f"{BY_HAND}*/log"), *directory.scheduler_logs.glob("*")]
+    tails = {log: tail for log in logs if (tail := read_tail(log, lines=5))}
+    if not tails:
+        return ""
+    latest = max(tails, key=lambda log: log.stat().st_mtime)
+    return f"\nSuch a job has written {latest}, which ends:\n{tails[latest]}"
 
 
 def _age(job: Job) -> float | None:
@@ -74,11 +90,7 @@ def _judge(
     if counts["waiting"] + counts["running"] or summary.serves_cluster:
         if summary.stopped:
             return "stopped", summary.stopped
-        return (
-            ("running", None)
-            if goes_on
-            else ("stopped", _UNATTENDED if summary.jobs else _UNATTENDED + _MAYBE_BY_HAND)
-        )
+        return ("running", None) if goes_on else ("stopped", _UNATTENDED)
     feeders = {name: summary.unread_inputs[name] for name in names if name in summary.unread_inputs}
     if any(name in summary.cancelled for name in names):
         return "cancelled", None

@@ -89,7 +89,7 @@ class Submitter:
         self._jobs_found = len(self._state.live_jobs())
         self._tally: Counter[Status] = Counter()
         self._tallied, self._tallied_at = 0, 0.0
-        self._cell = notebook.cell_number()
+        self._cell = 0
         self._told_of_gpus = False
         session.on_tick = self._on_tick
 
@@ -102,15 +102,18 @@ class Submitter:
     def _notice_new_cell(self) -> None:
         """In a notebook each cell is like another run of a script."""
         if (cell := notebook.cell_number()) != self._cell:
-            self.report()
+            notebook.after_cell(self._end_cell)
             self._cell, self._is_rerun = cell, bool(self._state.tasks)
             self._jobs_found = len(self._state.live_jobs())
             self._guard = CodeGuard(self._session, self._settings.on_code_change)
-            self.flush()
             self._calls_made.clear()
             self._called_once.clear()
             self._streams.clear()
             self._last = None
+
+    def _end_cell(self) -> None:
+        self.flush()
+        self.report()
 
     def stream(
         self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False, halt_group: str = ""

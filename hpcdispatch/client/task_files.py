@@ -44,8 +44,9 @@ def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
         return stamp(paths)
     except OSError as error:
         raise UsageError(
-            f"The input {error.filename} of {name} cannot be read: {error.strerror}. If another "
-            f"task makes it, list it in that task's outputs, and make this one depend on that."
+            f"The input {error.filename} of {name} cannot be read: {error.strerror}. Mend its "
+            f"path. Or if another task makes it, list it in that task's outputs, and make this "
+            "one depend on that."
         ) from None
 
 
@@ -101,8 +102,11 @@ def is_outdated(state: RunState, task: Task, details: Details) -> bool:
 
 
 def _is_lost(state: RunState, task: Task, output: str) -> bool:
-    """Whether it is missing, or has been made again by a later task that does not build on it."""
+    return is_taken_over(state, task, output) or not Path(output).exists()
+
+
+def is_taken_over(state: RunState, task: Task, output: str) -> bool:
+    """Whether the file has been made again, by a later task that does not build on this one."""
     submission, key = state.makers.get(output, (task.submission, task.key))
-    if submission > task.submission and Path(output).is_file():
-        return key not in state.with_dependants([task.key])
-    return not Path(output).exists()
+    is_remade = submission > task.submission and Path(output).is_file()
+    return is_remade and key not in state.with_dependants([task.key])

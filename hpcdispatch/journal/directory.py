@@ -244,6 +244,7 @@ class JobFiles:
     exit_status: int | None = None
     #: The ranks, in a job of several nodes, whose part of the script has ended.
     exited_ranks: frozenset[str] = frozenset()
+    is_cancelled: bool = False
 
 
 @dataclass(frozen=True)
@@ -285,4 +286,5 @@ class JobFolder:
             nodes=frozenset(stem for stem, _, kind in names if kind == "journal"),
             exit_status=next((int(kind) for stem, _, kind in names if stem == "exit"), None),
             exited_ranks=frozenset(stem for stem, _, kind in names if kind == "exited"),
+            is_cancelled=any(stem == self.cancelled.name for stem, _, _ in names),
         )

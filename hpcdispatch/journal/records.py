@@ -142,10 +142,11 @@ class Added(Record):
 
 
 class Withdrawn(Record):
-    """Cancelled tasks, each with the round that was cancelled."""
+    """Cancelled tasks, each with the round that was cancelled: for a failed one, its next."""
 
     tasks: list[tuple[Key, int]]
     #: How many submissions the run had; `resume` undoes a cancel only while that holds.
+    #: With zero, it never does.
     submissions: int
     #: Whether the whole run was cancelled, so that its jobs should go too.
     everything: bool = False

@@ -166,7 +166,7 @@ class Task(msgspec.Struct, eq=False, gc=False):
             return Status.REPLACED
         if (outcome := self.outcome) and outcome.verdict is Verdict.DONE:
             return Status.DONE
-        if outcome and outcome.attempt.round >= self.round:
+        if outcome and outcome.attempt.round >= max(self.round, self.past.cancelled_round):
             return Status.FAILED
         return Status.CANCELLED if self.past.cancelled_round >= self.round else Status.OPEN
 

@@ -11,7 +11,7 @@ from hpcdispatch.manager.books import Books
 from hpcdispatch.manager.node import Node
 from hpcdispatch.manager.roster import Roster, Watch
 from hpcdispatch.manager.task_policy import TaskPolicy
-from hpcdispatch.units import format_duration
+from hpcdispatch.units import count_of, format_duration
 
 _REASONS = {
     Cause.DISMISSED: "no longer needed",
@@ -20,6 +20,10 @@ _REASONS = {
     Cause.TERMINATED: "terminated",
     Cause.BROKEN: "could not run tasks",
 }
+
+
+def _was_warned(node: Node) -> bool:
+    return bool(node.leaving and node.leaving.cause in (Cause.WALLTIME, Cause.WARNED))
 
 
 class Endings:
@@ -55,7 +59,8 @@ class Endings:
         """The job that this manager runs in is ending, and no other manager may come."""
         self._note_progress()
         if (own := self._roster.own) and all(node.has_left for node in own.nodes.values()):
-            self._roster.end(own, "its runner left", now)
+            causes = (node.leaving.cause for node in own.nodes.values() if node.leaving)
+            self._roster.end(own, _REASONS[next(causes, Cause.TERMINATED)], now)
             if not any(node.was_signalled for node in own.nodes.values()):
                 self._settle(own, now)
                 self._roster.update(own, gone=True)
@@ -135,6 +140,8 @@ class Endings:
                 self._write_off(watch, node, reason)
             if node.leaving and watch.job.end in (None, End.OTHER, End.FORGOTTEN):
                 reason = watch.misfit or _REASONS[node.leaving.cause]
+        if killed := sum(node.died_saving for node in watch.nodes.values() if _was_warned(node)):
+            reason += f", and killed {count_of(killed, 'task')} yet to save: raise warn_before"
         self._roster.settle(watch, reason)
         if not self._state.has_work or (watch.is_excused and not watch.nodes):
             return

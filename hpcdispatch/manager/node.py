@@ -55,6 +55,8 @@ class Node:
     #: Its tasks have been taken from it.
     is_written_off: bool = False
     died_running: list[Key] = field(default_factory=list)
+    #: How many of those go on from a saved state, which may be older than they meant.
+    died_saving: int = 0
 
     @property
     def size(self) -> Size:

@@ -333,6 +333,8 @@ class Roster:
     def looked(self, watch: Watch, files: JobFiles, now: float) -> None:
         """The job's folder was listed, and then its nodes' journals were read."""
         watch.looked_at = now
+        # The manager that queued this successor has also withdrawn it.
+        watch.is_excused |= bool(files.is_cancelled and watch.job.after and not files.nodes)
         for rank in files.exited_ranks:
             node = self._tasks.node(watch.job.name, rank, now)
             node.ended_at = node.ended_at or now

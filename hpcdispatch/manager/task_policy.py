@@ -140,6 +140,7 @@ class TaskPolicy:
         closer to a verdict: a culprit was narrowed down, or a task failed for good."""
         running, cause = node.running(), node.leaving.cause if node.leaving else None
         node.is_written_off, node.died_running = True, running
+        node.died_saving = sum(key in node.checkpointed for key in running)
         everywhere = (
             other.died_running or other.running() for other in self.nodes[node.job].values()
         )

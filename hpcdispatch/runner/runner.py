@@ -30,6 +30,7 @@ from hpcdispatch.runner.slot_messages import SlotSettings
 from hpcdispatch.runner.slot_pool import SlotPool
 from hpcdispatch.runner.uplink import Uplink
 from hpcdispatch.timing import Every
+from hpcdispatch.units import count_of
 
 _TICK = 0.1
 _EARLY_SHARE = 0.1
@@ -222,6 +223,10 @@ class Runner:
 
     def _leave(self) -> int:
         assert self._leaving
+        if self._slots.running and self._leaving.cause in (Cause.WALLTIME, Cause.WARNED):
+            tasks = count_of(self._slots.running, "task")
+            advice = "If they were saving, raise warn_before."
+            log(f"hpcdispatch: the job's time is up, so it kills {tasks}. {advice}\n".encode())
         self._slots.kill()
         self._slots.charge_failures(math.inf)
         self._output.finish()

@@ -33,7 +33,7 @@ _STALLED_AFTER = 3 * BATCH_SECONDS
 _HOARDED_AFTER = 1.0
 #: Batch systems signal a job's processes one by one, so a task may fail just before its runner
 #: hears why. A failure is charged only after this wait, which is longer for a death by signal.
-_DOUBT_FAILURE, _DOUBT_KILL = 0.2, 2.0
+_DOUBT_FAILURE, _DOUBT_KILL = 0.5, 2.0
 _MAX_DEATHS_WHILE_LOADING = 3
 
 

@@ -49,6 +49,7 @@ class NodeContext:
 class TaskInSlot(CurrentTask):
     _programs_peak = 0
     _saved: bytes | None = None
+    _has_pickled = False
 
     def __init__(
         self, node: NodeContext, attempt: Attempt, options: Mapping[str, Any], cores: int
@@ -129,8 +130,11 @@ class TaskInSlot(CurrentTask):
         stopping = self.stopping
         if self.rank:  # It must go on until rank 0 has saved, which may need it to.
             return
-        if stopping or time.monotonic() - self._saved_at >= every:
-            data = values.dumps(state)
+        is_due = stopping or time.monotonic() - self._saved_at >= every
+        # A state that cannot be saved had better fail now than at the end of the job.
+        data = _pickle_state(state) if is_due or not self._has_pickled else b""
+        self._has_pickled = True
+        if is_due:
             if (checksum := digest(data)) != self._saved:
                 try:
                     self._save(checksum + data)
@@ -154,6 +158,16 @@ class TaskInSlot(CurrentTask):
             self._note_progress()
             for outdated in self._checkpoints()[2:]:
                 outdated.unlink(missing_ok=True)
+
+
+def _pickle_state(state: object) -> bytes:
+    try:
+        return values.dumps(state)
+    except Exception as error:
+        raise DispatchError(
+            f"The checkpoint cannot be pickled: {error}. Save plain data, and make that object "
+            "again after `restore`."
+        ) from error
 
 
 class _Signals:

@@ -116,8 +116,8 @@ class Uplink:
         """A manager in a batch job goes with it, and is given a moment to put things in order."""
         manager = self._succession.started
         if manager and self._settings.queued:
-            for end in (manager.terminate, manager.kill):
+            for patience, end in ((10, manager.terminate), (2, manager.kill)):
                 with suppress(subprocess.TimeoutExpired):
-                    manager.wait(2)
+                    manager.wait(patience)
                 end()
         self._stop_worker()

@@ -27,7 +27,7 @@ from hpcdispatch.resources import Size
 from hpcdispatch.schedulers import script
 from hpcdispatch.schedulers.queue import Queue
 from hpcdispatch.schedulers.quoting import command_words
-from hpcdispatch.settings import RunSettings
+from hpcdispatch.settings import OF_THE_RUN, RunSettings
 from hpcdispatch.units import (
     format_duration,
     parse_duration,
@@ -65,6 +65,11 @@ class Scheduler(Options):
     template = Option(optional(script.template_text), None, "A Jinja2 file for the job script.")
     poll_interval = Option(parse_period, "60s", "How often the queue is asked about jobs.")
 
+    _hints: ClassVar = {
+        **OF_THE_RUN,
+        **dict.fromkeys(("cpus", "ncpus", "ppn", "cpus_per_task"), "Use cores."),
+        "time": "Use walltime.",
+    }
     #: Its name in the journal and on the command line.
     _kind: ClassVar[str]
     _base_template: ClassVar[str]

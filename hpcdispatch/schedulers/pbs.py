@@ -55,6 +55,7 @@ class PBS(BatchScheduler):
     _kind = "pbs"
     _base_template = "pbs.sh.j2"
     _submit_command = "qsub"
+    _hints: ClassVar = {**BatchScheduler._hints, "partition": "Use queue."}
     _reserved: ClassVar = {
         **dict.fromkeys(("-J", "-t"), "hpcdispatch submits as many jobs as the work needs"),
         "-N": "each job gets a name of its own, by which it can be found again",
@@ -62,6 +63,11 @@ class PBS(BatchScheduler):
         "-z": "it hides the job's id",
         **dict.fromkeys(("-I", "block"), "qsub has to return at once"),
     }
+
+    def _check(self) -> None:
+        if foreign := [directive for directive in self.directives if directive.startswith("--")]:
+            raise UsageError(f"qsub knows no {foreign[0]!r}. Its flags are like -l place=excl.")
+        super()._check()
 
     def _commands(self, environ: Mapping[str, str]) -> Commands:
         # PBS_DPREFIX would make qsub overlook the header.

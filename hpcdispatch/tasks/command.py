@@ -27,7 +27,7 @@ StrPath = str | os.PathLike[str]
 
 #: Batch systems signal a job's processes one by one, children first. So a command that ends may
 #: have had a signal that is still on its way to us, and we wait this long to see.
-_DOUBT_SHARE, _LONGEST_DOUBT, _DOUBT_KILL = 0.02, 0.2, 2.0
+_DOUBT_SHARE, _LONGEST_DOUBT = 0.02, 2.0
 _KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
 _NOT_RUNNABLE = (126, 127)
 _MAX_WORD_BYTES = 131_000
@@ -106,7 +106,7 @@ class Command:
 
     def _shown(self, values: Mapping[str, str]) -> str:
         if isinstance(self._cmd, str):
-            return fill_word(self._cmd, values)
+            return fill_word(self._cmd, {name: shlex.quote(v) for name, v in values.items()})
         return shlex.join(self._argv(values))
 
     def _values(self, keywords: Mapping[str, object]) -> dict[str, str]:
@@ -280,7 +280,7 @@ def _run(
     was_warned = warning is not None
     task._note_memory(program.peak_memory)
     doubt = min(_DOUBT_SHARE * (time.monotonic() - began), _LONGEST_DOUBT)
-    if not was_warned and task._is_signalled_within(_DOUBT_KILL if status in _KILLED else doubt):
+    if not was_warned and task._is_signalled_within(_LONGEST_DOUBT if status in _KILLED else doubt):
         if not may_warn:
             raise EndAttempt(Verdict.INTERRUPTED)
         was_warned = True
@@ -292,9 +292,13 @@ def _failure(command: str, result: CommandResult, stderr_file: Path | None) -> C
     said = "\n".join(result.stderr[-1000:].strip().splitlines()[-_ERROR_LINES:])
     if stderr_file:
         said = f"See {stderr_file}."
-    command = " ".join(command.split())
+    if result.returncode == 128 + signal.SIGPIPE:
+        said += (
+            "\nIt wrote to a pipe that was closed, as `head` does. Begin with `set +o pipefail;`."
+        )
+    command = re.sub(r"\s*\n\s*", " ", command.strip())
     shown = command if len(command) <= 200 else f"{command[:200]}..."
-    message = f"`{shown}` ended with {describe_exit(result.returncode)}.\n{said}"
+    message = f"`{shown}` ended with {describe_exit(result.returncode)}.\n{said.strip()}"
     return _error(message.strip(), result)
 
 

@@ -74,8 +74,7 @@ def _lines(path: str) -> Iterator[str]:
                 if _UNDECODABLE.search(line):
                     raise UsageError(
                         f"{_source(path)}, line {number} is not UTF-8 text. Save the file as "
-                        f"UTF-8; "
-                        'a spreadsheet calls that "CSV UTF-8".'
+                        'UTF-8. Export a spreadsheet\'s workbook as "CSV UTF-8".'
                     )
                 if len(line) == _MAX_LINE:
                     raise UsageError(

@@ -141,7 +141,10 @@ class Benchmark:
     def mishaps(self):
         tools = [t for t in self.tools if t not in self.maps and "Cluster" not in t]
         count = 9 if self.options.tiny else 120
-        verdicts = [mishaps.meet(mishap, tools, count, 120) for mishap in mishaps.MISHAPS]
+        verdicts = [
+            mishaps.meet(mishap, tools, count, 300 if self.options.tiny else 120)
+            for mishap in mishaps.MISHAPS
+        ]
         show("Mishaps, one run", ["", *mishaps.MISHAPS], zip(tools, *verdicts, strict=True))
 
     def nodes(self):

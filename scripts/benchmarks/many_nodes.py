@@ -75,6 +75,11 @@ def heads_cost(backend, nodes, seconds):
         exchanges, done = Path("exchanges").stat().st_size, run.status()["tasks"]["done"]
         return cpu_seconds(*processes), exchanges, done
 
+    def watch(before):
+        time.sleep(seconds)
+        while counts()[1] == before[1]:
+            time.sleep(0.1)
+
     python = Path("python").resolve()
     python.write_text(f'#!/bin/sh\nshift 2\nexec {shlex.quote(sys.executable)} -m {__name__} "$@"')
     python.chmod(0o755)
@@ -82,14 +87,14 @@ def heads_cost(backend, nodes, seconds):
     gap = 4 if backend == "ray" else 0
     in_turn = f"n=${{HPCDISPATCH_JOB##*/hd}}; sleep $(( (${{n%%-*}} - 1) * {gap} ))"
     pool, cores = hd.Local(cores=SLOTS, max_jobs=nodes, python=python, setup=in_turn), nodes * SLOTS
-    lengths = (30 + 60 * (i * 0.618034 % 1) for i in range(10 * cores))
+    lengths = (30 + 60 * (i * 0.618034 % 1) for i in range(300 * cores // seconds))
     with hd.Dispatcher("run", pool, backend=backend, progress=False) as d:
         d.map(work.nap, (length * seconds / 30 for length in lengths))
         run = hd.Run("run")
         await_tasks(lambda tasks: tasks["running"] > 0.95 * cores and tasks["done"] > cores / 2)
         processes = manager()
         before = counts()
-        elapsed, _ = timed(time.sleep, seconds)
+        elapsed, _ = timed(watch, before)
         cpu, exchanges, done = (b - a for a, b in zip(before, counts(), strict=True))
         peak = peak_mebibytes(*processes)
         d.cancel()

@@ -26,6 +26,7 @@ export HPCDISPATCH_TIME_LEFT=$(timeout 20 squeue --noheader --jobs="$SLURM_JOB_I
 start_runner() {
     export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${SLURM_CPUS_ON_NODE:-16}
     cd / || exit
+    # Lines that set up each node, such as `module load`, go here.
     exec python -m hpcdispatch.runner --serialized-runner-kwargs KWARGS
 }
 
@@ -61,3 +62,4 @@ unset SLURM_JWT  # With it, srun would offer the nodes a token that they cannot 
 supervise srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \
     --ntasks-per-node=1 --whole --overlap --cpu-bind=none --mpi=none --export=ALL --no-kill \
     --kill-on-bad-exit=0 --wait=0 /bin/bash "$HPCDISPATCH_JOB/node.sh"
+# The job has ended by here: lines below never run.

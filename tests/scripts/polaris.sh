@@ -33,6 +33,7 @@ start_runner() {
     export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${HPCDISPATCH_NCPUS:-${NCPUS:-${PBS_NUM_PPN:-32}}}
     cd / || exit
     unset OMP_NUM_THREADS
+    # Lines that set up each node, such as `module load`, go here.
     exec python -m hpcdispatch.runner --serialized-runner-kwargs KWARGS
 }
 
@@ -69,3 +70,4 @@ start_on_each_node() {
     until wait; do :; done
 }
 supervise start_on_each_node
+# The job has ended by here: lines below never run.

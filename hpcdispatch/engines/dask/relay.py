@@ -28,6 +28,8 @@ _CONFIG: dict[str, object] = {
 def _configure() -> None:
     dask.config.set(_CONFIG)
     logging.getLogger("distributed").setLevel(logging.ERROR)
+    # Heads come and go, and a missed heartbeat would put a traceback into a healthy job's log.
+    logging.getLogger("distributed.worker").addFilter(lambda line: "heartbeat" not in str(line.msg))
 
 
 async def _relay(request: bytes) -> bytes:
