@@ -93,8 +93,8 @@ class _Logs:
             ]
         if not found:
             raise UsageError(
-                f"No task matches {wanted!r}. Give an id from `status` or a future's key, a name, or "
-                "parameters as `results` shows them, like T=2.2,L=16."
+                f"No task matches {wanted!r}. Give an id from `status` or a future's key, a "
+                "name, or parameters as `results` shows them, like T=2.2,L=16."
             )
         return found
 
