@@ -1,5 +1,6 @@
 """Large runs. How fast they are is for scripts/benchmark to say."""
 
+import re
 import subprocess
 import sys
 
@@ -45,4 +46,6 @@ def test_the_benchmark_still_runs(own_slurm, monkeypatch, parts, tables):
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("\n## ") == tables
-    assert done.stdout.count("9 results") == (3 if "mishaps" in parts else 0)
+    # Of nine tasks, only the one that crashes in the last mishap may be missing.
+    survivors = re.findall(r"(\d+) results in", done.stdout)
+    assert survivors == (["9", "9", "8"] if "mishaps" in parts else [])

@@ -46,7 +46,7 @@ def test_it_opens_whole():
     assert status()["tasks"] == counts
 
     row = hd.Run("run").results()[2]
-    assert [*row] == ["T", "L", "result", "status", "error", "seconds", "peak_memory"]
+    assert " ".join(row) == "T L task_name result status error seconds peak_memory"
     assert (row["T"], row["status"], row["error"]) == (2.0, "failed", "Diverged: at L=16")
     np.testing.assert_equal(results(), [*FINISHED[:2], None, *FINISHED[3:6], *[None] * 5])
     assert "in solve" in here("logs run --failed").stdout
