@@ -3,7 +3,8 @@
 import gc
 import resource
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 def allow_many_files() -> None:
@@ -23,3 +24,13 @@ def block_heavy_imports() -> None:
 def collect_rarely() -> None:
     """At its usual pace, the garbage collector takes 40% of the time to replay a large run."""
     gc.set_threshold(100_000, 50, 100)
+
+
+@contextmanager
+def without_colours() -> Iterator[None]:
+    """Around importing structlog, which loads rich wherever it is installed, for 0.1 s."""
+    sys.modules["rich"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["rich"]

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+from hpcdispatch.engines.dask.credential import make_credential
 
 import work
 from helpers import cli, cli_argv, needs, processes, wait_for
@@ -51,13 +52,14 @@ def running():
     work.open_gate()
 
 
-def test_only_a_client_with_the_runs_credential_gets_in(running, backend):
+def test_only_a_client_with_the_runs_secret_credential_gets_in(running, backend):
     lease = running(backend)
     address = "{}:{}".format(
         *json.loads((lease / "holder.json").read_text())["contact"]["addresses"][0]
     )
-    cli(f"submit other WORK:square --grid i=1 --scheduler local --backend {backend}")
-    ours, theirs = lease / "credential", "other/leases/000001/credential"
+    ours, theirs = lease / "credential", Path("another run's")
+    theirs.write_bytes(make_credential() if backend == "dask" else b"0" * 64)
+    check_it_is_kept_secret(ours)
 
     def gets_in(credential):
         argv = [sys.executable, "-c", CLIENTS[backend], address, credential, ours]
@@ -66,8 +68,8 @@ def test_only_a_client_with_the_runs_credential_gets_in(running, backend):
     assert [gets_in(path) for path in (ours, theirs, "")] == [True, False, False]
 
 
-def test_the_credential_is_private_and_in_no_script_argument_or_log(running, backend):
-    credential = running(backend) / "credential"
+def check_it_is_kept_secret(credential):
+    """It is private, and in no script, argument or log."""
     assert stat.S_IMODE(credential.stat().st_mode) == 0o600
     assert stat.S_IMODE(Path("run").stat().st_mode) == 0o700
     secret = max(credential.read_text().splitlines()[:2], key=len)

@@ -37,16 +37,16 @@ from helpers import (
 GATED = "run WORK:gated --grid i=0:19 --grid first_gated=10"
 
 
-def test_with_client_and_manager_killed_the_run_finishes_unaided(site):
-    check_it_finishes_unaided(site, site.flags(max_jobs=1, takeover_after="30s"))
-
-
-def test_it_does_so_on_ray(pbs, ray):
-    check_it_finishes_unaided(pbs, pbs.flags(backend=ray, max_jobs=1, takeover_after="30s"))
-
-
-def test_it_does_so_with_default_options_too(own_slurm):
+def test_with_client_and_manager_killed_the_run_finishes_unaided(own_slurm):
     check_it_finishes_unaided(own_slurm, "--scheduler slurm --max-jobs 1")
+
+
+def test_it_does_so_locally(local):
+    check_it_finishes_unaided(local, local.flags(takeover_after="30s"))
+
+
+def test_it_does_so_on_pbs_and_ray(pbs, ray):
+    check_it_finishes_unaided(pbs, pbs.flags(backend=ray, max_jobs=1, takeover_after="30s"))
 
 
 def check_it_finishes_unaided(site, flags):

@@ -3,6 +3,7 @@
 This file is the run format: add fields only at the end, with a default. See docs/run-format.md.
 """
 
+import hashlib
 from enum import Enum
 from typing import Any
 
@@ -70,6 +71,10 @@ class Pool(Part):
     directory: str
     version: str
     is_edited: bool = False
+
+    @staticmethod
+    def id_of(script: str) -> str:
+        return hashlib.sha256(script.encode(errors="replace")).hexdigest()[:12]
 
 
 class Asked(Record):

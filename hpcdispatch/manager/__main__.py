@@ -6,7 +6,7 @@ import traceback
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.manager.held_lease import HeldLease
-from hpcdispatch.tuning import block_heavy_imports, collect_rarely
+from hpcdispatch.tuning import block_heavy_imports, collect_rarely, without_colours
 
 if __name__ == "__main__":
     collect_rarely()
@@ -22,7 +22,8 @@ if __name__ == "__main__":
 
         try:
             # Imported only now, so that a manager that dies of an import is counted and has a log.
-            from hpcdispatch.manager.job_manager import ManagerLoop
+            with without_colours():
+                from hpcdispatch.manager.job_manager import ManagerLoop
 
             loop = ManagerLoop(held_lease, inside=node or None)
             if scaled := loop.state.scaled:  # A Cluster's head loads the graphs that it is sent.

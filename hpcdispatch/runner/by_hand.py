@@ -10,7 +10,6 @@ from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.records import Asked, Departed, Job, JobState
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.runner.allocation import Allocation
-from hpcdispatch.schedulers.base import pool_id
 
 
 def register_job(directory: RunDirectory, allocation: Allocation) -> None:
@@ -22,7 +21,7 @@ def register_job(directory: RunDirectory, allocation: Allocation) -> None:
     script = directory.job(allocation.job).script.read_text(errors="replace")
     pool = asked.pools[0]
     if script.strip() != pool.script.strip():
-        pool = msgspec.structs.replace(pool, id=pool_id(script), script=script, is_edited=True)
+        pool = msgspec.structs.replace(pool, id=Pool.id_of(script), script=script, is_edited=True)
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
     journal.append(Asked(asked.settings, [pool]), job, Departed())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -126,7 +125,7 @@ class Scheduler(Options):
 
     def _pool(self, text: str, cwd: Path) -> Pool:
         return Pool(
-            pool_id(text),
+            Pool.id_of(text),
             self._kind,
             stored(self),
             text,
@@ -160,7 +159,3 @@ class Scheduler(Options):
 
     def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> Queue:
         raise NotImplementedError
-
-
-def pool_id(script_text: str) -> str:
-    return hashlib.sha256(script_text.encode(errors="replace")).hexdigest()[:12]

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import datetime
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import dask
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from distributed import Scheduler, Security
 
 from hpcdispatch.engines.addresses import LOOPBACK
@@ -30,20 +26,6 @@ _CONFIG: dict[str, object] = {
     "distributed.worker.lifetime.duration": None,
     "distributed.worker.use-file-locking": False,
 }
-
-
-def _make_credential() -> bytes:
-    """A key, and a certificate valid whatever a node's clock says, unlike Security.temporary's."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "hpcdispatch")])
-    always = datetime.datetime(2000, 1, 1), datetime.datetime(2200, 1, 1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-    certificate = builder.not_valid_before(always[0]).not_valid_after(always[1])
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return private + certificate.sign(key, hashes.SHA256()).public_bytes(pem)
 
 
 def security(credential: object) -> Security:
@@ -70,7 +52,9 @@ class HostedScheduler:
     """It runs on a thread of its own."""
 
     def __init__(self, plan: HeadPlan, kind: type[Scheduler] = Scheduler) -> None:
-        write_whole(plan.credential, _make_credential())
+        from hpcdispatch.engines.dask.credential import make_credential  # Workers can do without.
+
+        write_whole(plan.credential, make_credential())
         kept = ["distributed.scheduler.http.routes"] if plan.dashboard else []
         dask.config.set({name: value for name, value in _CONFIG.items() if name not in kept})
         self._loop = asyncio.new_event_loop()
