@@ -160,14 +160,14 @@ def test_a_program_that_setup_may_supply_is_not_refused():
     assert "1 task" in said.stderr
 
 
-def test_thousands_of_commands_make_few_files_and_keep_their_output():
-    lines = "".join(f"echo {i}\r\n" for i in range(2_000)) + "\n# a note\nfalse | true\n"
+def test_ten_thousand_commands_make_few_files_and_keep_their_output():
+    lines = "".join(f"echo {i}\r\n" for i in range(10_000)) + "\n# a note\nfalse | true\n"
     argv = cli_argv("submit run --scheduler local --commands -")
     assert subprocess.run(argv, input=lines.encode(), capture_output=True).returncode == 1
-    assert [result.stdout for result in results()[:-1]] == [f"{i}\n" for i in range(2_000)]
+    assert [result.stdout for result in results()[:-1]] == [f"{i}\n" for i in range(10_000)]
     assert status()["tasks"]["failed"] == 1
     assert sum(path.is_file() for path in Path("run").rglob("*")) < 30
-    assert here("logs run --task 'command=echo 1999'").stdout.endswith("\n1999\n")
+    assert here("logs run --task 'command=echo 9999'").stdout.endswith("\n9999\n")
 
 
 def test_python_and_the_command_line_make_the_same_tasks():

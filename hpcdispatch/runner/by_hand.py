@@ -7,7 +7,7 @@ import msgspec
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
-from hpcdispatch.journal.records import Asked, Departed, Job, JobState
+from hpcdispatch.journal.records import Asked, Departed, Job, JobState, Pool
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.runner.allocation import Allocation
 
