@@ -1,5 +1,6 @@
 """Each step of `doctor`, passing and failing."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def test_a_sound_site_passes_and_nothing_is_left(batch):
 
 
 NO_SUBMITTING = 'in_job && { echo "not from here" >&2; exit 1; }; real "$@"'
+BARE_PYTHON = shlex.join([sys.executable, "-S"])
 NO_FOLDER = "sed 's|HPCDISPATCH_JOB=/|HPCDISPATCH_JOB=/proc/|' | real \"$@\""
 
 
@@ -27,7 +29,7 @@ NO_FOLDER = "sed 's|HPCDISPATCH_JOB=/|HPCDISPATCH_JOB=/proc/|' | real \"$@\""
         ("--queue none", None, 0, "invalid partition"),
         ("--queue short", None, 1, "PartitionTimeLimit"),
         ("", NO_FOLDER, 1, "does not see that folder"),
-        (f"--python '{sys.executable} -S'", None, 2, "No module named"),
+        (f"--python {shlex.quote(BARE_PYTHON)}", None, 2, "No module named"),
         ("--manager job", NO_SUBMITTING, 4, "not from here"),
     ],
     ids=["header", "start", "folder", "python", "submitting"],
