@@ -88,6 +88,15 @@ def test_a_sites_jobqueue_configuration_is_carried_over_or_named(monkeypatch):
     assert "walltime=00:30:00" in pbs
 
 
+def test_what_a_resource_spec_outranks_is_named():
+    write(
+        "config/dask/site.yaml", JOBQUEUE.replace("select=1:ncpus=36:mem=109GB", "nodes=1:ppn=24")
+    )
+    pbs = here(f"{PREVIEW} --profile jobqueue:pbs")
+    assert "select=1:ncpus=24" in pbs.stdout.split()
+    assert "memory" in pbs.stderr
+
+
 def test_a_profile_need_only_be_sound_together_with_the_flags():
     write("hpcdispatch.toml", '[default]\nscheduler = "slurm"\nranks_per_node = 4')
     assert "--cpus-per-task=8" in here(f"{PREVIEW} --cores 32").stdout

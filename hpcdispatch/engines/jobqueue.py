@@ -51,7 +51,9 @@ def translate(kind: str) -> tuple[dict[str, Any], list[str]]:
     if memory := given.pop("job-mem", None):
         options["memory"] = f"{memory}M" if str(memory).isdecimal() else memory
     if spec := given.pop("resource-spec", None):
+        outranked = {name: options.pop(name) for name in ("cores", "memory") if name in options}
         options = _with_resource_spec(options, spec)
+        given |= {name: value for name, value in outranked.items() if name not in options}
     for key, value in given.pop("scheduler-options", {}).items():
         if key == "interface":
             options["head_interface"] = value
@@ -63,8 +65,8 @@ def translate(kind: str) -> tuple[dict[str, Any], list[str]]:
 
 
 def _with_resource_spec(options: dict[str, Any], spec: str) -> dict[str, Any]:
-    """A plain `select` becomes options, so that flags can change it. It outranks the others."""
-    options = {name: value for name, value in options.items() if name not in ("cores", "memory")}
+    """A plain `select` becomes options, so that flags can change it."""
+    spec = re.sub(r"^nodes=(\d+):ppn=(\d+)$", r"select=\1:ncpus=\2", spec)
     if not (select := re.fullmatch(r"select=(\d+)((?::\w+=[\w.-]+)*)", spec)):
         return options | {"directives": [f"-l {spec}", *options.get("directives", [])]}
     chunk = dict(part.split("=") for part in select[2].split(":")[1:])
