@@ -3,9 +3,11 @@
 import itertools
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcdispatch import DispatchError
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalReader, JournalWriter
@@ -43,6 +45,15 @@ def test_a_journal_cut_anywhere_gives_its_whole_records_and_later_the_rest(value
     path.write_bytes(whole)
     assert list(reader.read()) == records[sound:]
     assert (reader.gaps, reader.tail) == ([], b"")
+
+
+def test_a_record_of_a_later_release_asks_for_an_upgrade():
+    class Unheard(r.Record):
+        pass
+
+    JournalWriter(path := Path("journal").absolute()).append(Unheard())
+    with pytest.raises(DispatchError, match="Upgrade hpcdispatch"):
+        list(JournalReader(path, r.NodeRecord).read())
 
 
 @given(payloads, st.data())

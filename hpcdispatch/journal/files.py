@@ -12,6 +12,7 @@ from zlib import crc32
 
 import msgspec
 
+from hpcdispatch.errors import UsageError
 from hpcdispatch.files import sync_directory
 from hpcdispatch.journal.records import Accepted, Blob, Record
 
@@ -124,7 +125,13 @@ class JournalReader(Generic[R]):
             if is_whole and crc32(body := data[body_start : body_start + length], seed) == checksum:
                 if start > sound_until:
                     self.gaps.append((base + sound_until, base + start))
-                records.append(record := decode(body))
+                try:
+                    records.append(record := decode(body))
+                except msgspec.ValidationError as error:
+                    raise UsageError(
+                        f"{self.path} holds a record that only a newer hpcdispatch reads "
+                        f"({error}). Upgrade hpcdispatch to open the run."
+                    ) from None
                 if length > SHED_FROM and self._sheds:
                     shed([record], self.path, data, base, start)
                 sound_until = start = body_start + length

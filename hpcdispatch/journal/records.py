@@ -40,7 +40,7 @@ class Blob(Part):
     """A file in blobs/, named by the hash of its content."""
 
     name: str
-    #: Never on disk: `name` is a journal, which holds the value at this offset, length and CRC.
+    #: Null on disk. `name` is a journal, which holds the value at this offset, length and CRC.
     span: tuple[int, int, int] | None = None
 
 
@@ -415,7 +415,7 @@ class Stopped(Record):
         return cls(asks, type(error).__name__, str(error))
 
     def to_error(self) -> errors.DispatchError:
-        kind: type[errors.DispatchError] = getattr(errors, self.error)
+        kind: type[errors.DispatchError] = getattr(errors, self.error, errors.DispatchError)
         return kind(self.message)
 
 
