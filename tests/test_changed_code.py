@@ -15,13 +15,19 @@ from helpers import cli, finished, results, script, status, wait_for
 
 FILES = {
     "script.py": """
-import collections, dataclasses, functools, math
+import collections, dataclasses, enum, functools, math, numpy as np
 from math import floor as rounded
-import hpcdispatch as hd, helper
+from os import environ
+from random import random
+import hpcdispatch as hd, helper, handed, listed
 
 SCALE, UNUSED = 10, 1
 OPTIONS = {"queue": collections.deque([0])}
 TABLE = {"twice": lambda x: 2 * x}
+SOLVERS, SAMPLERS = {"a": listed}, [np.random.normal]
+KIND, draw = np.dtype("f4"), np.random.default_rng().random
+
+class Mode(enum.Flag): A, B = 1, 2
 
 @dataclasses.dataclass
 class Model:
@@ -32,14 +38,24 @@ class Model:
 class Given:
     def value(self): return 5
 
+shift = Model(20).apply
+
 @functools.cache
 def cached(x): return x * 7
 
+@functools.cache
+def passed(): return 21
+
+def tuned(module): return module.solve() * tuned.factor
+tuned.factor = 22
+
 def unrelated(): return 1
 
-def main(x, given):
+def main(x, given, passed):
     "Does it all."
     import late
+    assert (SOLVERS["a"].run(), tuned(handed), shift(0), helper.Shape().area(1), passed())
+    assert (random(), draw(), environ, SAMPLERS, KIND, Mode.A, late.STEPS)
     try:
         y = helper.step(x=x) * SCALE + OPTIONS["queue"][0] * cached(x)
     finally:
@@ -48,13 +64,18 @@ def main(x, given):
     return rounded(y + helper.cached(x) + late.f(x) + given.value())
 
 with hd.Dispatcher("run", hd.Local(cores=1)) as d:
-    print(d.submit(main, 1, Given()).result())
+    print(d.submit(main, 1, Given(), passed).result())
 """,
     "helper.py": "import functools, threading\nLIMITS = [100, threading.Lock()]\n"
     "def step(x=0, y=0): return min(x + 1, LIMITS[0])\n"
-    "def idle(): return 0\n@functools.cache\ndef cached(x): return x * 8\n",
+    "def idle(): return 0\n@functools.cache\ndef cached(x): return x * 8\n"
+    "class Shape:\n @functools.singledispatchmethod\n def area(self, x): return 23\n"
+    "def solve(): return 24\n",
+    "handed.py": "def solve(): return 25\ndef idle(): return 0\n",
+    "listed.py": "def run(): return 26\n",
     "late.py": "import base, mid\ndef f(x): return mid.h(x)\ndef spare(): return 6\n"
-    "if __name__ == '__main__': print(1)\n",
+    "DPI = 300\nSTEPS = []\n@STEPS.append\ndef first(): return 27\n"
+    "if __name__ == '__main__': print(1)\nelse: STEPS.append(28)\n",
     "mid.py": "import base\ndef h(x): return base.g(x)\n",
     "base.py": "def g(x): return x - 4\n",
 }
@@ -88,6 +109,12 @@ def rerun_after(origin, name, old, new):
         ("helper.py", "y=0): return", "y=0):\n    # Why.\n    return"),
         ("late.py", "return 6", "return 7"),
         ("late.py", "print(1)", "print(2)"),
+        ("late.py", "300", "600"),
+        ("late.py", "import base", "'A docstring.'\nimport base"),
+        ("handed.py", "return 0", "return 1"),
+        ("helper.py", "return 24", "return 0"),
+        ("script.py", "\nwith hd", "\nMode.A | Mode.B\nwith hd"),
+        ("script.py", ", helper,", "\nhelper = __import__('helper')\nimport"),
     ],
 )
 def test_a_harmless_edit_reuses_the_result(finished_run, edit):
@@ -115,6 +142,16 @@ def test_a_harmless_edit_reuses_the_result(finished_run, edit):
         (("script.py", "math.ceil", "math.floor"), "Model.act"),
         (("script.py", "x * 7", "x * 6"), "cached"),
         (("helper.py", "y=0", "y=1"), "helper.step"),
+        (("script.py", '"f4"', '"f8"'), "KIND"),
+        (("script.py", "().random", "().normal"), "draw"),
+        (("script.py", "Model(20)", "Model(0)"), "shift"),
+        (("script.py", "return 21", "return 0"), "passed"),
+        (("script.py", "factor = 22", "factor = 0"), "tuned"),
+        (("helper.py", "return 23", "return 0"), "helper.Shape.area"),
+        (("handed.py", "return 25", "return 0"), "handed.solve"),
+        (("listed.py", "return 26", "return 0"), "listed.run"),
+        (("late.py", "return 27", "return 0"), "late"),
+        (("late.py", "(28)", "(0)"), "late"),
     ],
 )
 def test_a_real_edit_is_named(finished_run, edit, named):
@@ -190,21 +227,26 @@ def test_code_with_no_results_may_change_freely():
 LOOP = """
 import sys, hpcdispatch as hd
 def f(): return T
+class Reader:
+    def __call__(self): return T
+def apply(given): return given()
 with hd.Dispatcher("run", hd.Local(), on_code_change=sys.argv[1]) as d:
     futures = []
     for T in sys.argv[2]:
-        futures.append(d.submit(f))
+        futures.append(d.submit(CALL))
 print(*(future.result() for future in futures), sep="")
 """
 
 
-def test_a_global_that_changes_between_submissions_is_compared_task_by_task():
+@pytest.mark.parametrize("call", ["f", "apply, f", "apply, Reader()"])
+def test_a_global_that_changes_between_submissions_is_compared_task_by_task(call):
+    loop = LOOP.replace("CALL", call)
     for _ in range(2):
-        assert finished(script(LOOP, "error", "aab")).stdout == "aab\n"
+        assert finished(script(loop, "error", "aab")).stdout == "aab\n"
     for other in ("baa", "abb", "aaa"):
-        assert "CodeChangedError" in finished(script(LOOP, "error", other), expect=1).stderr
+        assert "CodeChangedError" in finished(script(loop, "error", other), expect=1).stderr
     for policy in ("rerun", "error"):
-        assert finished(script(LOOP, policy, "aac")).stdout == "aac\n"
+        assert finished(script(loop, policy, "aac")).stdout == "aac\n"
     assert results() == ["a", "a", "c"]
 
 
@@ -231,6 +273,17 @@ def test_a_key_of_ones_own_hides_neither_an_edit_nor_a_new_version():
         with pytest.raises(hd.CodeChangedError):
             d.options(key="k").submit(lambda: 2)
         assert d.options(key="k", version=2).submit(lambda: 2).result() == 2
+
+
+def test_a_command_among_the_globals_is_compared():
+    source = """
+import hpcdispatch as hd
+TOOL = hd.Command("echo 1")
+with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+    d.submit(lambda: TOOL())
+"""
+    finished(script(source))
+    assert "stored: TOOL." in finished(script(source.replace("o 1", "o 2")), expect=1).stderr
 
 
 def test_a_module_that_was_edited_after_its_import_is_refused():

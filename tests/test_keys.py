@@ -1,5 +1,6 @@
 """Equal calls have equal keys in every process and release, and other calls have other keys."""
 
+import collections
 import dataclasses
 import datetime
 import enum
@@ -10,6 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -54,6 +56,8 @@ def test_plain_values_are_encoded_alike_only_if_they_are_alike(one, other):
         (np.asfortranarray(np.eye(2, 3)), np.eye(2, 3)),
         ([Point(1)] * 2, [Point(1), Point(1)]),
         (adder(1), adder(1)),
+        (collections.defaultdict(int, a=1, b=2), collections.defaultdict(int, b=2, a=1)),
+        (pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"a": [1]}).assign(b=2)),
     ],
 )
 def test_equal_values(one, other):
@@ -68,6 +72,9 @@ def test_different_values():
         *(adder(1), adder(2), lambda x: x, lambda x: -x, lambda x, y=1: x, lambda x, y=2: x),
         *(functools.partial(pow, 1), functools.partial(pow, 2), [1].copy, [2].copy, abs, len),
         *(np.ma.array([1], mask=[0]), np.ma.array([1], mask=[1]), np.sin, np.cos),
+        *(functools.cache(adder(1)), functools.cache(adder(2))),
+        *(pd.DataFrame({"a": [1]}), pd.DataFrame({"a": [2]}), pd.DataFrame({"b": [1]})),
+        *(pd.DataFrame({"a": [1]}, index=[7]), pd.DataFrame({"a": [1.0]})),
     ]
     assert len({encode(value) for value in values}) == len(values)
 
@@ -76,13 +83,19 @@ def test_a_value_that_holds_itself():
     loop = [1]
     loop.append(loop)
     assert encode(loop) != encode([1, [1]])
+    outer = [1]
+    outer.append([1, outer])
+    assert encode(outer) != encode([1, loop])
 
 
 def test_the_encoding_is_fixed():
     value = (None, True, -255, 0.5, "é", b"x", [1], {"a": {2}})
     expected = "(NTi-ff;f0x1.0000000000000p-1;s1:éb1:x[i1;]{(s1:a<i2;>)})"
     assert encode(value) == expected.encode()
-    assert digest(b"").hex() == "99aa06d3014798d86001c324468d497f"
+    moment = datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc)
+    counts = collections.defaultdict(int, a=1)
+    objects = [np.arange(3.0), Path("a"), moment, functools.partial(pow, 2), counts]
+    assert digest(encode(objects)).hex() == "411d56bfec11177f91026afa3d6ff583"
 
 
 def test_neither_the_process_nor_the_layout_of_the_source_matters():

@@ -164,6 +164,21 @@ print([a == b for a, b in zip(one, other)])
     assert finished(script(source)).stdout == "[False, False, False, False, False, True]\n"
 
 
+def test_what_belongs_to_a_process_is_the_slots_own():
+    source = """
+import random, numpy as np, hpcdispatch as hd
+from os import environ
+
+def draw(*samplers): return [sample() for sample in samplers], environ.get("GIVEN")
+
+with hd.Dispatcher("run", hd.Local(cores=1, env={"GIVEN": "yes"})) as d:
+    one, other = d.map(draw, [random.random] * 2, [np.random.normal] * 2)
+print([a == b for a, b in zip(one[0], other[0])], one[1])
+"""
+    assert finished(script(source)).stdout == "[False, False] yes\n"
+    assert "2 finished tasks reused" in finished(script(source)).stderr
+
+
 def test_a_scripts_classes_come_back_as_themselves_and_the_script_never_runs_again():
     source = """
 import dataclasses, functools, multiprocessing, hpcdispatch as hd, work
@@ -319,3 +334,18 @@ with hd.Dispatcher("run", hd.Local(cores=1)) as d:
 print([future.result() for future in futures])
 """
     assert finished(script(source)).stdout == "[(1, True), (5, True), (1, True)]\n"
+
+
+def test_a_changed_constant_travels_though_the_task_imports_the_module_itself():
+    Path("config.py").write_text("K = 1 / 2")
+    source = """
+import config, hpcdispatch as hd
+def f():
+    import config
+    return config.K
+config.K = 2
+print(hd.Dispatcher("run", hd.Local(cores=1)).submit(f).result())
+"""
+    assert finished(script(source)).stdout == "2\n"
+    edited = source.replace("K = 2", "K = 3")
+    assert "stored: config.K." in finished(script(edited), expect=1).stderr

@@ -34,7 +34,7 @@ from hpcdispatch.tasks.function import (
 )
 from hpcdispatch.tasks.keys import Encoder, digest, next_generation, repeat_key
 from hpcdispatch.tasks.modules import OwnModules
-from hpcdispatch.tasks.snapshot import Snapshot
+from hpcdispatch.tasks.snapshot import Snapshot, variant_of
 from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import count_of
 
@@ -197,10 +197,9 @@ class Submitter:
     def add(self, stream: Stream, terms: Terms, call: Call) -> Key:
         """Submit a call. It reaches the journal at the next `flush`, which comes by itself."""
         with self._session.mutex:
-            # Closures of one function share their code, and so a submission.
-            kinds = call.own_code and tuple(getattr(c, "__code__", c) for c in call.own_code)
-            if (submission := stream.submissions.get(kinds)) is None:
-                submission = stream.submissions[kinds] = self._submit(stream, call)
+            variants = call.own_code and tuple(map(variant_of, call.own_code))
+            if (submission := stream.submissions.get(variants)) is None:
+                submission = stream.submissions[variants] = self._submit(stream, call)
             key, round_ = call.key, 0
             if key in self._state.tasks or key in self._new_keys:
                 key = self._current_key(self._counted(key, terms), submission, terms, call.details)

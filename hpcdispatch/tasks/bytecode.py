@@ -8,12 +8,15 @@ from __future__ import annotations
 import dis
 import inspect
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from types import CodeType
 from typing import Any
 
-_PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
+_PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN", "PUSH_NULL"}
+#: Which of these `np.sin(x)` compiles to depends on whether `np` is imported in the same file.
+_SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
+_METADATA = ("__doc__", "__firstlineno__")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 
@@ -21,15 +24,14 @@ _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENE
 def essence(code: CodeType) -> tuple[Any, ...]:
     """Signature and instructions, free of comments, docstrings, line numbers and file names."""
     bytecode = dis.Bytecode(code)
-    instructions = [each for each in bytecode if each.opname not in _PADDING]
+    instructions = _without_metadata(each for each in bytecode if each.opname not in _PADDING)
     offsets = [each.offset for each in instructions]
     steps = [
         (
-            each.opname,
+            _SYNONYMS.get(each.opname, each.opname),
             bisect_left(offsets, each.argval) if each.opcode in _JUMPS else _operand(code, each),
         )
-        for each, following in pairwise([*instructions, None])
-        if each and not (following and following.argval in ("__doc__", "__firstlineno__"))
+        for each in instructions
     ]
     handlers = [
         [bisect_left(offsets, offset) for offset in (entry.start, entry.end, entry.target)]
@@ -37,6 +39,16 @@ def essence(code: CodeType) -> tuple[Any, ...]:
     ]
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return parameters, code.co_flags & _SIGNATURE_FLAGS, steps, handlers
+
+
+def _without_metadata(instructions: Iterable[dis.Instruction]) -> list[dis.Instruction]:
+    kept: list[dis.Instruction] = []
+    for each in instructions:
+        if each.opname == "STORE_NAME" and each.argval in _METADATA:
+            kept.pop()
+        else:
+            kept.append(each)
+    return kept
 
 
 def outline(code: CodeType) -> list[tuple[str, object]]:
@@ -71,6 +83,16 @@ def globals_read(code: CodeType) -> set[str]:
 def attributes_read(code: CodeType) -> set[str]:
     reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     return {i.argval for i in _instructions(code) if i.opname in reads}
+
+
+def names_used_whole(code: CodeType) -> set[str]:
+    """Globals and attributes that are stored or passed on, as in `f(x)`, and not only `x.y`."""
+    return {
+        each.argval
+        for each, following in pairwise(_instructions(code))
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR")
+        and following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+    }
 
 
 def imports(code: CodeType, package: str | None) -> set[str]:

@@ -18,6 +18,12 @@ from hpcdispatch.tasks import values
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.tasks.modules import Source
 
+#: Unlike `ast.literal_eval`, this admits arithmetic such as `2**10`.
+_LITERAL = (
+    *(ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Load),
+    *(ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop),
+)
+
 
 class ModuleConstants(dict[tuple[str, str], bytes]):
     """By module and name, the encoded value that the source gives."""
@@ -26,13 +32,17 @@ class ModuleConstants(dict[tuple[str, str], bytes]):
         if name in (literals := _literals(source)):
             self[module, name] = literals[name]
 
-    def dump_changed(self) -> bytes:
-        changed: dict[tuple[str, str], bytes] = {}
-        for (module, name), literal in sorted(self.items()):
+    def changed_value(self, module: str, name: str) -> bytes | None:
+        """Its pickle, if it is not what the source gives."""
+        if literal := self.get((module, name)):
             with suppress(Exception):  # Such as a connection, which a slot will open for itself.
                 value = getattr(sys.modules[module], name)
                 if Encoder().encode(value) != literal:
-                    changed[module, name] = values.dumps(value)
+                    return values.dumps(value)
+        return None
+
+    def dump_changed(self) -> bytes:
+        changed = {place: value for place in sorted(self) if (value := self.changed_value(*place))}
         return pickle.dumps(changed, values.PROTOCOL) if changed else b""
 
 
@@ -56,9 +66,10 @@ def _literals(source: Source) -> dict[str, bytes]:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
                 ast.Name(name), _, ast.expr() as value
             ):
-                with suppress(ValueError, TypeError):
-                    if stores[name] == 1:
-                        literals[name] = Encoder().encode(ast.literal_eval(value))
+                if stores[name] == 1 and all(isinstance(n, _LITERAL) for n in ast.walk(value)):
+                    with suppress(Exception):  # Importing the module will raise it.
+                        literal = eval(compile(ast.Expression(value), source.file, "eval"), {})
+                        literals[name] = Encoder().encode(literal)
     return literals
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import array
 import ast
 import dataclasses
@@ -10,27 +11,41 @@ import enum
 import functools
 import numbers
 import re
+import string
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpcdispatch.tasks import bytecode
 from hpcdispatch.tasks.changed_globals import ModuleConstants
+from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.keys import Encoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.modules import OwnModules, is_own
+from hpcdispatch.tasks.statements import statements_reached
 
 _DATA = (
     *(type(None), numbers.Number, str, bytes, range, slice, tuple, list, dict, set, frozenset),
-    *(PurePath, enum.Enum, re.Pattern, SimpleNamespace, datetime.date, datetime.timedelta),
-    *(Mapping, deque, bytearray, array.array),
-    *(type, FunctionType, BuiltinFunctionType, ModuleType, functools.partial),
+    *(Mapping, deque, bytearray, array.array, SimpleNamespace, argparse.Namespace),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
+    *(PurePath, enum.Enum, re.Pattern, string.Template, Command),
+    *(type, FunctionType, ModuleType, functools.partial),
 )
-_DATA_BY_NAME = {"ndarray", "DataFrame", "Series", "Namespace", "ufunc", "poly1d", "Tensor"}
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+#: Modules whose objects are data. Generators are not, since every slot reseeds them.
+_DATA_MODULES = re.compile(r"(numpy(?!\.random)|scipy|pandas)(\..+)?|torch")
+#: What Python itself keeps in a class.
+_BOOKKEEPING = re.compile(r"__\w+__|_abc_impl|_value2member_map_")
+
+
+class _Uses(NamedTuple):
+    """What a function does with the names in it."""
+
+    attributes: set[str]
+    #: Those of which it takes attributes and no more.
+    only_dotted: set[str]
 
 
 class Fingerprint:
@@ -45,10 +60,18 @@ class Fingerprint:
         self._seen: dict[int, object] = {}
         self._todo = list(roots)
         self._roots = set(map(id, self._todo))
+        #: A module that is held as a value may get anywhere, and have any of these read from it.
+        self._held_modules: list[ModuleType] = []
+        self._attributes: set[str] = set()
         while self._todo:
-            if id(value := self._todo.pop()) not in self._seen:
-                self._seen[id(value)] = value
-                self._visit(value)
+            while self._todo:
+                if id(value := self._todo.pop()) not in self._seen:
+                    self._seen[id(value)] = value
+                    self._visit(value)
+            anything = _Uses(self._attributes, only_dotted=set())
+            for module in self._held_modules:
+                self._visit_names(module.__name__, vars(module), self._attributes, anything, set())
+            self._todo = [value for value in self._todo if id(value) not in self._seen]
 
     def digests(self) -> dict[str, bytes]:
         # Lambdas and redefined functions can share a name.
@@ -60,14 +83,14 @@ class Fingerprint:
                 self._visit_function(value)
             case type():
                 self._visit_class(value)
+            case ModuleType() if _may_hold_own_code(value):
+                self._held_modules.append(value)
             case MethodType():
                 self._todo += value.__func__, value.__self__
             case functools.partial():
                 self._todo += value.func, *value.args, *value.keywords.values()
             case property():
                 self._todo += value.fget, value.fset
-            case functools.cached_property():
-                self._todo.append(value.func)
             case staticmethod() | classmethod():
                 self._todo.append(value.__func__)
             case tuple() | list() | dict():
@@ -75,7 +98,8 @@ class Fingerprint:
                 self._todo += (member for member in members if callable(member))
             case _:
                 self._todo.append(type(value))
-                if callable(value):  # What a cache, a compiler or a vectorizer has wrapped.
+                # What a cache, a compiler, a vectorizer or a descriptor has wrapped.
+                if callable(value) or hasattr(type(value), "__get__"):
                     self._todo += filter(callable, getattr(value, "__dict__", {}).values())
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -87,8 +111,10 @@ class Fingerprint:
         name = f"{module}.{function.__qualname__}"
         self._record(name, code if id(function) in self._roots else (code, function))
         self._modules.check_unedited(module, function)
-        attributes = bytecode.attributes_read(code)
-        self._visit_names(module, namespace, bytecode.globals_read(code), attributes, set())
+        names, attributes = bytecode.globals_read(code), bytecode.attributes_read(code)
+        uses = _Uses(attributes, (names | attributes) - bytecode.names_used_whole(code))
+        self._attributes |= attributes
+        self._visit_names(module, namespace, names, uses, set())
         for imported in bytecode.imports(code, namespace.get("__package__")):
             self._visit_source(imported, attributes)
 
@@ -99,7 +125,7 @@ class Fingerprint:
         self._record(name, kind.__bases__)
         for member, value in vars(kind).items():
             self._todo.append(value)
-            if not re.fullmatch(r"__\w+__|_abc_impl", member):
+            if not _BOOKKEEPING.fullmatch(member):
                 self._visit_data(f"{name}.{member}", getattr(value, "__func__", value))
 
     def _visit_names(
@@ -107,27 +133,25 @@ class Fingerprint:
         module: str,
         namespace: Mapping[str, Any],
         names: set[str],
-        attributes: set[str],
+        uses: _Uses,
         entered: set[str],
     ) -> None:
         for name in names.intersection(namespace) - {"__file__", "__doc__"}:
             value = namespace[name]
-            self._visit_data(f"{module}.{name}", value)
             if source := self._modules.source(module):
                 self.constants.add(module, source, name)
-            inner = value.__name__ if isinstance(value, ModuleType) else None
-            if inner and inner not in entered and (is_own(inner) or _is_namespace_package(value)):
-                self._visit_names(inner, vars(value), attributes, attributes, entered | {inner})
+            if isinstance(value, ModuleType) and name in uses.only_dotted:
+                self._record(f"{module}.{name}", inner := value.__name__)
+                if inner not in entered and _may_hold_own_code(value):
+                    self._visit_names(inner, vars(value), uses.attributes, uses, entered | {inner})
+            else:
+                self._visit_data(f"{module}.{name}", value)
 
     def _visit_data(self, name: str, value: Any) -> None:
         self._todo.append(value)
-        kind = type(value)
-        if (
-            isinstance(value, _DATA)
-            or kind.__name__ in _DATA_BY_NAME
-            or dataclasses.is_dataclass(kind)
-            or is_own(kind.__module__)
-        ):
+        if isinstance(value, MethodType | BuiltinFunctionType):
+            self._record(name, value if _is_data(value.__self__) else value.__name__)
+        elif _is_data(value):
             self._record(name, value)
 
     def _visit_source(self, module: str, names: set[str]) -> None:
@@ -136,10 +160,15 @@ class Fingerprint:
         is_known = module in self._read and names <= self._read[module]
         if is_known or not (source := self._modules.source(module)):
             return
-        statements, names = _statements_reached(
+        statements, names = statements_reached(
             ast.parse(source.text), names | self._read.get(module, set())
         )
         self._read[module] = names
+        self._attributes |= names
+        for name in names:
+            self.constants.add(module, source, name)
+            if self.constants.changed_value(module, name):
+                self._visit_data(f"{module}.{name}", getattr(sys.modules[module], name))
         code = compile(ast.Module(statements, []), module, "exec", dont_inherit=True)
         self._parts.pop(module, None)  # This reading takes in any earlier one.
         self._record(module, code)
@@ -153,30 +182,20 @@ class Fingerprint:
         self._todo += encoder.own_code
 
 
-def _is_namespace_package(module: ModuleType) -> bool:
-    return hasattr(module, "__path__") and vars(module).get("__file__") is None
+def _is_data(value: object) -> bool:
+    """As opposed to a logger or a connection, whose state differs from one run to the next."""
+    kind = type(value)
+    return bool(
+        isinstance(value, _DATA)
+        or dataclasses.is_dataclass(kind)
+        or is_own(kind.__module__)
+        or _DATA_MODULES.fullmatch(kind.__module__)
+    )
 
 
-def _statements_reached(module: ast.Module, names: set[str]) -> tuple[list[ast.stmt], set[str]]:
-    """All but the definitions that nothing reaches, and the names that those statements use."""
-    while True:
-        kept = [each for each in module.body if _is_reached(each, names)]
-        used = {
-            getattr(node, field)
-            for statement in kept
-            for node in ast.walk(statement)
-            for field in ("id", "attr", "name")
-            if hasattr(node, field)
-        }
-        if used <= names:
-            return kept, names
-        names = names | used
-
-
-def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
-    if isinstance(statement, ast.If):
-        return ast.unparse(statement.test) != "__name__ == '__main__'"
-    return not isinstance(statement, _DEFINITIONS) or statement.name in names
+def _may_hold_own_code(module: ModuleType) -> bool:
+    is_namespace_package = hasattr(module, "__path__") and vars(module).get("__file__") is None
+    return is_namespace_package or is_own(module.__name__)
 
 
 def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:

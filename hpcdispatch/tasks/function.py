@@ -28,7 +28,7 @@ AnyCallable = Callable[..., Any]
 class Call(msgspec.Struct, gc=False):
     key: Key
     arguments: Arguments
-    #: The user's functions and classes among the arguments, which are code of the task too.
+    #: The user's functions, classes and modules among the arguments, which are its code too.
     own_code: tuple[Any, ...]
     promises: list[values.Promise]
     details: Details | None = None
@@ -151,6 +151,7 @@ class Function:
         names = {
             (qualified_name(each), each.__code__ if each.__name__ == "<lambda>" else None)
             for each in (*self._own_code, *own_code)
+            if not inspect.ismodule(each)
         }
         return digest(Encoder().encode((self.name, self._version, names)))
 
@@ -190,7 +191,7 @@ class Function:
         if isinstance(self._function, Command):
             return {"version": self._version, "command": ascii(self._function._shown({}))[1:-1]}
         return {
-            name: value if _is_plain(value) else reprlib.repr(value)
+            name: value if _fits_a_cell(value) else reprlib.repr(value)
             for name, value in {"version": self._version, **defaults}.items()
         }
 
@@ -209,7 +210,7 @@ def parameters_of(function: AnyCallable) -> list[str]:
     ]
 
 
-def _is_plain(value: object) -> bool:
+def _fits_a_cell(value: object) -> bool:
     if type(value) is int:
         return abs(value) < 2**63
     return type(value) in (type(None), bool, float) or (

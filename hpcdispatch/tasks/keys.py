@@ -11,6 +11,7 @@ import dataclasses
 import enum
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
@@ -23,7 +24,7 @@ from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.bytecode import essence
 from hpcdispatch.tasks.command import Command
 from hpcdispatch.tasks.modules import is_own
-from hpcdispatch.tasks.values import Keyed, Promise
+from hpcdispatch.tasks.values import Keyed, Promise, process_wide_name
 
 digest = xxh3_128_digest
 
@@ -53,7 +54,7 @@ def qualified_name(thing: Any) -> str:
 
 
 def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, tuple[Any, ...]]:
-    """Also returns the user's functions and classes among the arguments."""
+    """Also returns the user's functions, classes and modules among the arguments."""
     if len(args) == 1 and not kwargs and (scalar := _SCALARS.get(type(args[0]))):
         return b"(%b)" % scalar(args[0]), ()
     encoder = Encoder()
@@ -67,7 +68,7 @@ class Encoder:
     def __init__(self, *, lenient: bool = False) -> None:
         """If `lenient`, an object that has no state to tell, like a lock, counts by its type."""
         self._lenient = lenient
-        #: The user's functions and classes that the value holds.
+        #: The user's functions, classes and modules that the value holds.
         self.own_code: list[Any] = []
         self._objects: dict[int, tuple[object, bytes]] = {}
 
@@ -79,7 +80,7 @@ class Encoder:
             return b"(%b)" % b"".join(map(self.encode, value))
         if known := self._objects.get(id(value)):
             return known[1]
-        self._objects[id(value)] = value, b"cycle"
+        self._objects[id(value)] = value, b"^%x;" % len(self._objects)  # Should it hold itself.
         encoded = self._encode_object(value)
         self._objects[id(value)] = value, encoded
         return encoded
@@ -107,7 +108,8 @@ class Encoder:
         """Simpler values that say which object this is."""
         if isinstance(value, type | FunctionType) and is_own(value.__module__):
             self.own_code.append(value)
-        numpy = sys.modules.get("numpy")
+        if isinstance(value, ModuleType) and is_own(value.__name__):
+            self.own_code.append(value)
         match value:
             case type():
                 return "class", qualified_name(value)
@@ -127,6 +129,8 @@ class Encoder:
                 return "module", value.__name__
             case MappingProxyType():
                 return "mapping", dict(value)
+            case defaultdict() if type(value) is defaultdict:
+                return "defaultdict", value.default_factory, dict(value)
             case PurePath():
                 return "path", str(value)
             case enum.Enum():
@@ -134,15 +138,11 @@ class Encoder:
             case _ if dataclasses.is_dataclass(value):
                 fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
                 return "dataclass", type(value), fields | getattr(value, "__dict__", {})
-            case _ if numpy and type(value) is numpy.ndarray:
-                is_plain = not value.dtype.hasobject
-                content = (
-                    digest(value.ravel().view("u1"))
-                    if is_plain and value.nbytes
-                    else value.tolist()
-                )
-                return "array", value.dtype.descr, value.shape, content
-        return self._describe_by_reduction(value)
+            case _ if name := process_wide_name(value):
+                return "process-wide", name
+            case _ if _wraps_own_function(value):
+                return "wrapper", type(value).__name__, value.__wrapped__
+        return _describe_array(value) or self._describe_by_reduction(value)
 
     def _describe_function(self, function: FunctionType) -> tuple[Any, ...]:
         name = qualified_name(function)
@@ -169,12 +169,40 @@ class Encoder:
             raise
         if isinstance(reduced, str):
             return "global", getattr(value, "__module__", None), reduced
-        return "object", *(list(part) if isinstance(part, Iterator) else part for part in reduced)
+        parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
+        while parts[-1] is None:  # Versions of Python differ in how many they leave out.
+            parts.pop()
+        return "object", *parts
+
+
+def _wraps_own_function(value: object) -> bool:
+    """A cache or a compiler would pickle as a bare name, or with an id that is new each time."""
+    if not callable(value) or is_own(type(value).__module__):
+        return False
+    wrapped = getattr(value, "__wrapped__", None)
+    return isinstance(wrapped, FunctionType) and is_own(wrapped.__module__)
+
+
+def _describe_array(value: Any) -> tuple[Any, ...] | None:
+    """The pickles of these tell how and where they lie in memory."""
+    numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
+    if numpy and type(value) is numpy.ndarray:
+        has_bytes = value.nbytes and not value.dtype.hasobject
+        content = digest(value.ravel().view("u1")) if has_bytes else value.tolist()
+        return "array", value.dtype.descr, value.shape, content
+    if pandas and type(value) is pandas.DataFrame:
+        columns = [column.array for _, column in value.items()]
+        return "frame", value.columns, value.index, columns, value.attrs
+    if torch and type(value) is torch.Tensor and value.layout is torch.strided:
+        flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
+        return "tensor", str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy()
+    return None
 
 
 def bound_values(function: FunctionType) -> list[Any]:
-    """Its defaults, and the values in its closure."""
+    """Its defaults, its attributes, and the values in its closure."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values += (value for name, value in vars(function).items() if not name.startswith("__"))
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)

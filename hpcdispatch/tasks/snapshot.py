@@ -1,22 +1,40 @@
-"""Telling that a function would pickle as it did, in a tenth of the time that pickling takes."""
+"""Telling that a function would travel as it did, without making its fingerprint again."""
 
 from __future__ import annotations
 
 import functools
 import operator
 import sys
+from collections.abc import Hashable
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 import cloudpickle
 
 from hpcdispatch.tasks import bytecode
-from hpcdispatch.tasks.keys import bound_values
-from hpcdispatch.tasks.values import SCALARS
+from hpcdispatch.tasks.keys import bound_values, digest
+from hpcdispatch.tasks.values import SCALARS, dump_code
 
 _globals_read = functools.lru_cache(maxsize=1024)(bytecode.globals_read)
 
 
+def variant_of(code: object) -> Hashable:
+    """The same for closures of one function, until the script changes a global that they read."""
+    if isinstance(code, FunctionType):
+        read = sorted(_globals_read(code.__code__))
+        identity: Hashable = code.__code__
+        carried: object = [code.__globals__.get(name) for name in read]
+    else:
+        identity = carried = code
+    if getattr(code, "__module__", None) == "__main__":
+        with suppress(Exception):  # The call has been pickled, so this is no part of it.
+            return identity, digest(dump_code(carried))
+    return identity
+
+
 class Snapshot:
+    """Compares a function with its past in a tenth of the time that pickling takes."""
+
     def __init__(self, function: object) -> None:
         self._parts = _parts_of(function)
 

@@ -7,6 +7,7 @@ import functools
 import io
 import operator
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -24,6 +25,20 @@ from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
 PROTOCOL = 5
 _CACHED_FUNCTION: Any = type(functools.cache(abs))
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+#: By the name of its class, each object of which a process has one. `random.gauss` and SciPy's
+#: distributions hold such a generator, and a copy would give every task the same numbers.
+_PROCESS_WIDE = {
+    "Random": "random:gauss.__self__",
+    "RandomState": "numpy.random:normal.__self__",
+    "_Environ": "os:environ",
+}
+
+
+def process_wide_name(value: object) -> str | None:
+    name = _PROCESS_WIDE.get(type(value).__name__)
+    if name and name.partition(":")[0] in sys.modules and pkgutil.resolve_name(name) is value:
+        return name
+    return None
 
 
 class Promise:
@@ -71,7 +86,12 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return build, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
         if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":
             return cached, (value.__wrapped__, value.cache_parameters())
+        if (name := process_wide_name(value)) and self._is_part_of_a_call():
+            return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)
+
+    def _is_part_of_a_call(self) -> bool:
+        return True
 
 
 class _ValuePickler(_CodePickler):
@@ -82,6 +102,10 @@ class _ValuePickler(_CodePickler):
             rebuild = copyreg.__newobj__  # type: ignore[attr-defined]
             return rebuild, (type(value), *value.args), vars(value)
         return super().reducer_override(value)
+
+    def _is_part_of_a_call(self) -> bool:
+        """A generator in a result or a checkpoint is there for its state."""
+        return self.promises is not None
 
 
 def _has_own_constructor(kind: type[BaseException]) -> bool:
