@@ -86,6 +86,14 @@ def test_a_value_that_holds_itself():
     outer = [1]
     outer.append([1, outer])
     assert encode(outer) != encode([1, loop])
+    assert encode({"a": loop, "b": outer}) == encode({"b": outer, "a": loop})
+
+
+def test_printing_a_table_does_not_change_it():
+    table = pd.DataFrame({"a": [1, 2]}, index=pd.date_range("2020", periods=2))
+    before = encode(table)
+    print(table)
+    assert encode(table) == before
 
 
 def test_the_encoding_is_fixed():

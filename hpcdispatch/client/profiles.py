@@ -183,5 +183,5 @@ def _from_jobqueue(kind: str) -> _Layer:
     if not (values or left_behind):
         say(f"{origin} has no settings, so the defaults hold.")
     if left_behind:
-        say(f"From {origin}, these have no counterpart and are left out: {', '.join(left_behind)}.")
+        say(f"From {origin}, these cannot be carried over: {', '.join(left_behind)}.")
     return _Layer(origin, {"scheduler": kind, **values})

@@ -34,8 +34,11 @@ _DATA = (
     *(PurePath, enum.Enum, re.Pattern, string.Template, Command),
     *(type, FunctionType, ModuleType, functools.partial),
 )
-#: Modules whose objects are data. Generators are not, since every slot reseeds them.
-_DATA_MODULES = re.compile(r"(numpy(?!\.random)|scipy|pandas)(\..+)?|torch")
+#: Base classes in packages that may be absent. Splines and trees pickle differently each time.
+_DATA_BY_NAME = {
+    *("ndarray", "generic", "dtype", "ufunc", "poly1d", "ABCPolyBase", "SeedSequence"),
+    *("DataFrame", "Series", "Index", "spmatrix", "sparray", "rv_frozen", "Tensor"),
+}
 #: What Python itself keeps in a class.
 _BOOKKEEPING = re.compile(r"__\w+__|_abc_impl|_value2member_map_")
 
@@ -114,6 +117,8 @@ class Fingerprint:
         names, attributes = bytecode.globals_read(code), bytecode.attributes_read(code)
         uses = _Uses(attributes, (names | attributes) - bytecode.names_used_whole(code))
         self._attributes |= attributes
+        for attribute in attributes.intersection(vars(function)):
+            self._visit_data(f"{name}.{attribute}", getattr(function, attribute))
         self._visit_names(module, namespace, names, uses, set())
         for imported in bytecode.imports(code, namespace.get("__package__")):
             self._visit_source(imported, attributes)
@@ -189,7 +194,7 @@ def _is_data(value: object) -> bool:
         isinstance(value, _DATA)
         or dataclasses.is_dataclass(kind)
         or is_own(kind.__module__)
-        or _DATA_MODULES.fullmatch(kind.__module__)
+        or any(base.__name__ in _DATA_BY_NAME for base in kind.__mro__)
     )
 
 

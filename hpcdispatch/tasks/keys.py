@@ -71,6 +71,8 @@ class Encoder:
         #: The user's functions, classes and modules that the value holds.
         self.own_code: list[Any] = []
         self._objects: dict[int, tuple[object, bytes]] = {}
+        #: The depth of each object that holds the one being encoded.
+        self._holders: dict[int, int] = {}
 
     def encode(self, value: Any) -> bytes:
         kind = type(value)
@@ -80,8 +82,11 @@ class Encoder:
             return b"(%b)" % b"".join(map(self.encode, value))
         if known := self._objects.get(id(value)):
             return known[1]
-        self._objects[id(value)] = value, b"^%x;" % len(self._objects)  # Should it hold itself.
+        if id(value) in self._holders:
+            return b"^%x;" % (len(self._holders) - self._holders[id(value)])
+        self._holders[id(value)] = len(self._holders)
         encoded = self._encode_object(value)
+        del self._holders[id(value)]
         self._objects[id(value)] = value, encoded
         return encoded
 
@@ -142,6 +147,8 @@ class Encoder:
                 return "process-wide", name
             case _ if _wraps_own_function(value):
                 return "wrapper", type(value).__name__, value.__wrapped__
+            case _ if _caches_facts(value):
+                return self._describe_by_reduction(value.copy())
         return _describe_array(value) or self._describe_by_reduction(value)
 
     def _describe_function(self, function: FunctionType) -> tuple[Any, ...]:
@@ -183,6 +190,15 @@ def _wraps_own_function(value: object) -> bool:
     return isinstance(wrapped, FunctionType) and is_own(wrapped.__module__)
 
 
+def _caches_facts(value: object) -> bool:
+    """Whether merely printing it can change its pickle. A copy starts without those facts."""
+    pandas, sparse = sys.modules.get("pandas"), sys.modules.get("scipy.sparse")
+    return bool(
+        (pandas and isinstance(value, pandas.api.extensions.ExtensionArray))
+        or (sparse and sparse.issparse(value))
+    )
+
+
 def _describe_array(value: Any) -> tuple[Any, ...] | None:
     """The pickles of these tell how and where they lie in memory."""
     numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
@@ -200,9 +216,8 @@ def _describe_array(value: Any) -> tuple[Any, ...] | None:
 
 
 def bound_values(function: FunctionType) -> list[Any]:
-    """Its defaults, its attributes, and the values in its closure."""
+    """Its defaults, and the values in its closure."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    values += (value for name, value in vars(function).items() if not name.startswith("__"))
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)

@@ -13,7 +13,7 @@ import cloudpickle
 
 from hpcdispatch.tasks import bytecode
 from hpcdispatch.tasks.keys import bound_values, digest
-from hpcdispatch.tasks.values import SCALARS, dump_code
+from hpcdispatch.tasks.values import SCALARS, dump_parts
 
 _globals_read = functools.lru_cache(maxsize=1024)(bytecode.globals_read)
 
@@ -28,7 +28,7 @@ def variant_of(code: object) -> Hashable:
         identity = carried = code
     if getattr(code, "__module__", None) == "__main__":
         with suppress(Exception):  # The call has been pickled, so this is no part of it.
-            return identity, digest(dump_code(carried))
+            return identity, *map(digest, dump_parts(carried, []))
     return identity
 
 
