@@ -181,10 +181,11 @@ def test_the_progress_bar_counts_to_the_end_and_logging_is_left_alone(capsys):
     assert logging.getLogger().handlers == handlers
 
 
-def test_the_users_process_loads_no_engine():
+def test_the_users_process_loads_no_engine_and_may_still_choose_how_to_fork():
     source = (
-        "import sys, hpcdispatch as hd\n"
-        "with hd.Dispatcher('run', hd.Local()) as d: d.submit(abs, 1)\n"
+        "import multiprocessing, sys, hpcdispatch as hd\n"
+        "with hd.Dispatcher('run', hd.Local(), progress=True) as d: d.submit(abs, 1)\n"
+        "multiprocessing.set_start_method('spawn')\n"
         "print([name for name in ('dask', 'distributed', 'ray') if name in sys.modules])"
     )
     assert finished(script(source)).stdout == "[]\n"

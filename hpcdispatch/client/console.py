@@ -6,11 +6,9 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
-
-from tqdm import tqdm
 
 from hpcdispatch.client import notebook
+from hpcdispatch.client.bar import Bar
 from hpcdispatch.journal.records import Notice
 from hpcdispatch.timing import Every
 
@@ -20,7 +18,7 @@ _MAX_ROUTINE_AT_ONCE = 5
 
 def say(message: str) -> None:
     with suppress(OSError, ValueError):  # After a hang-up there is no one to tell.
-        tqdm.write(f"hpcdispatch: {message}", file=sys.stderr)
+        Bar.write(f"hpcdispatch: {message}", file=sys.stderr)
 
 
 class Console:
@@ -29,7 +27,7 @@ class Console:
         self._is_quiet = progress is False
         self._in_kernel = notebook.is_in_kernel()
         self._has_bar = (self._in_kernel or sys.stderr.isatty()) if progress is None else progress
-        self._bar: tqdm[Any] | None = None
+        self._bar: Bar | None = None
         self._line = Every(_LINE_PERIOD)
         self._line(time.monotonic())
 
@@ -45,7 +43,7 @@ class Console:
                 say(f"{settled:,} of {total:,} tasks finished; {detail}.")
             return
         if self._bar is None and settled < total:
-            kind = notebook.Bar if self._in_kernel else tqdm
+            kind = notebook.CellBar if self._in_kernel else Bar
             self._bar = kind(
                 total=total, initial=settled, unit="task", dynamic_ncols=True, miniters=0
             )

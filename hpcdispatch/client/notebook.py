@@ -6,8 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tqdm import tqdm
-
+from hpcdispatch.client.bar import Bar
 from hpcdispatch.client.columns import Columns
 from hpcdispatch.client.pages import render_page
 
@@ -51,7 +50,7 @@ def _end_cell(*_: object) -> None:
         _due_after_cell.pop(0)()
 
 
-class Bar(tqdm):  # type: ignore[type-arg]
+class CellBar(Bar):
     """It stays in the cell where it first appeared, and goes on moving while others run."""
 
     _handle: Any = None
