@@ -54,8 +54,8 @@ def unrelated(): return 1
 def main(x, given, passed):
     "Does it all."
     import late
-    assert (SOLVERS["a"].run(), tuned(handed), shift(0), helper.Shape().area(1), passed())
-    assert (random(), draw(), environ, SAMPLERS, KIND, Mode.A, late.STEPS)
+    _ = (SOLVERS["a"].run(), tuned(handed), shift(0), helper.Shape().area(1), passed())
+    _ = (random(), draw(), environ, SAMPLERS, KIND, Mode.A, late.STEPS)
     try:
         y = helper.step(x=x) * SCALE + OPTIONS["queue"][0] * cached(x)
     finally:

@@ -129,7 +129,8 @@ class Fingerprint:
         name = qualified_name(kind)
         self._record(name, kind.__bases__)
         for member, value in vars(kind).items():
-            self._todo.append(value)
+            if member != "__annotate_func__":  # It holds the whole class body, with line numbers.
+                self._todo.append(value)
             if not _BOOKKEEPING.fullmatch(member):
                 self._visit_data(f"{name}.{member}", getattr(value, "__func__", value))
 
