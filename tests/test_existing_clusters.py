@@ -16,16 +16,17 @@ from helpers import finished, processes, script, squares
 
 def test_a_dask_jobqueue_cluster_lends_its_workers_and_is_left_as_it_was(own_slurm):
     program = script("""
-import os, time, distributed, hpcdispatch as hd, work
+import os, shlex, sys, time, distributed, hpcdispatch as hd, work
 from dask_jobqueue import SLURMCluster
 
 here = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 options = dict(cores=2, processes=1, memory="1GB", nanny=False, scheduler_options=here)
+options["python"] = shlex.quote(sys.executable)  # dask-jobqueue writes it into a script as it is.
 extra = ["--host", "127.0.0.1", "--no-dashboard", "--resources", "GPU=1"]
 with SLURMCluster(worker_extra_args=extra, security=True, **options) as cluster:
     cluster.scale(1)
     client = distributed.Client(cluster)
-    client.wait_for_workers(1)
+    client.wait_for_workers(1, timeout=300)
     with hd.Dispatcher("run", cluster) as d:
         try:
             d.options(cores=3).submit(abs, 1)
