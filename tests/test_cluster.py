@@ -1,6 +1,9 @@
 """Cluster: the engines' own interfaces, on jobs that come and go."""
 
 import os
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -117,6 +120,29 @@ def test_scaling_down_keeps_the_data_and_adapting_follows_the_load():
         assert client.submit(abs, -1).result() == 1
     with pytest.raises(ValueError, match="is closed"):
         cluster.scale(1)
+
+
+def connected_pair(security):
+    near, far = socket.socketpair()
+    listening = security.get_listen_args("scheduler")["ssl_context"]
+    connecting = security.get_connection_args("worker")["ssl_context"]
+    with ThreadPoolExecutor() as pool:
+        accepted = pool.submit(listening.wrap_socket, near, server_side=True)
+        return connecting.wrap_socket(far), accepted.result()
+
+
+def test_a_broken_connection_breaks_no_other():
+    """Left to itself, Python fails this from OpenSSL 3.4."""
+    with hd.Cluster("run", hd.Local(), jobs=0) as cluster:
+        worker, head = connected_pair(cluster.security)
+        dead_worker, orphan = connected_pair(cluster.security)
+    with worker, head, orphan:
+        dead_worker.close()
+        with pytest.raises((BrokenPipeError, ssl.SSLEOFError)):
+            orphan.send(b"task")
+        head.setblocking(False)
+        with pytest.raises(ssl.SSLWantReadError):
+            head.recv(1)
 
 
 def test_when_its_client_is_killed_its_jobs_go(own_slurm):

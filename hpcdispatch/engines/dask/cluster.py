@@ -15,7 +15,8 @@ from distributed.scheduler import TaskState, WorkerState
 
 from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, Survey, job_of
-from hpcdispatch.engines.dask.common import HostedScheduler, security, worker_options
+from hpcdispatch.engines.dask.common import HostedScheduler, worker_options
+from hpcdispatch.engines.dask.tls import security
 
 _SURVEY_PERIOD = 0.25
 

@@ -9,10 +9,11 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import dask
-from distributed import Scheduler, Security
+from distributed import Scheduler
 
 from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.base import Attachment, HeadPlan
+from hpcdispatch.engines.dask.tls import security
 from hpcdispatch.files import write_whole
 
 T = TypeVar("T")
@@ -26,12 +27,6 @@ _CONFIG: dict[str, object] = {
     "distributed.worker.lifetime.duration": None,
     "distributed.worker.use-file-locking": False,
 }
-
-
-def security(credential: object) -> Security:
-    roles, path = ("client", "scheduler", "worker"), str(credential)
-    files = {f"tls_{role}_{part}": path for role in roles for part in ("cert", "key")}
-    return Security(require_encryption=True, tls_ca_file=path, **files)
 
 
 def worker_options(attachment: Attachment) -> dict[str, Any]:
