@@ -164,6 +164,26 @@ print([a == b for a, b in zip(one, other)])
     assert finished(script(source)).stdout == "[False, False, False, False, False, True]\n"
 
 
+def test_slots_share_no_stream_that_is_an_attribute_of_a_function():
+    source = """
+import numpy as np, hpcdispatch as hd, time, work
+
+def draw(i):
+    work.note("start", i)
+    while len(work.noted("start")) < 2:
+        time.sleep(0.05)
+    return draw.rng.random(), draw.helper()
+
+draw.rng = np.random.default_rng(1)
+draw.helper = lambda rng=np.random.default_rng(2): rng.random()
+
+with hd.Dispatcher("run", hd.Local(cores=2)) as d:
+    one, other = d.map(draw, range(2))
+print([a == b for a, b in zip(one, other)])
+"""
+    assert finished(script(source)).stdout == "[False, False]\n"
+
+
 def test_what_belongs_to_a_process_is_the_slots_own():
     source = """
 import random, numpy as np, hpcdispatch as hd

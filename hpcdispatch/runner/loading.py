@@ -81,7 +81,7 @@ def reseed_for(function: Callable[..., Any]) -> None:
     namespaces = [each.__globals__ for each in inner if is_own(each.__globals__.get("__name__"))]
     namespaces += [vars(module) for name, module in list(sys.modules.items()) if is_own(name)]
     held = [function, *(value for namespace in namespaces for value in namespace.values())]
-    held += (value for each in inner for value in bound_values(each))
+    held += (value for each in inner for value in _held_by(each))
     _reseed([*held, *(member for value in held for member in _members(value))])
 
 
@@ -93,12 +93,18 @@ def _functions_within(function: object) -> list[FunctionType]:
         if isinstance(value, FunctionType):
             if value not in found:
                 found.append(value)
-                todo += filter(callable, bound_values(value))
+                todo += filter(callable, _held_by(value))
         elif wrapped := getattr(value, "func", None) or getattr(value, "__func__", None):
             todo.append(wrapped)
         else:
             todo += (m for m in vars(type(value)).values() if isinstance(m, FunctionType))
     return found
+
+
+def _held_by(function: FunctionType) -> list[Any]:
+    """Its attributes travel with it too, though they are no part of a key."""
+    attributes = (value for name, value in vars(function).items() if not name.startswith("__"))
+    return [*bound_values(function), *attributes]
 
 
 def _members(value: Any) -> Iterable[object]:
