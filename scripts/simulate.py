@@ -241,7 +241,7 @@ class Manager:
             self.check_accepted(records[offset:])
             self.offsets[job.name, rank] = max(offset, len(records))
             if runner.is_awake:
-                reply = Reply(b"", 0, runner.room(), None, runner.is_early, ("host", 1))
+                reply = Reply(b"", runner.room(), 0, None, runner.is_early, ("host", 1))
                 self.tasks.observe_reply(node, reply, now)
                 yield node, runner
         self.jobs.roster.looked(watch, JobFiles(exit_status=job and job.exit_status), now)

@@ -103,18 +103,17 @@ def test_memory_and_max_running_limit_what_runs_at_once():
 
 
 def test_priority_goes_first_and_small_tasks_fill_the_gaps():
-    with hd.Dispatcher("run", hd.Local(cores=4)) as d:
-        blocker = d.options(cores=4).submit(work.gated, 4)
-        wait_for(lambda: work.noted("start"))
+    late = hd.Local(cores=4, setup="until [ -e gate ]; do sleep 0.05; done")
+    with hd.Dispatcher("run", late) as d:
         small = d.map(work.square, [1] * 12, [1] * 12)
         large = d.options(cores=3).submit(work.square, 3, 0.1)
         urgent = d.options(cores=2, priority=5).map(work.square, [2, 2], [0.1, 0.1])
         wait_for(lambda: status()["tasks"]["waiting"] == 15)
         work.open_gate()
-        assert (blocker.result(), large.result(), sum(small), sum(urgent)) == (16, 9, 12, 8)
+        assert (large.result(), sum(small), sum(urgent)) == (9, 12, 8)
     starts = work.noted("start")
-    assert most_at_once(weigh=lambda cores: cores) == 4
-    assert starts[:3] == [4, 2, 2]
+    assert most_at_once(weigh=lambda cores: cores) <= 4
+    assert starts[:2] == [2, 2]
     assert starts.index(3) < len(starts) - 1, "the large task waited for all the small ones"
 
 

@@ -2,9 +2,11 @@
 
 import pytest
 
+from hpcdispatch.engines.messages import Reply
+from hpcdispatch.journal.records import Hello
 from hpcdispatch.resources import Size
 
-from simulate import Task, World, busy_share, simulate
+from simulate import Manager, Task, World, busy_share, simulate
 
 
 @pytest.mark.parametrize("first_seed", range(0, 2000, 500))
@@ -18,6 +20,27 @@ def test_jobs_are_not_left_behind_after_a_stall_or_for_tasks_settled_elsewhere()
 
 def test_tasks_of_mixed_sizes_keep_the_cores_busy():
     assert busy_share(seed=0) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("cores", "spare", "given"), [(4, 0, 1), (2, 0, 2), (3, 0, 1), (4, 2, 3), (1, 2, 6)]
+)
+def test_a_node_is_given_what_fits_and_only_so_many_more_as_it_asks_for(cores, spare, given):
+    size = Size(4, walltime=3600)
+
+    class Wide(World):
+        def plan(self):
+            self.sizes, self.max_jobs = {"cpu": size}, 1
+            return [Task("sound", 1, {"cores": cores}) for _ in range(10)]
+
+    manager = Manager(world := Wide(seed=0))
+    manager.jobs.step(now := world.now)
+    node = manager.tasks.node(*manager.state.jobs, "0", now)
+    manager.tasks.observe(node, [Hello(world.process, "1", size)], now)
+    for _ in range(2):  # The second reply was on its way before the tasks were.
+        manager.tasks.observe_reply(node, Reply(b"", size.room(), spare, None, True, ("", 1)), now)
+        manager.jobs.step(now)
+        assert len(node.outbox) == given
 
 
 def test_the_brake_stops_a_run_whose_every_task_takes_its_job_down():

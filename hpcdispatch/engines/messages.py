@@ -65,9 +65,9 @@ class Request(Struct):
 
 class Reply(Struct):
     journal: bytes
-    #: How many more tasks the node would take now, and its room for starting them at once.
-    wants: int
+    #: For tasks that are to start at once, and how many more than those may wait on the node.
     room: Room
+    spare: int
     #: Seconds until the node ends the tasks that still run.
     time_left: float | None
     #: Whether that is still nearly all the time that it had.

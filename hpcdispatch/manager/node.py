@@ -37,8 +37,8 @@ class Node:
 
     # From its last reply, less what it has been assigned since.
     has_replied: bool = False
-    wants: int = 0
     room: Room = field(default_factory=Room)
+    spare: int = 0
     rendezvous: tuple[str, int] | None = None
     ends_at: float = math.inf
     is_early: bool = False
@@ -63,7 +63,8 @@ class Node:
         return self.hello.size if self.hello else Size(cores=0)
 
     def occupy(self, demand: Demand, count: int = 1) -> None:
-        """Tasks beyond its room wait on the node, and it is enough to know that there are some."""
+        """Tasks beyond its room wait on the node, and leave no room for any that come later."""
+        self.spare -= max(0, count - self.room.count(demand))
         for _ in range(min(count, self.size.cores + 1)):
             self.room.take(demand, self.room.choose_gpus(demand))
 

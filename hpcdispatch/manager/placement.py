@@ -57,8 +57,7 @@ class Placement:
         for lane in lanes:
             if lane.count and lane.kind.may_wait_on_node:
                 for [node] in self._sites(lane, jobs_by_pool, now):
-                    # Free cores that no task has fitted are no reason to let tasks wait there.
-                    self._give(lane, node, node.wants - max(0, node.room.cores))
+                    self._give(lane, node, node.spare)
 
     def _holds(self, job: str, test: Callable[[Kind], object]) -> bool:
         return any(test(kind) for node in self._tasks.nodes[job].values() for kind in node.tally)

@@ -128,7 +128,7 @@ class TaskPolicy:
     def observe_reply(self, node: Node, reply: Reply, now: float) -> None:
         node.has_replied, node.heard_at, node.is_early = True, now, reply.is_early
         node.ends_at = now + reply.time_left if reply.time_left is not None else float("inf")
-        node.wants, node.room = reply.wants - len(node.outbox), reply.room
+        node.room, node.spare = reply.room, reply.spare
         is_port_taken = any(work.rank for work in node.outbox)
         node.rendezvous = None if is_port_taken else reply.rendezvous
         for work in node.outbox:
@@ -309,7 +309,6 @@ class TaskPolicy:
 
     def _send(self, node: Node, work: list[Work], kind: Kind) -> None:
         node.outbox += work
-        node.wants -= len(work)
         node.occupy(kind.demand, len(work))
         if kind.is_plain:  # As `_hold` would, knowing that nobody holds a task from a lane.
             attempts = {each.attempt.key: each.attempt for each in work}

@@ -180,8 +180,8 @@ class Runner:
         left = self._leave_at - now
         reply = Reply(
             data,
-            self._slots.wants,
             self._slots.room(),
+            self._slots.spare,
             left if left < math.inf else None,
             now < self._slots.early_until,
             self._seating.rendezvous,

@@ -84,19 +84,14 @@ class SlotPool:
         return self._vacancy()[0] if self._is_open and not self._queue else Room()
 
     @property
-    def wants(self) -> int:
-        """The most tasks that it would take, with those that would wait here."""
-        if not self._is_open:
-            return 0
-        return self.room().cores // self._task_cores + max(0, self._spare - len(self._queue))
+    def spare(self) -> int:
+        """How many more tasks may wait here."""
+        return max(0, self._store_size - len(self._queue)) if self._is_open else 0
 
     @property
-    def _task_cores(self) -> int:
-        return next((slot.seat.demand.cores for slot in self._slots.values() if slot.is_busy), 1)
-
-    @property
-    def _spare(self) -> int:
-        return self._pace.spare_tasks(self._size // self._task_cores, self.interval)
+    def _store_size(self) -> int:
+        cores = next((slot.seat.demand.cores for slot in self._slots.values() if slot.is_busy), 1)
+        return self._pace.spare_tasks(self._size // cores, self.interval)
 
     def connections(self) -> list[Connection]:
         return [slot.connection for slot in self._slots.values()]
@@ -169,8 +164,8 @@ class SlotPool:
             self._give_back(keep=0)
         elif not self._is_open:
             self._give_back(keep=0)
-        elif len(self._queue) > 2 * self._spare + self._size:  # They are slower than the last.
-            self._give_back(keep=self._spare)
+        elif len(self._queue) > 2 * self._store_size + self._size:  # They have become slower.
+            self._give_back(keep=self._store_size)
 
     def _give_back(self, keep: int) -> None:
         if surplus := [self._queue.pop().attempt.key for _ in range(len(self._queue) - keep)]:

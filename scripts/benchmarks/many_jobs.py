@@ -96,8 +96,8 @@ class Node:
             file.seek(self.request.offset)
             news = file.read()
         spare = self.pace.spare_tasks(SLOTS, self.request.interval) - len(self.queue)
-        wants = 0 if self.is_leaving else free + max(0, spare)
-        reply = Reply(news, wants, Room(free), self.ends_at - now, False, ("node", 1))
+        spare = 0 if self.is_leaving else max(0, spare)
+        reply = Reply(news, Room(free), spare, self.ends_at - now, False, ("node", 1))
         self.answer.set_result(msgspec.msgpack.encode(reply))
         self.request, self.answered_at, self.has_news = None, now, False
         self.world.tally["exchanges"] += 1
