@@ -55,6 +55,24 @@ with SLURMCluster(worker_extra_args=extra, security=True, **options) as cluster:
     assert rest == ["4", "140 0", "2 1"]
 
 
+def test_a_clusters_certificates_may_be_files_in_the_current_directory():
+    program = script("""
+import pathlib, distributed, hpcdispatch as hd
+
+made, files = distributed.Security.temporary(), {}
+for name in made.__slots__:
+    if name.endswith(("_file", "_cert", "_key")):
+        pathlib.Path(name).write_text(getattr(made, name))
+        files[name] = name
+options = dict(n_workers=1, processes=False, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+security = distributed.Security(require_encryption=True, **files)
+with distributed.LocalCluster(security=security, protocol="tls", **options) as cluster:
+    with hd.Dispatcher("run", cluster) as d:
+        print(d.submit(abs, -1).result())
+""")
+    assert finished(program).stdout == "1\n"
+
+
 def test_a_ray_cluster_at_an_address(ray):
     program = script("""
 import time, ray, hpcdispatch as hd, work

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
+import json
 import re
 import socket
 import subprocess
@@ -34,6 +34,16 @@ def _address(value: object) -> str:
     return found[0]
 
 
+def _client_credentials(security: object) -> bytes:
+    """Keywords for Dask's `Security`, in JSON. It takes a file's name or, with lines, its text."""
+    names = "tls_ciphers", "tls_min_version", "tls_max_version", "extra_conn_args"
+    keywords = {"require_encryption": True} | {name: getattr(security, name) for name in names}
+    for name in ("tls_ca_file", "tls_client_cert", "tls_client_key"):
+        file = getattr(security, name)
+        keywords[name] = str(Path(file).absolute()) if file and "\n" not in file else file
+    return json.dumps(keywords).encode()
+
+
 class Existing(Scheduler):
     """Its `cores`, `memory` and `gpus` are those of the largest worker when a client looked."""
 
@@ -56,7 +66,7 @@ class Existing(Scheduler):
         self._check_available()
         run.create()
         if getattr(security, "require_encryption", False):
-            blob = run.store_blob(pickle.dumps(security))
+            blob = run.store_blob(_client_credentials(security))
             self = changed(self, credentials=run.path / "blobs" / blob.name)
         try:
             with closing(self._queue(run, None)) as queue:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
+import json
 import sys
 import time
 from collections.abc import Callable
@@ -34,7 +34,7 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 class Hosts:
     def __init__(self, address: str, credentials: str) -> None:
-        security = pickle.loads(Path(credentials).read_bytes()) if credentials else None
+        security = json.loads(Path(credentials).read_bytes()) if credentials else None
         self._client = Client(address, security=security, timeout=10, set_as_default=False)
         self._invitation: Future[int] | None = None
 
