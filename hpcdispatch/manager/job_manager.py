@@ -188,11 +188,6 @@ class ManagerLoop:
         return not self._jobs.is_over(now)
 
     def _observe(self, now: float) -> Head | ClusterHead | None:
-        lengths = self._replay.client_lengths()
-        self._replay.read_clients()
-        self._replay.read_managers(own=self._lease.number)
-        if lengths != self._replay.client_lengths():
-            self._active_at, self._is_summary_stale = now, True
         self._held_lease.announce(
             takeover_after=self.state.settings.takeover_after, stand_in=self._stands_in
         )
@@ -203,6 +198,12 @@ class ManagerLoop:
             self._jobs.cluster.observe(head.survey())
         self._links.receive(None if isinstance(head, ClusterHead) else head, now)
         self._links.read_files(now)
+        # Last, so that what was submitted or cancelled before a core came free counts for it.
+        lengths = self._replay.client_lengths()
+        self._replay.read_clients()
+        self._replay.read_managers(own=self._lease.number)
+        if lengths != self._replay.client_lengths():
+            self._active_at, self._is_summary_stale = now, True
         return head
 
     @property
