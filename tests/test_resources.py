@@ -103,14 +103,19 @@ def test_memory_and_max_running_limit_what_runs_at_once():
 
 
 def test_priority_goes_first_and_small_tasks_fill_the_gaps():
+    def beside_a_small_one():
+        work.note("start", 3)
+        wait_for(lambda: 1 in work.noted("start"))
+        work.note("end", 3)
+
     late = hd.Local(cores=4, setup="until [ -e gate ]; do sleep 0.05; done")
     with hd.Dispatcher("run", late) as d:
         small = d.map(work.square, [1] * 12, [1] * 12)
-        large = d.options(cores=3).submit(work.square, 3, 0.1)
+        large = d.options(cores=3).submit(beside_a_small_one)
         urgent = d.options(cores=2, priority=5).map(work.square, [2, 2], [0.1, 0.1])
         wait_for(lambda: status()["tasks"]["waiting"] == 15)
         work.open_gate()
-        assert (large.result(), sum(small), sum(urgent)) == (9, 12, 8)
+        assert (large.result(), sum(small), sum(urgent)) == (None, 12, 8)
     starts = work.noted("start")
     assert most_at_once(weigh=lambda cores: cores) <= 4
     assert starts[:2] == [2, 2]
@@ -131,6 +136,18 @@ def test_short_tasks_in_store_hold_up_neither_urgent_ones_nor_other_nodes():
         work.open_gate()
         assert len(set(nodes)) == 2
         d.cancel()
+
+
+def test_a_node_keeps_few_tasks_in_store_if_its_memory_runs_few_at_once():
+    with hd.Dispatcher("run", hd.Local(cores=16, memory="4G")) as d:
+        d.options(memory="3G").map(work.square, [1] * 1000, [0.25] * 1000)
+        wait_for(lambda: len(work.noted("end")) > 3)
+        urgent = d.options(priority=1).submit(work.square, 2)
+        wait_for(lambda: status()["tasks"]["total"] == 1001)
+        before = len(work.noted("start"))
+        urgent.result()
+        d.cancel()
+    assert work.noted("start").index(2) - before < 10
 
 
 def test_gpu_jobs_exist_only_while_gpu_tasks_need_them(own_slurm):

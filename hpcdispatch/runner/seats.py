@@ -44,6 +44,9 @@ class Seating:
             self._cpus = mask[turn:] + mask[:turn]
         self._port = _bind_free_port()
 
+    def capacity(self, demand: Demand) -> int:
+        return self._allocation.size.room().count(demand)
+
     def vacancy(self, taken: Iterable[Seat]) -> tuple[Room, list[int]]:
         room, busy = self._allocation.size.room(), set()
         for seat in taken:

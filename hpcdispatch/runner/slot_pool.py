@@ -60,6 +60,8 @@ class SlotPool:
         self._queue_moved_at = 0.0
         self._doubted: list[tuple[float, Outcome]] = []
         self._pace = Pace()
+        #: How many tasks like the latest the node can run together.
+        self._at_once = self._size
         self._is_open = True
         self._is_signalled = False
         self._deaths_while_loading = 0
@@ -90,8 +92,7 @@ class SlotPool:
 
     @property
     def _store_size(self) -> int:
-        cores = next((slot.seat.demand.cores for slot in self._slots.values() if slot.is_busy), 1)
-        return self._pace.spare_tasks(self._size // cores, self.interval)
+        return self._pace.spare_tasks(self._at_once, self.interval)
 
     def connections(self) -> list[Connection]:
         return [slot.connection for slot in self._slots.values()]
@@ -164,7 +165,7 @@ class SlotPool:
             self._give_back(keep=0)
         elif not self._is_open:
             self._give_back(keep=0)
-        elif len(self._queue) > 2 * self._store_size + self._size:  # They have become slower.
+        elif len(self._queue) > 2 * self._store_size + self._at_once:  # They have slowed down.
             self._give_back(keep=self._store_size)
 
     def _give_back(self, keep: int) -> None:
@@ -242,6 +243,7 @@ class SlotPool:
                 batches = [
                     self._next_batch(min(self._pace.batch_size, len(self._queue) // fitting))
                 ]
+            self._at_once = self._seating.capacity(demand)
             seats = [self._seating.take(demand, room, cpus) for _ in batches]
             for batch, seat in zip(batches, seats, strict=True):
                 changes = self._seating.changes(submission.options, seats, batch[0].rank)
