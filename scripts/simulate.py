@@ -254,7 +254,7 @@ class Manager:
                 assert not task or task.status is Status.DONE, "a result was read and not accepted"
 
 
-def _key(index):
+def key_of(index):
     return index.to_bytes(r.KEY_BYTES, "big")
 
 
@@ -262,7 +262,7 @@ class World:
     def __init__(self, seed, verbose=False):
         self.random, self.verbose, self.now = random.Random(seed), verbose, 1000.0
         self.max_retries, self.mishaps_left = self.random.choice([0, 1]), self.random.randint(0, 8)
-        self.tasks = {_key(index): task for index, task in enumerate(self.plan())}
+        self.tasks = {key_of(index): task for index, task in enumerate(self.plan())}
         # Three deaths that nothing explains, one of them alone, do convict an innocent task.
         self.blind_kills = 0 if any(task.kind == "deadly" for task in self.tasks.values()) else 2
         self.process = r.ProcessId("node", 1, 0, "")
@@ -294,7 +294,7 @@ class World:
         for index, task in enumerate([] if is_plain else tasks):
             task.options = pick(shapes)
             task.needs = [
-                *map(_key, self.random.sample(range(index), min(index, pick([0, 0, 1, 2]))))
+                *map(key_of, self.random.sample(range(index), min(index, pick([0, 0, 1, 2]))))
             ]
         return tasks
 

@@ -6,7 +6,7 @@ from hpcdispatch.engines.messages import Reply
 from hpcdispatch.journal.records import Hello
 from hpcdispatch.resources import Size
 
-from simulate import Manager, Task, World, busy_share, simulate
+from simulate import Manager, Task, World, busy_share, key_of, simulate
 
 
 @pytest.mark.parametrize("first_seed", range(0, 2000, 500))
@@ -41,6 +41,22 @@ def test_a_node_is_given_what_fits_and_only_so_many_more_as_it_asks_for(cores, s
         manager.tasks.observe_reply(node, Reply(b"", size.room(), spare, None, True, ("", 1)), now)
         manager.jobs.step(now)
         assert len(node.outbox) == given
+
+
+def test_narrow_tasks_do_not_take_the_cores_that_more_urgent_wide_ones_wait_for():
+    widths = []
+
+    class Urgent(World):
+        def plan(self):
+            self.sizes, self.max_jobs, self.mishaps_left = {"cpu": Size(4, walltime=9000)}, 1, 0
+            wide = Task("sound", 200, {"cores": 2, "priority": 1}, needs=[key_of(0)])
+            return [Task("sound", 10 + 30 * i) for i in range(12)] + [wide] * 4
+
+        def note_start(self, key):
+            widths.append(self.task(key).demand.cores)
+
+    Urgent(seed=0).play()
+    assert widths == [1] * 4 + [2] * 4 + [1] * 8
 
 
 def test_the_brake_stops_a_run_whose_every_task_takes_its_job_down():

@@ -1,7 +1,8 @@
 """Which task goes to which node.
 
 Larger tasks go first, and smaller ones fill the gaps. Where a large one finds no gap and none of
-its kind is running, a node is kept for it until enough has ended there.
+its kind is running, or it has a higher priority than others that wait, a node is kept for it until
+enough has ended there.
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ class Placement:
             if nodes and not self._holds(job, lambda kind: kind.demand.whole_job):
                 jobs_by_pool[self._state.jobs[job].pool].append(sorted(nodes, key=_rank))
         self._closed = set()
+        lowest = min(lane.kind.priority for lane in lanes)
         for lane in lanes:
             sites = list(self._sites(lane, jobs_by_pool, now))
             for site in sites:
@@ -53,7 +55,9 @@ class Placement:
                     self._fill(lane, site)
             is_choosy = lane.kind.demand != Demand() or not lane.kind.may_wait_on_node
             if is_choosy and self._lanes.startable(lane):
-                self._reserve(lane, sites, earlier.get(lane))
+                has_its_share = _is_filled_by if lane.kind.priority > lowest else _runs
+                lacking = [site for site in sites if not has_its_share(site, lane.kind)]
+                self._reserve(lane, lacking, earlier.get(lane))
         for lane in lanes:
             if lane.count and lane.kind.may_wait_on_node:
                 for [node] in self._sites(lane, jobs_by_pool, now):
@@ -123,8 +127,6 @@ class Placement:
         return True
 
     def _reserve(self, lane: Lane, sites: list[Site], earlier: Node | None) -> None:
-        """Where a task of its kind runs, the next gets its turn when that one ends."""
-        sites = [site for site in sites if not any(lane.kind in node.tally for node in site)]
         if sites and not lane.kind.company_limit:
             best = max(sites, key=lambda site: (earlier in site, sum(n.room.cores for n in site)))
             self._reservations[lane] = best[0]
@@ -133,6 +135,17 @@ class Placement:
 
 def _rank(node: Node) -> int:
     return int(node.rank)
+
+
+def _runs(site: Site, kind: Kind) -> bool:
+    """Where a task of a kind runs, the next gets its turn when that one ends."""
+    return any(kind in node.tally for node in site)
+
+
+def _is_filled_by(site: Site, kind: Kind) -> bool:
+    """Whether no more of this kind would fit, even if all other tasks were to end."""
+    places = sum(node.size.room().count(kind.demand) - node.tally[kind] for node in site)
+    return places < max(kind.demand.ranks, 1)
 
 
 def _suits(node: Node, kind: Kind, now: float) -> bool:
