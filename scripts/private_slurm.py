@@ -71,7 +71,8 @@ def private_slurm():
     with ExitStack() as stack:
         # Not under TMPDIR, which may be too long for the paths of Slurm's sockets.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp")))
-        variables = {"SLURM_CONF": str(_configure(folder))}
+        ports = [stack.enter_context(_reserved_port()) for _ in range(NODES + 1)]
+        variables = {"SLURM_CONF": str(_configure(folder, *ports))}
         environment = {**os.environ, **variables}
 
         def start(program, *arguments):
@@ -114,8 +115,7 @@ def private_slurm():
         yield variables
 
 
-def _configure(folder):
-    controller, *ports = _free_ports(NODES + 1)
+def _configure(folder, controller, *ports):
     nodes = [
         f"NodeName=n{number} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} "
         f"CPUs={CORES} RealMemory=64000 Gres=gpu:{len(_GPUS)}"
@@ -136,12 +136,13 @@ def _configure(folder):
     return config
 
 
-def _free_ports(count):
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+@contextmanager
+def _reserved_port():
+    """A daemon that names it may listen on it, but it is not handed out as a free one."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 def _stop(daemon):
