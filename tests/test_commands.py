@@ -271,7 +271,7 @@ def test_a_dry_run_shows_the_command_and_likely_slips(line, remark):
 
 
 def test_a_command_that_is_killed_while_it_saves_is_told_of():
-    flags = "--scheduler local --walltime 1h --warn-before 3s --resumable --max-continuations 0"
+    flags = "--scheduler local --walltime 1h --warn-before 20s --resumable --max-continuations 0"
     client = start_cli(f"submit run {flags} --shell \"trap '' TERM; touch ready; sleep 1000\"")
     wait_for(Path("ready").exists)
     warn_jobs()

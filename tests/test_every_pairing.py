@@ -43,11 +43,11 @@ def test_a_job_leaves_at_its_walltime_and_another_goes_on(site, backend):
 
 def test_cancelling_every_job_repeats_only_tasks_in_flight(site, backend):
     with hd.Dispatcher("run", site.scheduler(max_jobs=2), backend=backend) as d:
-        values = d.map(work.gated, range(30), [20] * 30)
-        wait_for(lambda: len(work.noted("start")) == 22)
-        in_flight = set(work.noted("start")) - set(work.noted("end"))
+        values = d.map(work.gated_after, range(30), [20] * 30)
+        wait_for(lambda: len(work.noted("held")) == 2)
+        in_flight = set(work.noted("held"))
         site.cancel(*site.queued())
-        wait_for(lambda: len(work.noted("start")) > 22)
+        wait_for(lambda: len(work.noted("held")) > 2)
         work.open_gate()
         assert list(values) == squares(30)
     starts = work.noted("start")
@@ -68,14 +68,14 @@ def test_the_brake_stops_failing_jobs_and_the_same_line_works_once_mended(site, 
 
 def test_cancel_ends_tasks_jobs_and_the_waiting_client(site, backend):
     flags = site.flags(backend=backend, max_jobs=1)
-    client = start_cli(f"submit run WORK:gated --grid i=0:5 --grid first_gated=3 {flags}")
-    wait_for(lambda: 3 in work.noted("start") and status()["tasks"]["done"] == 3)
+    client = start_cli(f"submit run WORK:gated_after --grid i=0:5 --grid ended=3 {flags}")
+    wait_for(lambda: work.noted("held") and status()["tasks"]["done"] == 3)
     assert "3 tasks cancelled" in cli("cancel run").stderr
     assert site.queued() == []
     assert "3 cancelled" in finished(client, expect=1).stderr
     wait_for(lambda: not processes())
     assert status()["state"] == "cancelled"
-    assert results() == [0, 1, 4, None, None, None]
+    assert results() == [i * i if i in work.noted("end") else None for i in range(6)]
 
 
 def test_a_job_of_two_nodes_sets_up_each_and_outlives_one(batch):

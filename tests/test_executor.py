@@ -141,12 +141,19 @@ def test_retries_are_counted_for_each_task(capsys):
     assert "1 task failed" in capsys.readouterr().err
 
 
-def test_leaving_after_an_exception_waits_and_says_so(capsys):
-    with pytest.raises(KeyError), hd.Dispatcher("run", hd.Local()) as d:
-        future = d.submit(work.square, 3)
+def test_leaving_after_an_exception_waits_and_says_so():
+    client = script("""
+import hpcdispatch as hd, work
+try:
+    with hd.Dispatcher("run", hd.Local()) as d:
+        future = d.submit(work.gated, 3)
         raise KeyError("mine")
-    assert future.result(timeout=0) == 9
-    assert "After KeyError('mine'), still waiting for 1 task" in capsys.readouterr().err
+except KeyError:
+    print(future.result(timeout=0))
+""")
+    assert any("After KeyError('mine'), still waiting for 1 task" in said for said in client.stderr)
+    work.open_gate()
+    assert finished(client).stdout == "9\n"
 
 
 def test_a_stop_is_raised_even_if_no_result_is_read():

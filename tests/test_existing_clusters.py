@@ -96,20 +96,21 @@ def test_a_cluster_that_cannot_run_tasks_is_refused_with_the_cause(folder):
             hd.Dispatcher("run", address=address)
         return str(caught.value)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"tcp://127.0.0.1:{free.getsockname()[1]}"
-    assert f"Nothing answers at {address}" in refusal(address)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        assert f"Nothing answers at {address}" in refusal(address)
     assert "host:port" in refusal("ray://somewhere:10001")
     assert not Path("run").exists()
 
-    source = f"""
+    source = """
 import asyncio, os, sys, types, distributed
 async def main():
     quiet = dict(dashboard_address="127.0.0.1:0", host="127.0.0.1")
-    async with distributed.Scheduler(port={address.rpartition(":")[2]}, **quiet) as scheduler:
+    async with distributed.Scheduler(port=0, **quiet) as scheduler:
         async with distributed.Worker(scheduler.address, **quiet):
             while True:
-                print(flush=True)
+                print(scheduler.address, flush=True)
                 exec(await asyncio.to_thread(input))
 asyncio.run(main())
 """
@@ -121,7 +122,7 @@ asyncio.run(main())
             cluster.stdout.readline()
             return refusal(address)
 
-        cluster.stdout.readline()
+        address = cluster.stdout.readline().strip()
         try:
             assert "does not see" in refusal_after("os.path.isdir = lambda path: False")
             assert "has hpcdispatch 0.0 in" in refusal_after(

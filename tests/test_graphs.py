@@ -101,7 +101,7 @@ def make(i):
 d = hd.Dispatcher("run", hd.Local(cores=1))
 d.submit(work.square, d.submit(lambda pair: len(pair[1]), d.submit(make, 1))).result()
 """)
-    wait_for(lambda: work.noted("start"))
+    wait_for(lambda: work.noted("start") and status()["tasks"]["total"] == 3)
     client.kill()
     psutil.Process(manager_pid()).kill()
     work.open_gate()

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -49,8 +50,9 @@ def test_the_only_job_is_killed_outright_and_the_cause_is_shown(own_slurm, capsy
         wait_for(lambda: work.noted("start"))
         runner = psutil.Process(work.pid_of(3)).parent()
         runner.suspend()  # Or it might leave in good order, on seeing its script go.
-        for process in (runner.parent(), runner):
-            process.kill()
+        runner.parent().kill()
+        with suppress(psutil.NoSuchProcess):  # A stopped orphan is sent a hang-up.
+            runner.kill()
         wait_for(lambda: len(work.noted("start")) == 2)
         work.open_gate()
         assert future.result() == 9
@@ -120,12 +122,14 @@ def test_a_requeued_job_gives_each_task_one_result(own_slurm):
 
 def test_a_task_that_takes_its_job_down_fails_alone():
     def one_is_deadly(i):
+        # The others keep it company until they are tried without it.
+        job, is_in_company = os.environ["HPCDISPATCH_JOB_ID"], hd.current_task().attempt < 2
+        work.note(job, i)
         if i == 2:
-            wait_for(lambda: len(work.noted("start")) >= 3)
+            wait_for(lambda: not is_in_company or len(work.noted(job)) == 4)
             os.killpg(os.getpgid(os.getppid()), signal.SIGKILL)
             signal.pause()
-        # The others keep it company until they are tried without it.
-        return work.square(i, seconds=3600 if hd.current_task().attempt < 2 else 0)
+        return work.square(i, seconds=3600 if is_in_company else 0)
 
     with hd.Dispatcher("run", hd.Local(cores=4)) as d:
         futures = [d.submit(one_is_deadly, i) for i in range(4)]

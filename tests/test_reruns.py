@@ -24,7 +24,7 @@ from helpers import (
     wait_for,
 )
 
-GATED = "submit run WORK:gated --grid i=0:99 --grid first_gated=50"
+GATED = "submit run WORK:gated_after --grid i=0:99 --grid ended=50"
 
 
 def dispatcher():
@@ -82,7 +82,7 @@ def test_a_rerun_and_a_resume_retry_only_what_failed():
 def test_a_killed_client_is_started_again_and_adopts_the_live_job(slurm):
     line = f"{GATED} {slurm.flags(max_jobs=1)}"
     first = start_cli(line)
-    wait_for(lambda: 50 in work.noted("start") and status()["tasks"]["done"] == 50)
+    wait_for(lambda: work.noted("held") and status()["tasks"]["done"] == 50)
     first.kill()
     finished(first, expect=-9)
     second = start_cli(line)
@@ -140,7 +140,7 @@ def test_the_newest_submission_goes_first(capsys):
 
 def test_ctrl_c_leaves_a_batch_run_going(slurm):
     client = start_cli(f"{GATED} {slurm.flags(max_jobs=1)}")
-    wait_for(lambda: 50 in work.noted("start"))
+    wait_for(lambda: work.noted("held"))
     client.send_signal(signal.SIGINT)
     assert "hpcdispatch cancel run" in finished(client, expect=130).stderr
     work.open_gate()
@@ -149,7 +149,7 @@ def test_ctrl_c_leaves_a_batch_run_going(slurm):
 
 def test_ctrl_c_stops_a_local_run_and_resume_goes_on():
     client = start_cli(f"{GATED} --scheduler local --cores 1")
-    wait_for(lambda: 50 in work.noted("start"))
+    wait_for(lambda: work.noted("held"))
     client.send_signal(signal.SIGINT)
     finished(client, expect=130)
     wait_for(lambda: not processes())

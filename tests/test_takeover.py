@@ -34,7 +34,7 @@ from helpers import (
     warn_jobs,
 )
 
-GATED = "run WORK:gated --grid i=0:19 --grid first_gated=10"
+GATED = "run WORK:gated_after --grid i=0:19 --grid ended=10"
 
 
 def test_with_client_and_manager_killed_the_run_finishes_unaided(own_slurm):
@@ -52,7 +52,7 @@ def test_it_does_so_on_pbs_and_ray(pbs, ray):
 def check_it_finishes_unaided(site, flags):
     line = f"submit {GATED} {flags}"
     client = start_cli(line)
-    wait_for(lambda: 10 in work.noted("start"))
+    wait_for(lambda: work.noted("held"))
     client.kill()
     os.kill(manager_pid(), signal.SIGKILL)
     finished(client, expect=-9)
@@ -84,7 +84,7 @@ def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, i
     manage += "hd.JobManager('run').run()"
     elsewhere = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child"]
     manager = subprocess.Popen([*elsewhere, sys.executable, "-c", manage])
-    wait_for(lambda: 10 in work.noted("start"))
+    wait_for(lambda: work.noted("held"))
     assert status()["manager"] == {"host": "login2", "pid": 1}
     manager.kill()
     manager.wait()
@@ -172,12 +172,12 @@ def test_a_script_that_was_edited_and_submitted_by_hand_is_every_later_job(batch
 
 def test_a_successor_takes_over_from_a_job_that_was_killed_with_its_manager(own_slurm):
     cli(f"submit {GATED} --detach {own_slurm.flags(manager='job', max_jobs=1, file_latency=1)}")
-    wait_for(lambda: 10 in work.noted("start") and job_ids("pending"))
+    wait_for(lambda: work.noted("held") and job_ids("pending"))
     own_slurm.command("scancel", "--full", "--signal=KILL", *job_ids("running"))
-    wait_for(lambda: 11 in work.noted("start") or work.noted("start").count(10) == 2)
+    wait_for(lambda: len(work.noted("held")) == 2)
     cli("cancel run")
     wait_for(lambda: not own_slurm.queued())
-    assert results()[:10] == squares(10)
+    assert [results()[i] for i in work.noted("end")] == [i * i for i in work.noted("end")]
 
 
 def events():
@@ -227,20 +227,21 @@ with hd.Dispatcher("run") as d:
 def test_when_everything_is_killed_at_once_results_are_still_read_and_the_state_is_stopped(
     own_slurm,
 ):
-    grid = "--grid i=0:999 --grid first_gated=10"
-    cli(f"submit run WORK:gated {grid} --detach {own_slurm.flags(max_jobs=1, file_latency=1)}")
-    wait_for(lambda: 10 in work.noted("start"))
-    manager, slot = psutil.Process(manager_pid()), psutil.Process(work.pid_of(10))
+    tasks = "WORK:gated_after --grid i=0:999 --grid ended=10"
+    cli(f"submit run {tasks} --detach {own_slurm.flags(max_jobs=1, file_latency=1)}")
+    [held] = wait_for(lambda: work.noted("held"))
+    early = [*work.noted("end"), held]
+    manager, slot = psutil.Process(manager_pid()), psutil.Process(work.pid_of(held))
     manager.suspend()
     work.open_gate()
-    wait_for(lambda: 10 in work.noted("end") and slot.status() == psutil.STATUS_SLEEPING)
+    wait_for(lambda: held in work.noted("end") and slot.status() == psutil.STATUS_SLEEPING)
     slot.parent().kill()
     manager.kill()
     wait_for(lambda: not processes())
     assert status()["state"] == "stopped"
-    assert results()[:11] == squares(11)
+    assert [results()[i] for i in early] == [i * i for i in early]
     cli("resume run")
-    assert work.noted("start").count(10) == 1
+    assert work.noted("start").count(held) == 1
     assert results() == squares(1000)
 
 

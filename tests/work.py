@@ -52,6 +52,16 @@ def gated(i, first_gated=0):
     return i * i
 
 
+def gated_after(i, ended):
+    """Once so many have ended, the rest wait for the gate. Short tasks start in no fixed order."""
+    note("start", i)
+    if not Path("gate").exists() and len(noted("end")) >= ended:
+        note("held", i)
+        wait_for_gate()
+    note("end", i)
+    return i * i
+
+
 def use_up_job(i, count=1):
     """Each of the first `count` tasks ends just after its job's warning. Returns that job."""
     note("start", i)
