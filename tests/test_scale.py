@@ -34,7 +34,7 @@ with hd.Dispatcher("run", hd.Local(cores=1)) as d:
 @pytest.mark.parametrize(
     ("parts", "tables"),
     [
-        ("rates start short mixed", 4),
+        ("rates start short cluster mixed", 6),
         ("array graphs commands footprint", 7),
         ("files mishaps nodes jobs", 5),
     ],

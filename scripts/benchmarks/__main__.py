@@ -45,12 +45,14 @@ class Benchmark:
         self.scale = 0.002 if options.tiny else 1
         self.seconds = 0.2 if options.tiny else 5
         unwanted = {"Dask", "Ray"} - {backend.title() for backend in self.backends}
-        self.tools = [
+        tools = [
             tool
             for tool in TOOLS
             if not any(engine in tool for engine in unwanted)
             and (not options.tiny or tool.startswith(("hpcdispatch", "Cluster")))
         ]
+        self.engines = [tool for tool in tools if tool.startswith(("Cluster", "plain"))]
+        self.tools = [tool for tool in tools if "Cluster" not in tool and "TLS" not in tool]
         self.maps = [tool for tool in self.tools if tool.endswith("map")]
 
     def sized(self, count):
@@ -59,7 +61,7 @@ class Benchmark:
     def table(self, title, trials, runs=None):
         """`trials` has a function and its arguments for each row. Returns the rows' medians."""
         if self.options.tiny:
-            trials = dict([*trials.items()][:1])
+            trials, runs = dict([*trials.items()][:1]), 1
         found = {row: defaultdict(list) for row in trials}
         for _ in range(runs or self.options.runs):
             for row, call in trials.items():
@@ -91,10 +93,16 @@ class Benchmark:
         trials = {
             f"{tool}, {ms} ms": (speed.efficiency, tool, ms / 1000, 2 * self.seconds)
             for ms in (1, 10)
-            for tool in self.tools
-            if tool in self.maps or (ms == 10 and tool.startswith(("plain", "Cluster")))
+            for tool in self.maps
         }
         self.table("Short tasks", trials)
+
+    def cluster(self):
+        """It takes more runs, since three of them differ by more than the tools do."""
+        runs, count = 3 * self.options.runs, self.sized(OTHERS_NO_OPS)
+        self.table("Cluster, no-ops", {t: (speed.no_ops, t, count) for t in self.engines}, runs)
+        trials = {tool: (speed.efficiency, tool, 0.01, self.seconds) for tool in self.engines}
+        self.table("Cluster, tasks of 10 ms", trials, runs)
 
     def mixed(self):
         trials = {
@@ -139,7 +147,7 @@ class Benchmark:
         self.table("Tasks of 10 ms on a slow file system", trials, runs=1)
 
     def mishaps(self):
-        tools = [t for t in self.tools if t not in self.maps and "Cluster" not in t]
+        tools = [tool for tool in self.tools if tool not in self.maps]
         count = 9 if self.options.tiny else 120
         verdicts = [
             mishaps.meet(mishap, tools, count, 300 if self.options.tiny else 120)
@@ -161,7 +169,10 @@ class Benchmark:
         self.table("Simulated jobs", {f"{jobs:,}": (many_jobs.manage, jobs, minutes)}, runs=1)
 
 
-PARTS = "rates start short mixed array graphs commands footprint files mishaps nodes jobs".split()  # noqa: SIM905
+PARTS = (
+    *("rates", "start", "short", "cluster", "mixed", "array", "graphs", "commands"),
+    *("footprint", "files", "mishaps", "nodes", "jobs"),
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)

@@ -6,7 +6,7 @@ DURABLE = ("hpcdispatch", "Parsl")
 
 
 def draw(rates, path):
-    tools = sorted((tool for tool in rates if "Cluster" not in tool), key=rates.get)
+    tools = sorted(rates, key=rates.get)
     is_durable = [tool.startswith(DURABLE) or tool == "submitit" for tool in tools]
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()

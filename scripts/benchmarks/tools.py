@@ -82,7 +82,7 @@ def _dask_map(client, wary):
     return map_
 
 
-def dask_client():
+def dask_client(**options):
     from distributed import Client
 
     return Client(
@@ -91,12 +91,13 @@ def dask_client():
         host=LOOPBACK,
         dashboard_address=f"{LOOPBACK}:0",
         silence_logs=logging.CRITICAL,
+        **options,
     )
 
 
 @contextmanager
-def plain_dask(wary=False):
-    with dask_client() as client:
+def plain_dask(wary=False, **options):
+    with dask_client(**options) as client:
         yield _dask_map(client, wary)
 
 
@@ -265,6 +266,7 @@ TOOLS = {
     **ours("dask"),
     **ours("ray"),
     "plain Dask": plain_dask,
+    "plain Dask with TLS": functools.partial(plain_dask, security=True),
     "plain Ray": plain_ray,
     "ProcessPoolExecutor": process_pool,
     "dask-jobqueue": dask_jobqueue,
