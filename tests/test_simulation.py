@@ -22,25 +22,46 @@ def test_tasks_of_mixed_sizes_keep_the_cores_busy():
     assert busy_share(seed=0) >= 0.9
 
 
-@pytest.mark.parametrize(
-    ("cores", "spare", "given"), [(4, 0, 1), (2, 0, 2), (3, 0, 1), (4, 2, 3), (1, 2, 6)]
-)
-def test_a_node_is_given_what_fits_and_only_so_many_more_as_it_asks_for(cores, spare, given):
+def widths_given(waiting, *, free, spare):
+    """The cores of each task that a node of four is given, with so many of them free."""
     size = Size(4, walltime=3600)
 
-    class Wide(World):
+    class OneNode(World):
         def plan(self):
             self.sizes, self.max_jobs = {"cpu": size}, 1
-            return [Task("sound", 1, {"cores": cores}) for _ in range(10)]
+            return [Task("sound", 1, options) for options in waiting]
 
-    manager = Manager(world := Wide(seed=0))
+    manager = Manager(world := OneNode(seed=0))
     manager.jobs.step(now := world.now)
     node = manager.tasks.node(*manager.state.jobs, "0", now)
     manager.tasks.observe(node, [Hello(world.process, "1", size)], now)
     for _ in range(2):  # The second reply was on its way before the tasks were.
-        manager.tasks.observe_reply(node, Reply(b"", size.room(), spare, None, True, ("", 1)), now)
+        reply = Reply(b"", Size(free).room(), spare, None, True, ("", 1))
+        manager.tasks.observe_reply(node, reply, now)
         manager.jobs.step(now)
-        assert len(node.outbox) == given
+    return [world.task(work.attempt.key).demand.cores for work in node.outbox]
+
+
+@pytest.mark.parametrize(
+    ("cores", "spare", "given"), [(4, 0, 1), (2, 0, 2), (3, 0, 1), (4, 2, 3), (1, 2, 6)]
+)
+def test_a_node_is_given_what_fits_and_only_so_many_more_as_it_asks_for(cores, spare, given):
+    assert widths_given([{"cores": cores}] * 10, free=4, spare=spare) == [cores] * given
+
+
+@pytest.mark.parametrize(
+    ("waiting", "spare", "given"),
+    [
+        ([{"cores": 4}, {}], 2, []),
+        ([{"cores": 2, "priority": 1}] * 5 + [{}], 0, [2]),
+        ([{"cores": 2, "priority": 1}] * 5 + [{}], 2, [2] * 3),
+        ([{"priority": 1}] * 9 + [{"cores": 4}], 2, [1] * 5),
+        ([{"cores": 2}] * 3 + [{}] * 2 + [{"priority": -1}], 0, [2, 1]),
+        ([{"cores": 2}] * 3 + [{"priority": -1}], 0, [2]),
+    ],
+)
+def test_a_kept_node_is_closed_only_to_tasks_that_must_give_way(waiting, spare, given):
+    assert widths_given(waiting, free=3, spare=spare) == given
 
 
 def test_narrow_tasks_do_not_take_the_cores_that_more_urgent_wide_ones_wait_for():

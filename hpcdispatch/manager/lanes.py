@@ -29,6 +29,11 @@ class Kind(NamedTuple):
     name: str
 
     @property
+    def urgency(self) -> tuple[int, bool, int]:
+        """Sorts below every kind that is as urgent, and above every kind that is less so."""
+        return self[:3]
+
+    @property
     def is_plain(self) -> bool:
         """Whether nothing need be known of such tasks while they run."""
         return self.demand == Demand() and not (self.company_limit or self.max_running)

@@ -1,8 +1,7 @@
 """Which task goes to which node.
 
-Larger tasks go first, and smaller ones fill the gaps. Where a large one finds no gap and none of
-its kind is running, or it has a higher priority than others that wait, a node is kept for it until
-enough has ended there.
+Larger tasks go first, and smaller ones fill the gaps. Where a large one finds no gap, a node is
+kept for it until enough has ended there.
 """
 
 from __future__ import annotations
@@ -29,6 +28,8 @@ class Placement:
         self._reservations: dict[Lane, Node] = {}
         #: The nodes that take no further task in this round.
         self._closed: set[Node] = set()
+        #: A reserved node takes only the kinds that sort above its bar.
+        self._bars: dict[Node, tuple[object, ...]] = {}
 
     def is_reserved(self, job: str) -> bool:
         return any(node.job == job for node in self._reservations.values())
@@ -46,18 +47,15 @@ class Placement:
                 node.is_fresh = node.is_early and not node.has_taken
             if nodes and not self._holds(job, lambda kind: kind.demand.whole_job):
                 jobs_by_pool[self._state.jobs[job].pool].append(sorted(nodes, key=_rank))
-        self._closed = set()
-        lowest = min(lane.kind.priority for lane in lanes)
+        self._closed, self._bars = set(), {}
         for lane in lanes:
             sites = list(self._sites(lane, jobs_by_pool, now))
             for site in sites:
                 if lane.count:
                     self._fill(lane, site)
             is_choosy = lane.kind.demand != Demand() or not lane.kind.may_wait_on_node
-            if is_choosy and self._lanes.startable(lane):
-                has_its_share = _is_filled_by if lane.kind.priority > lowest else _runs
-                lacking = [site for site in sites if not has_its_share(site, lane.kind)]
-                self._reserve(lane, lacking, earlier.get(lane))
+            if is_choosy and self._lanes.startable(lane) and not lane.kind.company_limit:
+                self._reserve(lane, sites, earlier.get(lane))
         for lane in lanes:
             if lane.count and lane.kind.may_wait_on_node:
                 for [node] in self._sites(lane, jobs_by_pool, now):
@@ -72,12 +70,15 @@ class Placement:
         for job in (job for pool in lane.pools for job in jobs_by_pool[pool.id]):
             if kind.company_limit or not self._holds(job[0].job, lambda kind: kind.company_limit):
                 suitable = [
-                    node for node in job if node not in self._closed and _suits(node, kind, now)
+                    node for node in job if self._admits(node, kind) and _suits(node, kind, now)
                 ]
                 if not kind.demand.spans_job:
                     yield from ([node] for node in suitable)
                 elif suitable:
                     yield suitable
+
+    def _admits(self, node: Node, kind: Kind) -> bool:
+        return node not in self._closed and kind > self._bars.get(node, ())
 
     def _fill(self, lane: Lane, site: Site) -> None:
         demand, job = lane.kind.demand, self._tasks.nodes[site[0].job].values()
@@ -127,10 +128,13 @@ class Placement:
         return True
 
     def _reserve(self, lane: Lane, sites: list[Site], earlier: Node | None) -> None:
-        if sites and not lane.kind.company_limit:
+        """A site that already runs its kind is the second choice, and stays open to its equals."""
+        kind = lane.kind
+        without = [site for site in sites if not _runs(site, kind)]
+        if sites := without or [site for site in sites if not _is_filled_by(site, kind)]:
             best = max(sites, key=lambda site: (earlier in site, sum(n.room.cores for n in site)))
             self._reservations[lane] = best[0]
-            self._closed.update(best)
+            self._bars |= dict.fromkeys(best, kind if without else kind.urgency)
 
 
 def _rank(node: Node) -> int:
