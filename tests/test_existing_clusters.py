@@ -69,8 +69,15 @@ security = distributed.Security(require_encryption=True, **files)
 with distributed.LocalCluster(security=security, protocol="tls", **options) as cluster:
     with hd.Dispatcher("run", cluster) as d:
         print(d.submit(abs, -1).result())
+    security.extra_conn_args = {"server_hostname": b"localhost"}
+    try:
+        hd.Dispatcher("other", cluster)
+    except ValueError as error:
+        print(error)
 """)
-    assert finished(program).stdout == "1\n"
+    result, refusal = finished(program).stdout.splitlines()
+    assert result == "1"
+    assert "Give `extra_conn_args` as a dict of text and numbers" in refusal
 
 
 def test_a_ray_cluster_at_an_address(ray):

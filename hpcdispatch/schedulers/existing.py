@@ -41,7 +41,13 @@ def _client_credentials(security: object) -> bytes:
     for name in ("tls_ca_file", "tls_client_cert", "tls_client_key"):
         file = getattr(security, name)
         keywords[name] = str(Path(file).absolute()) if file and "\n" not in file else file
-    return json.dumps(keywords).encode()
+    try:
+        return json.dumps(keywords).encode()
+    except TypeError as error:
+        raise UsageError(
+            f"The cluster's security settings cannot be stored in the run ({error}). "
+            "Give `extra_conn_args` as a dict of text and numbers."
+        ) from None
 
 
 class Existing(Scheduler):
