@@ -64,20 +64,23 @@ def test_a_kept_node_is_closed_only_to_tasks_that_must_give_way(waiting, spare, 
     assert widths_given(waiting, free=3, spare=spare) == given
 
 
-def test_narrow_tasks_do_not_take_the_cores_that_more_urgent_wide_ones_wait_for():
+@pytest.mark.parametrize("busy_nodes", [0, 1])
+def test_narrow_tasks_do_not_take_the_cores_that_more_urgent_wide_ones_wait_for(busy_nodes):
     widths = []
 
     class Urgent(World):
         def plan(self):
-            self.sizes, self.max_jobs, self.mishaps_left = {"cpu": Size(4, walltime=9000)}, 1, 0
+            size = Size(4, nodes=1 + busy_nodes, walltime=9000)
+            self.sizes, self.max_jobs, self.mishaps_left = {"cpu": size}, 1, 0
             wide = Task("sound", 200, {"cores": 2, "priority": 1}, needs=[key_of(0)])
-            return [Task("sound", 10 + 30 * i) for i in range(12)] + [wide] * 4
+            narrow = [Task("sound", 10 + 30 * i) for i in range(12)]
+            return narrow[:4] + [Task("sound", 5000)] * 4 * busy_nodes + narrow[4:] + [wide] * 4
 
         def note_start(self, key):
             widths.append(self.task(key).demand.cores)
 
     Urgent(seed=0).play()
-    assert widths == [1] * 4 + [2] * 4 + [1] * 8
+    assert widths == [1] * 4 * (1 + busy_nodes) + [2] * 4 + [1] * 8
 
 
 def test_the_brake_stops_a_run_whose_every_task_takes_its_job_down():

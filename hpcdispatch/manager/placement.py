@@ -1,7 +1,8 @@
 """Which task goes to which node.
 
-Larger tasks go first, and smaller ones fill the gaps. Where a large one finds no gap, a node is
-kept for it until enough has ended there.
+Larger tasks go first, and smaller ones fill the gaps. Where a large one finds no gap and none of
+its kind is running, or it has a higher priority than others that wait, a node is kept for it until
+enough has ended there.
 """
 
 from __future__ import annotations
@@ -48,14 +49,17 @@ class Placement:
             if nodes and not self._holds(job, lambda kind: kind.demand.whole_job):
                 jobs_by_pool[self._state.jobs[job].pool].append(sorted(nodes, key=_rank))
         self._closed, self._bars = set(), {}
+        lowest = min(lane.kind.priority for lane in lanes)
         for lane in lanes:
             sites = list(self._sites(lane, jobs_by_pool, now))
             for site in sites:
                 if lane.count:
                     self._fill(lane, site)
             is_choosy = lane.kind.demand != Demand() or not lane.kind.may_wait_on_node
-            if is_choosy and self._lanes.startable(lane) and not lane.kind.company_limit:
-                self._reserve(lane, sites, earlier.get(lane))
+            if is_choosy and self._lanes.startable(lane):
+                has_its_share = _is_filled_by if lane.kind.priority > lowest else _runs
+                lacking = [site for site in sites if not has_its_share(site, lane.kind)]
+                self._reserve(lane, lacking, earlier.get(lane))
         for lane in lanes:
             if lane.count and lane.kind.may_wait_on_node:
                 for [node] in self._sites(lane, jobs_by_pool, now):
@@ -128,13 +132,12 @@ class Placement:
         return True
 
     def _reserve(self, lane: Lane, sites: list[Site], earlier: Node | None) -> None:
-        """A site that already runs its kind is the second choice, and stays open to its equals."""
+        """A site that already runs its kind stays open to tasks that are as urgent."""
         kind = lane.kind
-        without = [site for site in sites if not _runs(site, kind)]
-        if sites := without or [site for site in sites if not _is_filled_by(site, kind)]:
+        if sites and not kind.company_limit:
             best = max(sites, key=lambda site: (earlier in site, sum(n.room.cores for n in site)))
             self._reservations[lane] = best[0]
-            self._bars |= dict.fromkeys(best, kind if without else kind.urgency)
+            self._bars |= dict.fromkeys(best, kind.urgency if _runs(best, kind) else kind)
 
 
 def _rank(node: Node) -> int:
