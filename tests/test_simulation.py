@@ -35,11 +35,16 @@ def widths_given(waiting, *, free, spare):
     manager.jobs.step(now := world.now)
     node = manager.tasks.node(*manager.state.jobs, "0", now)
     manager.tasks.observe(node, [Hello(world.process, "1", size)], now)
-    for _ in range(2):  # The second reply was on its way before the tasks were.
+
+    def given_after_a_reply():
         reply = Reply(b"", Size(free).room(), spare, None, True, ("", 1))
         manager.tasks.observe_reply(node, reply, now)
         manager.jobs.step(now)
-    return [world.task(work.attempt.key).demand.cores for work in node.outbox]
+        return [world.task(work.attempt.key).demand.cores for work in node.outbox]
+
+    given = given_after_a_reply()
+    assert given_after_a_reply() == given, "a reply sent before the tasks came brought it more"
+    return given
 
 
 @pytest.mark.parametrize(
