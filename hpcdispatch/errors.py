@@ -25,7 +25,7 @@ class MaxRestartsReachedError(DispatchError):
 
 
 class CodeChangedError(DispatchError):
-    """A function's code differs from the code that made its stored results."""
+    """Stored results rest on code, data, files or variables that have changed."""
 
 
 class CommandError(DispatchError):

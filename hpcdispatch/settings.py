@@ -48,9 +48,9 @@ class RunSettings(Options):
     max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
     max_failed_jobs = Option(at_least(0), 3, "Further jobs to try, one by one, after one fails.")
     on_code_change = Option(
-        one_of("error", "keep", "rerun"),
+        one_of("error", "keep", "keep-results", "rerun"),
         "error",
-        "What changed code means for stored results: error, keep or rerun.",
+        "What a change means for stored results: error, keep, keep-results or rerun.",
     )
     log_interval = Option(parse_period, "60s", "How often runners log progress, CPU and memory.")
     idle_timeout = Option(parse_interval, "5m", "How long an idle job waits for more tasks.")

@@ -52,7 +52,7 @@ def test_when_every_copy_is_cut_short_only_the_rest_runs_again():
 
 
 @pytest.mark.parametrize(
-    ("marker", "complaint"), [("2\n", "Upgrade hpcdispatch"), ("\0\0", "damaged")]
+    ("marker", "complaint"), [("3\n", "Upgrade hpcdispatch"), ("\0\0", "damaged")]
 )
 def test_a_format_that_cannot_be_read_is_refused_and_left_alone(marker, complaint):
     cli(LINE)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,15 @@ from hpcdispatch.client.checks import check_calls, check_fit, check_programs
 from hpcdispatch.client.console import say
 from hpcdispatch.client.futures import Results
 from hpcdispatch.client.leaving import leaving_on_interrupt
+from hpcdispatch.client.ordering import makers_of
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.session import Session
 from hpcdispatch.client.submitter import Submitter
 from hpcdispatch.client.task_files import fill_paths, stamp_inputs
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.state import Task
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import DONE, Task
 from hpcdispatch.options import changed
 from hpcdispatch.tasks.command import Command, command_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function
@@ -97,16 +101,22 @@ class Work:
         pickle_function(self._function)
 
     def _check_files(self, name: str) -> None:
-        inputs = []
+        inputs: list[str] = []
+        outputs: set[str] = set()
         for point in self.points:
-            fill_paths(self._options.outputs, point)
-            inputs += fill_paths(self._options.inputs, point)
-        if missing := [path for path in dict.fromkeys(inputs) if not Path(path).exists()]:
+            inputs += (p for p in fill_paths(self._options.inputs, point) if p not in outputs)
+            outputs.update(fill_paths(self._options.outputs, point))
+        absent = {path for path in inputs if not Path(path).exists()}
+        missing = [path for path in dict.fromkeys(inputs) if path in absent]
+        if missing and self.directory.exists():
+            state = Replay(self.directory).refresh().state
+            missing = [p for p in missing if all(t.status is DONE for t in makers_of(state, p))]
+        if missing:
             raise UsageError(
                 f"{name} lacks {count_of(len(missing), 'input')}. Mend the paths, or make the "
                 "files:\n" + "\n".join(map(repr, missing[:_MAX_LISTED]))
             )
-        stamp_inputs(name, dict.fromkeys(inputs))
+        stamp_inputs(name, (path for path in dict.fromkeys(inputs) if path not in absent))
 
     def first_command(self) -> str | None:
         found = self.points and command_of(self._function, self.points[0])
@@ -114,6 +124,9 @@ class Work:
 
     def _find_function(self, given: Mapping[str, Any]) -> AnyCallable:
         if given["target"]:
+            # A module that parses its command line must not get ours, here or in a task.
+            click.get_current_context().call_on_close(partial(setattr, sys, "argv", sys.argv))
+            sys.argv = [given["target"][0].rpartition(":")[0]]
             return load_target(given["target"][0])
         if given["commands"]:
             return self._as_they_are(

@@ -27,6 +27,7 @@ from hpcdispatch.tasks.values import Promise
 T = TypeVar("T")
 View = TypeVar("View", bound="Calls")
 Prepared = tuple[Stream, Terms, Call]
+_MAX_CHECKED_RANGE = 100_000
 
 
 class Calls(Executor):
@@ -66,10 +67,13 @@ class Calls(Executor):
             self._submitter.check_programs(fn, [kwargs], options)
             fn, kwargs, options = _lowered(fn, args, kwargs, options)
         stream = self._submitter.stream(fn, options)
+        with self._session.mutex:
+            self._submitter.begin_batch(is_single=True)
         call = self._submitter.prepare(stream, self._terms, args, kwargs)
         with self._session.mutex:
             key = self._submitter.add(stream, self._terms, call)
             self._submitter.flush()
+            self._submitter.ordering.end_batch()
             return self._results.future(self._session.state.tasks[key])
 
     def run_graph(
@@ -82,13 +86,10 @@ class Calls(Executor):
         """Submit the targets and all that they need, or else every node. Without `keep_going`, no
         task starts after one has failed."""
         self._check_open_for_many()
-        plan, submitter = Plan(graph, targets), self._submitter
+        plan, submitter = Plan(graph, targets, self._options), self._submitter
         halt_group = "" if keep_going else os.urandom(8).hex()
         streams: dict[tuple[int, str], Stream] = {}
-        options = {
-            n: changed(self._options, **n._options) if n._options else self._options
-            for n in plan.nodes
-        }
+        options = plan.options
         calls = []
         for node in plan.nodes:
             try:
@@ -103,7 +104,8 @@ class Calls(Executor):
             except UsageError as error:
                 raise type(error)(f"In the node {node.name!r}: {error}") from None
             calls.append((node, streams[like], kwargs))
-        plan.check_inputs(options)
+        submitter.begin_batch()
+        plan.check_inputs(submitter.ordering.is_made)
 
         def prepared() -> Iterator[Prepared]:
             for node, stream, kwargs in calls:
@@ -149,10 +151,9 @@ class Calls(Executor):
             for args in zip(*iterables, strict=False)
         )
         # What is in memory anyway is checked whole, so that a bad item submits nothing.
-        if not buffersize and any(
-            isinstance(i, Sized) and not isinstance(i, range) for i in iterables
-        ):
+        if not buffersize and any(map(self._is_checked_whole, iterables)):
             calls = list(calls)
+            self._submitter.check_batch(calls)
         feed = self._feed(calls)
         ahead = self._take(feed, buffersize)
 
@@ -166,6 +167,11 @@ class Calls(Executor):
 
         return results()
 
+    def _is_checked_whole(self, iterable: object) -> bool:
+        if isinstance(iterable, range):  # No item is bad, but a stored task may be outdated.
+            return bool(self._session.state.tasks) and not iterable[_MAX_CHECKED_RANGE:]
+        return isinstance(iterable, Sized)
+
     def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
         """Call `fn` with the keywords of each point: of a dict of lists, a list of dicts, or
         a DataFrame."""
@@ -173,6 +179,7 @@ class Calls(Executor):
         check_calls(fn, rows, self._options)
         self._submitter.check_programs(fn, rows, self._options)
         calls = [(stream, terms, self._submitter.prepare(stream, terms, (), row)) for row in rows]
+        self._submitter.check_batch(calls)
         return Sweep(self._results, list(self._take(self._feed(calls), None)))
 
     def _check_open(self) -> None:
@@ -186,7 +193,9 @@ class Calls(Executor):
 
     def _open_stream(self, fn: AnyCallable) -> Stream:
         self._check_open_for_many()
-        return self._submitter.stream(fn, self._options, anew=True)
+        stream = self._submitter.stream(fn, self._options, anew=True)
+        self._submitter.begin_batch()
+        return stream
 
     def _feed(self, calls: Iterable[Prepared]) -> Iterator[Key]:
         """The journal shows when an input begins and ends, so one that is cut off is never done."""
@@ -209,6 +218,7 @@ class Calls(Executor):
             yield key
         if name is not None:
             self._submitter.flush()
+            self._submitter.ordering.end_batch()
             session.write(Feeding(name, finished=True))
 
     def _take(self, feed: Iterator[Key], count: int | None) -> deque[Key]:

@@ -66,7 +66,7 @@ class Cluster:
         size = self._asked.pools[0].size
         per_node = 1 if self._settings.backend == "ray" else self._processes or size.cores
         workers = size.nodes * per_node
-        self._scaled = Scaled(0, 0, workers, dashboard, str(Path.cwd()), own_import_path())
+        self._scaled = Scaled(0, 0, workers, dashboard, str(Path.cwd()), _import_path())
         self._scaled = self._rescaled(jobs, jobs, "jobs")
         self._session = Session(self._directory.create(), progress=False)
         self._pid = os.getpid()
@@ -82,7 +82,7 @@ class Cluster:
                 f"{count_of(scheduler.cores, 'core')} of a node. Leave it out, or raise cores."
             )
         scheduler = changed(scheduler, max_jobs=stored(scheduler).get("max_jobs", _UNLIMITED))
-        for_runners = {"for_cluster": True, "processes": processes, "path": own_import_path()}
+        for_runners = {"for_cluster": True, "processes": processes, "path": _import_path()}
         pools = scheduler._pools(self._directory, self._settings, Path.cwd(), for_runners)
         if len(pools) > 1:
             raise UsageError("A Cluster takes one pool of like jobs, so give SSH a single host.")
@@ -238,3 +238,7 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"Cluster({str(self._directory.path)!r})"
+
+
+def _import_path() -> list[str]:
+    return [folder for folder in own_import_path() if folder]

@@ -26,6 +26,7 @@ from hpcdispatch.options import checked, list_of, restored, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.settings import RunSettings
+from hpcdispatch.tasks.fresh_import import IN_FRESH_IMPORT
 from hpcdispatch.tasks.function import SlotSetup, pickle_function
 from hpcdispatch.tasks.uploads import upload
 from hpcdispatch.units import Duration, count_of
@@ -51,6 +52,8 @@ class Dispatcher(Calls):
         progress: bool | None = None,
         **options: Any,
     ) -> None:
+        if IN_FRESH_IMPORT in os.environ:
+            raise UsageError("A Dispatcher is not made while a module is imported for comparison.")
         directory = RunDirectory(run_dir)
         if address is not None or hasattr(scheduler, "scheduler_address"):
             scheduler, options = _on_existing(directory, scheduler, address, options)

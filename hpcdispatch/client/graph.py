@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import graphlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.futures import TaskFuture
-from hpcdispatch.client.task_files import fill_paths, not_seen_to, stamp_inputs
+from hpcdispatch.client.task_files import fill_paths, stamp_inputs, with_folders
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.records import Key
+from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.function import AnyCallable, name_arguments, parameters_of
 from hpcdispatch.tasks.values import Promise, promises_in
@@ -97,7 +98,10 @@ class Plan:
     """The nodes that the targets need, each after its dependencies. Making one checks them."""
 
     def __init__(
-        self, graph: TaskGraph, targets: Iterable[GraphNode | str] | GraphNode | str | None
+        self,
+        graph: TaskGraph,
+        targets: Iterable[GraphNode | str] | GraphNode | str | None,
+        shared: TaskOptions,
     ) -> None:
         if not isinstance(graph, TaskGraph):
             raise UsageTypeError(f"run_graph takes a TaskGraph, not a {type(graph).__name__}.")
@@ -112,15 +116,60 @@ class Plan:
         #: The futures that nodes need, which are no part of the graph.
         self.futures: dict[GraphNode, list[Promise]] = {}
         self._needs: dict[GraphNode, list[GraphNode]] = {}
-        todo = list(wanted)
+        self.options = {
+            node: changed(shared, **node._options) if node._options else shared
+            for node in graph._nodes.values()
+        }
+        self._add(graph, wanted)
+        self._unmade_inputs: dict[GraphNode, list[str]] = {}
+        if any(options.inputs for options in self.options.values()):
+            self._link_files(graph)
+        labels = Counter(node._options.get("key") for node in self._needs)
+        if repeated := [
+            label for label, count in labels.items() if label is not None and count > 1
+        ]:
+            raise UsageError(f"Several nodes have key={repeated[0]!r}. Give each its own, or none.")
+        self.nodes = self._in_order([node for node in graph._nodes.values() if node in self._needs])
+
+    def _add(self, graph: TaskGraph, nodes: Iterable[GraphNode]) -> list[GraphNode]:
+        """Returns those that are new to the plan."""
+        todo, new = list(nodes), []
         while todo:
             if (node := todo.pop()) not in self._needs:
                 self._examine(graph, node)
                 todo += self._needs[node]
-        labels = Counter(node._options.get("key") for node in self._needs)
-        if shared := [label for label, count in labels.items() if label is not None and count > 1]:
-            raise UsageError(f"Several nodes have key={shared[0]!r}. Give each its own, or none.")
-        self.nodes = self._in_order([node for node in graph._nodes.values() if node in self._needs])
+                new.append(node)
+        return new
+
+    def _link_files(self, graph: TaskGraph) -> None:
+        """A node comes after those that make its inputs, short of any that themselves need it."""
+        place = {node: index for index, node in enumerate(graph._nodes.values())}
+        makers: defaultdict[str, list[GraphNode]] = defaultdict(list)
+        within: defaultdict[str, list[GraphNode]] = defaultdict(list)
+        for node, options in self.options.items():
+            for path in fill_paths(options.outputs, _params(node)) if options.outputs else ():
+                makers[path].append(node)
+                for folder in with_folders(path)[1:]:
+                    within[folder].append(node)
+        todo = sorted(self._needs, key=place.__getitem__)
+        for node in todo:
+            inputs = self.options[node].inputs
+            for path in fill_paths(inputs, _params(node)) if inputs else ():
+                found = [m for p in with_folders(path) for m in makers.get(p, ())] or within[path]
+                if not (earlier := [m for m in found if place[m] < place[node]]):
+                    earlier = [m for m in found if not self._leads_to(m, node)]
+                self._needs[node] += earlier
+                todo += self._add(graph, earlier)
+                if not earlier:
+                    self._unmade_inputs.setdefault(node, []).append(path)
+
+    def _leads_to(self, start: GraphNode, end: GraphNode) -> bool:
+        """One that is not in the plan is needed by nothing in it, and is taken to stand alone."""
+        seen, todo = {start}, [start]
+        for node in todo:
+            todo += (new := {*self._needs.get(node, ())} - seen)
+            seen |= new
+        return end in seen
 
     def _examine(self, graph: TaskGraph, node: GraphNode) -> None:
         where = f"{node.name!r} needs"
@@ -158,26 +207,11 @@ class Plan:
     def is_root(self, node: GraphNode) -> bool:
         return not (self._needs[node] or node in self.futures)
 
-    def check_inputs(self, options: Mapping[GraphNode, TaskOptions]) -> None:
-        paths = {
-            node: [
-                fill_paths(each, _params(node))
-                for each in (options[node].inputs, options[node].outputs)
-            ]
-            for node in self.nodes
-            if options[node].inputs or options[node].outputs
-        }
-
-        def files_and_needs(node: GraphNode) -> tuple[list[str], list[GraphNode]]:
-            inputs, outputs = paths.get(node, ([], []))
-            # What a future makes is looked at when its dependant is submitted.
-            return ["/"] if node in self.futures else inputs + outputs, self._needs[node]
-
-        for node, (inputs, _) in paths.items():
-            if node not in self.futures:
-                missing = (path for path in inputs if not Path(path).exists())
-                unseen = not_seen_to(missing, self._needs[node], files_and_needs)
-                stamp_inputs(repr(node.name), unseen)
+    def check_inputs(self, is_made: Callable[[str], bool]) -> None:
+        """`is_made` tells the files that earlier tasks of the run see to."""
+        for node, paths in self._unmade_inputs.items():
+            missing = (path for path in paths if not (Path(path).exists() or is_made(path)))
+            stamp_inputs(repr(node.name), missing)
 
 
 def _params(node: GraphNode) -> dict[str, Any]:

@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.calls import Calls
+from hpcdispatch.client.console import say
 from hpcdispatch.client.futures import TaskFuture, seconds_to_wait
+from hpcdispatch.client.outcomes import Outcomes
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
-from hpcdispatch.journal.state import Status
+from hpcdispatch.journal.state import Status, Task
 from hpcdispatch.options import checked, one_of, user_path
 from hpcdispatch.runner.learning import (
     FORMATS,
@@ -31,10 +33,12 @@ from hpcdispatch.runner.learning import (
     to_frame,
     write_frame,
 )
-from hpcdispatch.runner.seats import THREAD_SETTINGS
+from hpcdispatch.tasks.comparing import Change
+from hpcdispatch.tasks.keys import Format1Encoder
 from hpcdispatch.tasks.placeholders import escape
 from hpcdispatch.tasks.values import Keyed
 from hpcdispatch.units import Duration, parse_period
+from hpcdispatch.variables import THREAD_SETTINGS
 
 #: What tells one learner from another, whatever points it has.
 _DEFINITION = ("function", "bounds", "sequence", "atol", "rtol", "tol")
@@ -110,7 +114,7 @@ def run_learners(
     for learner, fname in zip(learners, files, strict=True):
         settings = (Keyed(None, each) for each in (options, interval, frame_format))
         calls.append((fname, Keyed(_definition(learner), learner), goal, *settings))
-    _check_unwritten(view, calls)
+    _check_files(view, calls)
     tasks = [view.options(outputs=_literal(call[0])).submit(learn, *call) for call in calls]
     return Learners(learners, files, tasks)
 
@@ -197,21 +201,54 @@ def _definition(learner: Learner) -> object:
     return type(learner).__name__, [getattr(learner, name, None) for name in _DEFINITION]
 
 
-def _check_unwritten(view: Calls, calls: list[tuple[Any, ...]]) -> None:
-    """Two tasks that saved to one file would each lose the other's points."""
+def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
+    """No file may have two writers, or hold the points of other code unless the user says so."""
     session, submitter = view._session, view._submitter
+    stream = submitter.stream(learn, view._options)
+    submitter.begin_batch()
+    guard, outcomes = submitter.guard, Outcomes(session.directory, session.state)
+    stale: dict[Task, list[Change]] = {}
+    outdated: dict[str, Task] = {}
     with session.lock:
-        tasks = session.replay.refresh().state.tasks.values()
-        writers = {
-            path: task
-            for task in tasks
-            if task.status is Status.OPEN and task.details
-            for path in task.details.outputs
-        }
-        for call in calls:
-            for path in writers.keys() & _listed(call[0]):
-                if writers[path] is not submitter.task_of(learn, view._terms, call):
+        prepared = [submitter.prepare(stream, view._terms, call, {}) for call in calls]
+        owns = list(map(submitter.task_for, prepared))
+        for call, own in zip(calls, owns, strict=True):
+            for path in _listed(call[0]):
+                if any(
+                    t.status is Status.OPEN and t is not own for t in session.state.makers_of(path)
+                ):
                     raise UsageError(
                         f"An unfinished task with another goal or learner saves to {path}. Wait "
                         f"for it, or run `hpcdispatch cancel {session.directory}` first."
                     )
+        for call, each, own in zip(calls, prepared, owns, strict=True):
+            draft = submitter.draft(stream, each, view._terms)
+            for path in filter(os.path.exists, _listed(call[0])):
+                for maker in session.state.makers_of(path)[-1:]:
+                    is_reused = maker is own and maker.status is Status.DONE
+                    if is_reused and guard.policy != "rerun":
+                        continue
+                    changes = guard.changes_for(maker, draft, is_finished=False)
+                    if changes := changes or _other_function(outcomes, maker, call[1]._value):
+                        stale[maker], outdated[path] = changes, maker
+        if stale:
+            guard.resolve(stale, stream.name, files=stale)
+    for path, maker in outdated.items() if guard.policy != "keep" else ():
+        Path(path).rename(aside := f"{path}.{maker.key.hex()[:10]}.old")
+        say(f"The points in {path} were made before the change, and are now in {aside}.")
+
+
+def _other_function(outcomes: Outcomes, maker: Task, learner: Learner) -> list[Change]:
+    """Its bound values are no part of its code, but the points rest on them too."""
+    try:
+        old = outcomes.params(maker)["learner"]
+    except Exception:  # It was no learner, or its function has gone.
+        return [Change.of("the learner's function", maker.key, None)]
+    was, now = (Format1Encoder(lenient=True).encode(_functions(each)) for each in (old, learner))
+    return [Change.of("the learner's function", was, now)] if was != now else []
+
+
+def _functions(learner: Learner) -> object:
+    if hasattr(learner, "learners"):
+        return list(map(_functions, learner.learners))
+    return learner.function, getattr(learner, "sequence", None)

@@ -26,6 +26,7 @@ class OwnJournal:
     def append(self, *records: ClientRecord) -> int:
         """Returns how many bytes the records took."""
         if not self._writer:
+            self._directory.upgrade()
             self.number = self._directory.clients.claim_next()
             self._writer = JournalWriter(self._directory.clients[self.number] / "journal")
             self._writer.append(Opened(ProcessId.of(os.getpid())))

@@ -13,6 +13,7 @@ from hpcdispatch.client.manager_keeper import ManagerKeeper
 from hpcdispatch.client.own_journal import OwnJournal
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.environments import EnvironmentCleaner
 from hpcdispatch.journal.records import (
     Asked,
     ClientRecord,
@@ -297,6 +298,7 @@ class Session:
             self._console.close()
             if self._journal.is_open:
                 self.write()  # Which now ends the journal.
+                EnvironmentCleaner(self.replay).remove_unneeded()
                 # Our last record has outdated the summary, and no manager will renew it.
                 watch = self.keeper.watch
                 watch.look()

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from hpcdispatch.client import notebook
 from hpcdispatch.client.additions import Additions
+from hpcdispatch.client.changes import Changes
 from hpcdispatch.client.checks import Points, check_fit, check_programs
 from hpcdispatch.client.code_change import CodeGuard
 from hpcdispatch.client.console import say
+from hpcdispatch.client.environments import Environments
+from hpcdispatch.client.ordering import Ordering
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.task_files import fill_paths, is_outdated, not_made_by, stamp_inputs
+from hpcdispatch.client.task_files import fill_paths, is_outdated, stamp_inputs
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.records import Asked, Details, Key, Pool, Submission
-from hpcdispatch.journal.state import DONE, Status, Task
+from hpcdispatch.journal.state import DONE, OPEN, Status, Task
 from hpcdispatch.options import restored, stored
 from hpcdispatch.schedulers import merge_pools
 from hpcdispatch.settings import RunSettings, TaskOptions
+from hpcdispatch.tasks.environment import Environment, quick_state
 from hpcdispatch.tasks.function import (
     AnyCallable,
     Call,
@@ -33,12 +38,17 @@ from hpcdispatch.tasks.function import (
     pickle_function,
 )
 from hpcdispatch.tasks.keys import Encoder, digest, next_generation, repeat_key
+from hpcdispatch.tasks.module_state import ModuleStates
 from hpcdispatch.tasks.modules import OwnModules
+from hpcdispatch.tasks.packages import forget_packages
+from hpcdispatch.tasks.process_settings import current_settings
+from hpcdispatch.tasks.reads import variable_value
 from hpcdispatch.tasks.snapshot import Snapshot, variant_of
 from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import count_of
 
 _PER_CALL = ("key", "inputs", "outputs", "force")
+_UNWRITTEN = 0, 0
 
 
 class Stream:
@@ -49,8 +59,10 @@ class Stream:
         self.options = options
         self.name = options.name or function.name
         self.halt_group = halt_group
-        #: By the user's code that a call has among its arguments, which is mostly none.
-        self.submissions: dict[tuple[Any, ...], Submission] = {}
+        #: By the user's code that a call has among its arguments, which is mostly none. Each gets
+        #: its id as it is journalled, so that a refused call leaves no trace.
+        self.drafts: dict[tuple[Any, ...], Submission] = {}
+        self.environment = Environment.current()
 
 
 class Terms:
@@ -75,8 +87,11 @@ class Submitter:
         self.asked = asked
         self._setup = setup or SlotSetup()
         self._settings = restored(RunSettings, asked.settings)
-        self._guard = CodeGuard(session, self._settings.on_code_change)
-        self._modules = OwnModules()
+        self._start_afresh()
+        self._states: ModuleStates | None = None
+        self._environments = Environments(session)
+        self._surroundings: object = None
+        self._has_format_1 = not all(each.versions for each in self._state.submissions.values())
         self._streams: dict[Hashable, Stream] = {}
         self._last: tuple[object, Snapshot, Stream] | None = None
         self._numbers = itertools.count()
@@ -93,6 +108,12 @@ class Submitter:
         self._told_of_gpus = False
         session.on_tick = self._on_tick
 
+    def _start_afresh(self) -> None:
+        forget_packages()
+        self._changes = Changes(self._session, lambda: self.asked.pools)
+        self.guard = CodeGuard(self._session, self._settings.on_code_change, self._changes)
+        self.ordering = Ordering(self._session)
+
     def add_pools(self, pools: list[Pool]) -> None:
         with self._session.lock:
             self.asked = replace(self.asked, pools=merge_pools([*self.asked.pools, *pools]))
@@ -105,7 +126,7 @@ class Submitter:
             notebook.after_cell(self._end_cell)
             self._cell, self._is_rerun = cell, bool(self._state.tasks)
             self._jobs_found = len(self._state.live_jobs())
-            self._guard = CodeGuard(self._session, self._settings.on_code_change)
+            self._start_afresh()
             self._calls_made.clear()
             self._called_once.clear()
             self._streams.clear()
@@ -119,8 +140,13 @@ class Submitter:
         self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False, halt_group: str = ""
     ) -> Stream:
         """A script's globals travel inside its functions, so a change to them makes a new stream.
-        Modules and fingerprint are looked at again only then, or if `anew`."""
+        So does one to its variables, its settings, or the globals of its modules."""
         self._notice_new_cell()
+        if (
+            surroundings := (quick_state(), current_settings(), logging.root.level)
+        ) != self._surroundings:
+            self._surroundings, self._last = surroundings, None
+            self._streams.clear()
         place = options, halt_group, os.getcwd()  # noqa: PTH109
         if self._last and not anew:
             last_place, snapshot, stream = self._last
@@ -171,6 +197,12 @@ class Submitter:
     ) -> Call:
         """Everything that may refuse a call, short of changed code. Nothing is submitted yet."""
         call = stream.function.call(self._session.directory, args, kwargs, terms.label, terms.salt)
+        if self._has_format_1 and terms.label is None:
+            self._use_format_1_key(
+                stream.function, call, stream.function.format_1_key(call, args, kwargs, terms.salt)
+            )
+        if stream.function.is_command:
+            call.keywords = kwargs
         if not (terms.has_details or call.promises):
             return call
         details = call.details = Details(terms.label, terms.node, self.keys_of(call.promises))
@@ -180,16 +212,58 @@ class Submitter:
             details.outputs = fill_paths(terms.outputs, params)
         if details.inputs:
             with self._session.lock:
-                self.flush()
-                needs = [*details.needs, *(terms.after or ())]
-                given = not_made_by(self._state, needs, details.inputs)
+                given = [path for path in details.inputs if not self.ordering.is_made(path)]
             details.stamp = stamp_inputs(terms.node or stream.name, given)
+        self.ordering.planned.update(details.outputs)
         return call
 
-    def task_of(self, fn: AnyCallable, terms: Terms, args: tuple[Any, ...]) -> Task | None:
+    def _use_format_1_key(self, function: Function, call: Call, key: Key) -> None:
+        """Other code may share that key, so only if the task there is this very call."""
+        if key != call.key and (task := self._state.tasks.get(key)):
+            old = self._state.submissions[task.submission].code.function
+            is_same_function = self._session.directory.fetch(old) == function.pickled
+            if is_same_function and task.arguments == call.arguments:
+                call.key = key
+
+    def begin_batch(self, *, is_single: bool = False) -> None:
+        """Before the calls of one `submit`, `map`, sweep or graph."""
+        self.ordering.end_batch()
+        self._changes.look_again()
+        if not is_single:
+            with self._session.lock:
+                self._session.replay.refresh()
+            self._changes.attempts.look_again()
+
+    def check_batch(self, calls: Sequence[tuple[Stream, Terms, Call]]) -> None:
+        """Compare all the stored tasks that these calls would reuse, before any is submitted."""
+        if not (self._state.tasks and calls):
+            return
+        with self._session.mutex:
+            repeats: Counter[Key] = Counter()
+            stale = {}
+            for stream, terms, call in calls:
+                draft = self.draft(stream, call, terms)
+                if call.key not in self._state.tasks:
+                    continue
+                task = self._task_at(call.key, repeats[call.key])
+                repeats[call.key] += 1
+                if task and (task.status is OPEN and (call.details or call.keywords)):
+                    self.ordering.batch.add(task.key)
+                if task and self.guard.has_work(task):
+                    changes = self.guard.changes_for(task, draft)
+                    if changes and not self._is_redone(task, terms, call.details):
+                        stale[task] = changes
+            if stale:
+                self.guard.resolve(stale, calls[0][0].name)
+
+    def task_for(self, call: Call) -> Task | None:
         """The task that this call would join or reuse."""
-        key = self.prepare(self.stream(fn, terms.options), terms, args, {}).key
-        key = repeat_key(key, earlier) if (earlier := self._times_called(key)) else key
+        return self._task_at(call.key, 0)
+
+    def _task_at(self, key: Key, calls_ahead: int) -> Task | None:
+        key = (
+            repeat_key(key, earlier) if (earlier := self._times_called(key) + calls_ahead) else key
+        )
         while (task := self._state.tasks.get(key)) and task.is_replaced:
             key = next_generation(key)
         return task
@@ -197,24 +271,46 @@ class Submitter:
     def add(self, stream: Stream, terms: Terms, call: Call) -> Key:
         """Submit a call. It reaches the journal at the next `flush`, which comes by itself."""
         with self._session.mutex:
-            variants = call.own_code and tuple(map(variant_of, call.own_code))
-            if (submission := stream.submissions.get(variants)) is None:
-                submission = stream.submissions[variants] = self._submit(stream, call)
-            key, round_ = call.key, 0
+            if call.own_code or (submission := stream.drafts.get(())) is None:
+                submission = self.draft(stream, call, terms)
+            key, round_, task, details = call.key, 0, None, call.details
             if key in self._state.tasks or key in self._new_keys:
-                key = self._current_key(self._counted(key, terms), submission, terms, call.details)
-                if task := self._state.tasks.get(key):
-                    self._tally[task.status] += 1
-                    if task.status is DONE and self._is_named(task, submission.name):
-                        return key
-                    round_ = task.round_to_run
-            if key not in self._state.tasks:
+                key = self._current_key(self._counted(key, terms), submission, terms, call)
+                task, details = self._state.tasks.get(key), call.details
+            elif details and details.inputs:
+                details.makers = self.ordering.makers_for(key, details.inputs)
+            if details and details.outputs:
+                self.ordering.add(key, details.outputs)
+            if submission.id is _UNWRITTEN:
+                self._write(submission, stream)
+            if task:
+                self._tally[task.status] += 1
+                if task.status is DONE and self._is_named(task, submission.name):
+                    return key
+                round_ = task.round_to_run
+            else:
                 self._new_keys.add(key)
+            if details or call.keywords:
+                self._order(key, task, submission, terms, call)
             if self._unwritten.add(
-                submission.id, round_, terms.after, key, call.arguments, call.details
+                submission.id, round_, terms.after, key, call.arguments, details
             ):
                 self.flush()
             return key
+
+    def _order(
+        self, key: Key, task: Task | None, submission: Submission, terms: Terms, call: Call
+    ) -> None:
+        if task and task.status is DONE:
+            return
+        details = call.details or Details()
+        if details.outputs:
+            needs = [*details.needs, *details.makers, *(terms.after or ())]
+            self.ordering.withdraw_older(key, details.outputs, needs)
+        if call.keywords and not (task and task.status is OPEN):
+            self.ordering.follow_older_command(
+                key, submission, call.keywords, bool(details.outputs)
+            )
 
     def _counted(self, key: Key, terms: Terms) -> Key:
         """Equal calls are different tasks, unless the user has named them."""
@@ -231,46 +327,94 @@ class Submitter:
             self._calls_made.setdefault(self._called_once.pop(), 1)
         return self._calls_made.get(key) or int(key in self._new_keys)
 
-    def _current_key(
-        self, key: Key, submission: Submission, terms: Terms, details: Details | None
-    ) -> Key:
+    def _current_key(self, key: Key, submission: Submission, terms: Terms, call: Call) -> Key:
         """The generation of the key under which this call belongs, now that its code and its files
         are what they are."""
-        key = self._guard.current_key(key, submission)
-        if not ((task := self._state.tasks.get(key)) and (details or terms.force)):
-            return key
+        remaking: dict[str, Key] = {}
+        replaced = None
+        while task := self._state.tasks.get(key):
+            if not task.is_replaced and (call.details or terms.force):
+                self._check_wiring(task, terms, call.details)
+                if self._is_redone(task, terms, call.details):
+                    self.guard.replace([key])
+            if not task.is_replaced and task.status is not Status.UNKNOWN:
+                self.guard.check_task(task, submission)
+            if not task.is_replaced:
+                return key
+            remaking, replaced = self._changes.being_remade(task), task
+            key = next_generation(key)
+        if call.details or remaking:
+            details = call.details = call.details or Details()
+            details.makers = [*self.ordering.makers_for(key, details.inputs), *remaking.values()]
+            if replaced:
+                details.makers = [k for k in details.makers if not self._is_replaced(k)]
+        if replaced and not replaced.outcome and self._changes.attempts.is_held(replaced):
+            self.ordering.wait_for(key, [(replaced.key, replaced.round)])
+        return key
+
+    def _is_replaced(self, key: Key) -> bool:
+        return key in self._state.tasks and self._state.tasks[key].is_replaced
+
+    def _check_wiring(self, task: Task, terms: Terms, details: Details | None) -> None:
         needs = [*(details.needs if details else ()), *(terms.after or ())]
         is_rewired = terms.label is not None and {*needs} != {*task.dependencies}
-        if is_rewired and not self._state.with_dependants([key]).isdisjoint(needs):
+        if is_rewired and not self._state.with_dependants([task.key]).isdisjoint(needs):
             raise UsageError(
                 f"The task with key={terms.label!r} would depend on itself. Give it another."
             )
-        is_forced = terms.force and task.status is not Status.OPEN
-        if is_forced or (details and is_outdated(self._state, task, details)):
-            self._guard.replace([key])
-            return self._guard.current_key(next_generation(key), submission)
-        return key
 
-    def _submit(self, stream: Stream, call: Call) -> Submission:
+    def _is_redone(self, task: Task, terms: Terms, details: Details | None) -> bool:
+        """Without asking: for `force`, or for its declared files."""
+        if details and details.inputs:
+            details.makers = self.ordering.makers_for(task.key, details.inputs)
+        is_forced = terms.force and task.status is not OPEN
+        return is_forced or bool(details and is_outdated(self._state, task, details))
+
+    def draft(self, stream: Stream, call: Call, terms: Terms) -> Submission:
+        """The submission that the call belongs to. Making one compares its code."""
+        is_named = terms.label is not None
+        variants = call.own_code and (is_named, *map(variant_of, call.own_code))
+        if variants not in stream.drafts:
+            compared, uncompared = ((), call.own_code) if is_named else (call.own_code, ())
+            stream.drafts[variants] = self._make_draft(stream, compared, uncompared)
+        return stream.drafts[variants]
+
+    def _make_draft(
+        self, stream: Stream, compared: tuple[Any, ...], uncompared: tuple[Any, ...]
+    ) -> Submission:
         session, function = self._session, stream.function
-        code, fingerprint = function.save(session.directory, self._modules, call.own_code)
+        if not self._states:  # Slots import under the same variables as its fresh import does.
+            self._states, self._environments.base = (
+                ModuleStates(OwnModules(), say),
+                stream.environment,
+            )
+        code, fingerprint = function.save(session.directory, self._states, compared, uncompared)
+        digests, versions = fingerprint.digests(), fingerprint.versions()
+        variables = stream.environment.variables
         draft = Submission(
-            id=(0, 0),
+            id=_UNWRITTEN,
             name=stream.name,
             code=code,
             options=stored(stream.options),
             parameters=function.parameters,
-            lineage=function.lineage(call.own_code),
-            fingerprint=fingerprint,
+            lineage=function.lineage(compared),
+            fingerprint=digests,
             traits=function.traits(),
-            code_id=digest(Encoder().encode(fingerprint)),
+            code_id=digest(Encoder().encode((digests, versions))),
             halt_group=stream.halt_group,
+            versions=versions,
+            variables={name: variable_value(variables.get(name)) for name in code.named_variables},
         )
         session.check_backend(self.asked)
-        self._guard.check_function(draft)
-        submission = replace(draft, id=(session.number, next(self._numbers)))
-        session.write(submission)
-        return submission
+        self._changes.introduce(draft, fingerprint)
+        self.guard.check_function(draft)
+        return draft
+
+    def _write(self, submission: Submission, stream: Stream) -> None:
+        code = submission.code
+        code.environment, code.environment_changes = self._environments.store(stream.environment)
+        submission.id = self._session.number, next(self._numbers)
+        self._session.write(submission)
 
     def flush(self) -> None:
         with self._session.mutex:
@@ -281,7 +425,7 @@ class Submitter:
             self._tally[Status.UNKNOWN] += len(new_keys)
             if self._session.needs_to_ask and self._tally.total() > self._tally[DONE]:
                 self._session.ask(self.asked)
-            self._session.write(*records)
+            self._session.write(*self.ordering.take_records(), *records)
             tasks = self._state.tasks
             self._session.follow([tasks[key] for added in records for key in added.keys])
 

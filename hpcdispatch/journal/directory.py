@@ -21,7 +21,7 @@ from hpcdispatch.journal import pickles
 from hpcdispatch.journal.records import Blob, Job, Key, Stored
 from hpcdispatch.options import user_path
 
-FORMAT = 1
+FORMAT = 2
 #: Larger values get a file of their own.
 INLINE_LIMIT = 64_000
 #: How a job script names the folder of a job that no manager submitted.
@@ -43,6 +43,7 @@ class RunDirectory:
         self.jobs = self.path / "jobs"
         self.scheduler_logs = self.path / "logs"
         self.uploads = self.path / "uploads"
+        self.cache = self.path / "cache"
         self.queue_seen = self.path / "queue-seen.json"
         self._sound_blobs: set[str] = set()
         self.summary = self.path / "summary.json"
@@ -129,6 +130,11 @@ class RunDirectory:
                 "Choose a place where you can write."
             ) from None
         return self
+
+    def upgrade(self) -> None:
+        """Before adding records, which an older version would misread. Nothing else changes."""
+        if int((self.path / _MARKER).read_text()) < FORMAT:
+            write_whole(self.path / _MARKER, f"{FORMAT}\n".encode())
 
     def job(self, name: str) -> JobFolder:
         return JobFolder(self.jobs / name)

@@ -14,7 +14,7 @@ import msgspec
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.files import sync_directory
-from hpcdispatch.journal.records import Accepted, Blob, Record
+from hpcdispatch.journal.records import Accepted, Blob, Record, Stored
 
 R = TypeVar("R")
 
@@ -144,9 +144,18 @@ def shed(records: Iterable[Record], path: Path, data: bytes, base: int, start: i
     """Have results point into the journal, whose bytes from `base` on are `data`, so that a run's
     state need not hold them in memory."""
     name = "/".join(path.parts[-3:])
+
+    def locate(value: Stored) -> Stored:
+        nonlocal start
+        if type(value) is not bytes or len(value) <= SHED_FROM:
+            return value
+        offset = data.index(value, start)
+        start = offset + len(value)
+        return Blob(name, (base + offset, len(value), crc32(value)))
+
     for record in records:
         for outcome in record.outcomes if isinstance(record, Accepted) else ():
             if type(value := outcome.value) is bytes and len(value) > SHED_FROM:
-                start = data.index(value, start)
-                outcome.value = Blob(name, (base + start, len(value), crc32(value)))
-                start += len(value)
+                outcome.value = locate(value)
+            if outcome.reads:
+                outcome.reads = list(map(locate, outcome.reads))

@@ -93,11 +93,23 @@ class Code(Part):
     directory: str
     path: list[str]
     python: str
-    #: The globals that the submitter has changed in those modules, by module and name.
+    #: In format 1, the globals that the submitter had changed in those modules.
     changed_globals: Stored | None = None
     initializer: Stored | None = None
     #: The folder in uploads/ that holds the `upload_files`.
     uploads: str | None = None
+    #: The submitter's variables and `sys.argv` for imports, and how they differed for the call.
+    #: Both point into its private file. Format 1 has neither.
+    environment: Blob | None = None
+    environment_changes: Blob | None = None
+    #: See `tasks.module_state` and `tasks.process_settings`.
+    module_state: Stored | None = None
+    process_settings: Stored | None = None
+    #: Variables and files that the code names, for where its reads cannot be seen.
+    named_variables: list[str] = []
+    named_files: list[str] = []
+    #: Whether what its imports read counts as read by each task.
+    tracks_imports: bool = False
 
 
 class Submission(Record):
@@ -118,6 +130,10 @@ class Submission(Record):
     traits: dict[str, bool | float | int | str | None] = {}
     #: Shared by the submissions of a graph that stops at its first failure.
     halt_group: str = ""
+    #: Of Python, and of the installed packages that the code uses.
+    versions: dict[str, str] = {}
+    #: A digest of each of the code's `named_variables`.
+    variables: dict[str, bytes] = {}
 
 
 class Details(Part):
@@ -130,8 +146,10 @@ class Details(Part):
     needs: list[Key] = []
     inputs: list[str] = []
     outputs: list[str] = []
-    #: A digest of those inputs that no dependency makes, as they were at submission.
+    #: A digest of those inputs that no other task makes, as they were at submission.
     stamp: bytes | None = None
+    #: The tasks that make the other inputs. It depends on them, but they are no part of its key.
+    makers: list[Key] = []
 
 
 class Added(Record):
@@ -146,6 +164,14 @@ class Added(Record):
     after: list[Key] | None = None
 
 
+class Ordered(Record):
+    """Tasks that start only once some older ones have ended, well or not."""
+
+    keys: list[Key]
+    #: Each with its round: a later retry is not waited for.
+    earlier: list[tuple[Key, int]]
+
+
 class Withdrawn(Record):
     """Cancelled tasks, each with the round that was cancelled: for a failed one, its next."""
 
@@ -158,7 +184,7 @@ class Withdrawn(Record):
 
 
 class Kept(Record):
-    """The user accepts results of the old code for the new."""
+    """The user accepts results of the old code for the new, or of an old file or variable."""
 
     old_code_id: bytes
     new_code_id: bytes
@@ -242,6 +268,13 @@ class Checkpointed(Record):
     key: Key
 
 
+class Observed(Record):
+    """More of what a running task has read; see `tasks.reads`."""
+
+    key: Key
+    reads: list[Stored]
+
+
 class Verdict(str, Enum):
     """How an attempt ended."""
 
@@ -281,6 +314,8 @@ class Outcome(Record):
     stamp: bytes | None = None
     #: For `JOB_DIED`: how many tasks were running in the job.
     suspects: int = 0
+    #: The files and variables that it read; see `tasks.reads`.
+    reads: list[Stored] | None = None
 
 
 class Beat(Record):
@@ -427,12 +462,15 @@ class Notice(Record):
     is_routine: bool = False
 
 
-NodeRecord = Hello | Took | Began | Returned | Checkpointed | Outcome | Beat | Leaving | Left
+NodeRecord = (
+    Hello | Took | Began | Returned | Checkpointed | Observed | Outcome | Beat | Leaving | Left
+)
 ClientRecord = (
     Opened
     | Asked
     | Submission
     | Added
+    | Ordered
     | Withdrawn
     | Kept
     | Replaced

@@ -36,6 +36,7 @@ from hpcdispatch.journal.records import (
     ManagerRecord,
     Notice,
     Opened,
+    Ordered,
     Outcome,
     Pool,
     Replaced,
@@ -108,6 +109,8 @@ class Task(msgspec.Struct, eq=False, gc=False):
     #: The job of its outcome or latest attempt.
     job: str | None = None
     past: Past = UNEVENTFUL
+    #: Those of its outcome. Tasks that read the same share one list.
+    reads: list[Stored] | None = None
 
     @property
     def submission(self) -> SubmissionId:
@@ -141,6 +144,7 @@ class Task(msgspec.Struct, eq=False, gc=False):
 
     @property
     def dependencies(self) -> list[Key]:
+        """Those that the user named, which are part of its key."""
         return [*(self.origin.after or ()), *(self.details.needs if self.details else ())]
 
     @property
@@ -193,8 +197,10 @@ class RunState:
         self._changed: list[Task] = []
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
-        #: For each file, the latest task that lists it as an output.
-        self.makers: dict[str, tuple[SubmissionId, Key]] = {}
+        #: For each file, the tasks that list it as an output, in the order of submission.
+        self.makers: dict[str, dict[Key, None]] = {}
+        #: For a task, the older ones that must end before it starts, each with its round.
+        self.predecessors: dict[Key, list[tuple[Key, int]]] = {}
         self.failures = Failures()
         self.throughput = Throughput()
         self.kept: set[tuple[bytes, bytes]] = set()
@@ -213,6 +219,7 @@ class RunState:
         #: For each task, groups of tasks that have been added with a need of it.
         self._dependants: defaultdict[Key, list[list[Key]]] = defaultdict(list)
         self._stopped: Stopped | None = None
+        self._last_reads: list[Stored] | None = None
         #: Tasks whose submission is damaged, or has not shown yet.
         self._orphans: defaultdict[SubmissionId, list[Added]] = defaultdict(list)
 
@@ -243,6 +250,11 @@ class RunState:
                     todo += new
                     found.update(new)
         return found
+
+    def makers_of(self, path: str) -> list[Task]:
+        """The tasks that list the file as an output, the newest last."""
+        tasks = (self.tasks[key] for key in self.makers.get(path, ()))
+        return sorted(tasks, key=lambda task: task.submission)
 
     def standing_withdrawals(self) -> list[Withdrawn]:
         """The cancels since which nothing has been submitted."""
@@ -318,6 +330,10 @@ class RunState:
                 self.lineages[lineage].append(record)
                 for orphan in self._orphans.pop(record.id, []):
                     self._add(orphan)
+            case Ordered(keys, earlier):
+                for key in keys:
+                    known = self.predecessors.get(key)
+                    self.predecessors[key] = known + earlier if known else earlier
             case Withdrawn(tasks):
                 self.withdrawals.append(record)
                 self.cancels += record.everything
@@ -385,9 +401,9 @@ class RunState:
         for key, details in zip(record.keys, record.details or (), strict=False):
             if details:
                 for path in details.outputs:
-                    maker = record.submission, key
-                    self.makers[path] = max(maker, self.makers.get(path, maker))
-                for needed in details.needs:
+                    makers = self.makers.setdefault(path, {})
+                    makers[key] = makers.pop(key, None)
+                for needed in (*details.needs, *details.makers):
                     self._dependants[needed].append([key])
         tasks, changed, new = self.tasks, self._changed, 0
         origin = Origin(record.submission, record.round, record.after)
@@ -413,10 +429,14 @@ class RunState:
             if task and task.status is OPEN and outcome.verdict is _SUCCESS:
                 task.ending, task.job, task.status = _compact(outcome), job, DONE
                 done.append(task)
+                if outcome.reads:
+                    if outcome.reads != self._last_reads:
+                        self._last_reads = outcome.reads
+                    task.reads = self._last_reads
             else:
                 task = self._task(outcome.attempt.key)
                 if (known := task.outcome) is None or _rank(outcome) > _rank(known):
-                    task.ending, task.job = outcome, job
+                    task.ending, task.job, task.reads = outcome, job, outcome.reads
                     self._recount(task)
         for submission, count in Counter([task.origin.submission for task in done]).items():
             self._count(submission, OPEN, -count)

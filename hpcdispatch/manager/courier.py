@@ -13,6 +13,7 @@ from hpcdispatch.manager.errands import Cancel, Errand, Find, Poll, Submit
 from hpcdispatch.schedulers import queue_of
 from hpcdispatch.schedulers.queue import Queue, QueueError
 from hpcdispatch.timing import in_background
+from hpcdispatch.variables import with_marks
 
 
 class Courier:
@@ -21,7 +22,7 @@ class Courier:
     ) -> None:
         self._directory, self._pools, self._wake = directory, pools, wake
         # Jobs inherit this, and should not see what an engine adds later.
-        self._environ = dict(os.environ)
+        self._environ = with_marks(os.environ)
         self._queues: dict[str, Queue] = {}
         self._under_way: dict[Future[object], Errand] = {}
 

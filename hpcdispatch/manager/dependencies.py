@@ -41,7 +41,8 @@ class Dependencies:
         if self._halted_by and self.is_halted(task):
             culprit = self._halted_by[self._halt_group(task)]
             raise Hopeless(self._explain(culprit, "Its graph stopped at"))
-        for keys in (task.origin.after, task.details.needs if task.details else None):
+        details = task.details
+        for keys in (task.origin.after, *((details.needs, details.makers) if details else ())):
             if keys and (gate := self._gate(keys)):
                 gate.tasks.append(task)
                 return False

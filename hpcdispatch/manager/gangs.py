@@ -71,6 +71,7 @@ class Gang:
             ranks[0],
             attempt=self.attempt,
             value=dump_list([outcome.value or b"" for outcome in ranks]),
+            reads=[part for outcome in ranks for part in outcome.reads or ()] or None,
             seconds=max(outcome.seconds or 0 for outcome in ranks),
             peak_memory=max(outcome.peak_memory or 0 for outcome in ranks) or None,
         )

@@ -17,6 +17,7 @@ from hpcdispatch.engines.messages import exchange_interval
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.events import event_log
 from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.environments import EnvironmentCleaner
 from hpcdispatch.journal.files import JournalWriter, shed
 from hpcdispatch.journal.lease import LeaseWatch
 from hpcdispatch.journal.records import Accepted, Job, JobState, Running, SetBack, Stopped
@@ -93,6 +94,7 @@ class ManagerLoop:
         self._journal_length = 0
         self._replay = Replay(self._directory).refresh()
         self.state = self._replay.state
+        self._environments = EnvironmentCleaner(self._replay)
         self._books = Books(self.state, time.time)
         self._tasks = TaskPolicy(self._books)
         self._jobs = JobPolicy(
@@ -156,6 +158,7 @@ class ManagerLoop:
         with suppress(OSError):  # Readers can do without it.
             write_summary(self._replay, self._lease)
         self._is_summary_stale = False
+        self._environments.remove_unneeded()
 
     def _terminate(self, *_: object) -> None:
         self._is_terminated = True

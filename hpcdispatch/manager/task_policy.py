@@ -37,6 +37,7 @@ from hpcdispatch.manager.dependencies import Dependencies, Hopeless
 from hpcdispatch.manager.gangs import Gang
 from hpcdispatch.manager.lanes import Kind, Lane, Lanes
 from hpcdispatch.manager.node import Node
+from hpcdispatch.manager.predecessors import Predecessors
 from hpcdispatch.options import restored
 from hpcdispatch.resources import Demand
 from hpcdispatch.settings import TaskOptions
@@ -55,6 +56,7 @@ class TaskPolicy:
         self._unknown_since: float | None = None
         #: How often each task is held: once for each rank, and perhaps twice after a takeover.
         self._holders: dict[Key, int] = {}
+        self._predecessors = Predecessors(books.state, self._holders)
         self._gangs: dict[tuple[str, Key, int, int], Gang] = {}
         #: Resumable commands, by the job that must leave the queue before they run again.
         self._embargoed: defaultdict[str, list[Task]] = defaultdict(list)
@@ -197,13 +199,15 @@ class TaskPolicy:
 
     def catch_up(self) -> None:
         """Bring the lanes up to date with the state."""
-        while (changes := self._state.take_changes()) or self._hopeless:
+        while (changes := self._state.take_changes()) or self._hopeless or self._predecessors.ended:
             for (status, _), group in itertools.groupby(changes, _STATUS_AND_SUBMISSION):
                 tasks = list(group)
                 if status is OPEN:
                     self._admit(tasks)
                 else:
                     self._settle_all(tasks)
+            for task in self._predecessors.take_released():
+                self._review(task, first=False)
             hopeless, self._hopeless = self._hopeless, {}
             if failures := [
                 Outcome(task.next_attempt, Verdict.DEPENDENCY_FAILED, error=error)
@@ -217,7 +221,7 @@ class TaskPolicy:
         if (
             any([task.past.history or task.details or task.origin.after for task in tasks])  # noqa: C419
             or self._dependencies.is_halted(tasks[0])
-            or self._is_involved(tasks, self._holders)
+            or self._is_involved(tasks, self._holders, self._state.predecessors)
         ):
             for task in tasks:
                 self._review(task, first=bool(task.past.history))
@@ -226,8 +230,8 @@ class TaskPolicy:
 
     def _settle_all(self, tasks: list[Task]) -> None:
         """Most have succeeded, and leave nothing to be done."""
-        awaited = self._dependencies.awaited
-        if tasks[0].status is not DONE or self._is_involved(tasks, self._holders, awaited):
+        awaited = self._dependencies.awaited, self._predecessors.awaited
+        if tasks[0].status is not DONE or self._is_involved(tasks, self._holders, *awaited):
             for task in tasks:
                 self._settle(task)
 
@@ -239,6 +243,7 @@ class TaskPolicy:
 
     def _settle(self, task: Task) -> None:
         self.lanes.discard(task.key)
+        self._predecessors.notice(task.key)
         if task.key in self._holders:
             for node in self.all_nodes():
                 if task.key in node.held:
@@ -266,7 +271,7 @@ class TaskPolicy:
             self._embargoed[task.past.history[-1][0]].append(task)
             return
         try:
-            if self._dependencies.are_met(task):
+            if self._dependencies.are_met(task) and self._predecessors.have_ended(task):
                 self.lanes.add([task], first=first)
         except Hopeless as why:
             self._hopeless[task] = str(why)
@@ -355,6 +360,8 @@ class TaskPolicy:
             self._holders[key] = holders - 1
         elif kind:
             self.lanes.running[kind.name] -= 1
+        if self._predecessors.awaited:
+            self._predecessors.notice(key)
 
     def _take_back(self, node: Node, keys: list[Key]) -> None:
         for key in reversed(keys):

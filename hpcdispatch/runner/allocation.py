@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +15,10 @@ import msgspec
 import psutil
 
 from hpcdispatch.engines.addresses import head_hosts, interface_address, outward
+from hpcdispatch.journal.directory import BY_HAND
 from hpcdispatch.resources import Size, visible_gpus
 from hpcdispatch.settings import RunSettings
+from hpcdispatch.variables import INHERITED, with_marks
 
 _DEFAULTS = RunSettings()
 
@@ -96,6 +100,17 @@ class Allocation:
     @property
     def node(self) -> str:
         return f"{self.job}/{self.rank}"
+
+
+def mark_inherited(allocation: Allocation) -> None:
+    """Note what the job has inherited, where no manager's marks have come with it."""
+    if INHERITED in os.environ:
+        return
+    if "PBS_O_PATH" in os.environ:
+        os.environ[INHERITED] = with_marks({"PATH": os.environ["PBS_O_PATH"]})[INHERITED]
+    elif allocation.job.startswith(BY_HAND):
+        with suppress(psutil.Error):  # Our parent is the script, as `sbatch` started it.
+            os.environ[INHERITED] = with_marks(psutil.Process(os.getppid()).environ())[INHERITED]
 
 
 def _read_time_left(reply: str) -> float | None:

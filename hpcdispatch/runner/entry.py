@@ -16,7 +16,7 @@ import hpcdispatch
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
-from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
 from hpcdispatch.runner.by_hand import register_job
 from hpcdispatch.runner.cluster_node import ClusterNode
 from hpcdispatch.runner.runner import Runner
@@ -34,6 +34,7 @@ def main(serialized_runner_kwargs: str) -> None:
         directory.check_private()
         check_installed(settings.backend)
         allocation = Allocation.from_environment(os.environ, settings)
+        mark_inherited(allocation)
         if allocation.job.startswith(BY_HAND) and allocation.rank == "0":
             register_job(directory, allocation)
         kind = ClusterNode if settings.for_cluster else Runner

@@ -9,22 +9,24 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.files import Buffer
+from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Code, Stored
-from hpcdispatch.tasks.changed_globals import apply_changed
 from hpcdispatch.tasks.fingerprint import python_version
-from hpcdispatch.tasks.keys import bound_values
-from hpcdispatch.tasks.modules import SavedModules, is_own
+from hpcdispatch.tasks.keys import bound_values, digest
+from hpcdispatch.tasks.modules import Around, SavedModules, adopt_import_path, import_saved, is_own
 
 
-def import_as_submitted(code: Code, fetch: Callable[[Stored], Buffer], uploads: Path) -> None:
+def import_as_submitted(
+    code: Code, fetch: Callable[[Stored], Buffer], directory: RunDirectory, around: Around
+) -> SavedModules:
     """Once for each slot: modules cannot be unloaded, so other ones need another slot."""
     if code.python != python_version():
         raise DispatchError(
@@ -32,18 +34,20 @@ def import_as_submitted(code: Code, fetch: Callable[[Stored], Buffer], uploads: 
             f"{python_version()} ({sys.executable}). Point `python` or `setup` at a Python "
             f"{code.python}."
         )
-    sys.path[:1] = code.path
+    os.chdir(code.directory)
+    adopt_import_path(code.path)
     if code.uploads:
-        folder = uploads / code.uploads
+        folder = directory.uploads / code.uploads
         archives = [
             path for path in sorted(folder.iterdir()) if path.suffix in (".zip", ".egg", ".whl")
         ]
         sys.path[:0] = map(str, [folder, *archives])
         os.environ["HPCDISPATCH_UPLOADS"] = str(folder)
-    sys.meta_path.insert(0, SavedModules(fetch(code.modules)))
-    if code.changed_globals:
-        os.chdir(code.directory)
-        apply_changed(fetch(code.changed_globals))
+    saved = SavedModules(fetch(code.modules), around)
+    # Compiled code has the values of globals built in, so each client's state has its own.
+    compiled = digest(msgspec.msgpack.encode([code.modules, code.module_state, code.environment]))
+    import_saved(saved, directory.cache / compiled.hex())
+    return saved
 
 
 def initialize(code: Code, fetch: Callable[[Stored], Buffer]) -> dict[str, Any]:
@@ -52,10 +56,11 @@ def initialize(code: Code, fetch: Callable[[Stored], Buffer]) -> dict[str, Any]:
         return {}
     initializer = load_function(replace(code, function=code.initializer), fetch, {})
     initializer()
-    return next(_script_globals(_functions_within(initializer)), {})
+    return next(script_globals(initializer), {})
 
 
-def _script_globals(functions: Iterable[FunctionType]) -> Iterator[dict[str, Any]]:
+def script_globals(function: object) -> Iterator[dict[str, Any]]:
+    functions = _functions_within(function)
     return (f.__globals__ for f in functions if f.__globals__.get("__name__") == "__main__")
 
 
@@ -66,7 +71,7 @@ def load_function(
     script = sys.modules["__main__"] = ModuleType("__main__")
     function: Callable[..., Any] = pickle.loads(fetch(code.function))
     inner = _functions_within(function)
-    for namespace in _script_globals(inner):
+    for namespace in script_globals(function):
         namespace.update(initialized)
     # A script's functions arrive by value, but multiprocessing looks them up by name.
     for each in inner:

@@ -66,6 +66,8 @@ class Runner:
             settings.file_latency,
             leave_at,
             warning,
+            str(self._folder.script),
+            settings.queued,
         )
         self._seating = Seating(allocation)
         self._slots = SlotPool(
@@ -135,7 +137,7 @@ class Runner:
 
     def _terminate(self, now: float) -> None:
         self._begin_leaving(Cause.TERMINATED)
-        self._slots.terminate()
+        self._slots.terminate(now)
         self._leave_at = min(self._leave_at, now + _TERM_GRACE)
 
     def _begin_leaving(self, cause: Cause, detail: str = "") -> None:
@@ -227,6 +229,11 @@ class Runner:
             tasks = count_of(self._slots.running, "task")
             advice = "If they were saving, raise warn_before."
             log(f"hpcdispatch: the job's time is up, so it kills {tasks}. {advice}\n".encode())
+        self._slots.dismiss_idle(time.monotonic())
+        patience = max(self._leave_at, time.monotonic() + 1)
+        while self._slots.tend_exiting(now := time.monotonic()) and now < patience:
+            wait([self._output.source], 0.01)
+            self._output.pump()
         self._slots.kill()
         self._slots.charge_failures(math.inf)
         self._output.finish()

@@ -13,8 +13,8 @@ from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.messages import Rank
 from hpcdispatch.resources import GPU_VARIABLES, Demand, Room, own_cpus
 from hpcdispatch.runner.allocation import Allocation
+from hpcdispatch.variables import THREAD_SETTINGS
 
-THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 #: Set by the job script, before it starts runners under `srun` or `pbsdsh`.
 _BATCH = "HPCDISPATCH_BATCH_"
 _OF_A_STEP = ("SLURM", "SRUN_", "PMI_", "PMIX_")
@@ -78,12 +78,9 @@ class Seating:
         demand = seats[0].demand
         if demand.whole_job:
             return {**_batch_environment(), **options.get("env", {})}
-        changes: Changes
+        changes: Changes = {}
         if demand.cores > 1:
-            changes = dict.fromkeys(THREAD_SETTINGS, str(demand.cores))
-        else:
-            threads = os.environ.get("OMP_NUM_THREADS", "1")
-            changes = {name: threads for name in THREAD_SETTINGS if name not in os.environ}
+            changes |= dict.fromkeys(THREAD_SETTINGS, str(demand.cores))
         if demand.gpus or (self._allocation.gpus and not self._allocation.shares_gpus):
             changes |= self._show_only(sorted({index for seat in seats for index in seat.gpus}))
         if rank:

@@ -34,7 +34,8 @@ _decode = msgspec.msgpack.Decoder(SlotMessage).decode
 
 
 def _imports(code: Code) -> object:
-    return code.modules, code.path, code.changed_globals, code.initializer, code.uploads
+    state = code.module_state, code.changed_globals, code.environment, code.tracks_imports
+    return code.modules, code.path, code.initializer, code.uploads, state
 
 
 class Slot:
@@ -45,7 +46,7 @@ class Slot:
         self._tickets, self._ticket_roll = os.pipe()
         os.set_blocking(self._tickets, False)
         settings = msgspec.structs.replace(
-            settings, connection=theirs.fileno(), tickets=self._tickets
+            settings, connection=theirs.fileno(), tickets=self._tickets, fixed=[*changes]
         )
         variables = {**os.environ, **changes, SLOT_MARK: settings.journal}
         self.child = Child(
@@ -121,6 +122,10 @@ class Slot:
         with suppress(EOFError, OSError):
             while self.connection.poll():
                 yield _decode(self.connection.recv_bytes())
+
+    def dismiss(self) -> None:
+        """Have an idle slot end as a program does, with its exit handlers. `kill` still follows."""
+        self.connection.close()
 
     def kill(self) -> None:
         self.child.kill()

@@ -13,8 +13,15 @@ class SlotSettings(Struct):
     leave_at: float | None
     #: Inherited file descriptors.
     warning: int
+    #: The job's script, and whether a batch system ran it.
+    script: str = ""
+    is_batch: bool = False
     connection: int = -1
     tickets: int = -1
+    #: The names of the variables that were set for this slot.
+    fixed: list[str] = []
+    #: After a restart, a file with the job's variables and the batch that was in hand.
+    handover: int = -1
 
 
 class Batch(Struct):

@@ -6,7 +6,9 @@ import math
 import signal
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from subprocess import TimeoutExpired
 
 from hpcdispatch.engines.messages import SHORTEST_INTERVAL, Work
 from hpcdispatch.journal.files import JournalWriter
@@ -35,6 +37,8 @@ _HOARDED_AFTER = 1.0
 #: hears why. A failure is charged only after this wait, which is longer for a death by signal.
 _DOUBT_FAILURE, _DOUBT_KILL = 0.5, 2.0
 _MAX_DEATHS_WHILE_LOADING = 3
+#: Seconds for a slot's exit handlers, and for those of one whose GPU another task waits for.
+_EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
 
 
 class SlotPool:
@@ -58,6 +62,8 @@ class SlotPool:
         self._submissions: dict[SubmissionId, Submission] = {}
         self._queue: deque[Work] = deque()
         self._queue_moved_at = 0.0
+        #: Dismissed slots, each with the time at which it is killed.
+        self._exiting: dict[Slot, float] = {}
         self._doubted: list[tuple[float, Outcome]] = []
         self._pace = Pace()
         #: How many tasks like the latest the node can run together.
@@ -124,7 +130,28 @@ class SlotPool:
         for slot in self._slots.values():
             self._requeue(slot.revoke(now))
 
-    def terminate(self) -> None:
+    def _dismiss(self, number: int, now: float) -> None:
+        slot = self._slots.pop(number)
+        if slot.submission:
+            slot.dismiss()
+            self._exiting[slot] = now + _EXIT_GRACE
+        else:
+            slot.kill()
+
+    def dismiss_idle(self, now: float) -> None:
+        for number in [number for number, slot in self._slots.items() if not slot.is_busy]:
+            self._dismiss(number, now)
+
+    def tend_exiting(self, now: float) -> bool:
+        """Returns whether any dismissed slot has yet to end."""
+        for slot, deadline in list(self._exiting.items()):
+            if slot.child.process.poll() is not None or now >= deadline:
+                del self._exiting[slot]
+                slot.kill()
+        return bool(self._exiting)
+
+    def terminate(self, now: float) -> None:
+        self.dismiss_idle(now)
         for slot in self._slots.values():
             slot.child.signal(signal.SIGTERM)
 
@@ -132,6 +159,7 @@ class SlotPool:
         """End the slots. The manager works out from the journal which tasks that cut off."""
         while self._slots:
             self._slots.popitem()[1].kill()
+        self.tend_exiting(math.inf)
 
     def charge_failures(self, now: float) -> None:
         due = [outcome for when, outcome in self._doubted if when <= now]
@@ -153,7 +181,8 @@ class SlotPool:
             elif slot.is_busy:
                 self._watch(number, now)
             elif slot.is_spoilt:
-                self._slots.pop(number).kill()
+                self._dismiss(number, now)
+        self.tend_exiting(now)
 
     def step(self, now: float) -> None:
         self._tend_slots(now)
@@ -247,24 +276,30 @@ class SlotPool:
             seats = [self._seating.take(demand, room, cpus) for _ in batches]
             for batch, seat in zip(batches, seats, strict=True):
                 changes = self._seating.changes(submission.options, seats, batch[0].rank)
-                number = self._find_slot(submission, seat, changes)
+                number = self._find_slot(submission, seat, changes, now)
                 keys = [work.attempt.key for work in batch]
                 self._journal.append(Began(number, keys, now < self.early_until))
                 cores = self._size if demand.whole_job else demand.cores
                 self._slots[number].run(submission, batch, seat, cores, now)
             self._queue_moved_at = now
 
-    def _find_slot(self, submission: Submission, seat: Seat, changes: Changes) -> int:
+    def _find_slot(self, submission: Submission, seat: Seat, changes: Changes, now: float) -> int:
         idle = {number: slot for number, slot in self._slots.items() if not slot.is_busy}
         suitable = (n for n, slot in idle.items() if slot.suits(submission.code, changes))
         if (found := next(suitable, None)) is not None:
             return found
         for number, slot in idle.items():  # An idle one may still hold the device's memory.
             if not {*seat.gpus}.isdisjoint(slot.seat.gpus):
-                self._slots.pop(number).kill()
+                self._dismiss(number, now)
+        for slot in self._exiting:
+            if not {*seat.gpus}.isdisjoint(slot.seat.gpus):
+                with suppress(TimeoutExpired):
+                    slot.child.process.wait(_GPU_EXIT_GRACE)
+                self._exiting[slot] = now
+        self.tend_exiting(now)
         number = min({*range(self._size)} - self._slots.keys() or idle)
         if number in self._slots:
-            self._slots.pop(number).kill()
+            self._dismiss(number, now)
         self._slots[number] = self._start_slot(changes)
         return number
 

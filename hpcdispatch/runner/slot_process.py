@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
+import io
 import math
 import os
 import re
@@ -10,7 +13,6 @@ import signal
 import sys
 import time
 import traceback
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -24,13 +26,14 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.files import Buffer
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.files import JournalWriter
-from hpcdispatch.journal.records import Key, Outcome, Stored, Submission, Verdict
+from hpcdispatch.journal.records import Key, Observed, Outcome, Stored, Submission, Verdict
 from hpcdispatch.resources import visible_gpus
 from hpcdispatch.runner import streams
-from hpcdispatch.runner.loading import import_as_submitted, initialize, load_function
+from hpcdispatch.runner.loader import Loader
 from hpcdispatch.runner.slot_messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
 from hpcdispatch.runner.task_in_slot import NodeContext, StorageFailed, TaskInSlot, signals
 from hpcdispatch.tasks import values
+from hpcdispatch.tasks.command import command_of
 from hpcdispatch.tasks.context import EndAttempt, set_current
 from hpcdispatch.tasks.stamps import stamp
 
@@ -38,6 +41,7 @@ _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
 _MEASURED_FROM = 0.1
 _DONE = Verdict.DONE
+_NUMBERS = frozenset({int, float, bool}).issuperset
 
 
 class SlotProcess:
@@ -46,8 +50,6 @@ class SlotProcess:
         self._runner = Connection(settings.connection)
         self._directory = RunDirectory(settings.run_dir)
         self._journal = JournalWriter(Path(settings.journal))
-        leave_at = settings.leave_at or math.inf
-        self._node = NodeContext(self._directory, self._journal, settings.warning, leave_at)
         self._pid = os.getpid()
         self._function: Callable[..., Any] | None = None
         self._cpus: list[int] = []
@@ -56,16 +58,25 @@ class SlotProcess:
         self._needed: dict[Key, Stored] = {}
         self._sees_gpus = bool(visible_gpus(os.environ, 0, may_detect=True))
         self._is_spoilt = False
+        self._loader = Loader(settings, self._directory, self._fetch)
+        self._reads, self._leftovers = self._loader.reads, self._loader.leftovers
+        leave_at = settings.leave_at or math.inf
+        self._node = NodeContext(
+            self._directory, self._journal, settings.warning, leave_at, self._reads.publish_so_far
+        )
+        self._reads.publish = self._publish
+        self._running: Key | None = None
 
     def serve(self) -> None:
         decode = msgspec.msgpack.Decoder(Batch).decode
         while True:
-            batch = decode(self._runner.recv_bytes())
+            message = self._loader.take_handover() or self._runner.recv_bytes()
+            batch = decode(message)
             self._cores = batch.cores
             if batch.cpus != self._cpus:
                 self._pin(batch.cpus)
             if batch.submission:
-                self._load(batch.submission)
+                self._load(batch.submission, message)
             began, count = time.perf_counter(), 0
             for work in batch.work:
                 if self._is_spoilt or not self._take_ticket():
@@ -80,18 +91,21 @@ class SlotProcess:
             with suppress(OSError):
                 os.sched_setaffinity(int(thread.name), cpus)
 
-    def _load(self, submission: Submission) -> None:
+    def _load(self, submission: Submission, message: bytes) -> None:
         try:
-            if self._function is None:
-                import_as_submitted(submission.code, self._fetch, self._directory.uploads)
-                self._initialized = initialize(submission.code, self._fetch)
-            self._function = load_function(submission.code, self._fetch, self._initialized)
+            self._function = self._loader.load(submission, message)
         except DispatchError as error:
             self._give_up(f"{submission.name} cannot be loaded. {error}")
         except BaseException as error:
             self._give_up(f"{submission.name} cannot be loaded:\n{_format_traceback(error)}")
         self._options = submission.options
-        self._surroundings = _Surroundings(submission.code.directory)
+        self._code = submission.code
+        # A command's words are looked at as it starts, and its other keywords name nothing.
+        self._is_command = command_of(self._function, {"command": "true"}) is not None
+
+    def _publish(self, reads: list[Stored]) -> None:
+        if self._running:
+            self._journal.append(Observed(self._running, reads))
 
     def _take_ticket(self) -> bool:
         try:
@@ -109,7 +123,14 @@ class SlotProcess:
             if details := work.details:
                 self._needed = dict(zip(details.needs, work.values or (), strict=True))
                 stamped = self._stamp(details.inputs) if details.inputs else None
+                self._loader.tracker.declare(details.inputs, details.outputs)
             args, kwargs = values.load_arguments(work.arguments, self._sources)
+            self._running = work.attempt.key
+            self._reads.begin(self._code.directory)
+            if not self._is_command and (
+                kwargs or self._loader.named or not _NUMBERS(map(type, args))
+            ):
+                self._loader.tracker.name_files((args, kwargs, self._loader.named))
             parts = _pickle_result(self._function(*args, **kwargs))
             if details and not task.rank:
                 self._check_outputs(details.outputs)
@@ -130,13 +151,13 @@ class SlotProcess:
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
         set_current(None)
+        self._leftovers.remove()
         signals.restore_termination()
         output = streams.take_output()
-        self._surroundings.restore()
         peak = max(_take_peak_memory(), task._programs_peak) if seconds >= _MEASURED_FROM else 0
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
         outcome.output, outcome.stamp = output, stamped
-        self._report(outcome, parts)
+        self._report(outcome, parts, seconds)
 
     def _result_of(self, key: Key) -> Any:
         return values.load(self._needed[key], self._sources)
@@ -153,8 +174,12 @@ class SlotProcess:
             if not Path(path).exists():
                 raise DispatchError(f"The task ended without making its output {path}.")
 
-    def _report(self, outcome: Outcome, value: list[Buffer]) -> None:
+    def _report(self, outcome: Outcome, value: list[Buffer], seconds: float) -> None:
         try:
+            self._running = None
+            if reads := self._reads.end(seconds):
+                outcome.reads = reads
+                self._is_spoilt = self._reads.is_full
             if value:
                 outcome.value = self._directory.store(*value)
             if outcome.error is None:
@@ -162,7 +187,7 @@ class SlotProcess:
             else:
                 self._tell(outcome)
                 # After an error in a kernel, every later CUDA call of this process would fail.
-                self._is_spoilt = self._sees_gpus
+                self._is_spoilt |= self._sees_gpus
         except OSError as error:
             self._storage_failed(error)
 
@@ -178,25 +203,6 @@ class SlotProcess:
     def _give_up(self, message: str) -> NoReturn:
         self._tell(Broken(_storable(message)))
         os._exit(1)
-
-
-class _Surroundings:
-    """What one task may change and the next must not see."""
-
-    def __init__(self, directory: str) -> None:
-        # Going back by name would ask a shared file system after each task.
-        self._directory = os.open(directory, getattr(os, "O_PATH", os.O_RDONLY))
-        weakref.finalize(self, os.close, self._directory)
-        self._environment = dict(os.environ)
-        # Comparing the raw mapping is some fifty times quicker than comparing os.environ.
-        self._raw = os.environ._data  # type: ignore[attr-defined]
-        self._raw_copy = dict(self._raw)
-
-    def restore(self) -> None:
-        os.fchdir(self._directory)
-        if self._raw != self._raw_copy:
-            os.environ.clear()
-            os.environ.update(self._environment)
 
 
 def _pickle_result(result: object) -> list[Buffer]:
@@ -238,7 +244,16 @@ def _take_peak_memory() -> int:
     return 0
 
 
+def _flush_files() -> None:
+    """Python does not promise to, for a file that a cache or a cycle still holds."""
+    for each in gc.get_objects():
+        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                each.flush()
+
+
 def main() -> None:
+    atexit.register(_flush_files)  # The first to be registered runs last.
     settings = msgspec.json.decode(sys.argv.pop(), type=SlotSettings)
     for fd in (settings.connection, settings.tickets, settings.warning):
         os.set_inheritable(fd, False)

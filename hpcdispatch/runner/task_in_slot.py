@@ -8,7 +8,7 @@ import pickle
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from multiprocessing.connection import wait
@@ -44,6 +44,8 @@ class NodeContext:
     #: A pipe that the runner closes as its warning.
     warning: int
     leave_at: float
+    #: Journals what the running task has read, on which its checkpoint rests.
+    publish_reads: Callable[[], None]
 
 
 class TaskInSlot(CurrentTask):
@@ -92,6 +94,7 @@ class TaskInSlot(CurrentTask):
         return signals.count > self._earlier_signals
 
     def _note_progress(self) -> None:
+        self._node.publish_reads()
         self._node.journal.append(Checkpointed(self._attempt.key))
 
     def _note_memory(self, peak: int) -> None:
@@ -152,6 +155,7 @@ class TaskInSlot(CurrentTask):
         path = self._own_checkpoint
         is_first = not path.exists()
         self._folder.mkdir(exist_ok=True)
+        self._node.publish_reads()
         write_whole(path, content)
         if is_first:
             sync_directory(self._folder.parent)

@@ -6,7 +6,9 @@ Compiled code is what really runs, and is there for notebooks and `python -c` as
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -19,6 +21,9 @@ _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
 _METADATA = ("__doc__", "__firstlineno__")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
+_INTROSPECTION = {"vars", "__dict__", "getmembers", "attrgetter", "methodcaller", "eval", "exec"}
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_COMPUTED_GETATTR = re.compile(r"getattr (?!LOAD_\w+( LOAD_ATTR)*( LOAD_CONST)+ (PRE)?CALL)")
 
 
 def essence(code: CodeType) -> tuple[Any, ...]:
@@ -71,9 +76,10 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    for inner in nested(code):
-        yield from (each for each in dis.get_instructions(inner) if each.opname not in _PADDING)
+@functools.lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    every = (each for inner in nested(code) for each in dis.get_instructions(inner))
+    return [each for each in every if each.opname not in _PADDING]
 
 
 def globals_read(code: CodeType) -> set[str]:
@@ -97,7 +103,7 @@ def names_used_whole(code: CodeType) -> set[str]:
 
 def imports(code: CodeType, package: str | None) -> set[str]:
     """The full names of the modules that the code may import, and of their packages."""
-    instructions = list(_instructions(code))
+    instructions = _instructions(code)
     found: set[str] = set()
     for level, members, statement in zip(
         instructions, instructions[1:], instructions[2:], strict=False
@@ -109,3 +115,29 @@ def imports(code: CodeType, package: str | None) -> set[str]:
             found.update(".".join(parts[: n + 1]) for n in range(len(parts)))
             found.update(".".join([*parts, member]) for member in members.argval or ())
     return found
+
+
+def names_written(code: CodeType) -> set[str]:
+    """Globals and attributes."""
+    return {i.argval for i in _instructions(code) if i.opname in ("STORE_GLOBAL", "STORE_ATTR")}
+
+
+def strings_in(code: CodeType) -> set[str]:
+    """Those that it loads, which leaves out docstrings."""
+    found: set[str] = set()
+    for each in _instructions(code):
+        if each.opname == "LOAD_CONST":
+            members = each.argval if isinstance(each.argval, tuple | frozenset) else [each.argval]
+            found.update(member for member in members if isinstance(member, str))
+    return found
+
+
+def computes_attributes(code: CodeType) -> bool:
+    """Whether it may take any attribute of an object, as `getattr(x, name)` does."""
+    if not _INTROSPECTION.isdisjoint(globals_read(code) | attributes_read(code)):
+        return True
+    steps = [
+        "getattr" if i.argval == "getattr" else "LOAD_CONST" if i.opname in _CONSTANTS else i.opname
+        for i in _instructions(code)
+    ]
+    return bool(_COMPUTED_GETATTR.search(" ".join(steps)))

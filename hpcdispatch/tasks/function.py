@@ -7,6 +7,7 @@ import inspect
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,13 @@ from hpcdispatch.errors import DispatchError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Arguments, Code, Details, Key
 from hpcdispatch.tasks import values
-from hpcdispatch.tasks.changed_globals import ModuleConstants
-from hpcdispatch.tasks.command import Command
+from hpcdispatch.tasks.command import Command, command_of
 from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
-from hpcdispatch.tasks.keys import Encoder, digest, encode_call, qualified_name
-from hpcdispatch.tasks.modules import OwnModules, own_import_path
+from hpcdispatch.tasks.keys import Encoder, Format1Encoder, digest, encode_call, qualified_name
+from hpcdispatch.tasks.module_state import ModuleStates
+from hpcdispatch.tasks.modules import origin_of, own_import_path
+from hpcdispatch.tasks.process_settings import dump_settings
+from hpcdispatch.tasks.snapshot import GlobalsSnapshot
 
 AnyCallable = Callable[..., Any]
 
@@ -32,6 +35,8 @@ class Call(msgspec.Struct, gc=False):
     own_code: tuple[Any, ...]
     promises: list[values.Promise]
     details: Details | None = None
+    #: Kept only for a command.
+    keywords: dict[str, Any] | None = None
 
 
 class SlotSetup(NamedTuple):
@@ -64,17 +69,22 @@ def pickle_function(function: AnyCallable) -> bytes:
         ) from None
 
 
+class Saved(NamedTuple):
+    code: Code
+    fingerprint: Fingerprint
+
+
 class Function:
     def __init__(
         self, function: AnyCallable, pickled: bytes, version: str | None, setup: SlotSetup
     ) -> None:
         self._setup = setup
         self.name = function_name(function)
+        self.is_command = command_of(function, {"command": "true"}) is not None
         self._function = function
-        self._pickled = pickled
+        self.pickled = pickled
         self._version = version
-        self._constants = ModuleConstants()
-        self._changed_globals = b""
+        self._snapshots: list[GlobalsSnapshot] = []
         encoder = Encoder()
         try:
             self._identity = digest(encoder.encode((function, version)))
@@ -102,15 +112,32 @@ class Function:
         except Exception as error:
             raise self._unpicklable(args, kwargs, error) from None
         if key is not None:
-            return Call(digest(Encoder().encode((key, self._version))), arguments, (), promises)
+            encoder = Encoder(lenient=True)
+            with suppress(Exception):  # They are not compared, but their modules' state travels.
+                encoder.encode((args, kwargs))
+            named = digest(Encoder().encode((key, self._version)))
+            return Call(named, arguments, tuple(encoder.own_code), promises)
         try:
-            encoded, own_code = encode_call(args, kwargs)
+            encoded, own_code = encode_call(args, kwargs, Encoder)
         except Exception as error:
             raise UsageTypeError(
                 f"No key can be made from the arguments of {self.name}: {error}. "
                 "Name the task yourself, with options(key=...)."
             ) from None
         return Call(digest(self._identity + encoded + salt), arguments, own_code, promises)
+
+    def format_1_key(
+        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], salt: bytes
+    ) -> Key:
+        """It differs only for code that was loaded by path, or generated."""
+        if not (self._has_origins or any(origin_of(each) is not None for each in call.own_code)):
+            return call.key
+        identity = digest(Format1Encoder().encode((self._function, self._version)))
+        return digest(identity + encode_call(args, kwargs, Format1Encoder)[0] + salt)
+
+    @functools.cached_property
+    def _has_origins(self) -> bool:
+        return any(origin_of(each) is not None for each in self._own_code)
 
     @staticmethod
     def _check_command(command: Command, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -143,43 +170,54 @@ class Function:
         )
 
     def is_current(self) -> bool:
-        """Whether the globals of the user's modules are as they were at the last `save`."""
-        return self._constants.dump_changed() == self._changed_globals
+        """Whether the globals of the user's modules are as they were at each `save`."""
+        return all(snapshot.is_current() for snapshot in self._snapshots)
 
     def lineage(self, own_code: Collection[Any]) -> bytes:
         """Which of the user's functions and classes are called, whatever their code says today."""
         names = {
             (qualified_name(each), each.__code__ if each.__name__ == "<lambda>" else None)
+            if (origin := origin_of(each)) is None
+            else (qualified_name(each), origin or each)
             for each in (*self._own_code, *own_code)
             if not inspect.ismodule(each)
         }
         return digest(Encoder().encode((self.name, self._version, names)))
 
     def save(
-        self, directory: RunDirectory, modules: OwnModules, own_code: Collection[Any]
-    ) -> tuple[Code, dict[str, bytes]]:
-        """What a slot needs to run it, and its fingerprint."""
+        self,
+        directory: RunDirectory,
+        states: ModuleStates,
+        compared: Collection[Any],
+        uncompared: Collection[Any],
+    ) -> Saved:
+        """The last two are the user's code among a call's arguments."""
         initializer, uploads = self._setup
-        roots = [self._function, initializer, *self._own_code, *own_code]
-        fingerprint = Fingerprint(roots, modules)
-        self._constants |= fingerprint.constants
-        self._changed_globals = changed = self._constants.dump_changed()
+        roots = [self._function, initializer, *self._own_code, *compared]
+        fingerprint = reach = Fingerprint(roots, states)
+        if uncompared:
+            reach = Fingerprint([*roots, *uncompared], states)
+        if initializer:
+            fingerprint.add("the initializer", digest(Encoder(lenient=True).encode(initializer)))
+        if uploads:
+            fingerprint.add("upload_files", uploads.encode())
+        self._snapshots.append(GlobalsSnapshot(reach.places | reach.patches.keys()))
+        state = states.dump(reach.places, reach.patches, reach.fresh, reach.script_globals)
         code = Code(
-            function=directory.store(self._pickled),
-            modules=directory.store_blob(modules.save(fingerprint.imported_later)),
+            function=directory.store(self.pickled),
+            modules=directory.store_blob(states.modules.save(reach.modules)),
             directory=str(Path.cwd()),
             path=own_import_path(),
             python=python_version(),
-            changed_globals=directory.store(changed) if changed else None,
             initializer=directory.store(pickle_function(initializer)) if initializer else None,
             uploads=uploads,
+            module_state=directory.store(*state) if state else None,
+            process_settings=directory.store(dump_settings()),
+            named_variables=reach.named_variables(),
+            named_files=reach.named_files(),
+            tracks_imports=reach.tracks_imports,
         )
-        digests = fingerprint.digests()
-        if initializer:
-            digests["the initializer"] = digest(Encoder(lenient=True).encode(initializer))
-        if uploads:
-            digests["upload_files"] = uploads.encode()
-        return code, digests
+        return Saved(code, fingerprint)
 
     def traits(self) -> dict[str, Any]:
         signature = signature_of(self._function)

@@ -21,9 +21,9 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from hpcdispatch.journal.records import Key
-from hpcdispatch.tasks.bytecode import essence
+from hpcdispatch.tasks.bytecode import essence, globals_read
 from hpcdispatch.tasks.command import Command
-from hpcdispatch.tasks.modules import is_own
+from hpcdispatch.tasks.modules import is_own, is_users_code, origin_of
 from hpcdispatch.tasks.values import Keyed, Promise, process_wide_name
 
 digest = xxh3_128_digest
@@ -53,11 +53,13 @@ def qualified_name(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
 
 
-def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, tuple[Any, ...]]:
+def encode_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[Encoder]
+) -> tuple[bytes, tuple[Any, ...]]:
     """Also returns the user's functions, classes and modules among the arguments."""
     if len(args) == 1 and not kwargs and (scalar := _SCALARS.get(type(args[0]))):
         return b"(%b)" % scalar(args[0]), ()
-    encoder = Encoder()
+    encoder = kind()
     encoded = encoder.encode(args) + (encoder.encode(kwargs) if kwargs else b"")
     return encoded, tuple(encoder.own_code)
 
@@ -111,10 +113,21 @@ class Encoder:
 
     def _describe(self, value: Any) -> tuple[Any, ...]:
         """Simpler values that say which object this is."""
-        if isinstance(value, type | FunctionType) and is_own(value.__module__):
-            self.own_code.append(value)
-        if isinstance(value, ModuleType) and is_own(value.__name__):
-            self.own_code.append(value)
+        if not isinstance(value, type | FunctionType | ModuleType) or not is_users_code(value):
+            return self._describe_by_type(value)
+        self.own_code.append(value)
+        return *self._describe_by_type(value), *self._describe_origin(value)
+
+    def _describe_origin(self, code: Any) -> tuple[Any, ...]:
+        """What tells apart those of one name that were loaded by path, or generated."""
+        if (origin := origin_of(code)) is None:
+            return ()
+        if origin or not isinstance(code, FunctionType):
+            return (origin,)
+        read = globals_read(code.__code__) & code.__globals__.keys()
+        return code.__code__, self._encode_leniently({k: code.__globals__[k] for k in read})
+
+    def _describe_by_type(self, value: Any) -> tuple[Any, ...]:
         match value:
             case type():
                 return "class", qualified_name(value)
@@ -153,16 +166,19 @@ class Encoder:
 
     def _describe_function(self, function: FunctionType) -> tuple[Any, ...]:
         name = qualified_name(function)
-        if "<" not in name and not is_own(function.__module__):
+        if "<" not in name and not self._has_own_defaults(function):
             return "function", name
         body = function.__code__ if function.__name__ == "<lambda>" else None
-        return "function", name, body, self._encode_bound(function)
+        return "function", name, body, self._encode_leniently(tuple(bound_values(function)))
 
-    def _encode_bound(self, function: FunctionType) -> bytes:
+    def _has_own_defaults(self, function: FunctionType) -> bool:
+        return is_own(function.__module__) or origin_of(function) is not None
+
+    def _encode_leniently(self, value: object) -> bytes:
         # A decorator's closure may hold a lock, which never travels with the function.
         was_lenient, self._lenient = self._lenient, True
         try:
-            return self.encode(tuple(bound_values(function)))
+            return self.encode(value)
         finally:
             self._lenient = was_lenient
 
@@ -180,6 +196,16 @@ class Encoder:
         while parts[-1] is None:  # Versions of Python differ in how many they leave out.
             parts.pop()
         return "object", *parts
+
+
+class Format1Encoder(Encoder):
+    """Format 1 knew code by its name alone, wherever it came from."""
+
+    def _describe_origin(self, code: Any) -> tuple[Any, ...]:
+        return ()
+
+    def _has_own_defaults(self, function: FunctionType) -> bool:
+        return is_own(function.__module__)
 
 
 def _wraps_own_function(value: object) -> bool:

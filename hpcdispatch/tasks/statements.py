@@ -1,9 +1,16 @@
-"""Which of a module's statements matter to code that uses some of its names."""
+"""What a module's statements do with its names, as far as reading them can tell."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+
+from hpcdispatch.tasks.modules import Source
+
+_EMPTY = re.compile(r"None|\{\}|(\w+\.)?\w*[dD]ict(ionary)?\(\)")
 
 
 def statements_reached(module: ast.Module, names: set[str]) -> tuple[list[ast.stmt], set[str]]:
@@ -40,3 +47,150 @@ def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
         case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
             return name in names or any(isinstance(n, ast.Call) for n in ast.walk(statement))
     return True
+
+
+def is_called(statements: Iterable[ast.AST], names: Container[str]) -> bool:
+    calls = (node.func for each in statements for node in ast.walk(each) if type(node) is ast.Call)
+    return any(getattr(call, "attr", getattr(call, "id", "")) in names for call in calls)
+
+
+def strings_of(statements: Iterable[ast.AST]) -> set[str]:
+    nodes = (node for each in statements for node in ast.walk(each))
+    return {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+
+
+class TopLevel:
+    """What a module's text says of each of its globals."""
+
+    def __init__(self, source: Source) -> None:
+        self.tree = ast.parse(source.text)
+        self._statements = list(_run_on_import(self.tree))
+        #: The statements that bind a name, or may change its value, as the module is imported.
+        self.makers: defaultdict[str, list[ast.stmt]] = defaultdict(list)
+        for statement in self._statements:
+            for name in dict.fromkeys(_names_changed(statement)):
+                self.makers[name].append(statement)
+
+    def only_maker(self, name: str) -> ast.stmt | None:
+        makers = self.makers.get(name, ())
+        return makers[0] if len(makers) == 1 and "*" not in self.makers else None
+
+    def making(self, name: str) -> tuple[list[ast.stmt], set[str]]:
+        """All the statements that go into a global's value, and the globals that those use."""
+        names = [name]
+        found: set[ast.stmt] = set()
+        for each in names:
+            for statement in set(self.makers.get(each, ())) - found:
+                found.add(statement)
+                used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+                names += sorted(used.intersection(self.makers).difference(names))
+        return [each for each in self._statements if each in found], set(names[1:])
+
+    @functools.cached_property
+    def attributes(self) -> set[str]:
+        """Those that it mentions or imports anywhere."""
+        nodes = ast.walk(self.tree)
+        return {
+            node.attr if isinstance(node, ast.Attribute) else node.name
+            for node in nodes
+            if isinstance(node, ast.Attribute | ast.alias)
+        }
+
+    @functools.cached_property
+    def assigned(self) -> set[str]:
+        """The attributes to which it assigns, as it may to another module's, or "*" for any."""
+        found = set()
+        for node in ast.walk(self.tree):
+            match node:
+                case ast.Attribute(owner, name, ast.Store()) if ast.unparse(owner) != "self":
+                    found.add(name)
+                case ast.Call(ast.Name("setattr"), [_, name, _]):
+                    found.add(
+                        str(getattr(name, "value", "*")) if type(name) is ast.Constant else "*"
+                    )
+        return found
+
+    @functools.cached_property
+    def declared_global(self) -> set[str]:
+        nodes = ast.walk(self.tree)
+        return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+
+    @functools.cached_property
+    def imported_targets(self) -> list[tuple[str, list[ast.expr]]]:
+        """Each assignment into something imported, as its full name and the steps from there."""
+        origins = {}
+        for node in ast.walk(self.tree):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                name = alias.name if alias.asname else alias.name.partition(".")[0]
+                package = f"{node.module}:" if isinstance(node, ast.ImportFrom) else ""
+                origins[alias.asname or name] = package + name
+        found = []
+        for node in ast.walk(self.tree):
+            steps: list[ast.expr] = []
+            if isinstance(getattr(node, "ctx", None), ast.Store):
+                while isinstance(node, ast.Attribute | ast.Subscript):
+                    steps, node = [node, *steps], node.value
+                if steps and isinstance(node, ast.Name) and node.id in origins:
+                    found.append((origins[node.id], steps))
+        return found
+
+    def is_cache(self, name: str) -> bool:
+        """Whether it begins empty, and one function fills it with what that would compute again."""
+        maker = self.only_maker(name)
+        if not isinstance(maker, ast.Assign | ast.AnnAssign) or not maker.value:
+            return False
+        if not _EMPTY.fullmatch(ast.unparse(maker.value)):
+            return False
+        users = [each for each in self.tree.body if each is not maker and _mentions(each, name)]
+        if len(users) != 1 or not isinstance(function := users[0], ast.FunctionDef):
+            return False
+        parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+        for node in ast.walk(function):
+            match node:
+                case ast.Subscript(ast.Name(found), key, ast.Store()) if found == name:
+                    return _is_tested(function, name) and parameters <= _inputs_of(key, function)
+                case ast.Name(found, ast.Store()) if found == name:
+                    return _is_tested(function, name) and not parameters
+        return False
+
+
+top_level = functools.lru_cache(maxsize=256)(TopLevel)
+
+
+def _names_changed(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            yield node.name
+            return
+        case ast.alias(name, alias):
+            yield alias or name.partition(".")[0]
+        case ast.Name(name, ast.Store() | ast.Del()):
+            yield name
+        case (
+            ast.Attribute(owner, _, ast.Store())
+            | ast.Subscript(owner, _, ast.Store())
+            | ast.Expr(ast.Call(ast.Attribute(owner)))
+        ):
+            yield from [each.id for each in ast.walk(owner) if isinstance(each, ast.Name)][:1]
+    for child in ast.iter_child_nodes(node):
+        yield from _names_changed(child)
+
+
+def _mentions(tree: ast.AST, name: str) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
+
+
+def _is_tested(function: ast.FunctionDef, name: str) -> bool:
+    pattern = rf"\bin {name}\b|\b{name}\.get\(|\b{name} is (not )?None|not {name}\b|except KeyError"
+    return bool(re.search(pattern, ast.unparse(function)))
+
+
+def _inputs_of(key: ast.expr, function: ast.FunctionDef) -> set[str]:
+    """The variables in a key, and in what was assigned to those."""
+    names = {node.id for node in ast.walk(key) if isinstance(node, ast.Name)}
+    values = [
+        node.value
+        for node in ast.walk(function)
+        if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) in names
+    ]
+    return names | {n.id for value in values for n in ast.walk(value) if isinstance(n, ast.Name)}

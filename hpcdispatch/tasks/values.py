@@ -9,7 +9,7 @@ import operator
 import pickle
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -73,8 +73,12 @@ _sources: ContextVar[Sources] = ContextVar("sources")
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     promises: list[Promise] | None = None
+    #: Functions that a slot would not find by their names.
+    by_value: Sequence[object] = ()
 
     def reducer_override(self, value: Any) -> Any:
+        if self.by_value and any(value is each for each in self.by_value):
+            return self._dynamic_function_reduce(value)
         if isinstance(value, Promise):
             if self.promises is None:
                 raise TypeError("it holds a future, which can only be among a task's arguments")
@@ -191,6 +195,15 @@ def dump_parts(value: object, promises: list[Promise] | None = None) -> list[Buf
         return [pickle.dumps(value, PROTOCOL)]
     arrays = pickles.LargeArrays()
     return arrays.before(_dump(_ValuePickler, value, promises, arrays.stays_inside))
+
+
+def dump_state(state: object, by_value: Sequence[object]) -> list[Buffer]:
+    """As `dump_parts`, for what modules hold."""
+    arrays = pickles.LargeArrays()
+    pickler = _CodePickler(file := io.BytesIO(), PROTOCOL, arrays.stays_inside)
+    pickler.by_value = by_value
+    pickler.dump(state)
+    return arrays.before(file.getvalue())
 
 
 def promises_in(value: object) -> list[Promise]:

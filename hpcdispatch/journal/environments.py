@@ -1,0 +1,59 @@
+"""Each client's private file of variables, which lasts only while tasks may need it."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from zlib import crc32
+
+from hpcdispatch.files import sync_directory
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Blob
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import Status
+
+_NAME = "environment"
+
+
+def store_environment(directory: RunDirectory, client: int, data: bytes) -> Blob:
+    path = directory.clients[client] / _NAME
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
+        offset = file.tell()
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if not offset:
+        sync_directory(path.parent)
+    return Blob(str(path.relative_to(directory.path)), (offset, len(data), crc32(data)))
+
+
+class EnvironmentCleaner:
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._removed: set[int] = set()
+
+    def remove_unneeded(self) -> None:
+        state = self._replay.state
+        closed = {number for number, client in state.clients.items() if client.closed}
+        if not (candidates := closed - self._removed) or self._replay.damage():
+            return
+        for number in candidates - self._needed():
+            with suppress(OSError):
+                (self._replay.directory.clients[number] / _NAME).unlink(missing_ok=True)
+                self._removed.add(number)
+
+    def _needed(self) -> set[int]:
+        """The clients with a task that may yet run, if only after a `resume`."""
+        state = self._replay.state
+        cancelled = {task.submission for task in state.recently_cancelled()}
+        needed = set()
+        for lineage in state.lineages.values():
+            # A node may hold a task under an earlier submission than the one that it has now.
+            newest_open = max(
+                (each.id for each in lineage if state.counts[each.id, Status.OPEN]), default=(0, 0)
+            )
+            for each in lineage:
+                may_resume = state.counts[each.id, Status.FAILED] or each.id in cancelled
+                if each.code.environment and (may_resume or each.id <= newest_open):
+                    needed.add(int(each.code.environment.name.split("/")[1]))
+        return needed

@@ -1,0 +1,145 @@
+"""What each task in a slot rests on: its own reads, and those whose fruit the slot has kept.
+
+A task that finds a table in a cache reads no file, and yet rests on the one that filled the cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Stored
+from hpcdispatch.tasks.keys import bound_values
+from hpcdispatch.tasks.modules import is_own
+from hpcdispatch.tasks.reads import Read, Reads, encode_reads
+from hpcdispatch.tasks.tracker import Tracker
+
+_CACHED_FUNCTION: Any = type(functools.cache(abs))
+#: Once so many tasks have added to what all rest on, a new slot costs less than listing it all.
+_MAX_LASTING = 50
+#: While a long task runs, so many of its reads are journalled at once, and then ever fewer.
+_MAX_PUBLISHED = 20
+_SHORT_TASK = 0.05
+
+
+class TaskReads:
+    def __init__(self, tracker: Tracker, directory: RunDirectory) -> None:
+        self._tracker, self._directory = tracker, directory
+        #: Journals reads of the running task, so that a client can compare them before it ends.
+        self.publish: Callable[[list[Stored]], object] = lambda parts: None
+        self._lasting: list[Stored] = []
+        self._known: set[Read] = set()
+        self._kept: list[Read] = []
+        self._script: list[dict[str, Any]] = []
+        self._holders = _Holders([])
+        self._news, self._last_published = 0, b""
+        self._is_short = False
+        tracker.on_read, tracker.on_news = self._on_read, self._on_news
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._lasting) >= _MAX_LASTING
+
+    def keep(self, reads: Iterable[Read]) -> None:
+        """Every later task of this slot rests on these."""
+        if new := [read for read in reads if read not in self._known]:
+            self._known.update(new)
+            self._lasting = [*self._lasting, self._directory.store(encode_reads(Reads(new)))]
+
+    def loaded(self, script: Iterable[dict[str, Any]]) -> None:
+        """A function is ready, with these globals of the user's script."""
+        self._script, self._is_short = list(script), False
+        self._holders = _Holders(self._script)
+
+    def is_for_good(self) -> bool:
+        """Whether the running code will not run again in this process: an import, or a cache."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            if frame.f_code.co_name == "_find_and_load" or frame.f_code in self._holders.cached:
+                return True
+            frame = frame.f_back
+        return False
+
+    def _on_read(self, read: Read) -> None:
+        if read not in self._known and self.is_for_good():
+            self._kept.append(read)
+
+    def _on_news(self, is_program: bool) -> None:
+        if is_program or not self._is_short:
+            self._news += 1
+            if self._news < _MAX_PUBLISHED or self._news.bit_count() == 1:
+                self.publish_so_far()
+
+    def publish_so_far(self) -> None:
+        so_far = self._tracker.so_far()
+        if (so_far.seen or self._last_published or self._lasting) and (
+            encoded := encode_reads(so_far)
+        ) != self._last_published:
+            self._last_published = encoded
+            self.publish([*self._lasting, self._directory.store(encoded)])
+
+    def begin(self, directory: str) -> None:
+        self._tracker.begin(directory)
+        if self._lasting and not self._is_short:
+            self.publish_so_far()
+
+    def end(self, seconds: float) -> list[Stored] | None:
+        self._is_short, self._news, self._last_published = seconds < _SHORT_TASK, 0, b""
+        if not (reads := self._tracker.end()):
+            return self._lasting or None
+        kept, self._kept = set(self._kept), []
+        if self._holders.have_changed():
+            kept, self._holders = set(reads.seen), _Holders(self._script)
+        self.keep(read for read in reads.seen if read in kept)
+        reads.seen = [read for read in reads.seen if read not in self._known]
+        if not (reads.seen or reads.written):
+            return self._lasting
+        return [*self._lasting, self._directory.store(encode_reads(reads))]
+
+
+class _Holders:
+    """Where the user's code can keep a value from one task to the next."""
+
+    def __init__(self, script: list[dict[str, Any]]) -> None:
+        modules = [vars(module) for name, module in [*sys.modules.items()] if is_own(name)]
+        self.cached: set[CodeType] = set()
+        self._containers: list[Any] = []
+        level = [*modules, *script]
+        for _ in range(3):
+            self._containers += level
+            level = [inner for each in level for inner in self._within(each)]
+        self._before = self._signature()
+
+    def _within(self, container: Any) -> Iterator[Any]:
+        if not isinstance(container, Mapping) or len(container) > 1000:
+            return
+        for name, held in container.items():
+            if type(name) is str and name.startswith("__"):
+                continue
+            value: Any = held.__func__ if isinstance(held, staticmethod | classmethod) else held
+            if type(value) is _CACHED_FUNCTION and isinstance(value.__wrapped__, FunctionType):
+                self.cached.add(value.__wrapped__.__code__)
+            elif isinstance(value, dict | list | set):
+                yield value
+            elif isinstance(value, FunctionType) and is_own(value.__module__):
+                yield vars(value)
+                yield from (each for each in bound_values(value) if isinstance(each, dict | list))
+            elif is_own(
+                getattr(value if isinstance(value, type) else type(value), "__module__", "")
+            ):
+                yield getattr(value, "__dict__", {})
+
+    def _signature(self) -> list[object]:
+        return [
+            [id(value) for value in each.values() if type(value) not in (int, float)]
+            if isinstance(each, Mapping) and len(each) <= 1000
+            else len(each)
+            for each in self._containers
+        ]
+
+    def have_changed(self) -> bool:
+        return self._signature() != self._before

@@ -1,0 +1,113 @@
+"""Whether what a task read is still as it was."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
+
+from hpcdispatch.tasks import reads
+from hpcdispatch.tasks.reads import Kind, Read
+
+
+class Change(NamedTuple):
+    #: For the user.
+    what: str
+    #: Digests of it as it was and as it is, by which a `keep` is remembered.
+    old: bytes
+    new: bytes
+
+    @classmethod
+    def of(cls, what: str, old: object, new: object) -> Change:
+        old_id, new_id = (xxh3_128_digest(b"%a %a" % (what, each)) for each in (old, new))
+        return cls(what, old_id, new_id)
+
+
+class ReadChecker:
+    """It looks at each file, folder and program once."""
+
+    def __init__(self, directory: str, environ: Mapping[str, str], run: str = "\0") -> None:
+        """The `run` directory is no part of a folder that holds it."""
+        self._directory, self._environ, self._run = directory, environ, run
+        self._statuses: dict[str, tuple[int, int, int] | None] = {}
+        self._contents: dict[tuple[Kind, str], bytes] = {}
+        self._listings: dict[str, set[str]] = {}
+        self._programs: dict[str, str | None] = {}
+
+    def change_in(
+        self, read: Read, origin: str, written: Callable[[], Collection[bytes]]
+    ) -> Change | None:
+        """`origin` is where the task was submitted. `written` gives what its like have written."""
+        name = os.fsdecode(read.name)
+        if read.kind is Kind.VARIABLE:
+            now = reads.variable_value(self._environ.get(name))
+            return Change.of(f"the variable {name}", read.value, now) if now != read.value else None
+        if read.kind is Kind.PROGRAM:
+            return self._program(read, name)
+        # A project may have been moved or copied, or be used from another directory.
+        for directory in dict.fromkeys((self._directory, origin)):
+            path = os.path.normpath(os.path.join(directory, name))
+            if read.kind in (Kind.FOLDER, Kind.MATCHES):
+                if names := self._listing(read.kind, path):
+                    return self._names(read, directory, names, written)
+            elif status := self._status(path):
+                change = self._file(read, f"the file {name}", path, status)
+                return change if change and read.name not in written() else None
+            elif read.value == reads.ABSENT and os.path.isdir(path) and read.name not in written():
+                return Change.of(f"the folder {name}", read.value, True)
+        return None
+
+    def _status(self, path: str) -> tuple[int, int, int] | None:
+        if path not in self._statuses:
+            self._statuses[path] = reads.status_of(path)
+        return self._statuses[path]
+
+    def _file(
+        self, read: Read, what: str, path: str, status: tuple[int, int, int]
+    ) -> Change | None:
+        if status == read.status:
+            return None
+        if read.value is None:
+            if read.status and read.status[:2] == status[:2]:
+                return None
+            is_resized = read.status and read.status[0] != status[0]
+            what += "" if is_resized else " (it has another time, and is too large to compare)"
+            return Change.of(what, read.status, status[:2])
+        now: object = status[:2]
+        is_resized = read.kind is Kind.FILE and read.status and read.status[0] != status[0]
+        if status[0] <= reads.ALWAYS_HASHED or not (is_resized or read.value == reads.ABSENT):
+            with suppress(OSError):
+                if (read.kind, path) not in self._contents:
+                    self._contents[read.kind, path] = reads.content(read.kind, path, status)
+                now = self._contents[read.kind, path]
+        return Change.of(what, read.value, now) if now != read.value else None
+
+    def _program(self, read: Read, name: str) -> Change | None:
+        if name not in self._programs:
+            self._programs[name] = reads.find_program(name, self._environ.get("PATH"))
+        what, path = f"the program {name}", self._programs[name]
+        if path == "" and read.value != reads.SYSTEM:
+            return Change.of(what, read.value, reads.SYSTEM)
+        return (
+            self._file(read, what, path, status)
+            if path and (status := self._status(path))
+            else None
+        )
+
+    def _listing(self, kind: Kind, path: str) -> set[str]:
+        if path not in self._listings:
+            self._listings[path] = reads.names_in(kind, path, self._run)
+        return self._listings[path]
+
+    def _names(
+        self, read: Read, directory: str, paths: set[str], written: Callable[[], Collection[bytes]]
+    ) -> Change | None:
+        now = {reads.relative(path, directory) for path in paths}
+        differing = now.symmetric_difference(filter(None, (read.value or b"").split(b"\0")))
+        if not (differing := differing and differing.difference(written())):
+            return None
+        kind = "the files in" if read.kind is Kind.FOLDER else "the matches of"
+        return Change.of(f"{kind} {os.fsdecode(read.name)}", read.value, sorted(differing))

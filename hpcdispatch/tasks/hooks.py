@@ -1,0 +1,65 @@
+"""Hearing of calls to a few of Python's functions.
+
+An audit hook would hear of more, but it slows every call of `id`, and so `copy.deepcopy` by half.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any
+
+Listener = Callable[..., object]
+
+
+class _Hooked:
+    """Not a function, which as a class's attribute would bind where a built-in one does not."""
+
+    def __init__(self, original: Callable[..., Any], listener: Listener) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._listener = original, listener
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:  # noqa: SIM105  `suppress` would take longer than the rest.
+            self._listener(*args, **kwargs)
+        except (TypeError, ValueError, OSError):  # The original will say what is wrong.
+            pass
+        return self._original(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and hasattr(type(self._original), "__get__")
+        return MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> str:
+        return self._original.__qualname__
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+def before_functions(listeners: Mapping[Callable[..., Any], Listener]) -> None:
+    """Call each listener before its function, under every name that a loaded module has for it."""
+    replace_functions({each: _Hooked(each, listener) for each, listener in listeners.items()})
+
+
+def replace_functions(replacements: Mapping[Callable[..., Any], Callable[..., Any]]) -> None:
+    by_id = {id(original): new for original, new in replacements.items()}
+    for module in list(sys.modules.values()):
+        namespace = getattr(module, "__dict__", {})
+        for name in [name for name, value in namespace.items() if id(value) in by_id]:
+            namespace[name] = by_id[id(namespace[name])]
+    # Python 3.10 and 3.13 keep some in classes.
+    for module_name, name in (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber")):
+        holder = getattr(sys.modules.get(module_name), name, None)
+        for member in ("open", "listdir", "scandir", "replace", "rename"):
+            if new := by_id.get(id(getattr(holder, member, None))):
+                setattr(holder, member, staticmethod(new))
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        able.update(new for original, new in replacements.items() if original in able)
+
+
+def before_method(owner: type, name: str, listener: Listener) -> None:
+    setattr(owner, name, _Hooked(getattr(owner, name), listener))

@@ -1,0 +1,175 @@
+"""What a task has read, and how each such thing looks now. Slots and clients share this view."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import glob
+import os
+import re
+import shutil
+import site
+import stat
+import sys
+import time
+from contextlib import suppress
+from enum import Enum
+from pathlib import Path
+
+import msgspec
+from xxhash import xxh3_128, xxh3_128_digest
+
+from hpcdispatch.tasks.bytecode import essence
+from hpcdispatch.tasks.keys import Encoder
+
+#: The value of a file or variable that is not there, and of a program of the system's.
+ABSENT, SYSTEM = b"", b"system"
+#: A slot reads a larger file only if it has the time, since the task may need little of it.
+ALWAYS_HASHED = 32 * 2**20
+MAX_SCRIPT_BYTES = 2**20
+
+_SYSTEM = re.compile(
+    r"/(proc|sys|etc|boot|dev(?!/shm)|run(?!/media)|var/(run|cache|log|spool)"
+    r"|(usr/(local/)?)?(s?bin|lib(32|64|exec)?|share|include))(/|$)"
+)
+_NOT_DATA = re.compile(
+    r"/(site-packages|dist-packages|__pycache__|\.cache|\.git|\.ipynb_checkpoints|\.nv|\.triton"
+    r"|[^/]*\.(egg|dist)-info|\.ssh|\.aws|\.azure|\.kube|\.gnupg|\.globus|gcloud)(/|$)"
+    r"|/(\.?netrc|\.pgpass|\.cdsapirc|x509up_[^/]*|krb5cc_[^/]*|[^/]*\.pem)$"
+    r"|[/._-](token|credentials|secrets?|password|api[_-]?key)(\.(txt|json|toml|ya?ml|ini))?$"
+)
+
+
+class Kind(str, Enum):
+    FILE = "file"
+    #: A script that was run, in which comments do not count.
+    CODE = "code"
+    #: A name that was looked up on PATH.
+    PROGRAM = "program"
+    FOLDER = "folder"
+    #: A pattern of `glob`.
+    MATCHES = "matches"
+    VARIABLE = "variable"
+
+
+class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    kind: Kind
+    #: A path within the directory of the submission is relative to it.
+    name: bytes
+    #: A digest or, for a folder or a pattern, the names. None for a file that was too large.
+    value: bytes | None
+    #: A file's size, and its times of modification and change. While those stand, so does it.
+    status: tuple[int, int, int] | None = None
+
+
+class Reads(msgspec.Struct, array_like=True):
+    """Part of the run format."""
+
+    seen: list[Read] = []
+    #: Files that it wrote and also read, or wrote where it had listed.
+    written: list[bytes] = []
+
+
+encode_reads = msgspec.msgpack.Encoder().encode
+decode_reads = msgspec.msgpack.Decoder(Reads).decode
+
+
+def is_data(path: str) -> bool:
+    """As opposed to a file of the system, a package or a cache, or a credential."""
+    return not (
+        _SYSTEM.match(path) or _NOT_DATA.search(path) or path.startswith(_package_folders())
+    )
+
+
+@functools.cache
+def _package_folders() -> tuple[str, ...]:
+    prefixes = {sys.prefix, sys.base_prefix, site.getuserbase()}
+    folders = [f"{each}/{sub}/" for each in prefixes for sub in ("lib", "etc", "ssl", "share")]
+    caches = (value for name, value in os.environ.items() if re.search("CACHE_(DIR|HOME)$", name))
+    ours = Path(__file__).parent.parent
+    return *folders, f"{ours}/", *(f"{each}/" for each in caches if each.startswith("/"))
+
+
+def variable_value(value: str | None) -> bytes:
+    return ABSENT if value is None else xxh3_128_digest(os.fsencode(value))
+
+
+def status_of(path: str) -> tuple[int, int, int] | None:
+    """None for anything but an ordinary file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    is_file = stat.S_ISREG(status.st_mode)
+    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns) if is_file else None
+
+
+def is_settled(status: tuple[int, int, int]) -> bool:
+    """Whether another write would get another time. Some file systems count whole seconds."""
+    changed_at = status[2]
+    return time.time_ns() - changed_at > (2e7 if changed_at % 10**9 else 2e9)
+
+
+def content(kind: Kind, path: str, status: tuple[int, int, int]) -> bytes:
+    """A digest of a file. It is read again only if its status differs."""
+    is_code = kind is not Kind.FILE and status[0] <= MAX_SCRIPT_BYTES
+    return (_content if is_settled(status) else _content.__wrapped__)(path, is_code, status)
+
+
+@functools.lru_cache(maxsize=100_000)
+def _content(path: str, is_code: bool, status: object) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        if is_code:
+            return code_digest(path, file.read())
+        total = xxh3_128()
+        while block := file.read(2**18):
+            total.update(block)
+        return total.digest()
+
+
+def code_digest(path: str, text: bytes) -> bytes:
+    first_line = text.partition(b"\n")[0]
+    shebang = first_line if first_line.startswith(b"#!") else b""
+    if path.endswith(".py") or b"python" in shebang:
+        with suppress(SyntaxError, ValueError, RecursionError):
+            code = compile(ast.parse(text), "", "exec", dont_inherit=True)
+            text = shebang + Encoder().encode(essence(code))
+    elif (shebang or path.endswith((".sh", ".bash", ".R"))) and b"<<" not in text:
+        text = shebang + _without_comment_lines(text)
+    return xxh3_128_digest(text)
+
+
+def _without_comment_lines(text: bytes) -> bytes:
+    kept: list[bytes] = []
+    quotes = [0, 0]
+    for line in text.splitlines():
+        is_in_text = any(count % 2 for count in quotes) or (kept and kept[-1].endswith(b"\\"))
+        if is_in_text or line.strip()[:1] not in (b"", b"#"):
+            kept.append(line)
+            quotes = [quotes[0] + line.count(b"'"), quotes[1] + line.count(b'"')]
+    return b"\n".join(kept)
+
+
+def find_program(name: str, search_path: str | None) -> str | None:
+    """Its file, or "" if it is the system's."""
+    if not (found := shutil.which(name, path=search_path)):
+        return None
+    return "" if _SYSTEM.match(real := os.path.realpath(found)) else real
+
+
+def names_in(kind: Kind, path: str, run: str) -> set[str]:
+    """The data in a folder, or that matches a pattern, short of the run directory."""
+    if kind is Kind.MATCHES:
+        found = glob.glob(path, recursive=True)
+    else:
+        try:
+            found = [f"{path}/{name}" for name in os.listdir(path)]
+        except OSError:
+            found = []
+    # Editors and NFS leave hidden files about.
+    paths = (os.path.normpath(each) for each in found if not re.search(r"/\.[^/]*$|~$", each))
+    return {each for each in paths if is_data(each) and not f"{each}/".startswith(f"{run}/")}
+
+
+def relative(path: str, directory: str) -> bytes:
+    return os.fsencode("." if path == directory else path.removeprefix(f"{directory}/"))

@@ -1,0 +1,74 @@
+"""Environment variables: which travel with a task, and which a job has only by inheritance."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import socket
+from collections.abc import Mapping
+from zlib import crc32
+
+_OF_A_JOB = re.compile(
+    r"_?HPCDISPATCH_.*|SLURMD?_.*|(SBATCH|SRUN|SALLOC|PBS|PMIX?|PALS|OMPI_COMM_WORLD)_.*|NCPUS"
+    r"|(CUDA|ROCR|HIP|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+    r"|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TMPDIR|HOSTNAME|KRB5CCNAME|PWD"
+)
+_OF_A_TERMINAL = re.compile(
+    r"(COLOR)?TERM|TERM(_PROGRAM|_SESSION|CAP|INFO).*|COLUMNS|LINES|(WAYLAND_)?DISPLAY|XAUTHORITY"
+    r"|WINDOWID|STY|TMUX.*|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK|AGENT_PID)|GPG_TTY|DBUS_.*"
+    r"|XDG_(SESSION_.*|RUNTIME_DIR|SEAT|VTNR)|VSCODE_.*|JPY_.*|SHLVL|OLDPWD|PS[1-4]|_"
+)
+_CREDENTIAL = re.compile(
+    r"(^|_)(SECRET|CREDENTIALS?|JWT|PASSPHRASE|AUTH)(_|$)|(^|_)TOKEN$|PASSW(OR)?D"
+    r"|(API|ACCESS|PRIVATE|LICEN[CS]E)_?KEY|^X509_"
+)
+#: Lists of folders, to which a job's set-up adds its own.
+SEARCH_PATHS = frozenset(
+    {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "MANPATH", "MODULEPATH"}
+    | {"PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "CLASSPATH", "PERL5LIB", "R_LIBS"}
+)
+THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+#: Tells a job which of its variables came from whoever submitted it, and not from its node.
+INHERITED = "_HPCDISPATCH_INHERITED"
+
+
+def describes_job(name: str) -> bool:
+    return bool(_OF_A_JOB.fullmatch(name))
+
+
+def describes_terminal(name: str) -> bool:
+    return bool(_OF_A_TERMINAL.fullmatch(name))
+
+
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(name.upper()))
+
+
+def is_compared(name: str) -> bool:
+    """Whether a new value is a reason not to reuse the result of a task that read it."""
+    is_local = describes_job(name) or describes_terminal(name) or name in SEARCH_PATHS
+    return not (is_local or is_credential(name))
+
+
+def travelling(environ: Mapping[str, str]) -> dict[str, str]:
+    host = socket.gethostname()
+    return {
+        name: value
+        for name, value in environ.items()
+        if not (describes_job(name) or describes_terminal(name))
+        and not ("HOST" in name and value == host)
+    }
+
+
+def mark(name: str, value: str) -> str:
+    """Enough of a value to recognise it by."""
+    if name in SEARCH_PATHS:
+        return value
+    return f"{crc32(os.fsencode(value)):x}"
+
+
+def with_marks(environ: Mapping[str, str]) -> dict[str, str]:
+    """For a job to inherit. A manager in a job passes on the marks that its job was given."""
+    marks = {name: mark(name, value) for name, value in environ.items()}
+    return {INHERITED: json.dumps(marks), **environ}

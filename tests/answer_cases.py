@@ -1,0 +1,480 @@
+"""The table for test_answers.py: ordinary calls, each with an edit.
+
+In any text, `<<a|b>>` is `a` at first and `b` after the edit. All cases share one folder and one
+script, in which `script` comes first and `call` is then made both directly and as a task.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Case:
+    #: A function and its arguments.
+    call: str
+    #: What the stop must name. NEW stands for another task, and None for reuse with no stop.
+    named: str | None
+    script: str = ""
+    files: dict = field(default_factory=dict)
+    variables: dict = field(default_factory=dict)
+    #: Keywords of `options`.
+    options: str = ""
+    #: What the task gives, where the direct call would give something else.
+    wanted: str = ""
+
+
+NEW = "a new task"
+EXTENSION = """
+#include <Python.h>
+static PyObject *k(PyObject *self, PyObject *none) { return PyLong_FromLong(<<1|5>>); }
+static PyMethodDef methods[] = {{"k", k, METH_NOARGS, 0}, {0}};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "kernel", 0, -1, methods};
+PyMODINIT_FUNC PyInit_kernel(void) { return PyModule_Create(&module); }
+"""
+
+
+def module(name, source, named, changes="", call="f", **more):
+    """A case whose function is in a module, which the script imports and may then change."""
+    files = {f"{name}.py": source, **more.pop("files", {})}
+    return Case(f"{name}.{call}", named, f"import {name}\n{changes}", files, **more)
+
+
+def shell(line, named, files={}, **more):  # noqa: B006
+    return Case(f"hd.Command({line!r})", named, files=files, **more)
+
+
+def package(name, version, source, folder=None):
+    info = f"site-packages/{name}-{version}.dist-info"
+    files = {f"site-packages/{name}/__init__.py": source, f"{info}/RECORD": f"{name}/__init__.py,,"}
+    if folder:
+        files[f"{info}/direct_url.json"] = f'{{"url": "file://{folder}", "dir_info": {{}}}}'
+    return files
+
+
+MODULE_STATE = {
+    "an array that is replaced": module(
+        "grid",
+        "import numpy as np\nGRID = np.zeros(3)\ndef f(): return GRID.sum()",
+        "grid.GRID",
+        "grid.GRID = np.ones(<<3|4>>)",
+    ),
+    "an item, beside one that the node computes": module(
+        "item",
+        "import os\nCFG = {'n': 1, 'job': 'HPCDISPATCH_JOB' in os.environ, 'gone': 0}\n"
+        "def f(): return CFG",
+        "item.CFG",
+        "item.CFG['n'] = <<5|6>>\ndel item.CFG['gone']",
+        wanted="{'n': <<5|6>>, 'job': True}",
+    ),
+    "a field, through another module's name for the object": module(
+        "alias",
+        "from options import settings\ndef f(): return settings.inner['scale'][0]",
+        "alias.settings",
+        "import options\noptions.settings.inner['scale'][0] = <<5|6>>",
+        files={
+            "options.py": "import dataclasses\n@dataclasses.dataclass(frozen=True)\n"
+            "class Settings: inner: dict\nsettings = Settings({'scale': [1]})"
+        },
+    ),
+    "a class attribute, through an argument": module(
+        "klass",
+        "class Base: rate = 1\nclass Model(Base): pass\ndef f(model): return model.rate",
+        "klass.Base.rate",
+        "klass.Base.rate = <<2|3>>",
+        call="f, klass.Model()",
+    ),
+    "a function that is wrapped in its own place": module(
+        "wrapped",
+        "def g(): return 1\ndef f(): return g()",
+        "wrapped.g",
+        "def times(k, g): return functools.wraps(g)(lambda: k * g())\n"
+        "wrapped.g = times(<<2|3>>, wrapped.g)",
+    ),
+    "a default": module(
+        "default", "def f(k=1): return k", NEW, "default.f.__defaults__ = (<<2|3>>,)"
+    ),
+    "what a setter has set": module(
+        "setter",
+        "K = None\ndef configure(k):\n global K\n K = k\ndef f(): return K",
+        "setter.K",
+        "setter.configure(<<2|3>>)",
+    ),
+    "a value computed from a changed one": module(
+        "derived",
+        "import source\nSQUARE = source.N ** 2\ndef f(): return SQUARE",
+        "derived.SQUARE",
+        files={"source.py": "N = 1"},
+    ),
+    "a registry that another module fills": module(
+        "registry",
+        "TABLE = {}\ndef f(): return TABLE['a']()",
+        "filler.a",
+        "import filler",
+        files={"filler.py": "import registry\ndef a(): return <<1|2>>\nregistry.TABLE['a'] = a"},
+    ),
+    "random weights that the script has trained": module(
+        "weights",
+        "import numpy as np\nW = np.random.rand(2)\ndef f(): return W.tolist()",
+        "weights.W",
+        "weights.W[:] = <<1|2>>",
+    ),
+    "a seed from the clock that the script has set": module(
+        "clock",
+        "import time\nSEED = int(time.time())\ndef f(): return SEED",
+        "clock.SEED",
+        "clock.SEED = <<1|2>>",
+    ),
+    "a flag that is parsed on import": module(
+        "flags",
+        "import argparse\np = argparse.ArgumentParser()\np.add_argument('--scale', default=1)\n"
+        "args = p.parse_known_args()[0]\ndef f(): return args.scale",
+        "flags.args",
+    ),
+    "the command line in the task": Case("argv", "sys.argv", "def argv(): return sys.argv[1:3]"),
+    "a file that is read on import": module(
+        "loaded",
+        "import json\nCFG = json.load(open('loaded.json'))\ndef f(): return CFG",
+        "loaded.CFG",
+        files={"loaded.json": "[<<1|2>>]"},
+    ),
+    "a global of an installed package": Case(
+        "tuned",
+        "library.SCALE",
+        "import library\nlibrary.SCALE = <<2|3>>\ndef tuned(): return library.f()",
+        package("library", "1.0", "SCALE = 1\ndef f(): return SCALE"),
+    ),
+    "decimal's precision": Case(
+        "third",
+        "decimal's precision",
+        "import decimal\ndecimal.getcontext().prec = <<5|6>>\n"
+        "def third(): return str(decimal.Decimal(1) / 3)",
+    ),
+    "the arguments of a named task": module(
+        "named",
+        "class P:\n k = 1",
+        None,
+        "named.P.k = 2\ndef k_of(p, _): return p.k\nnamed.f = k_of",
+        call="f, named.P(), <<1|2>>",
+        options="key='named'",
+    ),
+    "the umask": Case(
+        "umask", None, "os.umask(0o027)\ndef umask():\n os.umask(old := os.umask(0))\n return old"
+    ),
+}
+MODULE_STATE[
+    "a value computed from a changed one"
+].script = "import source\nsource.N = <<2|3>>\nimport derived"
+
+CODE = {
+    "loaded by path": Case(
+        "by_path",
+        "energy",
+        "by_path = runpy.run_path('a/model.py')['energy']",
+        {"a/model.py": "K = 2\ndef energy(): return K * <<1|7>>"},
+    ),
+    "of the same name, from another path": Case(
+        "runpy.run_path('<<b|c>>/model.py')['energy']",
+        NEW,
+        files={"b/model.py": "def energy(): return 3", "c/model.py": "def energy(): return 4"},
+    ),
+    "generated": Case("made['f']", NEW, "exec('def f(): return k + 1', made := {'k': <<1|2>>})"),
+    "generated, among the globals": Case(
+        "use_made",
+        "other",
+        "exec('def g(): return <<1|2>>', ns := {})\nother = ns['g']\n"
+        "def use_made(): return other()",
+    ),
+    "reached through getattr": module(
+        "dynamic",
+        "import steps\ndef f(name): return getattr(steps, name)()",
+        "steps.second",
+        call="f, 'second'",
+        files={"steps.py": "def second(): return <<1|2>>"},
+    ),
+    "reached through globals()": module(
+        "table",
+        "def one(): return <<1|2>>\ndef f(name): return globals()[name]()",
+        "table.one",
+        call="f, 'one'",
+    ),
+    "a script's global that is named in text": Case(
+        "optional", "OFFSET", "OFFSET = <<1|2>>\ndef optional(): return globals().get('OFFSET', 0)"
+    ),
+    "imported by name in the task": Case(
+        "plug, 'plugin'",
+        "plugin_helper.py",
+        "def plug(name): return importlib.import_module(name).f()",
+        {
+            "plugin.py": "from plugin_helper import f",
+            "plugin_helper.py": "def f(): return <<1|22>>",
+        },
+    ),
+    "a compiled extension": Case(
+        "compiled",
+        "the extension kernel",
+        "from kernel import k as kernel_k\ndef compiled(): return kernel_k()",
+        {"kernel.c": EXTENSION},
+    ),
+    "a C library": module(
+        "foreign",
+        "import ctypes\nlib = ctypes.CDLL('./libk.so')\ndef f(): return lib.k()",
+        "libk.so",
+        files={"libk.c": "int k(void) { return <<1|2>>; }"},
+    ),
+    "a package from a local folder": Case(
+        "mine.f",
+        "mine.f",
+        "import mine",
+        package("mine", "0.1", "def f(): return <<1|2>>", folder="/"),
+    ),
+    "a package's version": Case(
+        "upgraded",
+        "the package theirs (from 1.0 to 2.0)",
+        "def upgraded():\n import theirs\n return theirs.V",
+        package("theirs", "<<1.0|2.0>>", "V = <<1|2>>"),
+    ),
+    "a default in pydantic": Case(
+        "validated",
+        "the fields of Checked",
+        "import pydantic\nclass Checked(pydantic.BaseModel):\n factor: int = <<2|3>>\n"
+        "def validated(): return Checked().factor",
+    ),
+    "a default in msgspec": module(
+        "structs",
+        "import msgspec\nclass S(msgspec.Struct):\n k: int = <<2|3>>\ndef f(): return S().k",
+        "the fields of structs.S",
+    ),
+}
+
+SPLINE = """
+import numpy as np, scipy.interpolate, scipy.spatial
+x = np.arange(9.0)
+spline = scipy.interpolate.UnivariateSpline(x, x * {})
+tree = scipy.spatial.KDTree(np.random.default_rng(0).random((50, 2)) * {})
+def f(): return round(float(spline(2.5)), 6), tree.query([0, 0])[0]
+"""
+VALUES = {
+    "a spline": module("spline", SPLINE.format("<<1|2>>", 1), "spline.spline"),
+    "a tree": module("tree", SPLINE.format(1, "<<1|2>>"), "tree.tree"),
+    "a dict's order": Case(
+        "first", "ORDER", "ORDER = dict.fromkeys('<<ab|ba>>')\ndef first(): return [*ORDER][0]"
+    ),
+    "an object of a library": Case(
+        "wrap",
+        "WRAPPER",
+        "import textwrap\nWRAPPER = textwrap.TextWrapper(<<3|9>>)\n"
+        "def wrap(): return WRAPPER.wrap('aa bb')",
+    ),
+    "a file mapped into memory": module(
+        "mapped",
+        "import numpy as np\nM = np.memmap('mapped.bin', 'u1', 'r')\ndef f(): return int(M[0])",
+        "mapped.bin",
+        files={"mapped.bin": "<<a|b>>"},
+    ),
+}
+
+FILES = {
+    "opened": Case(
+        "opened, 1",
+        "the file opened1.txt",
+        "def opened(i): return Path(f'opened{i}.txt').read_text()",
+        {"opened1.txt": "<<a|b>>"},
+    ),
+    "opened by another call of that function": Case("opened, 2", None, files={"opened2.txt": "c"}),
+    "read by NumPy": Case(
+        "by_numpy",
+        "numbers.txt",
+        "def by_numpy(): return np.loadtxt('numbers.txt').sum()",
+        {"numbers.txt": "1 <<2|3>>"},
+    ),
+    "listed": Case(
+        "listed",
+        "the files in inbox",
+        "def listed(): return sorted(os.listdir('inbox'))",
+        {"inbox/a": "", "inbox/<<a|b>>": ""},
+    ),
+    "matched": Case(
+        "matched",
+        "the matches of *.dat",
+        "def matched(): return len([*Path().glob('*.dat')])",
+        {"a.dat": "", "<<a|b>>.dat": ""},
+    ),
+    "absent at first": Case(
+        "override",
+        "override.txt",
+        "def override(): return os.path.exists('override.txt')",
+        {"<<nothing|override>>.txt": ""},
+    ),
+    "an argument for a C library": Case(
+        "by_c, 'for_c.txt'",
+        "for_c.txt",
+        "def by_c(path): return os.read(ctypes.CDLL(None).open(path.encode(), 0), 9)",
+        {"for_c.txt": "<<a|b>>"},
+    ),
+    "read in a pool's process": module(
+        "pooled",
+        "import multiprocessing\ndef read(i): return open(f'pooled{i}.txt').read()\n"
+        "def f():\n with multiprocessing.get_context('fork').Pool(1) as pool:\n"
+        "  return pool.map(read, [0])",
+        "pooled0.txt",
+        files={"pooled0.txt": "<<a|b>>"},
+    ),
+    "a program that a function runs": Case(
+        "run_tool",
+        "tool.sh",
+        "def run_tool(): return subprocess.check_output('sh tool.sh', shell=True)",
+        {"tool.sh": "echo <<1|2>>"},
+    ),
+    "a script": Case(
+        "hd.Command(['./run.sh'])", "run.sh", files={"run.sh": "#!/bin/sh\necho <<1|2>>"}
+    ),
+    "a program on PATH": shell(
+        "solver", "the program solver", {"bin/solver": "#!/bin/sh\necho <<1|2>>"}
+    ),
+    "what a script sources": shell(
+        "bash tools/main.sh",
+        "tools/common.sh",
+        {
+            "tools/main.sh": '# It\'s ours.\nsource "$(dirname "$0")/common.sh"\necho $K',
+            "tools/common.sh": "K=<<1|2>>",
+        },
+    ),
+    "what a script imports": shell(
+        "python -B tools/main.py",
+        "tools/parts/a.py",
+        {"tools/main.py": "from parts import a\nprint(a.K)", "tools/parts/a.py": "K = <<1|2>>"},
+    ),
+    "after a flag": shell("sed --file=edit.sed <<< a", "edit.sed", {"edit.sed": "s/a/<<b|c>>/"}),
+    "filled in": Case(
+        "hd.Command('cd sub && sort < {name}.txt'), **{'name': 'x y'}",
+        "sub/x y.txt",
+        files={"sub/x y.txt": "<<1|2>>"},
+    ),
+    "in a folder that is named": shell(
+        "grep -r . reads", "reads/deep/a", {"reads/deep/a": "<<1|2>>"}
+    ),
+}
+
+VARIABLES = {
+    "asked for": Case(
+        "genome",
+        "the variable GENOME",
+        "def genome(): return os.getenv('GENOME')",
+        variables={"GENOME": "<<mouse|human>>"},
+    ),
+    "unset at first": Case(
+        "unset",
+        "the variable LATER",
+        "def unset(): return 'LATER' in os.environ",
+        variables={"<<OTHER|LATER>>": "1"},
+    ),
+    "taken from a copy": Case(
+        "copied",
+        "the variable COPIED",
+        "def copied(): return dict(os.environ)['COPIED']",
+        variables={"COPIED": "<<1|2>>"},
+    ),
+    "in a line": shell('printf "${KMER:-3}"', "the variable KMER", variables={"KMER": "<<5|7>>"}),
+    "env": Case(
+        "given",
+        "`env`",
+        "def given(): return os.getenv('GIVEN')",
+        options="env={'GIVEN': <<1|2>>}",
+        wanted="'<<1|2>>'",
+    ),
+    "ranks": Case("abs, -1", "`ranks`", options="ranks=<<1|None>>", wanted="<<[1]|1>>"),
+}
+
+NO_CHANGE = {
+    "the same spline and tree": module("same", SPLINE.format(1, 1) + "# <<a|b>>", None),
+    "what describes the process": module(
+        "process",
+        "import os, time, socket\nPID, BORN = os.getpid(), time.time()\n"
+        "HOST = socket.gethostname()\ndef f(): return PID == os.getpid(), BORN > 0, bool(HOST)",
+        None,
+    ),
+    "a logger, a lock and a connection": module(
+        "tools_of",
+        "import logging, sqlite3, threading\nlog, lock, db = logging.getLogger('a'), "
+        "threading.Lock(), None\ndef connect():\n global db\n db = db or sqlite3.connect('')\n"
+        "def f():\n with lock: connect(); log.debug('x'); return bool(db)",
+        None,
+        "tools_of.log.setLevel(<<10|20>>)\n<<tools_of.connect()|>>",
+    ),
+    "a cache": module(
+        "memo",
+        "SEEN = {}\ndef f(n):\n if n not in SEEN: SEEN[n] = n * n\n return SEEN[n]",
+        None,
+        "memo.f(<<1|2>>)",
+        call="f, 3",
+    ),
+    "a constant getattr": module(
+        "constant",
+        "import knobs\ndef f(): return getattr(knobs, 'used', 0)",
+        None,
+        files={"knobs.py": "used, unused = 1, <<1|2>>"},
+    ),
+    "a renewed credential": module(
+        "secret",
+        "import os\nTOKEN = os.environ['API_TOKEN']\nHEADERS = {'auth': 'Bearer ' + TOKEN}\n"
+        "def f(): return len(TOKEN + HEADERS['auth'] + os.environ['API_TOKEN']"
+        " + open('.netrc').read())",
+        None,
+        variables={"API_TOKEN": "a-long-secret-<<1|2>>"},
+        files={".netrc": "<<1|2>>"},
+    ),
+    "another terminal": Case(
+        "terminal",
+        None,
+        "def terminal(): return os.getenv('TERM', '')[:0], len(os.environ.copy()) > 0",
+        variables={"TERM": "<<xterm|screen>>", "UNREAD": "<<1|2>>"},
+    ),
+    "a comment in a script": shell(
+        "./noted.sh", None, {"noted.sh": "#!/bin/sh\n# <<a|It's b.>>\necho 1"}
+    ),
+    "a comment in a module that warns": module(
+        "warns",
+        "import inspect, traceback # <<a|b>>\n"
+        "def f(): return bool(traceback.format_stack() and inspect.getsource(f))",
+        None,
+    ),
+    "a shared log": Case(
+        "logs, 'shared.log'",
+        None,
+        "def logs(path):\n before = open(path).read()\n open(path, 'a').write('x')",
+        {"shared.log": "<<a|b>>"},
+    ),
+    "a command's own outputs": shell(
+        "echo 1 >> all.log; echo $$ | tee pid.txt > /dev/null",
+        None,
+        {"all.log": "<<a|b>>", "pid.txt": "<<a|b>>"},
+    ),
+    "an input that has been deleted": Case(
+        "deleted",
+        None,
+        "def deleted(): return open('deleted.txt').read()",
+        {"<<deleted|moved>>.txt": "a"},
+        wanted="'a'",
+    ),
+    "files of the system and of caches": Case(
+        "system",
+        None,
+        "def system(): return bool(open('/proc/uptime').read() + open('.cache/x').read())",
+        {".cache/x": "<<a|b>>"},
+    ),
+    "other files beside those that match": Case(
+        "few",
+        None,
+        "def few(): return glob.glob('*.fq')",
+        {"a.fq": "", "<<b|c>>.png": ""},
+    ),
+    "a package that the task does not use": Case(
+        "abs, -2", None, "import unused", package("unused", "<<1.0|2.0>>", "")
+    ),
+}
+
+TABLES = {
+    "module state": MODULE_STATE,
+    "code and values": CODE | VALUES,
+    "files and variables": FILES | VARIABLES,
+    "no change": NO_CHANGE,
+}
