@@ -1,0 +1,159 @@
+"""Which stored work a change touches, and what each choice then does with it."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import adaptive
+import pytest
+
+import hpcdispatch as hd
+
+import work
+from helpers import cli, cli_argv, here, needs, results, status, wait_for
+
+
+def dispatcher(on_code_change="error"):
+    return hd.Dispatcher("run", hd.Local(cores=1), on_code_change=on_code_change)
+
+
+def test_only_the_tasks_that_read_a_file_are_counted_and_redone_with_their_dependants():
+    def read(i):
+        work.note("start", i)
+        return Path(f"{i % 2}.txt").read_text()
+
+    def run(*policy, count=4):
+        Path("record").unlink(missing_ok=True)
+        with dispatcher(*policy) as d:
+            sweep = d.parameter_sweep(read, {"i": range(count)[::-1]})
+            return d.submit("".join, sweep).result(), sorted(work.noted("start"))
+
+    Path("0.txt").write_text("a")
+    Path("1.txt").write_text("b")
+    assert run() == ("baba", [0, 1, 2, 3])
+    Path("1.txt").write_text("c")
+    with pytest.raises(hd.CodeChangedError, match=r"2 finished tasks rest.*: the file 1\.txt\."):
+        run(count=5)
+    assert (status()["state"], status()["tasks"]["total"]) == ("done", 5)
+    assert run("keep") == run() == ("baba", [])
+    Path("1.txt").write_text("d")
+    with pytest.raises(hd.CodeChangedError):
+        run()
+    assert run("rerun") == ("dada", [1, 3])
+    assert run() == ("dada", [])
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        "@functools.cache\ndef load(): return open('k.txt').read()",
+        "KEPT = {}\ndef load():\n if not KEPT: KEPT['k'] = open('k.txt').read()\n return KEPT['k']",
+    ],
+)
+def test_a_task_that_finds_a_file_in_a_cache_rests_on_it_too(loader):
+    Path("task.py").write_text(f"import functools\n{loader}\ndef f(i): return load()")
+    line = "submit run task.py:f --grid i=1:3 --scheduler local --cores 1"
+    Path("k.txt").write_text("a")
+    cli(line)
+    Path("k.txt").write_text("b")
+    assert "on which 3 finished tasks rest" in cli(line, expect=2).stderr
+
+
+def test_a_rerun_looks_at_a_file_once_and_reads_it_only_if_it_was_touched():
+    def calls_on_the_file():
+        subprocess.run(["strace", "-o", "trace", "-e", "%file", *cli_argv(line)], check=True)
+        return re.findall(r"(stat|open)\w*\(.*shared\.txt", Path("trace").read_text())
+
+    needs("strace")
+    Path("shared.txt").write_text("a")
+    Path("task.py").write_text("def f(i): return open('shared.txt').read()")
+    line = "submit run task.py:f --grid i=1:50 --scheduler local"
+    cli(line)
+    assert calls_on_the_file() == ["stat"]
+    os.utime("shared.txt")
+    assert calls_on_the_file() == ["stat", "open"]
+
+
+def test_a_changed_setup_or_env_stops_and_a_comment_or_a_credential_does_not():
+    def submit(setup, env, expect=0):
+        line = f"submit run --scheduler local --setup '{setup}' {env} --shell 'echo $V'"
+        return here(line, expect).stderr
+
+    submit("export V=1", "--env API_TOKEN=a")
+    assert "1 finished task reused" in submit("export V=1  # Why.", "--env API_TOKEN=b")
+    assert "stored: the jobs' `setup`." in submit("export V=2", "", expect=2)
+    assert "stored: the jobs' `env`." in submit("export V=1", "--env W=1", expect=2)
+    submit("export V=2", "--on-code-change rerun")
+    assert results()[0].stdout == "2\n"
+
+
+def test_a_running_command_is_not_joined_once_its_script_or_variable_has_changed(monkeypatch):
+    def write(text):
+        Path("new.sh").write_text(f"touch began\nuntil [ -e gate ]; do sleep 0.1; done\n{text}")
+        Path("new.sh").replace("run.sh")
+
+    line = "submit run --scheduler local --detach {} -- bash run.sh"
+    write("echo old $GENOME")
+    cli(line.format(""))
+    wait_for(lambda: Path("began").exists())
+    assert "1 unfinished joined" in cli(line.format("")).stderr
+    monkeypatch.setenv("GENOME", "human")
+    write("echo new $GENOME")
+    said = cli(line.format(""), expect=2).stderr
+    assert re.search("1 running task rests.*the file run.sh, the variable GENOME", said)
+    cli(line.format("--on-code-change rerun"))
+    work.open_gate()
+    hd.Run("run").wait()
+    assert [result.stdout for result in results()] == ["new human\n"]
+
+
+SIMULATION = """
+import hpcdispatch as hd
+def sim(n):
+    state = hd.restore({"step": 0, "x": 0.0})
+    while state["step"] < n:
+        state = {"step": state["step"] + 1, "x": state["x"] + STEP}
+        hd.checkpoint(state)
+        assert state["x"] < 450 or STEP == 1
+    return state["x"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "choice", "answers", "words"),
+    [
+        ("{}", "keep-results", [100, 10], "the other tasks start afresh"),
+        ("{}", "keep", [100, 505], "go on from checkpoints made before the change"),
+        ("int(open('step').read())", "keep-results", [100, 10], "the file step"),
+    ],
+)
+def test_checkpoints_of_other_code_are_counted_and_may_be_dropped(step, choice, answers, words):
+    def write(size):
+        Path("step").write_text(str(size))
+        Path("task.py").write_text(SIMULATION.replace("STEP", step.format(size)))
+
+    line = "submit run task.py:sim --grid n=1,10 --scheduler local --cores 1"
+    write(100)
+    cli(line, expect=1)
+    write(1)
+    said = cli(line, expect=2).stderr
+    assert "1 finished task and 1 checkpoint rest" in said
+    assert "--on-code-change keep-results" in said
+    assert words in cli(f"{line} --on-code-change {choice}").stderr
+    assert results() == answers
+    assert "2 finished tasks reused" in cli(line).stderr
+
+
+def test_a_learners_file_of_another_function_is_not_continued_in_silence():
+    def slopes(slope, goal, *policy):
+        learner = adaptive.Learner1D(lambda x: slope * x, (1, 2))
+        with dispatcher(*policy) as d:
+            run = hd.run_learners(d, [learner], ["points"], goal=goal, save_dataframe=False)
+        return {round(y / x) for x, y in run.load()[0].data.items()}
+
+    assert slopes(1, 3) == slopes(1, 4) == {1}
+    with pytest.raises(hd.CodeChangedError, match="1 learner's file rests"):
+        slopes(2, 6)
+    assert slopes(2, 6, "keep-results") == {2}
+    assert len([*Path().glob("points.*.old")]) == 1
