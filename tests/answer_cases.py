@@ -65,6 +65,13 @@ MODULE_STATE = {
         "item.CFG['n'] = <<5|6>>\ndel item.CFG['gone']",
         wanted="{'n': <<5|6>>, 'job': True}",
     ),
+    "a choice that the script pins, though this host's import agrees": module(
+        "pinned",
+        "import os\nDEVICE = 'cuda' if 'HPCDISPATCH_JOB' in os.environ else 'cpu'\n"
+        "def f(): return DEVICE",
+        None,
+        "pinned.DEVICE = 'cpu'",
+    ),
     "a field, through another module's name for the object": module(
         "alias",
         "from options import settings\ndef f(): return settings.inner['scale'][0]",
@@ -238,6 +245,12 @@ CODE = {
         "import pydantic\nclass Checked(pydantic.BaseModel):\n factor: int = <<2|3>>\n"
         "def validated(): return Checked().factor",
     ),
+    "a default in a generated class": Case(
+        "generated_default",
+        "Made",
+        "import dataclasses\nMade = dataclasses.make_dataclass('Made', [('k', int, <<2|3>>)])\n"
+        "def generated_default(): return Made().k",
+    ),
     "a default in msgspec": module(
         "structs",
         "import msgspec\nclass S(msgspec.Struct):\n k: int = <<2|3>>\ndef f(): return S().k",
@@ -302,7 +315,7 @@ FILES = {
         "override",
         "override.txt",
         "def override(): return os.path.exists('override.txt')",
-        {"<<nothing|override>>.txt": ""},
+        {"<<nothing|override>>.txt": "k=2"},
     ),
     "an argument for a C library": Case(
         "by_c, 'for_c.txt'",
@@ -447,6 +460,13 @@ NO_CHANGE = {
         "echo 1 >> all.log; echo $$ | tee pid.txt > /dev/null",
         None,
         {"all.log": "<<a|b>>", "pid.txt": "<<a|b>>"},
+    ),
+    "an empty file as a signal": Case(
+        "unless_stopped",
+        None,
+        "def unless_stopped(): return os.path.exists('stop')",
+        {"<<go|stop>>": ""},
+        wanted="False",
     ),
     "an input that has been deleted": Case(
         "deleted",

@@ -175,7 +175,7 @@ def test_a_bad_graph_is_refused_by_name_and_nothing_is_queued():
         assert "/other cannot be a dependency" in refusal(("a", {"after": stranger}))
         assert "nodes have key='k'" in refusal(("a", {"key": "k"}), ("b", {"key": "k"}))
         assert "gone.txt of 'a'" in refusal(
-            ("b", {"outputs": "gone.txt"}), ("a", {"inputs": "gone.txt"})
+            ("b", {"outputs": "other.txt"}), ("a", {"inputs": "gone.txt"})
         )
         assert "'a': abs fits no pool: it needs 3 cores" in refusal(("a", {"cores": 3}))
         with pytest.raises(ValueError, match="cannot be a dependency"):

@@ -155,7 +155,9 @@ with hd.Dispatcher("run", hd.Local(cores=1)) as d:
     d.map(f, range(3))
 """
     finished(script(source))
-    assert [Path(f"{i}.log").read_text() for i in (0, 1)] == [f"INFO:sim:task {i}\n" for i in (0, 1)]
+    assert [Path(f"{i}.log").read_text() for i in (0, 1)] == [
+        f"INFO:sim:task {i}\n" for i in (0, 1)
+    ]
     said = cli("logs run").stdout
     assert ("INFO! task 2" in said, "task 1" in said, "hush" in said) == (True, False, False)
 

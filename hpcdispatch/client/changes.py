@@ -96,7 +96,7 @@ class Changes:
         directory = self._state.submissions[task.submission].code.directory
         seen = (read for part in task.reads for read in self._decode(part).seen)
         paths = (os.path.join(directory, os.fsdecode(r.name)) for r in seen if r.kind is Kind.FILE)  # noqa: PTH118
-        found = {p: m.key for p in paths for m in self._state.makers_of(p)[-1:] if m.status is OPEN}
+        found = {p: m.key for p in paths if (m := self._state.newest_maker(p)) and m.status is OPEN}
         later = self._state.with_dependants([task.key]) if found else ()
         return {path: key for path, key in found.items() if key not in later}
 

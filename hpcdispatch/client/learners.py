@@ -224,7 +224,7 @@ def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
         for call, each, own in zip(calls, prepared, owns, strict=True):
             draft = submitter.draft(stream, each, view._terms)
             for path in filter(os.path.exists, _listed(call[0])):
-                for maker in session.state.makers_of(path)[-1:]:
+                if maker := session.state.newest_maker(path):
                     is_reused = maker is own and maker.status is Status.DONE
                     if is_reused and guard.policy != "rerun":
                         continue

@@ -20,6 +20,8 @@ from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.units import count_of
 
 Earlier = list[tuple[Key, int]]
+#: Of the finished tasks that share an output folder, its readers are linked to so many.
+_MAX_FINISHED_MAKERS = 100
 
 
 def makers_of(state: RunState, path: str) -> list[Task]:
@@ -33,7 +35,8 @@ def makers_of(state: RunState, path: str) -> list[Task]:
         is_shared = Path(output).is_dir() or (output != path and path.startswith(output))
         newest = standing[-1].submission[0] if standing else 0
         found += [t for t in standing if t.submission[0] == newest] if is_shared else standing[-1:]
-    return found
+    finished = [task for task in found if task.status is DONE]
+    return finished[-_MAX_FINISHED_MAKERS:] + [task for task in found if task.status is not DONE]
 
 
 class Ordering:
@@ -57,6 +60,7 @@ class Ordering:
         self.planned: set[str] = set()
         self._outputs: dict[str, Key] = {}
         self._makers: dict[str, list[Task]] = {}
+        self._writers: dict[tuple[str, int | None], Earlier] = {}
         self._withdrawn: dict[Key, str] = {}
         self._waiting: Counter[str] = Counter()
         self._of_plain_commands: dict[str, Earlier] = {}
@@ -117,7 +121,9 @@ class Ordering:
         for path in inputs:
             in_batch = [self._outputs[p] for p in with_folders(path) if p in self._outputs]
             found += in_batch[:1] or (task.key for task in self._known_makers(path))
-        later = self._state.with_dependants([key]) if found else ()
+        own = self._state.tasks.get(key)
+        is_known = {*found} <= {*(own.details.makers if own and own.details else ())}
+        later = () if is_known else self._state.with_dependants([key])
         return [each for each in dict.fromkeys(found) if each not in later]
 
     # Outputs
@@ -131,30 +137,37 @@ class Ordering:
         own = self._state.tasks.get(key)
         # Tasks that were submitted side by side stay so when they are joined.
         peer = own.submission[0] if own and own.status is OPEN else None
-        earlier = []
         for path in outputs:
-            for task in self._known_writers(path):
-                is_beside = task.submission[0] == peer or (
-                    task.submission not in self._before and Path(path).is_dir()
-                )
-                if task.key in self.batch or is_beside or self._are_linked(task.key, key, needs):
-                    continue
-                earlier.append((task.key, task.round))
-                if task.key not in self._withdrawn:
-                    self._withdrawn[task.key] = path
-                    self._withdrawals.append(earlier[-1])
-        if earlier:
-            self.wait_for(key, earlier)
+            older = self._older_writers(path, peer)
+            if older and (needs or own):
+                later = self._state.with_dependants([key])
+                older = [e for e in older if e[0] not in later and not self._feeds(e[0], needs)]
+            if older:
+                self._withdraw(older, path)
+                self.wait_for(key, older)
 
-    def _known_writers(self, path: str) -> list[Task]:
-        if (place := f"\0{path}") not in self._makers:
-            self._makers[place] = [t for t in self._state.makers_of(path) if t.status is OPEN]
-        return [task for task in self._makers[place] if not task.is_replaced]
+    def _older_writers(self, path: str, peer: int | None) -> Earlier:
+        """One list serves all the tasks of a batch that share an output."""
+        if (path, peer) not in self._writers:
+            self._writers[path, peer] = [
+                (task.key, task.round)
+                for task in self._state.makers_of(path)
+                if task.status is OPEN and task.key not in self.batch
+                if task.submission[0] != peer
+                if task.submission in self._before or not Path(path).is_dir()
+            ]
+        return self._writers[path, peer]
 
-    def _are_linked(self, older: Key, key: Key, needs: list[Key]) -> bool:
-        if needs and not self._state.with_dependants([older]).isdisjoint(needs):
-            return True
-        return older in self._state.with_dependants([key])
+    def _feeds(self, older: Key, needs: list[Key]) -> bool:
+        return bool(needs) and not self._state.with_dependants([older]).isdisjoint(needs)
+
+    def _withdraw(self, older: Earlier, path: str) -> None:
+        if self._records and self._records[-1].earlier is older:
+            return
+        for key, round_ in older:
+            if key not in self._withdrawn:
+                self._withdrawn[key] = path
+                self._withdrawals.append((key, round_))
 
     # Commands
 

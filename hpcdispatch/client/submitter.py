@@ -249,7 +249,7 @@ class Submitter:
                 repeats[call.key] += 1
                 if task and (task.status is OPEN and (call.details or call.keywords)):
                     self.ordering.batch.add(task.key)
-                if task and self.guard.has_work(task):
+                if task and task.status is not Status.UNKNOWN and self.guard.has_work(task):
                     changes = self.guard.changes_for(task, draft)
                     if changes and not self._is_redone(task, terms, call.details):
                         stale[task] = changes

@@ -75,8 +75,6 @@ def _is_lost(state: RunState, task: Task, output: str) -> bool:
 
 def is_taken_over(state: RunState, task: Task, output: str) -> bool:
     """Whether the file has been made again, by a later task that does not build on this one."""
-    if len(state.makers.get(output, ())) < 2 or not Path(output).is_file():
+    if not (newest := state.newest_maker(output)) or newest.submission <= task.submission:
         return False
-    newest = state.makers_of(output)[-1]
-    is_later = newest.submission > task.submission
-    return is_later and newest.key not in state.with_dependants([task.key])
+    return Path(output).is_file() and newest.key not in state.with_dependants([task.key])

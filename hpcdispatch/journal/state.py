@@ -198,7 +198,7 @@ class RunState:
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
         #: For each file, the tasks that list it as an output, in the order of submission.
-        self.makers: dict[str, dict[Key, None]] = {}
+        self.makers: dict[str, dict[Key, SubmissionId]] = {}
         #: For a task, the older ones that must end before it starts, each with its round.
         self.predecessors: dict[Key, list[tuple[Key, int]]] = {}
         self.failures = Failures()
@@ -253,8 +253,10 @@ class RunState:
 
     def makers_of(self, path: str) -> list[Task]:
         """The tasks that list the file as an output, the newest last."""
-        tasks = (self.tasks[key] for key in self.makers.get(path, ()))
-        return sorted(tasks, key=lambda task: task.submission)
+        return [self.tasks[key] for key in self.makers.get(path, ())]
+
+    def newest_maker(self, path: str) -> Task | None:
+        return self.tasks[next(reversed(self.makers[path]))] if path in self.makers else None
 
     def standing_withdrawals(self) -> list[Withdrawn]:
         """The cancels since which nothing has been submitted."""
@@ -401,8 +403,7 @@ class RunState:
         for key, details in zip(record.keys, record.details or (), strict=False):
             if details:
                 for path in details.outputs:
-                    makers = self.makers.setdefault(path, {})
-                    makers[key] = makers.pop(key, None)
+                    self._add_maker(path, key, record.submission)
                 for needed in (*details.needs, *details.makers):
                     self._dependants[needed].append([key])
         tasks, changed, new = self.tasks, self._changed, 0
@@ -421,6 +422,13 @@ class RunState:
                 task.arguments, task.details = arguments, details
                 self._recount(task, origin)
         self._count(origin.submission, OPEN, new)
+
+    def _add_maker(self, path: str, key: Key, submission: SubmissionId) -> None:
+        makers = self.makers.setdefault(path, {})
+        newest = next(reversed(makers.values()), submission)
+        makers[key] = max(submission, makers.pop(key, submission))
+        if makers[key] < newest:  # Another client's journal was read first.
+            self.makers[path] = dict(sorted(makers.items(), key=lambda item: item[1]))
 
     def _accept(self, job: str, outcomes: list[Outcome]) -> None:
         done, find = [], self.tasks.get

@@ -54,6 +54,8 @@ class Loader:
         #: What may name files for any task of the loaded function.
         self.named: list[object] = []
         self._initialized: dict[str, Any] | None = None
+        #: Those that were applied before the initializer, which has the last word on them.
+        self._initializers_settings: Stored | None = None
         self._base: Environment | None = None
         #: The variables as the last submitter's made them, whatever imports have set since.
         self._variables = dict(os.environ)
@@ -76,7 +78,8 @@ class Loader:
             changes = code.environment_changes
             changed = changes and Environment.load(self._private(changes), self._base)
             self._adopt(changed or self._base, code.directory)
-        if code.process_settings:
+        if code.process_settings and code.process_settings != self._initializers_settings:
+            self._initializers_settings = None
             apply_settings(self._fetch(code.process_settings))
         self.tracker.named_variables = code.named_variables
         bound = getattr(function, "args", ()), getattr(function, "keywords", {})
@@ -104,6 +107,9 @@ class Loader:
         )
         self.tracker.saved = dict(saved.sources.values())
         script = self._change_modules(code)
+        if code.initializer and code.process_settings:
+            self._initializers_settings = code.process_settings
+            apply_settings(self._fetch(code.process_settings))
         self.tracker.begin(code.directory)
         self._initialized = script | initialize(code, self._fetch)
         self.reads.keep(self.tracker.collect().seen)

@@ -24,6 +24,8 @@ _MAX_LASTING = 50
 #: While a long task runs, so many of its reads are journalled at once, and then ever fewer.
 _MAX_PUBLISHED = 20
 _SHORT_TASK = 0.05
+#: Reads that task after task repeats are stored once if they take more bytes than this.
+_SHARED_FROM = 2000
 
 
 class TaskReads:
@@ -38,6 +40,8 @@ class TaskReads:
         self._holders = _Holders([])
         self._news, self._last_published = 0, b""
         self._is_short = False
+        self._previous: set[Read] = set()
+        self._repeated = b""
         tracker.on_read, tracker.on_news = self._on_read, self._on_news
 
     @property
@@ -95,10 +99,20 @@ class TaskReads:
         if self._holders.have_changed():
             kept, self._holders = set(reads.seen), _Holders(self._script)
         self.keep(read for read in reads.seen if read in kept)
-        reads.seen = [read for read in reads.seen if read not in self._known]
-        if not (reads.seen or reads.written):
-            return self._lasting
-        return [*self._lasting, self._directory.store(encode_reads(reads))]
+        seen = [read for read in reads.seen if read not in self._known]
+        previous, self._previous = self._previous, set(seen)
+        parts = [*self._lasting]
+        if repeated := [read for read in seen if read in previous]:
+            parts.append(self._store_repeated(encode_reads(Reads(repeated))))
+        if (own := [read for read in seen if read not in previous]) or reads.written:
+            parts.append(self._directory.store(encode_reads(Reads(own, reads.written))))
+        return parts
+
+    def _store_repeated(self, encoded: bytes) -> Stored:
+        is_shared, self._repeated = encoded == self._repeated, encoded
+        if is_shared and len(encoded) > _SHARED_FROM:
+            return self._directory.store_blob(encoded)
+        return self._directory.store(encoded)
 
 
 class _Holders:

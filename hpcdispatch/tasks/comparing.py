@@ -68,7 +68,8 @@ class ReadChecker:
     def _file(
         self, read: Read, what: str, path: str, status: tuple[int, int, int]
     ) -> Change | None:
-        if status == read.status:
+        # An empty file that has appeared is a signal, such as `stop` or `done`, and no data.
+        if status == read.status or (read.value == reads.ABSENT and not status[0]):
             return None
         if read.value is None:
             if read.status and read.status[:2] == status[:2]:

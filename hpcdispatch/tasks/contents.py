@@ -15,7 +15,7 @@ from datetime import date
 from os import environ
 from pathlib import PurePath
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from hpcdispatch.tasks.keys import Encoder, bound_values, digest, qualified_name
@@ -28,8 +28,11 @@ _RESOURCE = re.compile(
     r"|[sS]ocket|Connection|Cursor|Client|Session|Engine|Pool|Executor|Console|tqdm|Cache)$"
 )
 #: Each slot seeds its own.
-_GENERATORS = {"random.Random", "numpy.random.mtrand.RandomState"}
-_GENERATORS |= {"numpy.random._generator.Generator"}
+_GENERATORS = {
+    "random.Random",
+    "numpy.random.mtrand.RandomState",
+    "numpy.random._generator.Generator",
+}
 #: By class, what makes an object whose pickle has uninitialised memory or counters in it.
 _ESSENTIALS: dict[str, Callable[[Any], object]] = {
     "UnivariateSpline": lambda spline: (spline._eval_args, spline.ext),
@@ -44,7 +47,7 @@ def is_resource(value: object) -> bool:
     """Whether it is a logger, a lock, a connection or the like."""
     if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
         return value is sys.stdin or value.closed or not value.readable()
-    return _is_resource_class(type(value))
+    return _is_resource_class(cast(Any, type(value)))
 
 
 @functools.lru_cache(maxsize=1024)

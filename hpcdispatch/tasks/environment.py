@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import threading
 from typing import NamedTuple
 
 from hpcdispatch.files import Buffer
 from hpcdispatch.variables import travelling
+
+_umask_lock = threading.Lock()
 
 
 class Environment(NamedTuple):
@@ -49,5 +52,6 @@ def quick_state() -> tuple[object, ...]:
 
 def _umask() -> int:
     # It can be read only by setting it. Another thread's file gets a strict one meanwhile.
-    os.umask(umask := os.umask(0o077))
+    with _umask_lock:
+        os.umask(umask := os.umask(0o077))
     return umask

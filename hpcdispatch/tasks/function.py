@@ -201,7 +201,8 @@ class Function:
             fingerprint.add("the initializer", digest(Encoder(lenient=True).encode(initializer)))
         if uploads:
             fingerprint.add("upload_files", uploads.encode())
-        self._snapshots.append(GlobalsSnapshot(reach.places | reach.patches.keys()))
+        of_script = {("__main__", name) for name in reach.script_globals}
+        self._snapshots.append(GlobalsSnapshot(reach.places | reach.patches.keys() | of_script))
         state = states.dump(reach.places, reach.patches, reach.fresh, reach.script_globals)
         code = Code(
             function=directory.store(self.pickled),

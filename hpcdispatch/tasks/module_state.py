@@ -107,14 +107,14 @@ class ModuleStates:
         """For the places that have changed. `written` has the names that the task assigns to."""
         unsure = {place for place in places if not self._is_as_written(*place)}
         fresh = self._fresh(unsure, modules_of(places)) if unsure else Fresh({}, set(), [])
-        outliner, found = Outliner(), {}
+        outliner, found, pinned = Outliner(), {}, self._pinned()
         for place in sorted(unsure):
             theirs = fresh.outlines.get(place)
             if place[0] in fresh.failed:  # All that can be done is to send whatever is data.
                 whole = Patch((Attribute(place[1]),), value_at(place))
                 patches = [whole] if _small_pickle(whole.value, sys.maxsize) else []
             else:
-                patches = self._compare(place, outliner, theirs)
+                patches = self._compare(place, outliner, theirs) + pinned.get(place, [])
             if patches := [each for each in patches if not _is_slots_own(each, written)]:
                 found[place] = patches
         return found, fresh
@@ -144,16 +144,35 @@ class ModuleStates:
             or any(name in other.attributes for other in self._others(module))
         ]
 
+    def _pinned(self) -> dict[Place, list[Patch]]:
+        """After `model.DEVICE = "cpu"` a node must not choose, though this host's import agrees."""
+        return self._assignments(
+            lambda module, patch, is_certain: (
+                is_certain and is_users(module) and isinstance(patch.value, IMMUTABLE)
+            )
+        )
+
     def package_patches(self, packages: Collection[str]) -> dict[Place, list[Patch]]:
         """What the script assigns within these installed packages, as in `mp.dps = 50`."""
+        wanted = {*packages} - sys.stdlib_module_names
+        return self._assignments(
+            lambda module, _, __: module.partition(".")[0] in wanted and not is_users(module)
+        )
+
+    def _assignments(
+        self, is_wanted: Callable[[str, Patch, bool], bool]
+    ) -> dict[Place, list[Patch]]:
+        """The script's into what it has imported, with the values that are there now."""
         script = self.top_level("__main__")
         found: dict[Place, list[Patch]] = {}
-        for origin, nodes in script.imported_targets if script else ():
+        for origin, nodes, is_certain in script.imported_targets if script else ():
             module, _, member = origin.partition(":")
-            if module.partition(".")[0] in packages and not is_users(module):
-                with suppress(AttributeError, LookupError, TypeError, ValueError):
-                    steps = [Attribute(member)] * bool(member) + list(map(_step, nodes))
-                    patch = Patch(tuple(steps), follow(sys.modules[module], steps))
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
+                steps = [Attribute(member)] * bool(member) + list(map(_step, nodes))
+                while steps[1:] and type(inner := value_at((module, steps[0].name))) is ModuleType:
+                    module, steps = inner.__name__, steps[1:]
+                patch = Patch(tuple(steps), follow(sys.modules[module], steps))
+                if is_wanted(module, patch, is_certain):
                     found.setdefault((module, steps[0].name), []).append(patch)
         return found
 
@@ -303,8 +322,7 @@ def apply_changes(dumped: Buffer) -> tuple[dict[str, Any], bool]:
         if module in sys.modules:
             setattr(sys.modules[module], name, pickle.loads(value))
     for module, patch in changes.patches:
-        if module in sys.modules:
-            apply_patch(sys.modules[module], patch)
+        apply_patch(importlib.import_module(module), patch)
     return changes.script, is_edited
 
 

@@ -27,6 +27,8 @@ from hpcdispatch.tasks.hooks import replace_functions
 from hpcdispatch.tasks.packages import Package, package_of
 
 _INSTALLED = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent.parent]
+#: The modules that a class claims if `exec`, `type` or `make_dataclass` has made it.
+_DEFAULT_HOMES = ("builtins", "types", "abc")
 Around = Callable[[], AbstractContextManager[object]]
 
 
@@ -77,8 +79,12 @@ def origin_of(thing: Any) -> str | None:
             return origin_of(home)
         methods = (each for each in vars(thing).values() if isinstance(each, FunctionType))
         origins = (origin_of(each) for each in methods if each.__module__ == thing.__module__)
-        is_homeless = not home and thing.__module__.partition(".")[0] not in sys.modules
-        is_python_class = "__module__" in vars(thing) and "__dict__" in dir(thing)
+        is_homeless = thing.__module__ in _DEFAULT_HOMES or not (
+            home or thing.__module__.partition(".")[0] in sys.modules
+        )
+        is_python_class = isinstance(vars(thing).get("__module__"), str) and "__dict__" in dir(
+            thing
+        )
         return next(filter(None, origins), "" if is_homeless and is_python_class else None)
     namespace = thing.__globals__ if isinstance(thing, FunctionType) else vars(thing)
     name, file = namespace.get("__name__"), namespace.get("__file__")

@@ -24,6 +24,7 @@ class Package(NamedTuple):
     is_local: bool = False
 
 
+@functools.cache
 def package_of(module: str, file: str) -> Package | None:
     """The one that a module's file belongs to. None for Python's own, and for hpcdispatch."""
     top = module.partition(".")[0]
@@ -39,6 +40,7 @@ def package_of(module: str, file: str) -> Package | None:
 
 
 def forget_packages() -> None:
+    package_of.cache_clear()
     _find.cache_clear()
 
 

@@ -30,7 +30,7 @@ MAX_SCRIPT_BYTES = 2**20
 
 _SYSTEM = re.compile(
     r"/(proc|sys|etc|boot|dev(?!/shm)|run(?!/media)|var/(run|cache|log|spool)"
-    r"|(usr/(local/)?)?(s?bin|lib(32|64|exec)?|share|include))(/|$)"
+    r"|(usr/(local/)?)?(s?bin|lib(32|64|exec)?)|usr/(local/)?(share|include))(/|$)"
 )
 _NOT_DATA = re.compile(
     r"/(site-packages|dist-packages|__pycache__|\.cache|\.git|\.ipynb_checkpoints|\.nv|\.triton"

@@ -32,11 +32,14 @@ def statements_reached(module: ast.Module, names: set[str]) -> tuple[list[ast.st
 
 def _run_on_import(module: ast.Module) -> Iterator[ast.stmt]:
     for statement in module.body:
-        match statement:
-            case ast.If(test, _, otherwise) if ast.unparse(test) == "__name__ == '__main__'":
-                yield from otherwise
-            case _:
-                yield statement
+        if isinstance(statement, ast.If) and _is_main_guard(statement):
+            yield from statement.orelse
+        else:
+            yield statement
+
+
+def _is_main_guard(statement: ast.If) -> bool:
+    return ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
 def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
@@ -116,8 +119,11 @@ class TopLevel:
         return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
 
     @functools.cached_property
-    def imported_targets(self) -> list[tuple[str, list[ast.expr]]]:
-        """Each assignment into something imported, as its full name and the steps from there."""
+    def imported_targets(self) -> list[tuple[str, list[ast.expr], bool]]:
+        """Each assignment into something imported: its full name, the steps from there, and
+        whether it is outside every `if`."""
+        branches = (n for n in ast.walk(self.tree) if type(n) is ast.If and not _is_main_guard(n))
+        conditional = {node for branch in branches for node in ast.walk(branch)}
         origins = {}
         for node in ast.walk(self.tree):
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
@@ -131,7 +137,7 @@ class TopLevel:
                 while isinstance(node, ast.Attribute | ast.Subscript):
                     steps, node = [node, *steps], node.value
                 if steps and isinstance(node, ast.Name) and node.id in origins:
-                    found.append((origins[node.id], steps))
+                    found.append((origins[node.id], steps, node not in conditional))
         return found
 
     def is_cache(self, name: str) -> bool:

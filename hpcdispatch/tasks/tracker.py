@@ -44,7 +44,7 @@ _GO_BETWEENS |= {"hpcdispatch.tasks.hooks"}
 _WRITING = os.O_WRONLY | os.O_RDWR
 _MAX_ARGUMENT_PARTS = 10_000
 #: Of a folder that is named as a whole, so many files are compared.
-_MAX_IN_FOLDER = 1000
+_MAX_IN_FOLDER = 200
 #: Large files are hashed up to so many bytes, and so many more for each second of the slot's life.
 _HASH_ALLOWANCE, _HASH_RATE = 2**28, 10**7
 
@@ -87,6 +87,7 @@ class Tracker:
         #: Files that something unseen may read or may write, as they were when they were named.
         self._named: dict[str, tuple[int, int, int]] = {}
         self._named_folders: dict[str, list[str]] = {}
+        self._named_absent: set[str] = set()
         self._written: set[str] = set()
         self._declared: tuple[str, ...] = ()
         #: What `open` has been given for reading, to spare a second look.
@@ -285,10 +286,12 @@ class Tracker:
         elif may_be_folder and os.path.isdir(word) and (path := self._path(word)):
             if path in self._named_folders or f"{self.directory}/".startswith(f"{path}/"):
                 return
-            self._named_folders[path] = files = _files_under(path)
-            self._is_dirty = True
-            for file in files:
-                self._name(file, may_be_folder=False)
+            if (files := _files_under(path)) is not None:
+                self._named_folders[path], self._is_dirty = files, True
+                for file in files:
+                    self._name(file, may_be_folder=False)
+        elif len(self._named_absent) < _MAX_ARGUMENT_PARTS:
+            self._named_absent.add(word)
 
     # Recording
 
@@ -389,6 +392,7 @@ class Tracker:
         if self._forks:
             self._take_from_forks()
         if not self._is_dirty:
+            self._named_absent.clear()
             return None
         found = self.collect()
         return found if found.seen or found.written else None
@@ -411,6 +415,9 @@ class Tracker:
         """A file or folder that is as it was when it was named has been read, or else written."""
         changed = {path for path, status in self._named.items() if status_of(path) != status}
         unused = set()
+        for path in filter(None, map(self._path, filter(status_of, self._named_absent))):
+            self._named[path] = 0, 0, 0
+            changed.add(path)
         for folder, files in self._named_folders.items():
             is_seen_into = any(path.startswith(f"{folder}/") for _, path in self._seen)
             if is_seen_into or not changed.isdisjoint(files) or _files_under(folder) != files:
@@ -446,13 +453,17 @@ def _is_plumbing(caller: FrameType) -> bool:
     return bool(_PLUMBING.fullmatch(module)) or "rmtree" in caller.f_code.co_name
 
 
-def _files_under(folder: str) -> list[str]:
-    found: list[str] = []
-    for count, (parent, _, names) in enumerate(os.walk(folder)):
-        found += (f"{parent}/{name}" for name in names)
-        if max(count, len(found)) > _MAX_IN_FOLDER:
-            return []
-    return sorted(found)
+def _files_under(folder: str) -> list[str] | None:
+    """None if there are too many, which it tells without listing them all."""
+    files: list[str] = []
+    folders = [folder]
+    for parent in folders:
+        with suppress(OSError), os.scandir(parent) as entries:
+            for entry in entries:
+                (folders if entry.is_dir(follow_symlinks=False) else files).append(entry.path)
+                if max(len(files), len(folders)) > _MAX_IN_FOLDER:
+                    return None
+    return sorted(files)
 
 
 def _texts_in(value: object) -> Iterator[str]:
