@@ -15,7 +15,7 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Stored
 from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import is_own
-from hpcdispatch.tasks.reads import Read, Reads, encode_reads
+from hpcdispatch.tasks.reads import SYSTEM, Read, Reads, encode_reads
 from hpcdispatch.tasks.tracker import Tracker
 
 _CACHED_FUNCTION: Any = type(functools.cache(abs))
@@ -96,7 +96,7 @@ class TaskReads:
         if not (reads := self._tracker.end()):
             return self._lasting or None
         kept, self._kept = set(self._kept), []
-        if self._holders.have_changed():
+        if any(read.value != SYSTEM for read in reads.seen) and self._holders.have_changed():
             kept, self._holders = set(reads.seen), _Holders(self._script)
         self.keep(read for read in reads.seen if read in kept)
         seen = [read for read in reads.seen if read not in self._known]

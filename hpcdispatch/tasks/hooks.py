@@ -8,11 +8,13 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from types import MethodType
 from typing import Any
 
 Listener = Callable[..., object]
+#: What a listener may raise on bad arguments. The original then says what is wrong.
+_BAD_CALL = TypeError, ValueError, OSError
 
 
 class _Hooked:
@@ -25,7 +27,7 @@ class _Hooked:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:  # noqa: SIM105  `suppress` would take longer than the rest.
             self._listener(*args, **kwargs)
-        except (TypeError, ValueError, OSError):  # The original will say what is wrong.
+        except _BAD_CALL:
             pass
         return self._original(*args, **kwargs)
 
@@ -63,3 +65,15 @@ def replace_functions(replacements: Mapping[Callable[..., Any], Callable[..., An
 
 def before_method(owner: type, name: str, listener: Listener) -> None:
     setattr(owner, name, _Hooked(getattr(owner, name), listener))
+
+
+def before_variable(listener: Callable[[str], object], known: Container[str]) -> None:
+    """For each name but the `known` ones. Code may ask for those in its inner loop."""
+    original = type(os.environ).__getitem__
+
+    def get_variable(environ: Any, name: str) -> str:
+        if name not in known and environ is os.environ and isinstance(name, str):
+            listener(name)
+        return original(environ, name)
+
+    type(os.environ).__getitem__ = get_variable  # type: ignore[method-assign,assignment]

@@ -27,7 +27,7 @@ import msgspec
 
 from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.environment import raw_variables
-from hpcdispatch.tasks.hooks import before_functions, before_method
+from hpcdispatch.tasks.hooks import before_functions, before_method, before_variable
 from hpcdispatch.tasks.modules import is_installed
 from hpcdispatch.tasks.named_files import Named
 from hpcdispatch.tasks.reads import ABSENT, Kind, Read, Reads, status_of
@@ -79,6 +79,8 @@ class Tracker:
         self._programs: dict[tuple[str, str | None], str | None] = {}
         self._pid = os.getpid()
         self._forks: io.FileIO | None = None
+        #: The variables that the task's own code has asked for.
+        self._asked: set[str] = set()
         self._clear()
         self._install()
 
@@ -93,6 +95,7 @@ class Tracker:
         #: What `open` has been given for reading, to spare a second look.
         self._opened: set[object] = set()
         self._unread_variables: list[bytes] = []
+        self._asked.clear()
         self._is_dirty = self._has_news = False
 
     def begin(self, directory: str) -> None:
@@ -150,7 +153,7 @@ class Tracker:
         ]
         for owner, name, listener in methods:
             before_method(owner, name, self._guarded(listener))
-        before_method(type(os.environ), "__getitem__", self._before_variable)
+        before_variable(self._on_variable, self._asked)
         before_method(type(os.environ), "__iter__", self._guarded(self._on_all_variables))
         os.register_at_fork(before=self._before_fork)
 
@@ -207,20 +210,23 @@ class Tracker:
         text = text.replace("**", "*") if more.get("recursive") is False else text
         self._list(Kind.MATCHES, os.path.join(glob.escape(os.fsdecode(root_dir or "")), text))
 
-    def _before_variable(self, environ: object, name: str) -> None:
-        if (Kind.VARIABLE, name) in self._seen or not self._is_active or environ is not os.environ:
+    def _on_variable(self, name: str) -> None:
+        if not self._is_active or self._busy.is_set:
             return
         if self._unread_variables:
             if self._unread_variables.pop() == os.fsencode(name):
                 return
             self._unread_variables.clear()
-        if not self._busy.is_set and self._is_users(sys._getframe(2)):
+        if self._is_users(sys._getframe(2)):
+            self._asked.add(name)
+            self._is_dirty = True
             self._variable(name, raw_variables().get(os.fsencode(name)))
             self._tell_news(is_program=False)
 
     def _on_all_variables(self, caller: FrameType, _: object) -> None:
         """A copy gets each variable in turn, which is not asking for it by name."""
-        self._unread_variables = [*reversed(raw_variables())]
+        names = reversed(raw_variables())
+        self._unread_variables = [name for name in names if os.fsdecode(name) not in self._asked]
         for name in self.named_variables if self._is_users(caller) else ():
             self._variable(name, raw_variables().get(os.fsencode(name)))
 
@@ -233,8 +239,9 @@ class Tracker:
     # What programs and C libraries may do
 
     def _on_popen(self, _: FrameType, __: object, args: Any, *___: object, **popen: Any) -> None:
-        given = popen.get("env") or os.environ
-        environ = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+        environ: Mapping[str, str] = os.environ
+        if given := popen.get("env"):
+            environ = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         words = [*map(os.fsdecode, [args] if isinstance(args, str | bytes | PurePath) else args)]
         named = Named(environ, os.path.abspath(os.fsdecode(popen.get("cwd") or ".")))
         named.line(words[0]) if popen.get("shell") else named.command(words)

@@ -97,6 +97,10 @@ class Benchmark:
         }
         self.table("Short tasks", trials)
 
+    def watched(self):
+        names = "copies", "parses", "opens", "looks_up"
+        self.table("Code in a slot", {n: (speed.watched, n, self.sized(2000)) for n in names})
+
     def cluster(self):
         """It takes more runs, since three of them differ by more than the tools do."""
         runs, count = 3 * self.options.runs, self.sized(OTHERS_NO_OPS)
@@ -170,7 +174,7 @@ class Benchmark:
 
 
 PARTS = (
-    *("rates", "start", "short", "cluster", "mixed", "array", "graphs", "commands"),
+    *("rates", "start", "short", "watched", "cluster", "mixed", "array", "graphs", "commands"),
     *("footprint", "files", "mishaps", "nodes", "jobs"),
 )
 

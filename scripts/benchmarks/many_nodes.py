@@ -57,6 +57,9 @@ class PretendSlot(Slot):
             self._journal.append(Outcome(task.attempt, Verdict.DONE, value, started, seconds))
             yield BatchDone(1, seconds)
 
+    def dismiss(self):
+        self.child = SimpleNamespace(process=SimpleNamespace(poll=lambda: 0))
+
     def kill(self):
         self._journal.close()
 

@@ -57,6 +57,20 @@ def efficiency(tool, task_seconds, seconds):
     return {"% of a bare loop": 100 * bare / ours}
 
 
+def watched(name, count):
+    """The least CPU time of five tasks, over that of five direct calls between them."""
+    function, rounds = getattr(work, name), []
+    Path("tables").mkdir()
+    for i in range(count):
+        Path(f"tables/{i}.txt").write_text(f"{i} 0.5 0.25\n" * 500)
+    with dispatcher("dask") as d:
+        for _ in range(5):
+            as_task = d.submit(work.cpu_seconds, function, count).result()
+            rounds.append((as_task, work.cpu_seconds(function, count)))
+    as_task, direct = map(min, zip(*rounds, strict=True))
+    return {"times a direct call": as_task / direct}
+
+
 def mixed_lengths(tool, order, scale):
     counts = {0.001: 3000, 0.01: 300, 0.1: 30, 1: 3, 5: 6}
     lengths = [seconds * scale for seconds, count in counts.items() for _ in range(count)]

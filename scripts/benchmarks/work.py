@@ -1,5 +1,6 @@
 """The tasks. Every tool's workers import this, so it imports little."""
 
+import copy
 import os
 import time
 from pathlib import Path
@@ -46,6 +47,36 @@ def witnessed(i):
 def note(event, i):
     with Path("record").open("a") as record:
         record.write(f"{event} {i}\n")
+
+
+def copies(count):
+    for _ in range(count):
+        copy.deepcopy({"grid": [[0.5] * 10 for _ in range(10)]})
+
+
+def parses(count):
+    import numpy
+
+    for i in range(count):
+        numpy.loadtxt(f"tables/{i}.txt")
+
+
+def opens(count):
+    for _ in range(count * 10):
+        with open("tables/0.txt") as file:  # noqa: PTH123
+            file.read()
+
+
+def looks_up(count):
+    for _ in range(count * 100):
+        os.environ.get("SCALE")
+
+
+def cpu_seconds(function, count):
+    function(1)
+    began = time.thread_time()
+    function(count)
+    return time.thread_time() - began
 
 
 def make_array(length):
