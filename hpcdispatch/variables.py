@@ -7,6 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from typing import Any
 from zlib import crc32
 
 _OF_A_JOB = re.compile(
@@ -23,6 +24,7 @@ _CREDENTIAL = re.compile(
     r"(^|_)(SECRET|CREDENTIALS?|JWT|PASSPHRASE|AUTH)(_|$)|(^|_)TOKEN$|PASSW(OR)?D"
     r"|(API|ACCESS|PRIVATE|LICEN[CS]E)_?KEY|^X509_"
 )
+_SHORTEST_SECRET = 8
 #: Lists of folders, to which a job's set-up adds its own.
 SEARCH_PATHS = frozenset(
     {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "MANPATH", "MODULEPATH"}
@@ -43,6 +45,16 @@ def describes_terminal(name: str) -> bool:
 
 def is_credential(name: str) -> bool:
     return bool(_CREDENTIAL.search(name.upper()))
+
+
+def credentials() -> list[str]:
+    """The values of this process's variables that are named like credentials."""
+    found = {value for name, value in os.environ.items() if is_credential(name)}
+    return sorted(value for value in found if len(value) >= _SHORTEST_SECRET)
+
+
+def holds_credential(data: Any) -> bool:
+    return any(re.search(re.escape(os.fsencode(each)), data) for each in credentials())
 
 
 def is_compared(name: str) -> bool:

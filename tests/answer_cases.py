@@ -105,11 +105,59 @@ MODULE_STATE = {
         "setter.K",
         "setter.configure(<<2|3>>)",
     ),
-    "a value computed from a changed one": module(
-        "derived",
-        "import source\nSQUARE = source.N ** 2\ndef f(): return SQUARE",
+    "a value computed from a changed one": Case(
+        "derived.f",
         "derived.SQUARE",
-        files={"source.py": "N = 1"},
+        "import source\nsource.N = <<2|3>>\nimport derived",
+        {
+            "source.py": "N = 1",
+            "derived.py": "import source\nSQUARE = source.N ** 2\ndef f(): return SQUARE",
+        },
+    ),
+    "a list in the order of a set": module(
+        "labels",
+        "L = list({*'abcdefghijk'})\ndef f(): return L",
+        "labels.L",
+        "labels.L[0] = <<1|2>>",
+    ),
+    "a configuration that is made on first use": module(
+        "lazy",
+        "P = None\ndef get():\n global P\n if P is None: P = {'k': 1}\n return P\n"
+        "def f(): return get()['k']",
+        "lazy.P",
+        "lazy.get()['k'] = <<2|3>>",
+    ),
+    "a configuration in functools.cache": module(
+        "cached",
+        "import functools\n@functools.cache\ndef config(): return {'k': 1}\n"
+        "def f(): return config()['k']",
+        "cached.config()",
+        "config = cached.config()\nconfig.update(k=<<2|3>>)",
+    ),
+    "a thread's own attribute": module(
+        "local",
+        "import threading\nSTATE = threading.local()\nSTATE.k = 1\ndef f(): return STATE.k",
+        "local.STATE",
+        "local.STATE.k = <<2|3>>",
+    ),
+    "a class that holds one of itself": module(
+        "single",
+        "class P:\n def __init__(self, k): self.k = k\nP.USUAL = P(1)\ndef f(): return P.USUAL.k",
+        "single.P.USUAL",
+        "single.P.USUAL.k = <<2|3>>",
+    ),
+    "scikit-learn's configuration": Case(
+        "configured",
+        "scikit-learn's configuration",
+        "import sklearn\nsklearn.set_config(working_memory=<<5|6>>)\n"
+        "def configured(): return sklearn.get_config()['working_memory']",
+    ),
+    "print options": Case(
+        "printed",
+        None,
+        "import pandas\nnp.set_printoptions(precision=2)\n"
+        "pandas.set_option('display.precision', 3)\n"
+        "def printed(): return str(np.ones(1) / 3), str(pandas.Series([1 / 3]))",
     ),
     "a registry that another module fills": module(
         "registry",
@@ -167,9 +215,6 @@ MODULE_STATE = {
         "umask", None, "os.umask(0o027)\ndef umask():\n os.umask(old := os.umask(0))\n return old"
     ),
 }
-MODULE_STATE[
-    "a value computed from a changed one"
-].script = "import source\nsource.N = <<2|3>>\nimport derived"
 
 CODE = {
     "loaded by path": Case(
@@ -196,6 +241,12 @@ CODE = {
         "steps.second",
         call="f, 'second'",
         files={"steps.py": "def second(): return <<1|2>>"},
+    ),
+    "reached through __subclasses__": module(
+        "kinds",
+        "class A: pass\nclass B(A):\n def k(): return <<1|2>>\n"
+        "def f(): return A.__subclasses__()[0].k()",
+        "kinds.B.k",
     ),
     "reached through globals()": module(
         "table",
@@ -232,6 +283,13 @@ CODE = {
         "mine.f",
         "import mine",
         package("mine", "0.1", "def f(): return <<1|2>>", folder="/"),
+    ),
+    "data in a package from a local folder": Case(
+        "shipped.f",
+        "shipped/k.txt",
+        "import shipped",
+        package("shipped", "0.1", "def f(): return open(__path__[0] + '/k.txt').read()", folder="/")
+        | {"site-packages/shipped/k.txt": "<<1|2>>"},
     ),
     "a package's version": Case(
         "upgraded",
@@ -323,6 +381,37 @@ FILES = {
         "def by_c(path): return os.read(ctypes.CDLL(None).open(path.encode(), 0), 9)",
         {"for_c.txt": "<<a|b>>"},
     ),
+    "opened by h5py": module(
+        "hdf",
+        "import h5py\ndef f(i):\n with h5py.File(f'run{i}.h5') as file: return int(file['k'][()])",
+        "run1.h5",
+        "with hdf.h5py.File('run1.h5', 'w') as file: file['k'] = <<1|2>>",
+        call="f, 1",
+    ),
+    "opened by netCDF4": module(
+        "era",
+        "import netCDF4\ndef f(i):\n with netCDF4.Dataset(f'era{i}.nc') as file:\n"
+        "  return int(file.k), isinstance(file, netCDF4.Dataset)",
+        "era1.nc",
+        "with era.netCDF4.Dataset('era1.nc', 'w') as file: file.k = <<1|2>>",
+        call="f, 1",
+    ),
+    "opened for updating, and left as it is": Case(
+        "updating",
+        "updating.bin",
+        "def updating(): return int(np.memmap('updating.bin')[0])",
+        {"updating.bin": "<<a|b>>"},
+    ),
+    "read in joblib's process": module(
+        "spread",
+        "import joblib\ndef read(i): return open(f'spread{i}.txt').read()\n"
+        "def f(): return joblib.Parallel(2)([joblib.delayed(read)(0)])",
+        "spread0.txt",
+        files={"spread0.txt": "<<a|b>>"},
+    ),
+    "read again by a process that has outlived its task": Case(
+        "spread.f", "spread0.txt", options="version='again'"
+    ),
     "read in a pool's process": module(
         "pooled",
         "import multiprocessing\ndef read(i): return open(f'pooled{i}.txt').read()\n"
@@ -356,6 +445,46 @@ FILES = {
         "tools/parts/a.py",
         {"tools/main.py": "from parts import a\nprint(a.K)", "tools/parts/a.py": "K = <<1|2>>"},
     ),
+    "what a script imports from a folder that it adds": shell(
+        "taskset -c 0-999 python -B adds.py",
+        "lib/helper.py",
+        {
+            "adds.py": "import sys\nsys.path.insert(0, 'lib')\nimport helper",
+            "lib/helper.py": "print(<<1|2>>)",
+        },
+    ),
+    "a module from another folder on PYTHONPATH": shell(
+        "python -Bc 'import versioned'",
+        "the module versioned.py",
+        {"v1/versioned.py": "print(1)", "v2/versioned.py": "print(2)"},
+        variables={"PYTHONPATH": "v<<1|2>>"},
+    ),
+    "a name that a script fills in": shell(
+        "python fills.py 7",
+        "conf/in_7.txt",
+        {
+            "fills.py": "import os, sys\n"
+            "print(open(os.path.join('conf', f'in_{sys.argv[1]}.txt')).read())",
+            "conf/in_7.txt": "<<1|2>>",
+        },
+    ),
+    "a script's own folder, the long way": shell(
+        "bash tools/long.sh",
+        "tools/long.env",
+        {
+            "tools/long.sh": 'D=$( cd -- "$( dirname -- "${BASH_SOURCE[0]}" )" &> /dev/null '
+            '&& pwd )\n. "$D/long.env"',
+            "tools/long.env": "echo <<1|2>>",
+        },
+    ),
+    "a loop, braces and a trimmed name": shell(
+        "for s in a_1.fq b_1.fq; do cat ${s%_1.fq}_{2,3}.fq; done",
+        "b_3.fq",
+        {"a_2.fq": "", "a_3.fq": "", "b_2.fq": "", "b_3.fq": "<<1|2>>"},
+    ),
+    "what a line looks for": shell(
+        "if [ -f extra.txt ]; then echo 1; fi", "extra.txt", {"<<other|extra>>.txt": "a"}
+    ),
     "after a flag": shell("sed --file=edit.sed <<< a", "edit.sed", {"edit.sed": "s/a/<<b|c>>/"}),
     "filled in": Case(
         "hd.Command('cd sub && sort < {name}.txt'), **{'name': 'x y'}",
@@ -387,6 +516,7 @@ VARIABLES = {
         variables={"COPIED": "<<1|2>>"},
     ),
     "in a line": shell('printf "${KMER:-3}"', "the variable KMER", variables={"KMER": "<<5|7>>"}),
+    "in arithmetic": shell("echo $((STEPS * 2))", "STEPS", variables={"STEPS": "<<5|7>>"}),
     "env": Case(
         "given",
         "`env`",
@@ -420,6 +550,18 @@ NO_CHANGE = {
         "memo.f(<<1|2>>)",
         call="f, 3",
     ),
+    "a cached property": module(
+        "lazily",
+        "import functools\nclass K:\n @functools.cached_property\n def r(self): return 1\n"
+        "k = K()\ndef f(): return k.r",
+        None,
+        "<<|lazily.f()>>",
+    ),
+    "a folder that a line makes": shell(
+        "mkdir -p logs; cp kept.yaml used.yaml",
+        None,
+        {"logs/<<a|b>>": "", "kept.yaml": "a", "used.yaml": "<<b|c>>"},
+    ),
     "a constant getattr": module(
         "constant",
         "import knobs\ndef f(): return getattr(knobs, 'used', 0)",
@@ -442,7 +584,9 @@ NO_CHANGE = {
         variables={"TERM": "<<xterm|screen>>", "UNREAD": "<<1|2>>"},
     ),
     "a comment in a script": shell(
-        "./noted.sh", None, {"noted.sh": "#!/bin/sh\n# <<a|It's b.>>\necho 1"}
+        "./noted.sh",
+        None,
+        {"noted.sh": "#!/bin/sh\necho \"it's\"\n# <<a|It's b.>>\necho 1 # <<c|d>>"},
     ),
     "a comment in a module that warns": module(
         "warns",

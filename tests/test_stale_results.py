@@ -157,3 +157,16 @@ def test_a_learners_file_of_another_function_is_not_continued_in_silence():
         slopes(2, 6)
     assert slopes(2, 6, "keep-results") == {2}
     assert len([*Path().glob("points.*.old")]) == 1
+
+
+def test_a_warning_does_not_tie_later_tasks_to_the_file_of_the_one_that_gave_it():
+    Path("model.py").write_text(
+        "import warnings\ndef f(i):\n if not i: warnings.warn('first')\n"
+        " return open(f'in{i}').read()"
+    )
+    for i in range(4):
+        Path(f"in{i}").write_text("a")
+    line = "submit run model.py:f --grid i=0:3 --scheduler local --cores 1"
+    cli(line)
+    Path("in0").write_text("b")
+    assert "3 finished tasks reused" in cli(f"{line} --on-code-change rerun").stderr

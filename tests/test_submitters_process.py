@@ -125,9 +125,10 @@ def test_a_task_leaves_nothing_for_the_next():
 
 
 def test_what_runs_once_in_a_slot_is_no_leftover():
-    Path("precise.py").write_text("import decimal\ndecimal.getcontext().prec = 5")
+    Path("site-packages").mkdir()
+    Path("site-packages/precise.py").write_text("import decimal\ndecimal.getcontext().prec = 5")
     Path("task.py").write_text(
-        "import decimal, functools, logging\n"
+        "import decimal, functools, logging, sys\nsys.path.append('site-packages')\n"
         "@functools.cache\n"
         "def log():\n"
         "    logging.getLogger('mine').addHandler(logging.FileHandler('mine.log'))\n"
@@ -225,3 +226,21 @@ def test_edits_while_a_job_waits_reach_neither_the_task_nor_numbas_cache():
     work.open_gate()
     wait_for(lambda: hd.Run("run").wait())
     assert (results(), plain_python()) == ([(20, 2)], b"(30, 3)\n")
+
+
+def test_a_secret_that_code_has_taken_from_a_variable_stays_out_of_the_journal(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "secret-one")
+    monkeypatch.setenv("DATABASE_URL", "secret-two")
+    Path("config.txt").write_text("a")
+    Path("model.py").write_text(
+        "import os\nCONFIG, URL = open('config.txt').read(), os.environ['DATABASE_URL']\n"
+        "def f(): return CONFIG + URL[-1]"
+    )
+    Path("script.py").write_text(
+        "import os, hpcdispatch as hd, model\nKEY = os.environ['MY_API_KEY']\n"
+        "with hd.Dispatcher('run', hd.Local(cores=1)) as d:\n"
+        "    print(d.submit(model.f).result(), d.submit(lambda: KEY[-1]).result())"
+    )
+    assert subprocess.check_output([sys.executable, "script.py"], text=True) == "ao e\n"
+    wait_for(lambda: not Path("run/clients/000001/environment").exists())
+    assert files_holding("secret-") == []

@@ -19,10 +19,10 @@ class Environments:
     def store(self, environment: Environment) -> tuple[Blob, Blob | None]:
         """The base, and how this one differs from it."""
         base = self.base or environment
-        first = self._store(base.dump())
-        return first, self._store(environment.dump(base)) if environment != base else None
+        first = self.store_private(base.dump())
+        return first, self.store_private(environment.dump(base)) if environment != base else None
 
-    def _store(self, data: bytes) -> Blob:
+    def store_private(self, data: bytes) -> Blob:
         if data not in self._stored:
             directory = self._session.directory
             try:

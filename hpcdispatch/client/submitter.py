@@ -62,6 +62,8 @@ class Stream:
         #: By the user's code that a call has among its arguments, which is mostly none. Each gets
         #: its id as it is journalled, so that a refused call leaves no trace.
         self.drafts: dict[tuple[Any, ...], Submission] = {}
+        #: By a draft's `id()`, what is to go into the client's private file.
+        self.private: dict[int, dict[str, bytes]] = {}
         self.environment = Environment.current()
 
 
@@ -388,7 +390,9 @@ class Submitter:
                 ModuleStates(OwnModules(), say),
                 stream.environment,
             )
-        code, fingerprint = function.save(session.directory, self._states, compared, uncompared)
+        code, fingerprint, private = function.save(
+            session.directory, self._states, compared, uncompared
+        )
         digests, versions = fingerprint.digests(), fingerprint.versions()
         variables = stream.environment.variables
         draft = Submission(
@@ -408,11 +412,14 @@ class Submitter:
         session.check_backend(self.asked)
         self._changes.introduce(draft, fingerprint)
         self.guard.check_function(draft)
+        stream.private[id(draft)] = private
         return draft
 
     def _write(self, submission: Submission, stream: Stream) -> None:
         code = submission.code
         code.environment, code.environment_changes = self._environments.store(stream.environment)
+        for field, data in stream.private.pop(id(submission)).items():
+            setattr(code, field, self._environments.store_private(data))
         submission.id = self._session.number, next(self._numbers)
         self._session.write(submission)
 

@@ -11,6 +11,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
 from typing import Any
 
 from hpcdispatch.tasks.environment import raw_variables
@@ -31,7 +33,7 @@ class Leftovers:
     def __init__(self, is_for_good: Callable[[], bool]) -> None:
         """`is_for_good` tells code that runs once in a process, such as an import."""
         self._is_for_good = is_for_good
-        self._is_watching = False
+        self._is_watching = self._is_importing = False
         self._undo: dict[object, Callable[[], object]] = {}
         self._directory: weakref.finalize[..., Any] | None = None
         self._install()
@@ -62,6 +64,13 @@ class Leftovers:
         )
         for name in ("addHandler", "removeHandler", "addFilter", "__setattr__"):
             before_method(logging.Logger, name, self._on_logger)
+        run_module = SourceFileLoader.exec_module
+
+        def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+            with self._keeping_changes():
+                run_module(loader, module)
+
+        SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
 
     def _is_new(self, what: object) -> bool:
         return self._is_watching and what not in self._undo and not self._is_for_good()
@@ -115,18 +124,20 @@ class Leftovers:
         self._module_count = len(sys.modules)
         self._getters = [(name, setting.get, module) for name, setting, module in loaded_settings()]
         for name, get, module in self._getters:
-            if name not in self._settings:
-                default = SETTINGS[name].default if self._is_watching else None
-                self._settings[name] = get(module) if default is None else default
+            self._settings.setdefault(name, get(module))
 
     @contextmanager
-    def keeping_changes(self) -> Iterator[None]:
-        """Around the import of a module of the user's, which the next task will not repeat."""
-        if not self._is_watching:
+    def _keeping_changes(self) -> Iterator[None]:
+        """Around an import, which the next task will not repeat."""
+        if self._is_importing or not self._is_watching:
             yield
             return
         settings, variables = current_settings(), dict(raw_variables())
-        yield
+        self._is_importing = True
+        try:
+            yield
+        finally:
+            self._is_importing = False
         self._settings |= {k: v for k, v in current_settings().items() if settings.get(k) != v}
         added = dict(raw_variables().items() - variables.items())
         self._raw_copy |= added

@@ -29,6 +29,7 @@ from hpcdispatch.runner.loading import (
 from hpcdispatch.runner.slot_messages import SlotSettings
 from hpcdispatch.runner.task_reads import TaskReads
 from hpcdispatch.tasks.environment import Environment
+from hpcdispatch.tasks.listeners import Listeners
 from hpcdispatch.tasks.module_state import apply_changes, apply_format_1_changes
 from hpcdispatch.tasks.process_settings import apply_settings
 from hpcdispatch.tasks.tracker import Tracker
@@ -48,6 +49,7 @@ class Loader:
             self._job, settings.fixed, Path(settings.script), is_batch=settings.is_batch
         )
         self.tracker = Tracker(str(directory.path))
+        Listeners(self.tracker).install()
         self.tracker.jobs_own = self._job_variables
         self.reads = TaskReads(self.tracker, directory)
         self.leftovers = Leftovers(self.reads.is_for_good)
@@ -102,9 +104,7 @@ class Loader:
         if not submission.options.get("whole_job"):
             threads = os.environ.get("OMP_NUM_THREADS", "1")
             os.environ.update({name: threads for name in THREAD_SETTINGS if name not in os.environ})
-        saved = import_as_submitted(
-            code, self._fetch, self._directory, self.leftovers.keeping_changes
-        )
+        saved = import_as_submitted(code, self._fetch, self._directory)
         self.tracker.saved = dict(saved.sources.values())
         script = self._change_modules(code)
         if code.initializer and code.process_settings:

@@ -21,11 +21,11 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Code, Stored
 from hpcdispatch.tasks.fingerprint import python_version
 from hpcdispatch.tasks.keys import bound_values, digest
-from hpcdispatch.tasks.modules import Around, SavedModules, adopt_import_path, import_saved, is_own
+from hpcdispatch.tasks.modules import SavedModules, adopt_import_path, import_saved, is_own
 
 
 def import_as_submitted(
-    code: Code, fetch: Callable[[Stored], Buffer], directory: RunDirectory, around: Around
+    code: Code, fetch: Callable[[Stored], Buffer], directory: RunDirectory
 ) -> SavedModules:
     """Once for each slot: modules cannot be unloaded, so other ones need another slot."""
     if code.python != python_version():
@@ -43,7 +43,7 @@ def import_as_submitted(
         ]
         sys.path[:0] = map(str, [folder, *archives])
         os.environ["HPCDISPATCH_UPLOADS"] = str(folder)
-    saved = SavedModules(fetch(code.modules), around)
+    saved = SavedModules(fetch(code.modules))
     # Compiled code has the values of globals built in, so each client's state has its own.
     compiled = digest(msgspec.msgpack.encode([code.modules, code.module_state, code.environment]))
     import_saved(saved, directory.cache / compiled.hex())

@@ -5,7 +5,6 @@ A task that finds a table in a cache reads no file, and yet rests on the one tha
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType
@@ -13,16 +12,18 @@ from typing import Any
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Stored
+from hpcdispatch.tasks.contents import CACHED_FUNCTION
 from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import is_own
 from hpcdispatch.tasks.reads import SYSTEM, Read, Reads, encode_reads
 from hpcdispatch.tasks.tracker import Tracker
 
-_CACHED_FUNCTION: Any = type(functools.cache(abs))
 #: Once so many tasks have added to what all rest on, a new slot costs less than listing it all.
 _MAX_LASTING = 50
 #: While a long task runs, so many of its reads are journalled at once, and then ever fewer.
 _MAX_PUBLISHED = 20
+#: Python adds this to a module's globals at its first warning.
+_WARNINGS = "__warningregistry__"
 _SHORT_TASK = 0.05
 #: Reads that task after task repeats are stored once if they take more bytes than this.
 _SHARED_FROM = 2000
@@ -135,7 +136,7 @@ class _Holders:
             if type(name) is str and name.startswith("__"):
                 continue
             value: Any = held.__func__ if isinstance(held, staticmethod | classmethod) else held
-            if type(value) is _CACHED_FUNCTION and isinstance(value.__wrapped__, FunctionType):
+            if type(value) is CACHED_FUNCTION and isinstance(value.__wrapped__, FunctionType):
                 self.cached.add(value.__wrapped__.__code__)
             elif isinstance(value, dict | list | set):
                 yield value
@@ -149,7 +150,7 @@ class _Holders:
 
     def _signature(self) -> list[object]:
         return [
-            [id(value) for value in each.values() if type(value) not in (int, float)]
+            [id(v) for k, v in each.items() if type(v) not in (int, float) and k != _WARNINGS]
             if isinstance(each, Mapping) and len(each) <= 1000
             else len(each)
             for each in self._containers

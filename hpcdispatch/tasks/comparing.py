@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from hpcdispatch.tasks import reads
-from hpcdispatch.tasks.reads import Kind, Read
+from hpcdispatch.tasks.reads import Kind, Read, Status
 
 
 class Change(NamedTuple):
@@ -32,10 +32,10 @@ class ReadChecker:
     def __init__(self, directory: str, environ: Mapping[str, str], run: str = "\0") -> None:
         """The `run` directory is no part of a folder that holds it."""
         self._directory, self._environ, self._run = directory, environ, run
-        self._statuses: dict[str, tuple[int, int, int] | None] = {}
+        self._statuses: dict[str, Status | None] = {}
         self._contents: dict[tuple[Kind, str], bytes] = {}
         self._listings: dict[str, set[str]] = {}
-        self._programs: dict[str, str | None] = {}
+        self._found: dict[tuple[Kind, str], str | None] = {}
 
     def change_in(
         self, read: Read, origin: str, written: Callable[[], Collection[bytes]]
@@ -45,8 +45,8 @@ class ReadChecker:
         if read.kind is Kind.VARIABLE:
             now = reads.variable_value(self._environ.get(name))
             return Change.of(f"the variable {name}", read.value, now) if now != read.value else None
-        if read.kind is Kind.PROGRAM:
-            return self._program(read, name)
+        if read.kind in reads.SEARCHED:
+            return self._looked_up(read, name)
         # A project may have been moved or copied, or be used from another directory.
         for directory in dict.fromkeys((self._directory, origin)):
             path = os.path.normpath(os.path.join(directory, name))
@@ -60,14 +60,12 @@ class ReadChecker:
                 return Change.of(f"the folder {name}", read.value, True)
         return None
 
-    def _status(self, path: str) -> tuple[int, int, int] | None:
+    def _status(self, path: str) -> Status | None:
         if path not in self._statuses:
             self._statuses[path] = reads.status_of(path)
         return self._statuses[path]
 
-    def _file(
-        self, read: Read, what: str, path: str, status: tuple[int, int, int]
-    ) -> Change | None:
+    def _file(self, read: Read, what: str, path: str, status: Status) -> Change | None:
         # An empty file that has appeared is a signal, such as `stop` or `done`, and no data.
         if status == read.status or (read.value == reads.ABSENT and not status[0]):
             return None
@@ -86,10 +84,12 @@ class ReadChecker:
                 now = self._contents[read.kind, path]
         return Change.of(what, read.value, now) if now != read.value else None
 
-    def _program(self, read: Read, name: str) -> Change | None:
-        if name not in self._programs:
-            self._programs[name] = reads.find_program(name, self._environ.get("PATH"))
-        what, path = f"the program {name}", self._programs[name]
+    def _looked_up(self, read: Read, name: str) -> Change | None:
+        if (kind := read.kind, name) not in self._found:
+            self._found[kind, name] = reads.find(
+                kind, name, self._environ.get(reads.SEARCHED[kind])
+            )
+        what, path = f"the {kind.value} {name}", self._found[kind, name]
         if path == "" and read.value != reads.SYSTEM:
             return Change.of(what, read.value, reads.SYSTEM)
         return (

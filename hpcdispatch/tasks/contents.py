@@ -10,17 +10,18 @@ import io
 import re
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from datetime import date
-from os import environ
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any, cast
 from uuid import UUID
 
 from hpcdispatch.tasks.keys import Encoder, bound_values, digest, qualified_name
-from hpcdispatch.tasks.modules import is_users_code
-from hpcdispatch.variables import is_credential
+from hpcdispatch.tasks.modules import is_users_code, script_source
+from hpcdispatch.tasks.statements import top_level
+from hpcdispatch.variables import credentials
 
 #: Of the classes of libraries, by the name of any base.
 _RESOURCE = re.compile(
@@ -38,8 +39,12 @@ _ESSENTIALS: dict[str, Callable[[Any], object]] = {
     "UnivariateSpline": lambda spline: (spline._eval_args, spline.ext),
     "cKDTree": lambda tree: (tree.data, tree.leafsize, tree.boxsize),
     "BinaryTree64": lambda tree: [*(state := tree.__getstate__())[:2], *state[11:]],
+    "CachingFileManager": lambda manager: (manager._args, manager._mode),
+    "ContextVar": lambda variable: variable.get(None),
 }
-_SHORTEST_SECRET = 8
+#: Packages whose objects encode alike in every process, short of those above.
+_STEADY = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn"}
+CACHED_FUNCTION: Any = type(functools.cache(abs))
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, PurePath, date, UUID)
 
 
@@ -72,8 +77,7 @@ class ContentEncoder(Encoder):
         self.callables: list[Any] = []
         self.strings: set[str] = set()
         self._keeps_order = True
-        secrets = {v for k, v in environ.items() if len(v) >= _SHORTEST_SECRET and is_credential(k)}
-        self._secrets = sorted(secrets)
+        self._secrets = credentials()
         self._host = socket.gethostname()
 
     def digest(self, value: object) -> bytes:
@@ -90,6 +94,8 @@ class ContentEncoder(Encoder):
     def _encode_object(self, value: Any) -> bytes:
         if type(value) is dict and self._keeps_order:
             return b"{%b}" % b"".join(map(self.encode, value.items()))
+        if type(value) is threading.local:
+            return self.encode({k: v for k, v in vars(value).items() if not is_resource(v)})
         if type(value) not in (list, dict, set) and is_resource(value):
             return self.encode(None)  # As it is until something first needs it.
         numpy = sys.modules.get("numpy")
@@ -129,7 +135,8 @@ class ContentEncoder(Encoder):
         for base in kind.__mro__:
             if base.__name__ in _ESSENTIALS and not is_users_code(base):
                 return kind, _ESSENTIALS[base.__name__](value)
-        return super()._describe(value)
+        described = super()._describe(value)
+        return _without_cached(described, value) if described[0] == "dataclass" else described
 
     def _describe_function(self, function: FunctionType) -> tuple[Any, ...]:
         if not is_users_code(function):
@@ -142,9 +149,11 @@ class ContentEncoder(Encoder):
         if described[0] == "opaque":
             self.is_opaque = True
         elif described[0] == "object":
-            is_plain = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "numpy")
-            if not (is_plain or is_users_code(kind)):
-                self.doubtful = self.doubtful or kind.__name__
+            package = kind.__module__.partition(".")[0]
+            if is_users_code(kind):
+                return _without_cached(described, value)
+            if package not in (*sys.stdlib_module_names, "numpy"):
+                self.doubtful = self.doubtful or (None if package in _STEADY else kind.__name__)
                 # The order of a library's attributes depends on how the object was used.
                 kept_order, self._keeps_order = self._keeps_order, False
                 try:
@@ -152,3 +161,14 @@ class ContentEncoder(Encoder):
                 finally:
                     self._keeps_order = kept_order
         return described
+
+
+def _without_cached(described: tuple[Any, ...], owner: object) -> tuple[Any, ...]:
+    """Leaves out of an object's state what a `cached_property` has filled in."""
+    members = (item for base in type(owner).__mro__ for item in vars(base).items())
+    cached = {name for name, each in members if type(each) is functools.cached_property}
+    if not cached or type(state := described[-1]) is not dict:
+        return described
+    cached -= top_level(script_source()).assigned
+    kept = {name: value for name, value in state.items() if name not in cached}
+    return (*described[:-1], kept) if kept else described[:-1]

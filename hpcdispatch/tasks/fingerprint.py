@@ -6,6 +6,7 @@ import ast
 import copy
 import functools
 import itertools
+import operator
 import os
 import platform
 import re
@@ -22,26 +23,17 @@ from hpcdispatch.tasks.fresh_import import Fresh, Place
 from hpcdispatch.tasks.keys import Format1Encoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.module_state import ModuleStates, value_at
 from hpcdispatch.tasks.modules import extension_file, is_users, is_users_code, package_with
-from hpcdispatch.tasks.patches import BOOKKEEPING, Patch, spell
-from hpcdispatch.tasks.process_settings import SETTINGS, current_settings, is_unusual
+from hpcdispatch.tasks.patches import BOOKKEEPING, Attribute, Patch, spell
+from hpcdispatch.tasks.process_settings import compared_settings
 from hpcdispatch.tasks.statements import statements_reached, strings_of
 from hpcdispatch.variables import is_compared
 
 #: Where dataclasses, attrs, pydantic, msgspec and their like keep a class's fields and defaults.
 _FIELDS = re.compile(r"__\w*(fields|attrs|private_attributes|defaults)__")
 #: Of files that C libraries open, unseen by Python.
-_BINARY_DATA: tuple[str, ...] = (
-    ".h5",
-    ".hdf5",
-    ".hdf",
-    ".nc",
-    ".nc4",
-    ".parquet",
-    ".feather",
-    ".arrow",
-    ".zarr",
+_BINARY_DATA = re.compile(
+    r".*\.(h5|hdf5?|nc4?|parquet|feather|arrow|zarr|root|bam|cram|bcf|tiff?|shp|gpkg|pt|onnx)"
 )
-_BINARY_DATA += (".root", ".bam", ".cram", ".bcf", ".tif", ".tiff", ".shp", ".gpkg", ".pt", ".onnx")
 _USES_ARGV = {"argv", "parse_args", "parse_known_args"}
 _USES_VARIABLES = {"environ", "getenv", "expandvars"}
 _USES_ANY_MODULE = {"import_module", "__import__", "modules"}
@@ -66,6 +58,8 @@ class Fingerprint:
         self.patches: dict[Place, list[Patch]] = {}
         self.fresh = Fresh({}, set(), [])
         self.script_globals: dict[str, Any] = {}
+        #: For each cached function whose result has been changed, one that returns that result.
+        self.changed_results: dict[Place, Any] = {}
         #: Whether it reaches a value that is compared by what made it.
         self.tracks_imports = False
         #: For a name whose digest may differ though nothing has changed, the reason.
@@ -98,6 +92,10 @@ class Fingerprint:
                 if id(value := self._todo.pop()) not in self._seen:
                     self._seen[id(value)] = value
                     self._visit(value)
+            if "__subclasses__" in self._mentioned:
+                for each in self._seen.values():
+                    if isinstance(each, type) and is_users_code(each):
+                        self._todo += type.__subclasses__(each)
             anything = _Uses(self._attributes, only_dotted=set())
             for module in self._held_modules:
                 names = _public(vars(module)) if self._computes_attributes else self._attributes
@@ -124,14 +122,18 @@ class Fingerprint:
             self._traverse()
 
     def _add_surroundings(self) -> None:
+        for (module, name), function in self.changed_results.items():
+            if module == "__main__":
+                self.script_globals[name] = function
+            else:
+                self.patches[module, name] = [Patch((Attribute(name),), function)]
         packages = {module.partition(".")[0] for module in self.modules}
         for (module, name), patches in self._states.package_patches(packages).items():
             self.patches[module, name] = patches
             for patch in patches:
                 self._record(module + spell(patch.path), patch.value)
-        for name, value in current_settings().items():
-            if SETTINGS[name].module in packages and is_unusual(name, value):
-                self._record(name, value)
+        for name, value in compared_settings(packages).items():
+            self._record(name, value)
         if self._uses(_USES_ARGV):
             self._record("sys.argv", sys.argv[1:])
         for module in self.modules:
@@ -165,7 +167,7 @@ class Fingerprint:
         return sorted(filter(is_compared, filter(re.compile(r"[A-Z]\w*", re.A).fullmatch, named)))
 
     def named_files(self) -> list[str]:
-        return sorted(s for s in self._strings if s.endswith(_BINARY_DATA) and s.isprintable())
+        return sorted(s for s in self._strings if _BINARY_DATA.fullmatch(s) and s.isprintable())
 
     def format_1_differences(self, old: Mapping[str, bytes]) -> list[str]:
         """Format 1 covered less, in another encoding. Only what it has can be compared."""
@@ -285,7 +287,7 @@ class Fingerprint:
         self._todo.append(type(kind))
         if getattr(sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0], None):
             self._add_place(kind.__module__, kind.__qualname__.partition(".")[0])
-        for member, value in vars(kind).items():
+        for member, value in [*vars(kind).items()]:  # Encoding an instance may add one.
             if member != "__annotate_func__":  # It holds the whole class body, with line numbers.
                 self._todo.append(value)
             if not BOOKKEEPING.fullmatch(member):
@@ -321,6 +323,9 @@ class Fingerprint:
                 self.script_globals[name] = _emptied(value)
             return
         is_place = is_registered and self._add_place(module, name)
+        if is_registered and (held := self._states.changed_result(value)):
+            self._visit_data(f"{module}.{name}()", held[0])
+            self.changed_results[module, name] = functools.partial(operator.getitem, held, 0)
         if (is_place and self._states.describes_machine(module, name)) or (
             self._visit_data(f"{module}.{name}", value) and is_place
         ):
@@ -384,7 +389,7 @@ class Fingerprint:
             self._parts[name].add(os.urandom(16))
             self.doubts[name] = "it is nested too deeply to be compared"
         if encoder.doubtful:
-            self.doubts[name] = f"or its {encoder.doubtful} cannot be compared"
+            self.doubts[name] = f"it may be the same, but its {encoder.doubtful} cannot be compared"
         self._todo += *encoder.own_code, *encoder.callables
         self.modules.update(filter(_is_text, encoder.modules))
         self._strings |= encoder.strings

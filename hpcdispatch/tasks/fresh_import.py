@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.processes import Child, our_module
+from hpcdispatch.tasks.listeners import Listeners
 from hpcdispatch.tasks.modules import SavedModules, adopt_import_path, import_saved
 from hpcdispatch.tasks.patches import Outline, Outliner
 from hpcdispatch.tasks.reads import Kind, Read
@@ -86,6 +87,7 @@ def _main() -> None:
     sys.argv[:] = request.argv
     import_saved(SavedModules(request.saved), folder / "cache")
     tracker = Tracker(str(folder))
+    Listeners(tracker).install()
     tracker.begin(request.directory)
     for module in request.modules:
         with suppress(BaseException):

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hpcdispatch.errors import DispatchError, UsageTypeError
+from hpcdispatch.files import Buffer
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Arguments, Code, Details, Key
+from hpcdispatch.journal.records import Arguments, Code, Details, Key, Stored
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import Command, command_of
 from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
@@ -24,6 +25,7 @@ from hpcdispatch.tasks.module_state import ModuleStates
 from hpcdispatch.tasks.modules import origin_of, own_import_path
 from hpcdispatch.tasks.process_settings import dump_settings
 from hpcdispatch.tasks.snapshot import GlobalsSnapshot
+from hpcdispatch.variables import holds_credential
 
 AnyCallable = Callable[..., Any]
 
@@ -72,6 +74,8 @@ def pickle_function(function: AnyCallable) -> bytes:
 class Saved(NamedTuple):
     code: Code
     fingerprint: Fingerprint
+    #: By their fields, the parts of `code` that may hold a secret, and have yet to be stored.
+    private: dict[str, bytes]
 
 
 class Function:
@@ -202,23 +206,34 @@ class Function:
         if uploads:
             fingerprint.add("upload_files", uploads.encode())
         of_script = {("__main__", name) for name in reach.script_globals}
-        self._snapshots.append(GlobalsSnapshot(reach.places | reach.patches.keys() | of_script))
+        held = [function.args for function in reach.changed_results.values()]
+        self._snapshots.append(GlobalsSnapshot({*reach.places, *reach.patches, *of_script}, held))
         state = states.dump(reach.places, reach.patches, reach.fresh, reach.script_globals)
+        private: dict[str, bytes] = {}
+
+        def store(field: str, *parts: Buffer, is_private: bool = False) -> Stored:
+            if is_private or any(map(holds_credential, parts)):
+                private[field] = b"".join(parts)
+                return b""
+            return directory.store(*parts)
+
+        # With files that the imports read come globals that nobody has changed, such as passwords.
+        has_backup = bool(reach.fresh.reads)
         code = Code(
-            function=directory.store(self.pickled),
+            function=store("function", self.pickled),
             modules=directory.store_blob(states.modules.save(reach.modules)),
             directory=str(Path.cwd()),
             path=own_import_path(),
             python=python_version(),
-            initializer=directory.store(pickle_function(initializer)) if initializer else None,
+            initializer=store("initializer", pickle_function(initializer)) if initializer else None,
             uploads=uploads,
-            module_state=directory.store(*state) if state else None,
+            module_state=store("module_state", *state, is_private=has_backup) if state else None,
             process_settings=directory.store(dump_settings()),
             named_variables=reach.named_variables(),
             named_files=reach.named_files(),
             tracks_imports=reach.tracks_imports,
         )
-        return Saved(code, fingerprint)
+        return Saved(code, fingerprint, private)
 
     def traits(self) -> dict[str, Any]:
         signature = signature_of(self._function)

@@ -9,7 +9,8 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Container, Mapping
-from types import MethodType
+from importlib.machinery import ExtensionFileLoader
+from types import MethodType, ModuleType
 from typing import Any
 
 Listener = Callable[..., object]
@@ -21,7 +22,7 @@ class _Hooked:
     """Not a function, which as a class's attribute would bind where a built-in one does not."""
 
     def __init__(self, original: Callable[..., Any], listener: Listener) -> None:
-        functools.update_wrapper(self, original)
+        functools.update_wrapper(self, original, updated=())
         self._original, self._listener = original, listener
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +68,34 @@ def before_method(owner: type, name: str, listener: Listener) -> None:
     setattr(owner, name, _Hooked(getattr(owner, name), listener))
 
 
+def before_compiled(names: Mapping[str, str], listener: Listener) -> None:
+    """For a function or class in each of some extension modules, from when that is imported."""
+    load = ExtensionFileLoader.exec_module
+
+    def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
+        load(loader, module)
+        if original := vars(module).get(name := names.get(module.__name__, "")):
+            hook = _hooked_class if isinstance(original, type) else _Hooked
+            setattr(module, name, hook(original, listener))
+
+    ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
+
+
+def _hooked_class(original: type, listener: Listener) -> type:
+    """A compiled class cannot be changed. This subclass makes and recognises the original's."""
+    make = _Hooked(original, listener)
+
+    class Meta(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs) if cls is hooked else super().__call__(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return type.__instancecheck__(original if cls is hooked else cls, instance)
+
+    hooked = Meta(original.__name__, (original,), {"__module__": original.__module__})
+    return hooked
+
+
 def before_variable(listener: Callable[[str], object], known: Container[str]) -> None:
     """For each name but the `known` ones. Code may ask for those in its inner loop."""
     original = type(os.environ).__getitem__
@@ -76,4 +105,4 @@ def before_variable(listener: Callable[[str], object], known: Container[str]) ->
             listener(name)
         return original(environ, name)
 
-    type(os.environ).__getitem__ = get_variable  # type: ignore[method-assign,assignment]
+    type(os.environ).__getitem__ = get_variable  # type: ignore[method-assign]

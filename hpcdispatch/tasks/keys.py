@@ -123,7 +123,7 @@ class Encoder:
         if (origin := origin_of(code)) is None:
             return ()
         if origin or not isinstance(code, FunctionType):
-            return (origin,)
+            return (origin,) if origin else ()
         read = globals_read(code.__code__) & code.__globals__.keys()
         return code.__code__, self._encode_leniently({k: code.__globals__[k] for k in read})
 

@@ -21,12 +21,13 @@ from hpcdispatch.files import Buffer
 from hpcdispatch.journal import pickles
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.comparing import ReadChecker
-from hpcdispatch.tasks.contents import IMMUTABLE, ContentEncoder, is_resource
+from hpcdispatch.tasks.contents import CACHED_FUNCTION, IMMUTABLE, ContentEncoder, is_resource
 from hpcdispatch.tasks.fresh_import import Fresh, Place, Request, import_afresh
 from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import OwnModules, is_users, own_import_path, script_source
 from hpcdispatch.tasks.patches import (
     Attribute,
+    Members,
     Outline,
     Outliner,
     Patch,
@@ -79,9 +80,21 @@ class ModuleStates:
         return filter(None, map(self.top_level, names))
 
     def is_cache(self, module: str, name: str) -> bool:
-        if not ((text := self.top_level(module)) and text.is_cache(name)):
+        if not ((text := self.top_level(module)) and (filler := text.filler_of_cache(name))):
+            return False
+        if self._is_result_changed(filler):
             return False
         return module == "__main__" or not any(name in t.attributes for t in self._others(module))
+
+    def _is_result_changed(self, function: str) -> bool:
+        return bool((script := self.top_level("__main__")) and function in script.changes_results)
+
+    def changed_result(self, function: Any) -> tuple[Any] | None:
+        """What `functools.cache` holds for a function, if the script changes that in place."""
+        if type(function) is not CACHED_FUNCTION or not function.cache_info().currsize:
+            return None
+        takes_none = getattr(getattr(function.__wrapped__, "__code__", None), "co_argcount", 1) == 0
+        return (function(),) if takes_none and self._is_result_changed(function.__name__) else None
 
     def describes_machine(self, module: str, name: str) -> bool:
         """Whether the import makes it from the host, the process, the clock or a credential."""
@@ -130,6 +143,8 @@ class ModuleStates:
             # It differs from a fresh import's anyway, so only an assignment shows a change.
             is_changed = name in text.declared_global or self._is_assigned(module, name)
             return [Patch(path, value)] if is_changed else []
+        if text and type(value) is list and is_called(text.making(name)[0], {"set"}):
+            return [Patch((*path, Members), [*value])]  # The orders may agree only by chance.
         patches = outliner.patches(path, value, theirs)
         if not patches and self._is_assigned(module, name) and _hides_its_state(value):
             script = self.top_level("__main__")

@@ -11,8 +11,8 @@ import site
 import sys
 import sysconfig
 import tokenize
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -29,7 +29,6 @@ from hpcdispatch.tasks.packages import Package, package_of
 _INSTALLED = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent.parent]
 #: The modules that a class claims if `exec`, `type` or `make_dataclass` has made it.
 _DEFAULT_HOMES = ("builtins", "types", "abc")
-Around = Callable[[], AbstractContextManager[object]]
 
 
 class Source(NamedTuple):
@@ -268,10 +267,8 @@ def _is_python(text: str) -> bool:
 class SavedModules(MetaPathFinder):
     """Imports the modules that `OwnModules.save` gave, as if from their original files."""
 
-    def __init__(self, saved: bytes | memoryview, around: Around = nullcontext) -> None:
-        """Each import runs within `around()`."""
+    def __init__(self, saved: bytes | memoryview) -> None:
         self.sources: Mapping[str, Source] = msgspec.msgpack.decode(saved, type=dict[str, Source])
-        self._around = around
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -279,18 +276,14 @@ class SavedModules(MetaPathFinder):
         if not (source := self.sources.get(name)):
             return None
         return importlib.util.spec_from_file_location(
-            name, source.file, loader=_SavedLoader(name, source, self._around)
+            name, source.file, loader=_SavedLoader(name, source)
         )
 
 
 class _SavedLoader(SourceFileLoader):
-    def __init__(self, name: str, source: Source, around: Around) -> None:
+    def __init__(self, name: str, source: Source) -> None:
         super().__init__(name, source.file)
-        self._source, self._around = source, around
-
-    def exec_module(self, module: ModuleType) -> None:
-        with self._around():
-            super().exec_module(module)
+        self._source = source
 
     def get_code(self, name: str) -> CodeType:
         # Tracebacks then show the lines that ran, not those that the file holds today.

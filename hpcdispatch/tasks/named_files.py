@@ -9,51 +9,36 @@ import functools
 import glob
 import os
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from hpcdispatch.tasks import shell_words
 from hpcdispatch.tasks.reads import MAX_SCRIPT_BYTES, is_data, status_of
 
 _SHELL = re.compile(r"(ba|z|k|da)?sh")
-_INTERPRETER = re.compile(r"(ba|z|k|da)?sh|source|\.|python[\d.]*|Rscript|julia|perl|ruby|node")
+_INTERPRETER = re.compile(r"(ba|z|k|da)?sh|python[\d.]*|Rscript|julia|perl|ruby|node")
 #: Programs and keywords after which another program follows.
-_PREFIXES = {"env", "time", "exec", "nohup", "nice", "timeout", "stdbuf", "xargs", "command", "!"}
-_PREFIXES |= {
-    "srun",
-    "mpirun",
-    "mpiexec",
-    "if",
-    "then",
-    "else",
-    "elif",
-    "while",
-    "until",
-    "do",
-    "{",
-}
+_PREFIX = re.compile(
+    r"env|time|exec|nohup|nice|timeout|stdbuf|xargs|command|srun|mpirun|mpiexec"
+    r"|if|then|else|elif|while|until|do|[!{]"
+)
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".R", ".r", ".jl", ".pl", ".pm", ".rb", ".m", ".tcl")
-_TOKEN = re.compile(
-    r"""(?<![^\s;&|(])\#.*|\\\n|\$\(|[\n;()`]|&>>?|\d*>[>&|]?|<<?<?|[&|]+"""
-    r"""|(?:"(?:\$\([^()]*\)|[^"\\]|\\.)*"|'[^']*'|\\.|\$\{[^}]*\}|\$(?!\()|[^\s;&|()<>`'"\\$])+"""
-)
-_REFERENCE = re.compile(r"\$(?:\{(\w+)(?::?[-=]([^}]*)|[^}]*)\}|([A-Za-z_]\w*|\d))")
-_OWN_FOLDER = re.compile(
-    r"""\$\(cd\s+"?\$\(dirname[^()]*\)"?[^()]*\)|\$\(dirname\s[^()]*(\([^()]*\)[^()]*)?\)"""
-    r"|\$\{(0|BASH_SOURCE(\[0\])?)%/\*\}"
-)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
+#: What stands between the parts of a path, as in `"conf" / "a.yaml"` or `join("conf", "a.yaml")`.
+_JOINT = re.compile(r"""["']\s*[/,]\s*f?["']""")
 _LOOKUP = re.compile(r"""(?:environ(?:\.get)?|getenv|ENV)\s*[\[({]\s*["']?(\w+)""")
 _IMPORT = re.compile(r"^\s*(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|.*)", re.MULTILINE)
 #: A file that changes while a command runs is taken for its output, unless it is named like this.
 _INPUT = re.compile(
     r"(^| )-(i|-in(put)?|-?conf(ig)?|-?param(eter)?s?)([-_]?file)?[ =]\S+$"
-    r"|^(?!.*(-o |out|result)).*(\.(ya?ml|toml|ini|cfg|conf|inp?|mdp|nml|par)"
+    r"|^(?!.*(-o |out|result|used|dump)).*(\.(ya?ml|toml|ini|cfg|conf|inp?|mdp|nml|par)"
     r"|(conf|param|input)\w*\.\w+)$"
 )
 _READERS = {"cat", "zcat", "head", "tail", "cut", "grep", "wc", "paste"}
+_WRITERS = {"mkdir", "rmdir", "rm", "touch", "tee"}
 _MAX_WORDS = 20_000
 
 
@@ -64,15 +49,20 @@ class Named:
         #: Programs and scripts, and the names of those that are looked up on PATH.
         self.code: set[str] = set()
         self.programs: set[str] = set()
+        #: The file of each module that is found through PYTHONPATH, by its path from there.
+        self.on_python_path: dict[str, str] = {}
         #: What it reads or writes for certain, and words that may be either.
         self.read: set[str] = set()
         self.written: set[str] = set()
         self.words: set[str] = set()
+        #: What it only looks for, as `[ -f x ]` does.
+        self.tested: set[str] = set()
         self.patterns: set[str] = set()
         self.variables: set[str] = set()
         self._environ = environ
         self._directories = [directory]
         self._scanned: set[str] = set()
+        self._import_path: list[str] = []
 
     def command(self, argv: Sequence[str]) -> Named:
         program, *rest = argv
@@ -81,13 +71,26 @@ class Named:
             self._script(program, rest)
         elif name not in ("source", "."):
             self.programs.add(program)
-        if name in _PREFIXES:
+        if _PREFIX.fullmatch(name):
             self._after_prefix(rest)
-        elif _INTERPRETER.fullmatch(name):
+        elif name in ("source", ".") or _INTERPRETER.fullmatch(name):
             self._interpreted(name, rest)
         else:
-            self._arguments(rest, are_read=name in _READERS)
+            self._program(name, rest)
         return self
+
+    def _program(self, name: str, words: Sequence[str]) -> None:
+        written = words if name in _WRITERS else words[-1:] if name in ("cp", "mv") else ()
+        self.written.update(path for word in written for path in self._paths(word))
+        for flag, word in pairwise(words) if name in ("[", "[[", "test") else ():
+            self.tested.update(self._paths(word) if re.fullmatch("-[defrs]", flag) else ())
+        if name == "make":
+            self._script("Makefile", (), is_shell=True)
+        # As in `taskset -c 0 python x.py`, or `conda run python x.py`.
+        starts = (n for n, word in enumerate(words) if _INTERPRETER.fullmatch(Path(word).name))
+        if (start := next(starts, None)) is not None and words[start + 1 :]:
+            self.command(words[start:])
+        self._arguments(words, are_read=name in _READERS)
 
     def _after_prefix(self, words: Sequence[str]) -> None:
         for place, word in enumerate(words):
@@ -103,9 +106,9 @@ class Named:
                 self.line(following, rest)
                 return
             if word in ("-c", "-e") and not is_shell:
-                self._source_text(following, self._directories[-1])
+                self._source_text(following, self._directories[-1], rest)
             elif word == "-m":
-                self._module(following, self._directories[-1])
+                self.module(following)
             elif word.startswith("-") or not self._script(word, words[place + 1 :], is_shell):
                 continue
             break
@@ -136,50 +139,52 @@ class Named:
     def _scan_script(self, path: str, text: str, arguments: Sequence[str], is_shell: bool) -> None:
         folder = path.rpartition("/")[0]
         if is_shell or re.match(r"#!.*sh\b", text) or path.endswith((".sh", ".bash")):
-            self.line(_OWN_FOLDER.sub(lambda _: folder, text), [path, *arguments])
+            self.line(text, [path, *arguments])
         else:
-            self._source_text(text, folder)
+            self._import_path.append(folder)
+            self._source_text(text, folder, arguments)
 
     def script_on_path(self, path: str) -> None:
         self._script(path, ())
 
-    def _source_text(self, text: str, folder: str) -> None:
+    def _source_text(self, text: str, folder: str, arguments: Sequence[str]) -> None:
         """Of any language but the shell's."""
         text = re.sub(r"(?m)^\s*#.*", "", text)
         self.variables.update(_LOOKUP.findall(text))
-        for word in {"".join(found) for found in _QUOTED.findall(text)}:
-            for path in {*self._paths(word), os.path.normpath(f"{folder}/{word}")}:
+        for word in _quoted(text, arguments):
+            for path in self._paths_beside(word, folder):
                 if word.endswith(_SCRIPT_SUFFIXES):
                     self._script(path, ())
                 elif status_of(path):
                     (self.read if _INPUT.search(word) else self.words).add(path)
+        for line in re.findall(r"sys\.path\b.*", text):
+            for word in ("..", *_quoted(line, ())):
+                self._import_path += self._paths_beside(word, folder)
+                self._import_path.append(os.path.normpath(f"{folder}/../{word}"))
         for package, names in _IMPORT.findall(text):
             base = str(Path(folder, *[".."] * (len(package) - len(package.lstrip(".")) - 1)))
             for name in re.findall(r"[\w.]+|\*", names):
-                self._module(f"{package}.{name}", base)
+                self.module(f"{package}.{name}", [base])
 
-    def module(self, name: str) -> None:
+    def _paths_beside(self, word: str, folder: str) -> set[str]:
+        return {*self._paths(word), os.path.normpath(f"{folder}/{word}")}
+
+    def module(self, name: str, folders: Iterable[str] = ()) -> None:
         """A Python module, with those that it imports."""
-        self._module(name, self._directories[0])
-
-    def _module(self, name: str, folder: str) -> None:
-        roots = [folder, *self._directories, *self._environ.get("PYTHONPATH", "").split(":")]
-        roots += [path.rpartition("/")[0] for path in self.code if path.endswith(".py")]
-        for path in dict.fromkeys(filter(None, roots)):
-            for part in filter(None, name.split(".")):
-                self._script(f"{path}/{part}.py", ())
-                if not Path(path := f"{path}/{part}").is_dir():
-                    break
-                self._script(f"{path}/__init__.py", ())
-            else:
-                self._script(f"{path}/__main__.py", ())
+        searched = [*filter(None, self._environ.get("PYTHONPATH", "").split(":"))]
+        installed = [folder for folder in sys.path if folder.endswith("-packages")]
+        roots = [*folders, *self._directories, *self._import_path, *searched, *installed]
+        for root in dict.fromkeys(roots):
+            for file in _files_of_module(name, root):
+                if self._script(path := f"{root}/{file}", ()) and root in searched:
+                    self.on_python_path.setdefault(file, os.path.realpath(path))
 
     def line(self, text: str, arguments: Sequence[str] = ()) -> Named:
         """Shell code. `arguments` begin with its `$0`."""
-        assigned = {str(place): word for place, word in enumerate(arguments)}
+        assigned = {str(place): [word] for place, word in enumerate(arguments)}
         words: list[str] = []
         operator = ""
-        for token in _tokens(text):
+        for token in shell_words.tokens(text):
             if token[0] in "\n;()`|" or token in ("$(", "&", "&&"):
                 self._simple_command(words, assigned)
                 words = []
@@ -187,60 +192,71 @@ class Named:
                 operator = token
             elif operator:
                 if operator == "<" or ">" in operator:
-                    target = self.read if operator == "<" else self.written
-                    target.update(self._paths("".join(self._expand(token, assigned)[:1])))
+                    for word in self._expand(token, assigned):
+                        (self.read if operator == "<" else self.written).update(self._paths(word))
                 operator = ""
             elif token in ('"$@"', "$@", "$*"):
                 words += arguments[1:]
             else:
                 words += self._expand(token, assigned)
         self._simple_command(words, assigned)
-        self.variables.update(_LOOKUP.findall(text))
+        in_arithmetic = re.findall(r"[A-Za-z_]\w*", " ".join(re.findall(r"\(\((.*?)\)\)", text)))
+        self.variables.update(_LOOKUP.findall(text), {*in_arithmetic} - assigned.keys())
         return self
 
-    def _simple_command(self, words: list[str], assigned: dict[str, str]) -> None:
-        if words[:1] in (["export"], ["local"], ["readonly"], ["declare"]):
+    def _simple_command(self, words: list[str], assigned: dict[str, list[str]]) -> None:
+        while words[:1] in (["do"], ["then"], ["else"], ["export"], ["local"], ["readonly"]):
             words = words[1:]
+        values: dict[str, list[str]] = {}
         while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
-            assigned[assignment[1]] = assignment[2]
-            self._arguments([assignment[2]])
+            values.setdefault(assignment[1], []).append(assignment[2])
+            self._arguments([assignment[2]] if status_of(self._paths(assignment[2])[-1]) else [])
             words = words[1:]
-        if words[:1] in (["cd"], ["pushd"]) and len(self._directories) < 10:
-            # It may hold only for a subshell, so the earlier ones stay.
-            self._directories += self._paths("".join(words[1:2]))[-1:]
-        elif words and words[0]:
-            self.command(words)
+        assigned |= values
+        match words:
+            case ["for", name, "in", *members]:
+                assigned[name] = members
+                self._arguments(members)
+            case ["cd" | "pushd", folder, *_] if len(self._directories) < 10:
+                # It may hold only for a subshell, so the earlier ones stay.
+                self._directories += self._paths(folder)[-1:]
+            case [program, *_] if program:
+                self.command(words)
 
-    def _expand(self, token: str, assigned: Mapping[str, str]) -> list[str]:
-        def value_of(reference: re.Match[str]) -> str:
-            name = reference[1] or reference[3]
+    def _expand(self, token: str, assigned: Mapping[str, list[str]]) -> list[str]:
+        values = {}
+        for name in shell_words.names_in(token):
+            values[name] = assigned.get(name) or [self._environ.get(name, "")]
             if name not in assigned and not name.isdigit():
                 self.variables.add(name)
-            return assigned.get(name, self._environ.get(name)) or reference[2] or ""
-
         for inner in re.findall(r"\$\(([^()]*)\)", token):
             self.line(inner)
-        word = os.path.expanduser(_REFERENCE.sub(value_of, _unquoted(token)))
-        if glob.has_magic(re.sub(r"""'[^']*'|"[^"]*"|\$\{[^}]*\}|^\[+$|\$.""", "", token)):
-            patterns = self._paths(word)
-            matches = [path for each in patterns for path in sorted(glob.glob(each))]
-            if matches:
+        words = shell_words.expansions(token, values)
+        if shell_words.is_pattern(token):
+            patterns = [path for word in words for path in self._paths(word)]
+            if matches := [path for each in patterns for path in sorted(glob.glob(each))]:
                 self.patterns.update(patterns)
                 return matches
-        return [word]
+        return words
 
 
-@functools.lru_cache(maxsize=64)
-def _tokens(text: str) -> list[str]:
-    return [token for token in _TOKEN.findall(text) if token[0] != "#" and token != "\\\n"]
+def _quoted(text: str, arguments: Sequence[str]) -> set[str]:
+    """The texts in some code. Any of its arguments may fill in one like `f"in_{i}.txt"`."""
+    words = {"".join(found) for found in _QUOTED.findall(f"{text}\n{_JOINT.sub('/', text)}")}
+    templates = [re.split(r"\{[^{}]*\}|%[sd]", word) for word in words]
+    values = {word.rpartition("=")[2] for word in arguments[:20]}
+    return words | {v.join(t) for t in templates if t[1:] and "." in t[-1] for v in values}
 
 
-@functools.lru_cache(maxsize=4096)
-def _unquoted(token: str) -> str:
-    try:
-        return " ".join(shlex.split(token))
-    except ValueError:
-        return token
+def _files_of_module(name: str, root: str) -> Iterable[str]:
+    """Those that its import may run, relative to a folder of the import path."""
+    folder = ""
+    for part in filter(None, name.split(".")):
+        yield f"{folder}{part}.py"
+        if not Path(root, folder := f"{folder}{part}/").is_dir():
+            return
+        yield f"{folder}__init__.py"
+    yield f"{folder}__main__.py"
 
 
 @functools.lru_cache(maxsize=64)

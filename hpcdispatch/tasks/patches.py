@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import enum
 import re
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from types import CellType, FunctionType, SimpleNamespace
@@ -32,6 +33,10 @@ class Attribute(NamedTuple):
 
 class Deleted:
     """A patch's value for what is there no longer."""
+
+
+class Members:
+    """A last step that stands for all of a list, which is filled anew in its place."""
 
 
 class Patch(NamedTuple):
@@ -95,6 +100,8 @@ class Outliner:
         kept = [step for step in theirs.parts if step in ours.parts]
         is_in_order = kept == [*ours.parts][: len(kept)] or isinstance(value, type)
         is_resized = isinstance(value, list | tuple) and len(ours.parts) != len(theirs.parts)
+        if type(value) is list and (is_resized or _is_rearranged(ours.parts, theirs.parts)):
+            return [Patch((*path, Members), [*value])]
         if is_resized or not is_in_order:
             return None
         found = [Patch((*path, step), Deleted) for step in theirs.parts if step not in ours.parts]
@@ -109,9 +116,16 @@ class Outliner:
         return found
 
 
+def _is_rearranged(ours: dict[Any, Outline], theirs: dict[Any, Outline]) -> bool:
+    """A slot's import may give a third order, as of a set, so single places are not patched."""
+    if any(ours[place][:2] != theirs[place][:2] for place in ours):
+        return True
+    return ours != theirs and sorted(map(repr, ours.values())) == sorted(map(repr, theirs.values()))
+
+
 def kind_at(outline: Outline | None, steps: Iterable[Any]) -> str | None:
     for step in steps:
-        outline = outline and (outline.parts or {}).get(step)
+        outline = outline if step is Members else outline and (outline.parts or {}).get(step)
     return outline and outline.kind
 
 
@@ -141,7 +155,7 @@ def _parts_of(value: Any) -> dict[Any, Any] | None:
             if not BOOKKEEPING.fullmatch(name)
             or (isinstance(member, FunctionType) and "annotate" not in name)
         }
-    is_all_in_its_dict = kind in (SimpleNamespace, argparse.Namespace) or (
+    is_all_in_its_dict = kind in (SimpleNamespace, argparse.Namespace, threading.local) or (
         kind is not object
         and all(is_users_code(base) and "__slots__" not in vars(base) for base in kind.__mro__[:-1])
     )
@@ -152,7 +166,7 @@ def apply_patch(root: Any, patch: Patch) -> None:
     *way, last = patch.path
     root = follow(root, way)
     if not isinstance(last, Attribute):
-        root[last] = patch.value
+        root[slice(None) if last is Members else last] = patch.value
         if patch.value is Deleted:
             del root[last]
     elif patch.value is Deleted:
@@ -167,7 +181,6 @@ def apply_patch(root: Any, patch: Patch) -> None:
 
 def spell(path: tuple[Any, ...]) -> str:
     """As one would write it after a module's name."""
-    text = "".join(
-        f".{step.name}" if isinstance(step, Attribute) else f"[{step!r}]" for step in path
-    )
+    steps = (step for step in path if step is not Members)
+    text = "".join(f".{s.name}" if isinstance(s, Attribute) else f"[{s!r}]" for s in steps)
     return re.sub(r"\.__dict__\['(\w+)'\]", r".\1", text)

@@ -8,11 +8,12 @@ import pickle
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hpcdispatch.files import Buffer
+from hpcdispatch.tasks import values
 
 
 class Setting(NamedTuple):
@@ -20,8 +21,10 @@ class Setting(NamedTuple):
     #: Both take that module first.
     get: Callable[[Any], Any]
     put: Callable[[Any, Any], object]
-    #: For one that changes results, and so counts as part of the code: its usual value.
-    default: object = None
+    #: Its value after the module's import. None for a module that every slot has.
+    default: Callable[[Any], object] | None = None
+    #: Whether it changes results, and so counts as part of the code.
+    is_compared: bool = False
 
 
 def _put_decimal(decimal: Any, value: tuple[int, str]) -> None:
@@ -39,6 +42,36 @@ def _put_locale(locale: Any, name: str) -> None:
         locale.setlocale(locale.LC_TIME, name)
 
 
+def _pandas_options(*groups: str, is_compared: bool = False) -> Setting:
+    def get(pandas: Any) -> dict[str, Any]:
+        return {group: {**pandas._config.config._global_config.get(group, {})} for group in groups}
+
+    def put(pandas: Any, options: dict[str, Any]) -> None:
+        for group, current in get(pandas).items():
+            for name, value in current.items():
+                if not isinstance(value, dict) and options[group].get(name, value) != value:
+                    pandas.set_option(f"{group}.{name}", options[group][name])
+
+    def default(pandas: Any) -> object:
+        known, options = pandas._config.config._registered_options, get(pandas)
+        for group, each in options.items():
+            each |= {n: known[key].defval for n in each if (key := f"{group}.{n}") in known}
+        return options
+
+    return Setting("pandas", get, put, default, is_compared)
+
+
+def _style(parameters: Any) -> dict[str, Any]:
+    """Matplotlib's settings, short of those for a screen."""
+    style: dict[str, Any] = dict(dict.items(parameters))
+    for name in "backend", "backend_fallback", "interactive":
+        del style[name]
+    return style
+
+
+_NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_NUMPY_PRINTING = {"precision": 8, "threshold": 1000, "linewidth": 75, "suppress": False}
+_XARRAY_OPTIONS = {"arithmetic_join": "inner", "keep_attrs": "default"}
 SETTINGS = {
     "the recursion limit": Setting(
         "sys", lambda m: m.getrecursionlimit(), lambda m, v: m.setrecursionlimit(v)
@@ -49,26 +82,67 @@ SETTINGS = {
         "decimal",
         lambda m: ((context := m.getcontext()).prec, context.rounding),
         _put_decimal,
-        (28, "ROUND_HALF_EVEN"),
+        lambda _: (28, "ROUND_HALF_EVEN"),
+        is_compared=True,
     ),
-    "NumPy's error handling": Setting("numpy", lambda m: m.geterr(), lambda m, v: m.seterr(**v)),
+    "NumPy's error handling": Setting(
+        "numpy", lambda m: m.geterr(), lambda m, v: m.seterr(**v), lambda _: _NUMPY_ERRORS
+    ),
+    "NumPy's print options": Setting(
+        "numpy",
+        lambda m: _only(m.get_printoptions(), _NUMPY_PRINTING),
+        lambda m, v: m.set_printoptions(**v),
+        lambda _: _NUMPY_PRINTING,
+    ),
+    "pandas' display options": _pandas_options("display"),
+    "pandas' options": _pandas_options("mode", "future", is_compared=True),
+    "xarray's options": Setting(
+        "xarray",
+        lambda m: _only(m.core.options.OPTIONS, _XARRAY_OPTIONS),
+        lambda m, v: m.set_options(**v),
+        lambda _: _XARRAY_OPTIONS,
+        is_compared=True,
+    ),
+    "scikit-learn's configuration": Setting(
+        "sklearn",
+        lambda m: m.get_config(),
+        lambda m, v: m.set_config(**v),
+        lambda m: m._config._global_config,
+        is_compared=True,
+    ),
+    "Matplotlib's rcParams": Setting(
+        "matplotlib",
+        lambda m: _style(m.rcParams),
+        lambda m, v: dict.update(m.rcParams, v),
+        lambda m: _style(m.rcParamsOrig),
+        is_compared=True,
+    ),
     "mpmath's precision": Setting(
-        "mpmath", lambda m: m.mp.prec, lambda m, v: setattr(m.mp, "prec", v), 53
+        "mpmath",
+        lambda m: m.mp.prec,
+        lambda m, v: setattr(m.mp, "prec", v),
+        lambda _: 53,
+        is_compared=True,
     ),
     "PyTorch's default dtype": Setting(
         "torch",
         lambda m: str(m.get_default_dtype()).removeprefix("torch."),
         lambda m, v: m.set_default_dtype(getattr(m, v)),
-        "float32",
+        lambda _: "float32",
+        is_compared=True,
     ),
     "JAX's 64-bit mode": Setting(
         "jax",
         lambda m: m.config.jax_enable_x64,
         lambda m, v: m.config.update("jax_enable_x64", v),
-        False,
+        lambda _: False,
+        is_compared=True,
     ),
 }
-_NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+
+
+def _only(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options[name] for name in names}
 
 
 def loaded_settings() -> Iterator[tuple[str, Setting, Any]]:
@@ -83,9 +157,19 @@ def current_settings() -> dict[str, Any]:
     return {name: setting.get(module) for name, setting, module in loaded_settings()}
 
 
-def is_unusual(name: str, value: object) -> bool:
-    """Whether it is one that changes results, and is not at its default."""
-    return SETTINGS[name].default not in (None, value)
+def _is_default(name: str, value: object) -> bool:
+    setting = SETTINGS[name]
+    return bool(setting.default and value == setting.default(sys.modules[setting.module]))
+
+
+def compared_settings(packages: Container[str]) -> dict[str, Any]:
+    """Those of these packages that change results, and are not at their defaults."""
+    return {
+        name: value
+        for name, value in current_settings().items()
+        if SETTINGS[name].is_compared and SETTINGS[name].module in packages
+        if not _is_default(name, value)
+    }
 
 
 def dump_settings() -> bytes:
@@ -94,18 +178,19 @@ def dump_settings() -> bytes:
     settings["the warning filters"] = [
         each for each in warnings.filters if each[2].__module__ == "builtins"
     ]
-    return pickle.dumps((settings, _logging_setup()))
+    changed = {name: value for name, value in settings.items() if not _is_default(name, value)}
+    return values.dumps((changed, sorted(settings.keys() - changed.keys()), _logging_setup()))
 
 
 def apply_settings(dumped: Buffer) -> None:
-    settings, logging_setup = pickle.loads(dumped)
+    changed, at_default, logging_setup = pickle.loads(dumped)
     of_packages = [each for each in warnings.filters if each[2].__module__ != "builtins"]
-    settings["the warning filters"] += of_packages
-    for name, value in settings.items():
-        setting = SETTINGS[name]
-        is_default = value in (setting.default, _NUMPY_ERRORS)
-        if setting.module in sys.modules or not is_default:
-            setting.put(importlib.import_module(setting.module), value)
+    changed["the warning filters"] += of_packages
+    for name, value in changed.items():
+        SETTINGS[name].put(importlib.import_module(SETTINGS[name].module), value)
+    for name, setting, module in loaded_settings():
+        if name in at_default and setting.default:
+            setting.put(module, setting.default(module))
     time.tzset()
     _apply_logging(*logging_setup)
 

@@ -21,6 +21,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from hpcdispatch.tasks.bytecode import essence
 from hpcdispatch.tasks.keys import Encoder
+from hpcdispatch.tasks.packages import package_of
 
 #: The value of a file or variable that is not there, and of a program of the system's.
 ABSENT, SYSTEM = b"", b"system"
@@ -36,8 +37,14 @@ _NOT_DATA = re.compile(
     r"/(site-packages|dist-packages|__pycache__|\.cache|\.git|\.ipynb_checkpoints|\.nv|\.triton"
     r"|[^/]*\.(egg|dist)-info|\.ssh|\.aws|\.azure|\.kube|\.gnupg|\.globus|gcloud)(/|$)"
     r"|/(\.?netrc|\.pgpass|\.cdsapirc|x509up_[^/]*|krb5cc_[^/]*|[^/]*\.pem)$"
-    r"|[/._-](token|credentials|secrets?|password|api[_-]?key)(\.(txt|json|toml|ya?ml|ini))?$"
+    r"|[/._-](credentials|secrets?|password|api[_-]?key)(\.(txt|json|toml|ya?ml|ini))?$"
+    r"|[/._-]token(\.txt)?$|(/|(api|access|auth|refresh)[_-])token\.(json|toml|ya?ml|ini)$"
 )
+
+_QUOTED = rb"""(?s)('[^']*'|"(?:[^"\\]|\\.)*"|\\.)|"""
+_COMMENT_LINE = rb"\n[ \t]*(?:#[^\n]*)?(?=\n|\Z)"
+#: A `#` with a quote after it may be within nested quotes.
+_COMMENT = _COMMENT_LINE + rb"""|[ \t]+#[^'"\n]*(?=\n|\Z)"""
 
 
 class Kind(str, Enum):
@@ -46,10 +53,17 @@ class Kind(str, Enum):
     CODE = "code"
     #: A name that was looked up on PATH.
     PROGRAM = "program"
+    #: The file of a Python module that a command looked up on PYTHONPATH.
+    MODULE = "module"
     FOLDER = "folder"
     #: A pattern of `glob`.
     MATCHES = "matches"
     VARIABLE = "variable"
+
+
+SEARCHED = {Kind.PROGRAM: "PATH", Kind.MODULE: "PYTHONPATH"}
+#: A file's size, and its times of modification and change. While those stand, so does it.
+Status = tuple[int, int, int]
 
 
 class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -58,8 +72,7 @@ class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
     name: bytes
     #: A digest or, for a folder or a pattern, the names. None for a file that was too large.
     value: bytes | None
-    #: A file's size, and its times of modification and change. While those stand, so does it.
-    status: tuple[int, int, int] | None = None
+    status: Status | None = None
 
 
 class Reads(msgspec.Struct, array_like=True):
@@ -76,6 +89,9 @@ decode_reads = msgspec.msgpack.Decoder(Reads).decode
 
 def is_data(path: str) -> bool:
     """As opposed to a file of the system, a package or a cache, or a credential."""
+    if installed := re.match(r"(.*-packages/)(\w+)/(?!.*__pycache__)", path):
+        package = package_of(installed[2], f"{installed[0]}__init__.py")
+        return bool(package and package.is_local)
     return not (
         _SYSTEM.match(path) or _NOT_DATA.search(path) or path.startswith(_package_folders())
     )
@@ -94,7 +110,7 @@ def variable_value(value: str | None) -> bytes:
     return ABSENT if value is None else xxh3_128_digest(os.fsencode(value))
 
 
-def status_of(path: str) -> tuple[int, int, int] | None:
+def status_of(path: str) -> Status | None:
     """None for anything but an ordinary file."""
     try:
         status = os.stat(path)
@@ -104,13 +120,13 @@ def status_of(path: str) -> tuple[int, int, int] | None:
     return (status.st_size, status.st_mtime_ns, status.st_ctime_ns) if is_file else None
 
 
-def is_settled(status: tuple[int, int, int]) -> bool:
+def is_settled(status: Status) -> bool:
     """Whether another write would get another time. Some file systems count whole seconds."""
     changed_at = status[2]
     return time.time_ns() - changed_at > (2e7 if changed_at % 10**9 else 2e9)
 
 
-def content(kind: Kind, path: str, status: tuple[int, int, int]) -> bytes:
+def content(kind: Kind, path: str, status: Status) -> bytes:
     """A digest of a file. It is read again only if its status differs."""
     is_code = kind is not Kind.FILE and status[0] <= MAX_SCRIPT_BYTES
     return (_content if is_settled(status) else _content.__wrapped__)(path, is_code, status)
@@ -135,23 +151,17 @@ def code_digest(path: str, text: bytes) -> bytes:
             code = compile(ast.parse(text), "", "exec", dont_inherit=True)
             text = shebang + Encoder().encode(essence(code))
     elif (shebang or path.endswith((".sh", ".bash", ".R"))) and b"<<" not in text:
-        text = shebang + _without_comment_lines(text)
+        is_shell = re.search(rb"sh\b", shebang) or not shebang
+        comment = _COMMENT if is_shell else _COMMENT_LINE
+        text = shebang + re.sub(_QUOTED + comment, rb"\1", b"\n" + text)
     return xxh3_128_digest(text)
 
 
-def _without_comment_lines(text: bytes) -> bytes:
-    kept: list[bytes] = []
-    quotes = [0, 0]
-    for line in text.splitlines():
-        is_in_text = any(count % 2 for count in quotes) or (kept and kept[-1].endswith(b"\\"))
-        if is_in_text or line.strip()[:1] not in (b"", b"#"):
-            kept.append(line)
-            quotes = [quotes[0] + line.count(b"'"), quotes[1] + line.count(b'"')]
-    return b"\n".join(kept)
-
-
-def find_program(name: str, search_path: str | None) -> str | None:
-    """Its file, or "" if it is the system's."""
+def find(kind: Kind, name: str, search_path: str | None) -> str | None:
+    """The file of a program or a module, or "" if it is the system's."""
+    if kind is Kind.MODULE:
+        files = (f"{folder}/{name}" for folder in (search_path or "").split(":") if folder)
+        return next(map(os.path.realpath, filter(status_of, files)), None)
     if not (found := shutil.which(name, path=search_path)):
         return None
     return "" if _SYSTEM.match(real := os.path.realpath(found)) else real

@@ -81,10 +81,11 @@ def _travels_by_name(value: object) -> bool:
 class GlobalsSnapshot:
     """Tells whether some globals are as they were, much more quickly than a fingerprint would."""
 
-    def __init__(self, places: Iterable[tuple[str, str]]) -> None:
+    def __init__(self, places: Iterable[tuple[str, str]], held: Iterable[object]) -> None:
+        """`held` has further values that may be changed in place."""
         self._places = [(vars(sys.modules[module]), name) for module, name in places]
         self._values = self._current()
-        self._mutable = [value for value in self._values if not _is_fixed(value)]
+        self._mutable = [value for value in (*self._values, *held) if not _is_fixed(value)]
         self._digest = self._quick_digest()
 
     def _current(self) -> list[Any]:

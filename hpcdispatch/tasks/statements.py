@@ -53,8 +53,12 @@ def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
 
 
 def is_called(statements: Iterable[ast.AST], names: Container[str]) -> bool:
-    calls = (node.func for each in statements for node in ast.walk(each) if type(node) is ast.Call)
-    return any(getattr(call, "attr", getattr(call, "id", "")) in names for call in calls)
+    calls = (node for each in statements for node in ast.walk(each) if type(node) is ast.Call)
+    return any(_name_called(call) in names for call in calls)
+
+
+def _name_called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", getattr(call.func, "id", ""))
 
 
 def strings_of(statements: Iterable[ast.AST]) -> set[str]:
@@ -140,24 +144,35 @@ class TopLevel:
                     found.append((origins[node.id], steps, node not in conditional))
         return found
 
-    def is_cache(self, name: str) -> bool:
-        """Whether it begins empty, and one function fills it with what that would compute again."""
+    @functools.cached_property
+    def changes_results(self) -> set[str]:
+        """The functions whose result it changes in place, as `get_config()["n"] = 5` does."""
+        made_by: dict[str, str] = {}
+        changed: list[ast.expr] = []
+        for node in ast.walk(self.tree):
+            match node:
+                case ast.Assign([ast.Name(name)], ast.Call() as call):
+                    made_by[name] = _name_called(call)
+                case ast.Attribute(owner, _, ast.Store()) | ast.Subscript(owner, _, ast.Store()):
+                    changed.append(owner)
+                case ast.Call(ast.Attribute(owner, "update" | "append" | "extend" | "set" | "pop")):
+                    changed.append(owner)
+        parts = [node for each in changed for node in ast.walk(each)]
+        called = {_name_called(node) for node in parts if isinstance(node, ast.Call)}
+        return called | {made_by.get(node.id, "") for node in parts if isinstance(node, ast.Name)}
+
+    def filler_of_cache(self, name: str) -> str | None:
+        """For a global that begins empty: the one function that fills it, if only with what that
+        would compute again."""
         maker = self.only_maker(name)
         if not isinstance(maker, ast.Assign | ast.AnnAssign) or not maker.value:
-            return False
+            return None
         if not _EMPTY.fullmatch(ast.unparse(maker.value)):
-            return False
+            return None
         users = [each for each in self.tree.body if each is not maker and _mentions(each, name)]
         if len(users) != 1 or not isinstance(function := users[0], ast.FunctionDef):
-            return False
-        parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-        for node in ast.walk(function):
-            match node:
-                case ast.Subscript(ast.Name(found), key, ast.Store()) if found == name:
-                    return _is_tested(function, name) and parameters <= _inputs_of(key, function)
-                case ast.Name(found, ast.Store()) if found == name:
-                    return _is_tested(function, name) and not parameters
-        return False
+            return None
+        return function.name if _is_tested(function, name) and _fills(function, name) else None
 
 
 top_level = functools.lru_cache(maxsize=256)(TopLevel)
@@ -189,6 +204,18 @@ def _mentions(tree: ast.AST, name: str) -> bool:
 def _is_tested(function: ast.FunctionDef, name: str) -> bool:
     pattern = rf"\bin {name}\b|\b{name}\.get\(|\b{name} is (not )?None|not {name}\b|except KeyError"
     return bool(re.search(pattern, ast.unparse(function)))
+
+
+def _fills(function: ast.FunctionDef, name: str) -> bool:
+    """Whether it stores there under a key that takes in all its parameters."""
+    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    for node in ast.walk(function):
+        match node:
+            case ast.Subscript(ast.Name(found), key, ast.Store()) if found == name:
+                return parameters <= _inputs_of(key, function)
+            case ast.Name(found, ast.Store()) if found == name:
+                return not parameters
+    return False
 
 
 def _inputs_of(key: ast.expr, function: ast.FunctionDef) -> set[str]:

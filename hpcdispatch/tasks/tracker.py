@@ -1,49 +1,27 @@
-"""Recording the files and variables that a task reads, as it runs."""
+"""The record of the files and variables that the running task has read. `listeners` fills it."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import glob
-import importlib
-import importlib.util
-import io
 import itertools
 import os
 import re
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib.machinery import ExtensionFileLoader
-from pathlib import Path, PurePath
-from types import FrameType, ModuleType
+from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
-import msgspec
-
 from hpcdispatch.tasks import reads
-from hpcdispatch.tasks.environment import raw_variables
-from hpcdispatch.tasks.hooks import before_functions, before_method, before_variable
-from hpcdispatch.tasks.modules import is_installed
+from hpcdispatch.tasks.child_channel import ChildChannel, Report
 from hpcdispatch.tasks.named_files import Named
-from hpcdispatch.tasks.reads import ABSENT, Kind, Read, Reads, status_of
+from hpcdispatch.tasks.reads import ABSENT, Kind, Read, Reads, Status, status_of
 from hpcdispatch.variables import is_compared
 
-#: These open and list for Python's own ends: imports, tracebacks, entry points, tidying up.
-_PLUMBING = re.compile(
-    r"(_frozen_)?importlib(_external|[._](_boot|metadata).*)?|linecache|tokenize|pkgutil|pkg_resources"
-    r"|tempfile|glob"
-)
-#: These get a variable on their caller's behalf.
-_GO_BETWEENS = {"os", "collections.abc", "_collections_abc", "posixpath", "string", "pathlib"}
-_GO_BETWEENS |= {"hpcdispatch.tasks.hooks"}
-_WRITING = os.O_WRONLY | os.O_RDWR
 _MAX_ARGUMENT_PARTS = 10_000
-#: Of a folder that is named as a whole, so many files are compared.
+#: A folder that is named as a whole is compared if it holds up to so many files.
 _MAX_IN_FOLDER = 200
 #: Large files are hashed up to so many bytes, and so many more for each second of the slot's life.
 _HASH_ALLOWANCE, _HASH_RATE = 2**28, 10**7
@@ -60,6 +38,7 @@ class Tracker:
 
     def __init__(self, run: str) -> None:
         self._run = run
+        self.directory = ""
         #: By its file, the text of each saved module.
         self.saved: Mapping[str, bytes] = {}
         #: The submitter's variables, and the names of those that the job has set itself.
@@ -71,234 +50,164 @@ class Tracker:
         self.on_read: Callable[[Read], None] = lambda read: None
         #: Called after a call that brought any, with whether that starts a program.
         self.on_news: Callable[[bool], None] = lambda is_program: None
-        self._has_news = False
-        self.directory = ""
-        self._is_active = self._is_dirty = False
-        self._busy = _Busy()
+        self.is_active = False
+        self.busy = _Busy()
+        #: What the task has passed to `open` and asked of `os.environ`, to spare a second look.
+        self.opened: set[object] = set()
+        self.asked: set[str] = set()
+        #: The variables that a copy of them all has yet to get, the next one last.
+        self.being_copied: list[str] = []
         self._born, self._hashed = time.monotonic(), 0
-        self._programs: dict[tuple[str, str | None], str | None] = {}
-        self._pid = os.getpid()
-        self._forks: io.FileIO | None = None
-        #: The variables that the task's own code has asked for.
-        self._asked: set[str] = set()
+        #: Whether this process is a worker of a task's pool.
+        self.is_child = False
+        self._channel: ChildChannel | None = None
         self._clear()
-        self._install()
 
     def _clear(self) -> None:
         self._seen: dict[tuple[Kind, str], Read] = {}
         #: Files that something unseen may read or may write, as they were when they were named.
-        self._named: dict[str, tuple[int, int, int]] = {}
+        self._named: dict[str, Status] = {}
         self._named_folders: dict[str, list[str]] = {}
         self._named_absent: set[str] = set()
         self._written: set[str] = set()
         self._declared: tuple[str, ...] = ()
-        #: What `open` has been given for reading, to spare a second look.
-        self._opened: set[object] = set()
-        self._unread_variables: list[bytes] = []
-        self._asked.clear()
-        self._is_dirty = self._has_news = False
+        self.opened.clear()
+        self.asked.clear()
+        self.being_copied.clear()
+        self.is_dirty = self._has_news = False
 
     def begin(self, directory: str) -> None:
-        self.directory, self._is_active = directory, True
+        self.directory, self.is_active = directory, True
 
     def declare(self, inputs: Iterable[str], outputs: Iterable[str]) -> None:
         """Declared files are compared in another way."""
-        self._declared, self._is_dirty = tuple(f"{path}/" for path in (*inputs, *outputs)), True
+        self._declared, self.is_dirty = tuple(f"{path}/" for path in (*inputs, *outputs)), True
 
-    def _guarded(self, listener: Callable[..., None]) -> Callable[..., None]:
-        def listen(*args: Any, **kwargs: Any) -> None:
-            if self._is_active and not self._busy.is_set:
-                self._busy.is_set = self._is_dirty = True
-                try:
-                    listener(sys._getframe(2), *args, **kwargs)
-                    self._tell_news(is_program=listener == self._on_popen)
-                finally:
-                    self._busy.is_set = False
-
-        return listen
-
-    def _tell_news(self, *, is_program: bool) -> None:
-        if self._has_news and os.getpid() == self._pid:
+    def tell_news(self, *, is_program: bool) -> None:
+        if self._has_news and not self.is_child:
             self._has_news = False
             self.on_news(is_program)
 
-    def _install(self) -> None:
-        on_open = self._guarded(self._on_open)
+    # What the task is seen to do
 
-        def before_open(file: Any, mode: str = "r", *_: object, **__: object) -> None:
-            if not (file in self._opened and mode in ("r", "rb", "rt")):
-                on_open(file, mode, sys._getframe(2))
+    def read(self, file: Any, kind: Kind = Kind.FILE) -> bool:
+        """Returns whether the file is there, and is compared."""
+        if not (path := self._path(file)):
+            return False
+        if (known := self._seen.get((kind, path))) and known.value != ABSENT:
+            return True
+        if kind is Kind.CODE and path in self.saved:
+            self._record(kind, path, _saved_digest(path, self.saved[path]))
+            return True
+        if status := status_of(path):
+            value = None if path in self._written else self._content(kind, path, status)
+            self._record(kind, path, value, status)
+        return bool(status)
 
-        functions: dict[Callable[..., Any], Callable[..., None]] = {
-            os.open: self._on_os_open,
-            io.open_code: self._on_open_code,
-            importlib.import_module: self._on_import,
-            os.system: lambda _, command: self._on_popen(_, None, command, shell=True),
-            os.chdir: lambda *_, **__: self._opened.clear(),
-            os.mkdir: lambda _, path, *__, **___: self._write(path),
-            **dict.fromkeys((os.listdir, os.scandir), self._on_list),
-            **dict.fromkeys((os.rename, os.replace), lambda _, __, to, **___: self._write(to)),
-            **dict.fromkeys((os.path.exists, os.path.isfile), self._on_test),
-            glob.iglob: self._on_glob,
-        }
-        before_functions({open: before_open} | {k: self._guarded(v) for k, v in functions.items()})
-        methods: list[tuple[type, str, Callable[..., None]]] = [
-            (Path, "exists", self._on_test),
-            (Path, "is_file", self._on_test),
-            (Path, "glob", lambda f, path, pattern, **_: self._on_glob(f, pattern, root_dir=path)),
-            (Path, "rglob", lambda f, path, p, **_: self._on_glob(f, f"**/{p}", root_dir=path)),
-            (subprocess.Popen, "__init__", self._on_popen),
-            (ctypes.CDLL, "__init__", self._on_library),
-            (ExtensionFileLoader, "create_module", lambda _, loader, __: self._read(loader.path)),
-        ]
-        for owner, name, listener in methods:
-            before_method(owner, name, self._guarded(listener))
-        before_variable(self._on_variable, self._asked)
-        before_method(type(os.environ), "__iter__", self._guarded(self._on_all_variables))
-        os.register_at_fork(before=self._before_fork)
+    def look_for(self, file: Any) -> None:
+        path = self._path(file)
+        if path and (Kind.FILE, path) not in self._seen and not os.path.lexists(path):
+            self._record(Kind.FILE, path, ABSENT)
 
-    # What Python code does
+    def write(self, file: Any) -> None:
+        self._written.add(path := os.path.abspath(os.fsdecode(file)))
+        self._has_news |= (Kind.FILE, path) in self._seen
+        self._tell_parent(path)
 
-    def _on_open(self, _: FrameType, file: Any, mode: str, caller: FrameType) -> None:
-        if isinstance(file, int):
-            return
-        if mode.strip("rbt"):
-            self._write(file)
-        elif not _is_plumbing(caller):
-            self._opened.add(file)
-            self._read(file, is_absence_read=self._is_users(caller))
+    def list_folder(self, kind: Kind, folder: Any) -> None:
+        if (path := self._path(folder)) and (kind, path) not in self._seen:
+            found = reads.names_in(kind, path, self._run)
+            names = sorted(reads.relative(each, self.directory) for each in found)
+            self._record(kind, path, b"\0".join(names))
 
-    def _on_os_open(
-        self, caller: FrameType, path: Any, flags: int, *_: object, **more: Any
-    ) -> None:
-        if more.get("dir_fd") is None:
-            self._on_open(caller, path, "w" if flags & _WRITING else "r", caller)
-
-    def _on_open_code(self, _: FrameType, path: str) -> None:
-        self._read(re.sub(r"__pycache__/([^.]*)\.[^/]*pyc$", r"\1.py", path), Kind.CODE)
-
-    def _on_import(self, caller: FrameType, name: str, package: str | None = None) -> None:
-        """Each task that asks for a module by name rests on it, though only the first loads it."""
-        if self._is_users(caller):
-            named = Named({"PYTHONPATH": ":".join(sys.path)}, self.directory)
-            named.module(importlib.util.resolve_name(name, package))
-            for path in named.code:
-                self._read(path, Kind.CODE)
-
-    def _on_library(
-        self, _: FrameType, __: object, name: Any, *___: object, **____: object
-    ) -> None:
-        if name and "/" in os.fsdecode(name):
-            self._read(name)
-
-    def _on_test(self, caller: FrameType, path: Any, **_: object) -> None:
-        if isinstance(path, int) or not self._is_users(caller) or not (full := self._path(path)):
-            return
-        if (Kind.FILE, full) not in self._seen and not os.path.lexists(full):
-            self._record(Kind.FILE, full, ABSENT)
-
-    def _on_list(self, caller: FrameType, path: Any = ".") -> None:
-        if isinstance(path, int) or _is_plumbing(caller):
-            return
-        names = [frame.f_code.co_name for frame in (caller, caller.f_back) if frame]
-        is_in_pathlib = caller.f_globals.get("__name__", "").startswith("pathlib")
-        if not (is_in_pathlib and any("select" in name for name in names)):  # As in `Path.glob`.
-            self._list(Kind.FOLDER, path or ".")
-
-    def _on_glob(self, _: FrameType, pattern: Any, *, root_dir: Any = None, **more: Any) -> None:
-        text = os.fsdecode(pattern)
-        text = text.replace("**", "*") if more.get("recursive") is False else text
-        self._list(Kind.MATCHES, os.path.join(glob.escape(os.fsdecode(root_dir or "")), text))
-
-    def _on_variable(self, name: str) -> None:
-        if not self._is_active or self._busy.is_set:
-            return
-        if self._unread_variables:
-            if self._unread_variables.pop() == os.fsencode(name):
-                return
-            self._unread_variables.clear()
-        if self._is_users(sys._getframe(2)):
-            self._asked.add(name)
-            self._is_dirty = True
-            self._variable(name, raw_variables().get(os.fsencode(name)))
-            self._tell_news(is_program=False)
-
-    def _on_all_variables(self, caller: FrameType, _: object) -> None:
-        """A copy gets each variable in turn, which is not asking for it by name."""
-        names = reversed(raw_variables())
-        self._unread_variables = [name for name in names if os.fsdecode(name) not in self._asked]
-        for name in self.named_variables if self._is_users(caller) else ():
-            self._variable(name, raw_variables().get(os.fsencode(name)))
-
-    def _is_users(self, frame: FrameType | None) -> bool:
-        while frame and frame.f_globals.get("__name__", "").removesuffix("._local") in _GO_BETWEENS:
-            frame = frame.f_back
-        file = frame.f_code.co_filename if frame else "<frozen"
-        return file in self.saved or not (file.startswith("<frozen") or is_installed(file))
+    def variable(self, name: str, value: str | None) -> None:
+        is_submitters = self.variables.get(name) == value and name not in self.jobs_own
+        if is_submitters and is_compared(name) and (Kind.VARIABLE, name) not in self._seen:
+            self._record(Kind.VARIABLE, name, reads.variable_value(value))
 
     # What programs and C libraries may do
 
-    def _on_popen(self, _: FrameType, __: object, args: Any, *___: object, **popen: Any) -> None:
-        environ: Mapping[str, str] = os.environ
-        if given := popen.get("env"):
-            environ = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-        words = [*map(os.fsdecode, [args] if isinstance(args, str | bytes | PurePath) else args)]
-        named = Named(environ, os.path.abspath(os.fsdecode(popen.get("cwd") or ".")))
-        named.line(words[0]) if popen.get("shell") else named.command(words)
+    def start_program(self, named: Named, environ: Mapping[str, str]) -> None:
         for name in [*named.programs]:
-            self._program(name, environ.get("PATH"), named)
+            if found := _find(Kind.PROGRAM, name, environ.get("PATH")):
+                named.script_on_path(found)
+            self._look_up(Kind.PROGRAM, name, found, named)
+        for name, path in named.on_python_path.items():
+            self._look_up(Kind.MODULE, name, path, named)
         self._written |= named.written
         for path in named.code:
-            self._read(path, Kind.CODE)
+            self.read(path, Kind.CODE)
         for path in named.read - named.code:
-            self._read(path)
+            self.read(path)
         for path in (named.words | named.read) - named.code:
-            self._name(path, may_be_folder=True)
+            self.name(path, may_be_folder=path not in named.written)
+        for path in named.tested:
+            self.look_for(path)
         for pattern in named.patterns:
-            self._list(Kind.MATCHES, pattern)
+            self.list_folder(Kind.MATCHES, pattern)
         for name in named.variables:
-            self._variable(name, os.fsencode(environ[name]) if name in environ else None)
+            self.variable(name, environ.get(name))
 
-    def _program(self, name: str, search_path: str | None, named: Named) -> None:
-        found = self._find_program(name, search_path)
-        if found:
-            named.script_on_path(found)
+    def _look_up(self, kind: Kind, name: str, found: str | None, named: Named) -> None:
         # One that the job's set-up supplies is not the one that a client would find by its name.
-        if found is not None and found == self._find_program(name, self.variables.get("PATH")):
+        submitters = _find(kind, name, self.variables.get(reads.SEARCHED[kind]))
+        if found is not None and found == submitters:
             named.code.discard(found)
-            if status := status_of(found):
-                self._record(Kind.PROGRAM, name, self._content(Kind.CODE, found, status), status)
-            else:
-                self._record(Kind.PROGRAM, name, reads.SYSTEM)
-
-    def _find_program(self, name: str, search_path: str | None) -> str | None:
-        if (name, search_path) not in self._programs:
-            self._programs[name, search_path] = reads.find_program(name, search_path)
-        return self._programs[name, search_path]
+            status = status_of(found)
+            value = self._content(Kind.CODE, found, status) if status else reads.SYSTEM
+            self._record(kind, name, value, status)
 
     def name_files(self, value: object) -> None:
         """Any text in a task's arguments may name a file for a C library to open."""
-        self._busy.is_set = True
+        self.busy.is_set = True
         try:
             for text in _texts_in(value):
-                self._name(text, may_be_folder=bool(re.search(r"\w\.\w+/?$", text)))
+                self.name_text(text)
         finally:
-            self._busy.is_set = False
+            self.busy.is_set = False
 
-    def _name(self, word: str, may_be_folder: bool) -> None:
+    def name_text(self, text: str) -> None:
+        """Only a folder with a suffix counts, such as a Zarr store."""
+        self.name(text, may_be_folder=bool(re.search(r"\w\.\w+/?$", text)))
+
+    def name(self, word: str, may_be_folder: bool = False) -> None:
         if status := status_of(word):
             if (path := self._path(word)) and (Kind.FILE, path) not in self._seen:
-                self._named.setdefault(path, status)
-                self._is_dirty = True
-        elif may_be_folder and os.path.isdir(word) and (path := self._path(word)):
-            if path in self._named_folders or f"{self.directory}/".startswith(f"{path}/"):
-                return
-            if (files := _files_under(path)) is not None:
-                self._named_folders[path], self._is_dirty = files, True
-                for file in files:
-                    self._name(file, may_be_folder=False)
+                if self._named.setdefault(path, status) is status:
+                    self._tell_parent(path, status=status)
+                self.is_dirty = True
+        elif may_be_folder and os.path.isdir(word):
+            self._name_folder(word)
         elif len(self._named_absent) < _MAX_ARGUMENT_PARTS:
             self._named_absent.add(word)
+
+    def _name_folder(self, word: str) -> None:
+        path = self._path(word)
+        if not path or path in self._named_folders or f"{self.directory}/".startswith(f"{path}/"):
+            return
+        if (files := _files_under(path)) is not None:
+            self._named_folders[path], self.is_dirty = files, True
+            for file in files:
+                self.name(file)
+
+    def _settle_named(self) -> None:
+        """A file or folder that is as it was when it was named has been read, or else written."""
+        made = filter(None, map(self._path, filter(status_of, self._named_absent)))
+        self._named |= dict.fromkeys(made, (0, 0, 0))
+        changed = {path for path, status in self._named.items() if status_of(path) != status}
+        unused = set()
+        for folder, files in self._named_folders.items():
+            is_seen_into = any(path.startswith(f"{folder}/") for _, path in self._seen)
+            if is_seen_into or not changed.isdisjoint(files) or _files_under(folder) != files:
+                unused.update(files)
+            else:
+                self.list_folder(Kind.FOLDER, folder)
+        self._written |= {path for path in changed if (Kind.FILE, path) not in self._seen}
+        for path in self._named.keys() - changed - unused:
+            with suppress(OSError):
+                self.read(path)
+        for path in unused:
+            self._named.pop(path, None)
 
     # Recording
 
@@ -308,75 +217,63 @@ class Tracker:
         is_left_out = f"{path}/".startswith((f"{self._run}/", *self._declared))
         return path if not is_left_out and path != "/" and reads.is_data(path) else None
 
-    def _write(self, file: Any) -> None:
-        self._written.add(path := os.path.abspath(os.fsdecode(file)))
-        self._has_news |= (Kind.FILE, path) in self._seen
-
-    def _read(self, file: Any, kind: Kind = Kind.FILE, is_absence_read: bool = False) -> None:
-        if not (path := self._path(file)):
-            return
-        if (known := self._seen.get((kind, path))) and known.value != ABSENT:
-            return
-        if kind is Kind.CODE and path in self.saved:
-            self._record(kind, path, _saved_digest(path, self.saved[path]))
-        elif status := status_of(path):
-            value = None if path in self._written else self._content(kind, path, status)
-            self._record(kind, path, value, status)
-        elif is_absence_read and not os.path.lexists(path):
-            self._record(kind, path, ABSENT)
-
-    def _content(self, kind: Kind, path: str, status: tuple[int, int, int]) -> bytes | None:
+    def _content(self, kind: Kind, path: str, status: Status) -> bytes | None:
         if status[0] > reads.ALWAYS_HASHED:
             return self._large_content(path, status)
         return reads.content(kind, path, status)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019  A tracker lives as long as its process.
-    def _large_content(self, path: str, status: tuple[int, int, int]) -> bytes | None:
+    def _large_content(self, path: str, status: Status) -> bytes | None:
         allowance = _HASH_ALLOWANCE + _HASH_RATE * (time.monotonic() - self._born)
         if self._hashed + status[0] > allowance:
             return None
         self._hashed += status[0]
         return reads.content(Kind.FILE, path, status)
 
-    def _list(self, kind: Kind, folder: Any) -> None:
-        if (path := self._path(folder)) and (kind, path) not in self._seen:
-            names = (
-                reads.relative(p, self.directory) for p in reads.names_in(kind, path, self._run)
-            )
-            self._record(kind, path, b"\0".join(sorted(names)))
-
-    def _variable(self, name: str, raw: bytes | None) -> None:
-        value = None if raw is None else os.fsdecode(raw)
-        is_submitters = self.variables.get(name) == value and name not in self.jobs_own
-        if is_submitters and is_compared(name) and (Kind.VARIABLE, name) not in self._seen:
-            self._record(Kind.VARIABLE, name, reads.variable_value(value))
-
     def _record(
-        self, kind: Kind, name: str, value: bytes | None, status: tuple[int, int, int] | None = None
+        self, kind: Kind, name: str, value: bytes | None, status: Status | None = None
     ) -> None:
         if status and value and not reads.is_settled(status):
             status = status[0], 0, 0
-        read = self._seen[kind, name] = Read(
-            kind, reads.relative(name, self.directory), value, status
-        )
-        self._is_dirty = True
+        read = Read(kind, reads.relative(name, self.directory), value, status)
+        self._seen[kind, name], self.is_dirty = read, True
         self._has_news |= value != reads.SYSTEM
-        if os.getpid() == self._pid:
-            self.on_read(read)
-        elif self._forks:
-            self._forks.write(_frame((kind, os.fsencode(name), read)))
+        self._tell_parent(name, read) if self.is_child else self.on_read(read)
 
-    def _before_fork(self) -> None:
-        """A pool's workers read for the task, and tell this process through a file."""
-        if self._is_active and not self._forks:
-            self._forks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+    # The workers of a pool
 
-    def _take_from_forks(self) -> None:
-        if self._forks and (data := os.pread(self._forks.fileno(), 2**30, 0)):
-            self._forks.truncate(0)
-            for kind, name, read in _frames(data):
-                self._seen.setdefault((kind, os.fsdecode(name)), read)
-            self._is_dirty = True
+    def channel(self) -> ChildChannel:
+        self._channel = self._channel or ChildChannel()
+        return self._channel
+
+    def become_child(self, channel: ChildChannel | None = None) -> None:
+        self.is_child, self._channel = True, channel or self._channel
+        self._clear()
+
+    def follow_parent(self) -> None:
+        if self._channel and self._channel.is_new_turn():
+            self._clear()
+
+    def _tell_parent(
+        self, path: str, read: Read | None = None, status: Status | None = None
+    ) -> None:
+        if self.is_child and self._channel:
+            self._channel.send(Report(os.fsencode(path), read, status))
+
+    def _take_from_children(self, channel: ChildChannel) -> None:
+        for report in channel.take():
+            path, read, self.is_dirty = os.fsdecode(report.path), report.read, True
+            if read and read.kind is Kind.VARIABLE:
+                if read.value == reads.variable_value(value := self.variables.get(path)):
+                    self.variable(path, value)
+            elif read and (read.kind in reads.SEARCHED or self._path(path)):
+                self._seen.setdefault((read.kind, path), read)
+            elif report.status and self._path(path):
+                self._named.setdefault(path, report.status)
+            elif not read:
+                self._written.add(path)
+
+    # What it gives
 
     def so_far(self) -> Reads:
         """What the task is certain to have read, and has not written."""
@@ -395,17 +292,17 @@ class Tracker:
 
     def end(self) -> Reads | None:
         """None if the task has read nothing, as most short ones have not."""
-        self._is_active = False
-        if self._forks:
-            self._take_from_forks()
-        if not self._is_dirty:
+        self.is_active = False
+        if self._channel:
+            self._take_from_children(self._channel)
+        if not self.is_dirty:
             self._named_absent.clear()
             return None
         found = self.collect()
         return found if found.seen or found.written else None
 
     def collect(self) -> Reads:
-        self._is_active, on_read = False, self.on_read
+        self.is_active, on_read = False, self.on_read
         self.on_read = lambda read: None
         try:
             self._settle_named()
@@ -418,46 +315,9 @@ class Tracker:
             self.on_read = on_read
             self._clear()
 
-    def _settle_named(self) -> None:
-        """A file or folder that is as it was when it was named has been read, or else written."""
-        changed = {path for path, status in self._named.items() if status_of(path) != status}
-        unused = set()
-        for path in filter(None, map(self._path, filter(status_of, self._named_absent))):
-            self._named[path] = 0, 0, 0
-            changed.add(path)
-        for folder, files in self._named_folders.items():
-            is_seen_into = any(path.startswith(f"{folder}/") for _, path in self._seen)
-            if is_seen_into or not changed.isdisjoint(files) or _files_under(folder) != files:
-                unused.update(files)
-            else:
-                self._list(Kind.FOLDER, folder)
-        self._written |= {path for path in changed if (Kind.FILE, path) not in self._seen}
-        for path in self._named.keys() - changed - unused:
-            with suppress(OSError):
-                self._read(path)
-        for path in unused:
-            self._named.pop(path, None)
 
-
+_find = functools.cache(reads.find)
 _saved_digest = functools.lru_cache(maxsize=256)(reads.code_digest)
-_decode_frame = msgspec.msgpack.Decoder(tuple[Kind, bytes, Read]).decode
-
-
-def _frame(value: object) -> bytes:
-    data = msgspec.msgpack.encode(value)
-    return len(data).to_bytes(4, "big") + data
-
-
-def _frames(data: bytes) -> Iterator[tuple[Kind, bytes, Read]]:
-    start = 0
-    while (end := start + 4 + int.from_bytes(data[start : start + 4], "big")) <= len(data):
-        yield _decode_frame(data[start + 4 : end])
-        start = end
-
-
-def _is_plumbing(caller: FrameType) -> bool:
-    module = caller.f_globals.get("__name__", "")
-    return bool(_PLUMBING.fullmatch(module)) or "rmtree" in caller.f_code.co_name
 
 
 def _files_under(folder: str) -> list[str] | None:
