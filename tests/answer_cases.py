@@ -562,6 +562,10 @@ NO_CHANGE = {
         None,
         {"logs/<<a|b>>": "", "kept.yaml": "a", "used.yaml": "<<b|c>>"},
     ),
+    "a star that matches no files": shell(
+        "case a in *) echo $((2 * 3));; esac; [[ a == * ]]; expr 2 \\* 3; cat <<END\n2 * 3\nEND",
+        None,
+    ),
     "a constant getattr": module(
         "constant",
         "import knobs\ndef f(): return getattr(knobs, 'used', 0)",

@@ -105,7 +105,7 @@ class Named:
             if re.fullmatch(r"-[a-z]*c", word) and is_shell:
                 self.line(following, rest)
                 return
-            if word in ("-c", "-e") and not is_shell:
+            if re.fullmatch(r"-[A-Za-z]{0,3}[ce]", word) and not is_shell:
                 self._source_text(following, self._directories[-1], rest)
             elif word == "-m":
                 self.module(following)
@@ -183,8 +183,9 @@ class Named:
         """Shell code. `arguments` begin with its `$0`."""
         assigned = {str(place): [word] for place, word in enumerate(arguments)}
         words: list[str] = []
-        operator = ""
+        operator = end_of_document = ""
         for token in shell_words.tokens(text):
+            end_of_document = "" if token == end_of_document else end_of_document
             if token[0] in "\n;()`|" or token in ("$(", "&", "&&"):
                 self._simple_command(words, assigned)
                 words = []
@@ -194,14 +195,20 @@ class Named:
                 if operator == "<" or ">" in operator:
                     for word in self._expand(token, assigned):
                         (self.read if operator == "<" else self.written).update(self._paths(word))
+                elif operator == "<<":
+                    end_of_document = token.strip("-'\"\\")
                 operator = ""
             elif token in ('"$@"', "$@", "$*"):
                 words += arguments[1:]
             else:
-                words += self._expand(token, assigned)
+                # A `*` means something else in a here-document, a `case` or a test.
+                may_match = words and not end_of_document and not {"case", "[["} & {*words[:2]}
+                expanded = self._expand(token, assigned)
+                is_pattern = may_match and shell_words.is_pattern(token)
+                words += self._matches(expanded) if is_pattern else expanded
         self._simple_command(words, assigned)
-        in_arithmetic = re.findall(r"[A-Za-z_]\w*", " ".join(re.findall(r"\(\((.*?)\)\)", text)))
-        self.variables.update(_LOOKUP.findall(text), {*in_arithmetic} - assigned.keys())
+        in_arithmetic = shell_words.names_in_arithmetic(text)
+        self.variables.update(_LOOKUP.findall(text), in_arithmetic - assigned.keys())
         return self
 
     def _simple_command(self, words: list[str], assigned: dict[str, list[str]]) -> None:
@@ -231,13 +238,13 @@ class Named:
                 self.variables.add(name)
         for inner in re.findall(r"\$\(([^()]*)\)", token):
             self.line(inner)
-        words = shell_words.expansions(token, values)
-        if shell_words.is_pattern(token):
-            patterns = [path for word in words for path in self._paths(word)]
-            if matches := [path for each in patterns for path in sorted(glob.glob(each))]:
-                self.patterns.update(patterns)
-                return matches
-        return words
+        return shell_words.expansions(token, values)
+
+    def _matches(self, words: list[str]) -> list[str]:
+        patterns = [path for word in words for path in self._paths(word)]
+        matches = [path for each in patterns for path in sorted(glob.glob(each))]
+        self.patterns.update(patterns if matches else ())
+        return matches or words
 
 
 def _quoted(text: str, arguments: Sequence[str]) -> set[str]:

@@ -16,6 +16,7 @@ _TOKEN = re.compile(
     r"""|(?:"(?:\$\([^()]*\)|[^"\\]|\\.)*"|'[^']*'|\\.|\$\{[^}]*\}|\$(?!\()|[^\s;&|()<>`'"\\$])+"""
 )
 _REFERENCE = re.compile(r"\$(?:\{(\w+)(?:(:?[-=]|%%?|##?)([^}]*)|[^}]*)\}|([A-Za-z_]\w*|\d))")
+_ARITHMETIC = re.compile(r"\$?\(\(((?:[^()]|\([^()]*\))*)\)\)")
 _BRACES = re.compile(r"(?<!\$)\{([^{}\s'\"]*,[^{}\s'\"]*)\}")
 #: The steps by which a script finds its own folder.
 _PATH_COMMAND = re.compile(
@@ -26,6 +27,7 @@ _MAX_EXPANSIONS = 1000
 
 @functools.lru_cache(maxsize=64)
 def tokens(text: str) -> list[str]:
+    text = _ARITHMETIC.sub("0", text)
     text = re.sub(r"`([^`\n]*)`", r"$(\1)", text)
     text = re.sub(r"\$\{BASH_SOURCE(\[0\])?|\$BASH_SOURCE\b(?=[\"\s)])", _as_own_name, text)
     text = re.sub(r"\$PWD\b|\$\{PWD\}", ".", text)
@@ -47,6 +49,10 @@ def _as_path(found: re.Match[str]) -> str:
 def names_in(token: str) -> list[str]:
     """The variables to which a word refers."""
     return [found[1] or found[4] for found in _REFERENCE.finditer(token)]
+
+
+def names_in_arithmetic(text: str) -> set[str]:
+    return {*re.findall(r"[A-Za-z_]\w*", " ".join(_ARITHMETIC.findall(text)))}
 
 
 def expansions(token: str, values: Mapping[str, list[str]]) -> list[str]:
@@ -81,7 +87,7 @@ def _trimmed(value: str, operator: str, pattern: str) -> str:
 
 
 def is_pattern(token: str) -> bool:
-    return glob.has_magic(re.sub(r"""'[^']*'|"[^"]*"|\$\{[^}]*\}|^\[+$|\$.""", "", token))
+    return glob.has_magic(re.sub(r"""'[^']*'|"[^"]*"|\$\{[^}]*\}|^\[+$|[$\\].""", "", token))
 
 
 @functools.lru_cache(maxsize=4096)
