@@ -468,6 +468,58 @@ FILES = {
             "conf/in_7.txt": "<<1|2>>",
         },
     ),
+    **{
+        f"a name that Python {how}": shell(
+            f"python {how}.py 7",
+            f"{how}/in_007.txt",
+            {
+                f"{how}.py": f"import pathlib, sys\nn = int(sys.argv[1])\nD = {how!r}\n"
+                f"print(open({path}).read())",
+                f"{how}/in_007.txt": "<<1|2>>",
+            },
+        )
+        for how, path in {
+            "joins": "pathlib.Path(D) / f'in_{n:03d}.txt'",
+            "formats": "f'{D}/in_%03d.txt' % n",
+            "adds_up": "D + '/in_00' + str(n) + '.txt'",
+        }.items()
+    },
+    **{
+        f"a name that bash gets by {how}": shell(
+            f"bash {how}.sh -n 2",
+            f"{how}_{end}.txt",
+            {
+                f"{how}.sh": script.replace("NAME", how),
+                f"{how}_{end}.txt": "<<1|2>>",
+                f"{how}.env": f"BASE={how}",
+                f"{how}.list": "a x\nb y",
+                f"{how}_inner.sh": "cat ${BASE}_$1.txt",
+            },
+        )
+        for how, end, script in [
+            ("function", 2, 'main() { local n=$2; cat NAME_$n.txt; }; main "$@"'),
+            ("shift", 2, "shift; n=$1; cat NAME_$n.txt"),
+            ("getopts", 2, "while getopts n: f; do N=$OPTARG; done; cat NAME_$N.txt"),
+            ("source", 2, "source ./NAME.env; cat ${BASE}_$2.txt"),
+            ("export", 2, "export BASE=NAME; bash NAME_inner.sh $2"),
+            ("printf", "002", 'id=$(printf "%03d" $2); cat NAME_$id.txt'),
+            ("sum", 1, "cat NAME_$(($2 - 1)).txt"),
+            ("sed", "b", 'n=$(sed -n "${2}p" NAME.list | cut -d" " -f1); cat NAME_$n.txt'),
+            ("read", "x", "while read -r a b; do cat NAME_$b.txt || true; done < NAME.list"),
+            ("cp", 2, "mkdir -p into; cp -t into NAME.env NAME_2.txt; cat into/NAME_2.txt"),
+        ]
+    },
+    "a Python script whose interpreter is in a folder like josh": shell(
+        "python -B of_josh",
+        "joshs.py",
+        {"of_josh": "#!/home/josh/bin/python\nimport joshs", "joshs.py": "print(<<1|2>>)"},
+    ),
+    "a line of a list": Case(
+        "line",
+        "lines.txt",
+        "import linecache\ndef line(): return linecache.getline('lines.txt', 1)",
+        {"lines.txt": "<<1|2>>"},
+    ),
     "a script's own folder, the long way": shell(
         "bash tools/long.sh",
         "tools/long.env",

@@ -44,20 +44,64 @@ def test_only_the_tasks_that_read_a_file_are_counted_and_redone_with_their_depen
     assert run() == ("dada", [])
 
 
+CACHES = """
+import functools, types, numpy as np
+def read(name): return float(open(name).read())
+@functools.cache
+def decorated(): return read("decorated")
+TABLE, SPACE, ARRAY, NUMBER = {}, types.SimpleNamespace(), np.zeros(3), 0
+def table():
+    if not TABLE: TABLE["k"] = read("table")
+    return TABLE["k"]
+def space():
+    if not vars(SPACE): SPACE.k = read("space")
+    return SPACE.k
+def array():
+    if not ARRAY[1]: ARRAY[1] = read("array")
+    return ARRAY[1]
+def number():
+    global NUMBER
+    NUMBER = NUMBER or int(read("number"))
+    return NUMBER
+def enclose(k=None):
+    def closure():
+        nonlocal k
+        k = k or read("closure")
+        return k
+    return closure
+closure = enclose()
+class Box: __slots__ = ["k"]
+BOX = Box()
+def slots():
+    if not hasattr(BOX, "k"): BOX.k = read("slots")
+    return BOX.k
+"""
+
+
 @pytest.mark.parametrize(
-    "loader",
-    [
-        "@functools.cache\ndef load(): return open('k.txt').read()",
-        "KEPT = {}\ndef load():\n if not KEPT: KEPT['k'] = open('k.txt').read()\n return KEPT['k']",
-    ],
+    "name", ["decorated", "table", "space", "array", "number", "closure", "slots"]
 )
-def test_a_task_that_finds_a_file_in_a_cache_rests_on_it_too(loader):
-    Path("task.py").write_text(f"import functools\n{loader}\ndef f(i): return load()")
-    line = "submit run task.py:f --grid i=1:3 --scheduler local --cores 1"
-    Path("k.txt").write_text("a")
+def test_a_task_that_finds_a_file_in_a_cache_rests_on_it_too(name):
+    Path("task.py").write_text(f"{CACHES}def f(i): return {name}() * i")
+    line = "submit run task.py:f --grid i=1:3 --scheduler local --cores 1 --on-code-change rerun"
+    Path(name).write_text("1")
     cli(line)
-    Path("k.txt").write_text("b")
-    assert "on which 3 finished tasks rest" in cli(line, expect=2).stderr
+    Path(name).write_text("10")
+    cli(line)
+    assert results() == [10, 20, 30]
+
+
+def test_each_task_of_a_slot_rests_on_what_its_own_pool_has_read():
+    Path("task.py").write_text(
+        "import multiprocessing\ndef read(i): return open(f'in{i}').read()\ndef f(i):\n"
+        " with multiprocessing.get_context('fork').Pool(1) as pool: return pool.map(read, [i])"
+    )
+    for i in range(3):
+        Path(f"in{i}").write_text("a")
+    line = "submit run task.py:f --grid i=0:2 --scheduler local --cores 1 --max-retries 0"
+    cli(line)
+    Path("in1").write_text("b")
+    assert "on which 1 finished task rests" in cli(line, expect=2).stderr
 
 
 def test_a_rerun_looks_at_a_file_once_and_reads_it_only_if_it_was_touched():
@@ -86,6 +130,59 @@ def test_a_changed_setup_or_env_stops_and_a_comment_or_a_credential_does_not():
     assert "stored: the jobs' `env`." in submit("export V=1", "--env W=1", expect=2)
     submit("export V=2", "--on-code-change rerun")
     assert results()[0].stdout == "2\n"
+
+
+def test_what_setup_sources_and_names_is_compared(monkeypatch):
+    line = "submit run --scheduler local --setup '. ./env.sh; export V=$K$BASE' --shell 'echo $V'"
+    Path("env.sh").write_text("K=1")
+    monkeypatch.setenv("BASE", "a")
+    cli(line)
+    Path("env.sh").write_text("K=1  # Why.")
+    assert "1 finished task reused" in cli(line).stderr
+    Path("env.sh").write_text("K=2")
+    monkeypatch.setenv("BASE", "b")
+    said = cli(line, expect=2).stderr
+    assert "the file env.sh of `setup`, the variable BASE of `setup`." in said
+    cli(f"{line} --on-code-change rerun")
+    assert results()[0].stdout == "2b\n"
+
+
+def test_a_live_job_takes_no_new_task_once_what_its_setup_read_has_changed(monkeypatch):
+    line = "submit run --scheduler local --cores 2 --setup '. ./env.sh; export V=$K$BASE' "
+    Path("env.sh").write_text("K=1")
+    monkeypatch.setenv("BASE", "a")
+    cli(line + "--detach --shell 'touch began; until [ -e gate ]; do sleep 0.1; done'")
+    try:
+        wait_for(lambda: Path("began").exists())
+        Path("env.sh").write_text("K=2")
+        cli(line + "--detach --shell 'echo $V'")
+        monkeypatch.setenv("BASE", "b")
+        said = cli(line + "--shell 'printf $V'", expect=2).stderr
+        assert "`setup` read another value of $BASE than yours" in said
+    finally:
+        work.open_gate()
+    hd.Run("run").wait()
+    assert results()[1].stdout == "2a\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda text: (hd.Command(f"echo {text} > out{{i}}; echo {text} >> log"), {"i": 1}),
+        lambda text: (hd.Command(f"echo {text}", stdout="out1"), {}),
+    ],
+)
+def test_a_line_that_is_put_back_does_not_leave_the_files_of_its_correction(command):
+    def run(text, *policy):
+        function, keywords = command(text)
+        with dispatcher(*policy) as d:
+            d.submit(function, **keywords).result()
+        return Path("out1").read_text()
+
+    assert [run("A"), run("B"), run("B")] == ["A\n", "B\n", "B\n"]
+    with pytest.raises(hd.CodeChangedError, match=r": the file out1 \(another command has ov"):
+        run("A")
+    assert run("A", "rerun") == run("A") == "A\n"
 
 
 def test_a_running_command_is_not_joined_once_its_script_or_variable_has_changed(monkeypatch):
@@ -159,10 +256,12 @@ def test_a_learners_file_of_another_function_is_not_continued_in_silence():
     assert len([*Path().glob("points.*.old")]) == 1
 
 
-def test_a_warning_does_not_tie_later_tasks_to_the_file_of_the_one_that_gave_it():
+def test_a_warning_or_a_librarys_cache_does_not_tie_later_tasks_to_the_first_ones_file():
     Path("model.py").write_text(
-        "import warnings\ndef f(i):\n if not i: warnings.warn('first')\n"
-        " return open(f'in{i}').read()"
+        "import logging, pathlib, warnings, pandas\nlog = logging.getLogger('a')\n"
+        "HERE, TABLE = pathlib.Path('.'), pandas.DataFrame({'a': range(4)})\n"
+        "def f(i):\n if not i: warnings.warn('first')\n log.debug(HERE)\n"
+        " return (HERE / f'in{TABLE.a[i]}').read_text()"
     )
     for i in range(4):
         Path(f"in{i}").write_text("a")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hpcdispatch.client.attempts import Attempts
+from hpcdispatch.client.ordering import is_command
 from hpcdispatch.client.session import Session
 from hpcdispatch.journal.directory import BadBlobError
 from hpcdispatch.journal.records import Key, Pool, Stored, Submission, SubmissionId, Verdict
@@ -17,6 +18,9 @@ from hpcdispatch.tasks.fingerprint import Fingerprint, differences
 from hpcdispatch.tasks.reads import Kind, Reads, decode_reads
 from hpcdispatch.variables import is_credential
 
+#: For each file, the task of each client that wrote it, or None if several did.
+Writers = dict[bytes, dict[int, Task | None]]
+
 
 class Changes:
     def __init__(self, session: Session, pools: Callable[[], list[Pool]]) -> None:
@@ -25,7 +29,8 @@ class Changes:
         self.attempts = Attempts(session.replay)
         self._fingerprints: dict[bytes, Fingerprint] = {}
         self._of_code: dict[tuple[bytes, bytes], list[str]] = {}
-        self._written: dict[bytes, set[bytes]] = {}
+        self._written: dict[bytes, Writers] = {}
+        self._written_in_part: dict[object, list[bytes]] = {}
         self.look_again()
 
     def look_again(self) -> None:
@@ -87,7 +92,21 @@ class Changes:
                     f"the file {os.path.relpath(path)} (a task is to make it again)", task.key, path
                 )
             )
-        return found
+        return [*found, *self._overwritten(task, old)]
+
+    def _overwritten(self, task: Task, old: Submission) -> Iterator[Change]:
+        """A command that was corrected and then put back would leave the correction's files."""
+        if not (task.reads and is_command(old)) or old.id[0] == self._session.number:
+            return
+        writers = self._written_by(old.lineage)
+        for name in sorted(filter(writers.__contains__, self._written_in(task.reads))):
+            by_client = writers[name]
+            # A file that several tasks of one client write, such as a log, is nobody's own.
+            if all(by_client.values()) and (last := by_client[max(by_client)]):
+                newer = self._state.submissions[last.submission]
+                if newer.id[0] > old.id[0] and _may_correct(newer, old):
+                    what = f"the file {os.fsdecode(name)} (another command has overwritten it)"
+                    yield Change.of(what, task.key, last.key)
 
     def being_remade(self, task: Task) -> dict[str, Key]:
         """The files that it has read, each with the unfinished task that lists it as an output."""
@@ -104,15 +123,19 @@ class Changes:
         record = self._state.jobs.get(job or "")
         if not (old := record and self._state.pools.get(record.pool)):
             return
-        was, candidates = _setup_of(old), list(map(_setup_of, self._pools()))
+        was = _setup_of(old)
+        candidates = [
+            {name: now.get(name, was[name]) for name in was}
+            for now in map(_setup_of, self._pools())
+        ]
         if candidates and was not in candidates:
             for name in was:
-                if all(each[name] != was[name] for each in candidates) or len(candidates) > 1:
-                    yield Change.of(f"the jobs' `{name}`", was[name], [c[name] for c in candidates])
+                if any(each[name] != was[name] for each in candidates):
+                    yield Change.of(name, was[name], [each[name] for each in candidates])
 
     def _in(self, part: Stored, old: Submission) -> list[Change]:
         origin = old.code.directory
-        place = origin, old.lineage, part if isinstance(part, bytes) else (part.name, part.span)
+        place = origin, old.lineage, _place_of(part)
         if place not in self._of_reads:
             if self._checker is None:
                 run = str(self._session.directory.path)
@@ -133,16 +156,32 @@ class Changes:
         except BadBlobError:
             return Reads()
 
-    def _written_by(self, lineage: bytes) -> set[bytes]:
+    def _written_in(self, parts: list[Stored]) -> set[bytes]:
+        for part in parts:
+            if _place_of(part) not in self._written_in_part:
+                self._written_in_part[_place_of(part)] = self._decode(part).written
+        return {name for part in parts for name in self._written_in_part[_place_of(part)]}
+
+    def _written_by(self, lineage: bytes) -> Writers:
         """By any task of one function. To its other tasks, those files are no input either."""
         if lineage not in self._written:
+            writers = self._written[lineage] = {}
             ids = {each.id for each in self._state.lineages[lineage]}
-            lists = {
-                id(t.reads): t.reads for t in self._state.tasks.values() if t.submission in ids
-            }
-            parts = (part for each in lists.values() for part in each or ())
-            self._written[lineage] = {name for part in parts for name in self._decode(part).written}
+            for task in (t for t in self._state.tasks.values() if t.submission in ids):
+                for name in self._written_in(task.reads or []):
+                    by_client, client = writers.setdefault(name, {}), task.submission[0]
+                    by_client[client] = None if client in by_client else task
         return self._written[lineage]
+
+
+def _place_of(part: Stored) -> object:
+    return part if isinstance(part, bytes) else (part.name, part.span)
+
+
+def _may_correct(new: Submission, old: Submission) -> bool:
+    text = old.traits.get("command")
+    is_other = text is None or text != new.traits.get("command")
+    return is_other and new.code.directory == old.code.directory
 
 
 def _in_options(old: Submission, new: Submission) -> Iterator[Change]:
@@ -161,7 +200,12 @@ def _setup_of(pool: Pool) -> dict[str, Any]:
     lines = "\n".join(pool.options.get("setup", ())).splitlines()
     bare = (re.sub(r"(^|\s)#[^'\"]*$|^\s*#.*", "", line).strip() for line in lines)
     setup = [line for line in bare if line and not _sets_credential(line)]
-    return {"setup": setup, "env": _compared(pool.options.get("env", {}))}
+    return {
+        "the jobs' `setup`": setup,
+        "the jobs' `env`": _compared(pool.options.get("env", {})),
+        **{f"the file {name} of `setup`": each for name, each in pool.setup_files.items()},
+        **{f"the variable {name} of `setup`": each for name, each in pool.setup_variables.items()},
+    }
 
 
 def _sets_credential(line: str) -> bool:

@@ -24,6 +24,13 @@ Earlier = list[tuple[Key, int]]
 _MAX_FINISHED_MAKERS = 100
 
 
+def is_command(submission: Submission) -> bool:
+    function = submission.code.function
+    return "command" in submission.traits or (
+        isinstance(function, bytes) and b"run_as_it_is" in function
+    )
+
+
 def makers_of(state: RunState, path: str) -> list[Task]:
     """The tasks that make this file or folder, a folder that holds it, or something in it."""
     outputs = [place for place in with_folders(path) if place in state.makers]
@@ -217,10 +224,10 @@ class Ordering:
     def _earlier_commands(self, new: Submission) -> Iterator[Submission]:
         """One script's commands without parameters are its own business."""
         for old in self._state.submissions.values():
-            if old.name == new.name and old.id != new.id and self._state.counts[old.id, OPEN]:
-                is_plain = isinstance(f := old.code.function, bytes) and b"run_as_it_is" in f
-                if "command" in old.traits or (is_plain and old.id in self._before):
-                    yield old
+            is_earlier = old.id != new.id and ("command" in old.traits or old.id in self._before)
+            is_unfinished = old.name == new.name and self._state.counts[old.id, OPEN]
+            if is_earlier and is_unfinished and is_command(old):
+                yield old
 
     def _keywords(self, task: Task) -> Mapping[str, Any]:
         with suppress(Exception):  # Then it is like no other.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections import Counter
@@ -107,19 +108,31 @@ class Session:
     def needs_to_ask(self) -> bool:
         return not self.has_asked or self.failure is not None
 
-    def check_backend(self, asked: Asked) -> None:
+    def check_live_jobs(self, asked: Asked) -> None:
+        """They, and their manager, cannot follow every change."""
+        if not (jobs := self.state.live_jobs()):
+            return
+        live = f"{self.directory} has {count_of(len(jobs), 'live job')}"
         ours, theirs = restored(RunSettings, asked.settings).backend, self.state.settings.backend
-        if ours != theirs and (jobs := self.state.live_jobs()):
+        if ours != theirs:
             raise UsageError(
-                f"{self.directory} has {count_of(len(jobs), 'live job')} on the backend "
-                f"{theirs!r}, so it cannot change to {ours!r} now. Wait, or cancel the run."
+                f"{live} on the backend {theirs!r}, so it cannot change to {ours!r} now. Wait, or "
+                "cancel the run."
             )
+        for old, new in itertools.product({job.pool for job in jobs}, asked.pools):
+            for name, value in self.state.pools[old].setup_variables.items():
+                if new.setup_variables.get(name, value) != value:
+                    raise UsageError(
+                        f"{live} whose `setup` read another value of ${name} than yours, and "
+                        "later jobs would inherit that. Give yours in the jobs' `env`, or wait "
+                        "for the run to end."
+                    )
 
     def ask(self, asked: Asked) -> None:
         """Say how the waiting work is to be done, which also lifts a stop."""
         with self.lock:
             self.replay.refresh()
-            self.check_backend(asked)
+            self.check_live_jobs(asked)
             self.write(asked)
             self.has_asked, self.failure = True, None
             self.keeper.watch.look()

@@ -409,7 +409,7 @@ class Submitter:
             versions=versions,
             variables={name: variable_value(variables.get(name)) for name in code.named_variables},
         )
-        session.check_backend(self.asked)
+        session.check_live_jobs(self.asked)
         self._changes.introduce(draft, fingerprint)
         self.guard.check_function(draft)
         stream.private[id(draft)] = private

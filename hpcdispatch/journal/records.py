@@ -71,10 +71,14 @@ class Pool(Part):
     directory: str
     version: str
     is_edited: bool = False
+    #: Digests of the scripts that `setup` runs and the variables that it names. Not in format 1.
+    setup_files: dict[str, str] = {}
+    setup_variables: dict[str, str] = {}
 
     @staticmethod
-    def id_of(script: str) -> str:
-        return hashlib.sha256(script.encode(errors="replace")).hexdigest()[:12]
+    def id_of(script: str, *digests: str) -> str:
+        text = "".join([script, *digests])
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
 class Asked(Record):

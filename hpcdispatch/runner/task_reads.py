@@ -1,4 +1,4 @@
-"""What each task in a slot rests on: its own reads, and those whose fruit the slot has kept.
+"""What each task in a slot rests on: its own reads, and those behind a value that was kept.
 
 A task that finds a table in a cache reads no file, and yet rests on the one that filled the cache.
 """
@@ -6,15 +6,13 @@ A task that finds a table in a cache reads no file, and yet rests on the one tha
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FrameType, FunctionType
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Stored
-from hpcdispatch.tasks.contents import CACHED_FUNCTION
-from hpcdispatch.tasks.keys import bound_values
-from hpcdispatch.tasks.modules import is_own
+from hpcdispatch.runner.kept_values import KeptValues
 from hpcdispatch.tasks.reads import SYSTEM, Read, Reads, encode_reads
 from hpcdispatch.tasks.tracker import Tracker
 
@@ -22,8 +20,6 @@ from hpcdispatch.tasks.tracker import Tracker
 _MAX_LASTING = 50
 #: While a long task runs, so many of its reads are journalled at once, and then ever fewer.
 _MAX_PUBLISHED = 20
-#: Python adds this to a module's globals at its first warning.
-_WARNINGS = "__warningregistry__"
 _SHORT_TASK = 0.05
 #: Reads that task after task repeats are stored once if they take more bytes than this.
 _SHARED_FROM = 2000
@@ -38,7 +34,7 @@ class TaskReads:
         self._known: set[Read] = set()
         self._kept: list[Read] = []
         self._script: list[dict[str, Any]] = []
-        self._holders = _Holders([])
+        self._values = KeptValues([])
         self._news, self._last_published = 0, b""
         self._is_short = False
         self._previous: set[Read] = set()
@@ -58,13 +54,13 @@ class TaskReads:
     def loaded(self, script: Iterable[dict[str, Any]]) -> None:
         """A function is ready, with these globals of the user's script."""
         self._script, self._is_short = list(script), False
-        self._holders = _Holders(self._script)
+        self._values = KeptValues(self._script)
 
     def is_for_good(self) -> bool:
         """Whether the running code will not run again in this process: an import, or a cache."""
         frame: FrameType | None = sys._getframe(1)
         while frame:
-            if frame.f_code.co_name == "_find_and_load" or frame.f_code in self._holders.cached:
+            if frame.f_code.co_name == "_find_and_load" or frame.f_code in self._values.cached:
                 return True
             frame = frame.f_back
         return False
@@ -97,8 +93,8 @@ class TaskReads:
         if not (reads := self._tracker.end()):
             return self._lasting or None
         kept, self._kept = set(self._kept), []
-        if any(read.value != SYSTEM for read in reads.seen) and self._holders.have_changed():
-            kept, self._holders = set(reads.seen), _Holders(self._script)
+        if any(read.value != SYSTEM for read in reads.seen) and self._values.have_changed():
+            kept, self._values = set(reads.seen), KeptValues(self._script)
         self.keep(read for read in reads.seen if read in kept)
         seen = [read for read in reads.seen if read not in self._known]
         previous, self._previous = self._previous, set(seen)
@@ -114,47 +110,3 @@ class TaskReads:
         if is_shared and len(encoded) > _SHARED_FROM:
             return self._directory.store_blob(encoded)
         return self._directory.store(encoded)
-
-
-class _Holders:
-    """Where the user's code can keep a value from one task to the next."""
-
-    def __init__(self, script: list[dict[str, Any]]) -> None:
-        modules = [vars(module) for name, module in [*sys.modules.items()] if is_own(name)]
-        self.cached: set[CodeType] = set()
-        self._containers: list[Any] = []
-        level = [*modules, *script]
-        for _ in range(3):
-            self._containers += level
-            level = [inner for each in level for inner in self._within(each)]
-        self._before = self._signature()
-
-    def _within(self, container: Any) -> Iterator[Any]:
-        if not isinstance(container, Mapping) or len(container) > 1000:
-            return
-        for name, held in container.items():
-            if type(name) is str and name.startswith("__"):
-                continue
-            value: Any = held.__func__ if isinstance(held, staticmethod | classmethod) else held
-            if type(value) is CACHED_FUNCTION and isinstance(value.__wrapped__, FunctionType):
-                self.cached.add(value.__wrapped__.__code__)
-            elif isinstance(value, dict | list | set):
-                yield value
-            elif isinstance(value, FunctionType) and is_own(value.__module__):
-                yield vars(value)
-                yield from (each for each in bound_values(value) if isinstance(each, dict | list))
-            elif is_own(
-                getattr(value if isinstance(value, type) else type(value), "__module__", "")
-            ):
-                yield getattr(value, "__dict__", {})
-
-    def _signature(self) -> list[object]:
-        return [
-            [id(v) for k, v in each.items() if type(v) not in (int, float) and k != _WARNINGS]
-            if isinstance(each, Mapping) and len(each) <= 1000
-            else len(each)
-            for each in self._containers
-        ]
-
-    def have_changed(self) -> bool:
-        return self._signature() != self._before

@@ -26,6 +26,7 @@ from hpcdispatch.resources import Size
 from hpcdispatch.schedulers import script
 from hpcdispatch.schedulers.queue import Queue
 from hpcdispatch.schedulers.quoting import command_words
+from hpcdispatch.schedulers.setup_reads import read_by_setup
 from hpcdispatch.settings import OF_THE_RUN, RunSettings
 from hpcdispatch.units import (
     format_duration,
@@ -124,14 +125,17 @@ class Scheduler(Options):
         return [self]
 
     def _pool(self, text: str, cwd: Path) -> Pool:
+        files, variables = read_by_setup(self.setup, self.env, str(cwd))
         return Pool(
-            Pool.id_of(text),
+            Pool.id_of(text, *files.values(), *variables.values()),
             self._kind,
             stored(self),
             text,
             self._size(),
             str(cwd),
             hpcdispatch.__version__,
+            setup_files=files,
+            setup_variables=variables,
         )
 
     def _check(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ class ChildChannel:
             open(path, "a+b", buffering=0) if path else tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
             for path in paths or ("", "")
         )
+        fcntl.fcntl(self._reports, fcntl.F_SETFL, os.O_APPEND)  # A temporary file lacks it.
         files = self._reports, self._turns
         self.paths = paths or [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files]
         self._turn = 0

@@ -110,5 +110,6 @@ class ReadChecker:
         differing = now.symmetric_difference(filter(None, (read.value or b"").split(b"\0")))
         if not (differing := differing and differing.difference(written())):
             return None
-        kind = "the files in" if read.kind is Kind.FOLDER else "the matches of"
-        return Change.of(f"{kind} {os.fsdecode(read.name)}", read.value, sorted(differing))
+        name = os.fsdecode(read.name)
+        what = f"the files in {name}/" if read.kind is Kind.FOLDER else f"the matches of {name}"
+        return Change.of(what, read.value, sorted(differing))

@@ -7,6 +7,7 @@ import glob
 import importlib
 import importlib.util
 import io
+import linecache
 import multiprocessing
 import os
 import re
@@ -61,9 +62,10 @@ class Listeners:
             os.chdir: lambda *_, **__: tracker.opened.clear(),
             os.mkdir: lambda _, path, *__, **___: tracker.write(path),
             os.path.getsize: self._on_path,
+            linecache.getline: self._on_line,
             glob.iglob: self._on_glob,
             **dict.fromkeys((os.listdir, os.scandir), self._on_list),
-            **dict.fromkeys((os.rename, os.replace), lambda _, __, to, **___: tracker.write(to)),
+            **dict.fromkeys((os.rename, os.replace), lambda _, __, to, **___: tracker.replace(to)),
             **dict.fromkeys((os.path.exists, os.path.isfile, os.path.isdir), self._on_test),
             # h5py, PyArrow, Polars and their like call one of these on the way to C.
             **dict.fromkeys((os.fsencode, os.path.expanduser), self._on_path),
@@ -140,6 +142,10 @@ class Listeners:
         package = _module_of(caller).partition(".")[0]
         if package not in sys.stdlib_module_names and package != "hpcdispatch":
             self._tracker.name_text(os.fsdecode(path))
+
+    def _on_line(self, caller: FrameType, filename: str, *_: object, **__: object) -> None:
+        if self._is_users(caller):
+            self._tracker.read(filename)
 
     def _on_test(self, caller: FrameType, path: Any, **_: object) -> None:
         if not isinstance(path, int) and self._is_users(caller):

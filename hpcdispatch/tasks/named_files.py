@@ -10,12 +10,13 @@ import glob
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
-from hpcdispatch.tasks import shell_words
-from hpcdispatch.tasks.reads import MAX_SCRIPT_BYTES, is_data, status_of
+from hpcdispatch.tasks import shell_guesses, shell_words
+from hpcdispatch.tasks.reads import MAX_SCRIPT_BYTES, SHELL_SHEBANG, is_data, status_of
 
 _SHELL = re.compile(r"(ba|z|k|da)?sh")
 _INTERPRETER = re.compile(r"(ba|z|k|da)?sh|python[\d.]*|Rscript|julia|perl|ruby|node")
@@ -29,6 +30,9 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
 #: What stands between the parts of a path, as in `"conf" / "a.yaml"` or `join("conf", "a.yaml")`.
 _JOINT = re.compile(r"""["']\s*[/,]\s*f?["']""")
+#: What stands for a value in `"in_" + n + ".txt"`, and in `f"in_{n:03d}.txt"` or `"in_%d.txt"`.
+_ADDED = re.compile(r"""["']\s*\+[^"'+\n]+\+\s*["']""")
+_FIELD = re.compile(r"\{[^{}]*\}|%\d*[sd]")
 _LOOKUP = re.compile(r"""(?:environ(?:\.get)?|getenv|ENV)\s*[\[({]\s*["']?(\w+)""")
 _IMPORT = re.compile(r"^\s*(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*\)|.*)", re.MULTILINE)
 #: A file that changes while a command runs is taken for its output, unless it is named like this.
@@ -40,6 +44,9 @@ _INPUT = re.compile(
 _READERS = {"cat", "zcat", "head", "tail", "cut", "grep", "wc", "paste"}
 _WRITERS = {"mkdir", "rmdir", "rm", "touch", "tee"}
 _MAX_WORDS = 20_000
+#: A script is read again for other arguments, up to so many times.
+_MAX_SCANS = 20
+_MAX_GUESSED = 30
 
 
 class Named:
@@ -61,12 +68,19 @@ class Named:
         self.variables: set[str] = set()
         self._environ = environ
         self._directories = [directory]
-        self._scanned: set[str] = set()
+        self._scanned: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
+        #: The values that each shell variable may have, and the words given to each program.
+        self._assigned: dict[str, list[str]] = {}
+        self._given: defaultdict[str, list[str]] = defaultdict(list)
         self._import_path: list[str] = []
 
     def command(self, argv: Sequence[str]) -> Named:
         program, *rest = argv
         name = program.rpartition("/")[2]
+        self._given[program] += rest
+        outer = self._assigned
+        if name not in ("source", "."):
+            self._assigned = dict(outer)
         if "/" in program:
             self._script(program, rest)
         elif name not in ("source", "."):
@@ -77,10 +91,13 @@ class Named:
             self._interpreted(name, rest)
         else:
             self._program(name, rest)
+        self._assigned = outer
         return self
 
     def _program(self, name: str, words: Sequence[str]) -> None:
-        written = words if name in _WRITERS else words[-1:] if name in ("cp", "mv") else ()
+        written = words if name in _WRITERS else ()
+        if name in ("cp", "mv"):
+            written = words[words.index("-t") + 1 :][:1] if "-t" in words else words[-1:]
         self.written.update(path for word in written for path in self._paths(word))
         for flag, word in pairwise(words) if name in ("[", "[[", "test") else ():
             self.tested.update(self._paths(word) if re.fullmatch("-[defrs]", flag) else ())
@@ -129,8 +146,9 @@ class Named:
         """Returns whether there is such a file."""
         found = {path: status for path in self._paths(word) if (status := status_of(path))}
         for path, status in found.items():
-            if path not in self._scanned and is_data(path):
-                self._scanned.add(path)
+            scans = self._scanned[path]
+            if tuple(arguments) not in scans and len(scans) < _MAX_SCANS and is_data(path):
+                scans.add(tuple(arguments))
                 self.code.add(path)
                 if status[0] <= MAX_SCRIPT_BYTES and (text := _text_of(path, status)):
                     self._scan_script(path, text, arguments, is_shell)
@@ -138,7 +156,7 @@ class Named:
 
     def _scan_script(self, path: str, text: str, arguments: Sequence[str], is_shell: bool) -> None:
         folder = path.rpartition("/")[0]
-        if is_shell or re.match(r"#!.*sh\b", text) or path.endswith((".sh", ".bash")):
+        if is_shell or SHELL_SHEBANG.match(text) or path.endswith((".sh", ".bash")):
             self.line(text, [path, *arguments])
         else:
             self._import_path.append(folder)
@@ -151,12 +169,17 @@ class Named:
         """Of any language but the shell's."""
         text = re.sub(r"(?m)^\s*#.*", "", text)
         self.variables.update(_LOOKUP.findall(text))
-        for word in _quoted(text, arguments):
-            for path in self._paths_beside(word, folder):
-                if word.endswith(_SCRIPT_SUFFIXES):
-                    self._script(path, ())
-                elif status_of(path):
-                    (self.read if _INPUT.search(word) else self.words).add(path)
+        words = _quoted(text, arguments)
+        named = {path: word for word in words for path in self._paths_beside(word, folder)}
+        # As in `DATA / "in.txt"`.
+        folders = [path for path, word in named.items() if word.strip("./") and os.path.isdir(path)]
+        names = {word.rpartition("/")[2] for word in words if re.search(r"\w\.\w+$", word)}
+        named |= {f"{each}/{name}": name for each in sorted(folders)[:10] for name in names}
+        for path, word in named.items():
+            if word.endswith(_SCRIPT_SUFFIXES):
+                self._script(path, ())
+            elif status_of(path):
+                (self.read if _INPUT.search(word) else self.words).add(path)
         for line in re.findall(r"sys\.path\b.*", text):
             for word in ("..", *_quoted(line, ())):
                 self._import_path += self._paths_beside(word, folder)
@@ -181,7 +204,33 @@ class Named:
 
     def line(self, text: str, arguments: Sequence[str] = ()) -> Named:
         """Shell code. `arguments` begin with its `$0`."""
-        assigned = {str(place): [word] for place, word in enumerate(arguments)}
+        before = dict(self._assigned)
+        self._scan_shell(text, arguments)
+        if (guessed := shell_guesses.with_guesses(text)) != text:
+            self._guess(text, guessed, arguments, before)
+        return self
+
+    def _guess(
+        self, text: str, guessed: str, arguments: Sequence[str], assigned: dict[str, list[str]]
+    ) -> None:
+        """A guess is never certain to be read or written."""
+        given = (self._given[name] for name in shell_guesses.functions_in(text))
+        words = [*dict.fromkeys(chain(arguments[1:], *given))][:_MAX_GUESSED]
+        is_listed = "_LINE" in guessed or "_FIELD" in guessed
+        files = {path: status_of(path) for path in (self.read | self.words if is_listed else ())}
+        lists = (_text_of(p, s) for p, s in sorted(files.items()) if s and s[0] <= MAX_SCRIPT_BYTES)
+        other = Named(self._environ, self._directories[0])
+        other._directories, other._scanned = [*self._directories], self._scanned
+        other._assigned = assigned | shell_guesses.values(text, words, lists)
+        other._scan_shell(guessed, arguments)
+        self.words |= other.words | other.read | other.written
+        self.code |= other.code
+
+    def _scan_shell(self, text: str, arguments: Sequence[str]) -> None:
+        assigned = self._assigned
+        outer = {name: assigned[name] for name in assigned if name.isdigit()}
+        if arguments:
+            assigned |= {str(place): [*arguments[place : place + 1]] for place in range(10)}
         words: list[str] = []
         operator = end_of_document = ""
         for token in shell_words.tokens(text):
@@ -195,6 +244,7 @@ class Named:
                 if operator == "<" or ">" in operator:
                     for word in self._expand(token, assigned):
                         (self.read if operator == "<" else self.written).update(self._paths(word))
+                        self.words.update(self._paths(word) if operator in (">", "1>") else ())
                 elif operator == "<<":
                     end_of_document = token.strip("-'\"\\")
                 operator = ""
@@ -209,7 +259,7 @@ class Named:
         self._simple_command(words, assigned)
         in_arithmetic = shell_words.names_in_arithmetic(text)
         self.variables.update(_LOOKUP.findall(text), in_arithmetic - assigned.keys())
-        return self
+        assigned |= outer
 
     def _simple_command(self, words: list[str], assigned: dict[str, list[str]]) -> None:
         while words[:1] in (["do"], ["then"], ["else"], ["export"], ["local"], ["readonly"]):
@@ -249,10 +299,14 @@ class Named:
 
 def _quoted(text: str, arguments: Sequence[str]) -> set[str]:
     """The texts in some code. Any of its arguments may fill in one like `f"in_{i}.txt"`."""
-    words = {"".join(found) for found in _QUOTED.findall(f"{text}\n{_JOINT.sub('/', text)}")}
-    templates = [re.split(r"\{[^{}]*\}|%[sd]", word) for word in words]
+    joined = _JOINT.sub("/", _ADDED.sub("{}", text))
+    words = {"".join(found) for found in _QUOTED.findall(f"{text}\n{joined}")}
     values = {word.rpartition("=")[2] for word in arguments[:20]}
-    return words | {v.join(t) for t in templates if t[1:] and "." in t[-1] for v in values}
+    sizes = {int(size) for size in re.findall(r"[%:]0(\d)", text)}
+    values |= {value.zfill(size) for value in values if value.isdigit() for size in sizes}
+    ends = {word.rpartition("/")[2] for word in words}
+    templates = [parts for word in words | ends if len(parts := _FIELD.split(word)) > 1]
+    return words | {value.join(t) for t in templates if "." in t[-1] for value in values}
 
 
 def _files_of_module(name: str, root: str) -> Iterable[str]:

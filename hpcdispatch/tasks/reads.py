@@ -41,6 +41,8 @@ _NOT_DATA = re.compile(
     r"|[/._-]token(\.txt)?$|(/|(api|access|auth|refresh)[_-])token\.(json|toml|ya?ml|ini)$"
 )
 
+#: pip starts a Python script with `sh` if Python's path is too long for the first line.
+SHELL_SHEBANG = re.compile(r"#!.*[/ ](ba|z|k|da|t?c)?sh(?![^ \n])(?!\n'''exec)")
 _QUOTED = rb"""(?s)('[^']*'|"(?:[^"\\]|\\.)*"|\\.)|"""
 _COMMENT_LINE = rb"\n[ \t]*(?:#[^\n]*)?(?=\n|\Z)"
 #: A `#` with a quote after it may be within nested quotes.
@@ -79,7 +81,7 @@ class Reads(msgspec.Struct, array_like=True):
     """Part of the run format."""
 
     seen: list[Read] = []
-    #: Files that it wrote and also read, or wrote where it had listed.
+    #: Files that it wrote and also read or named, or wrote where it had listed.
     written: list[bytes] = []
 
 
@@ -151,7 +153,7 @@ def code_digest(path: str, text: bytes) -> bytes:
             code = compile(ast.parse(text), "", "exec", dont_inherit=True)
             text = shebang + Encoder().encode(essence(code))
     elif (shebang or path.endswith((".sh", ".bash", ".R"))) and b"<<" not in text:
-        is_shell = re.search(rb"sh\b", shebang) or not shebang
+        is_shell = SHELL_SHEBANG.match(os.fsdecode(shebang)) or not shebang
         comment = _COMMENT if is_shell else _COMMENT_LINE
         text = shebang + re.sub(_QUOTED + comment, rb"\1", b"\n" + text)
     return xxh3_128_digest(text)

@@ -114,6 +114,11 @@ class Tracker:
         self._has_news |= (Kind.FILE, path) in self._seen
         self._tell_parent(path)
 
+    def replace(self, file: Any) -> None:
+        self.write(file)
+        if path := self._path(file):
+            self._named.setdefault(path, (0, 0, 0))
+
     def list_folder(self, kind: Kind, folder: Any) -> None:
         if (path := self._path(folder)) and (kind, path) not in self._seen:
             found = reads.names_in(kind, path, self._run)
