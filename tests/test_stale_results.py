@@ -11,7 +11,7 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import cli, cli_argv, here, needs, results, status, wait_for
+from helpers import cli, cli_argv, here, job_ids, needs, results, status, wait_for
 
 
 def dispatcher(on_code_change="error"):
@@ -130,6 +130,7 @@ def test_a_changed_setup_or_env_stops_and_a_comment_or_a_credential_does_not():
     assert "stored: the jobs' `env`." in submit("export V=1", "--env W=1", expect=2)
     submit("export V=2", "--on-code-change rerun")
     assert results()[0].stdout == "2\n"
+    assert not job_ids("running"), "a job still waits for work from a line that was stopped"
 
 
 def test_what_setup_sources_and_names_is_compared(monkeypatch):

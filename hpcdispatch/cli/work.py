@@ -145,7 +145,11 @@ class Work:
         submitter = Submitter(session, self.asked)
         with leaving_on_interrupt(session):
             calls = Calls(submitter, Results(session, latency=0), self._options)
-            sweep = calls.parameter_sweep(self._function, self.points)
+            try:
+                sweep = calls.parameter_sweep(self._function, self.points)
+            except Exception:
+                session.depart()  # Or every later job would wait for more tasks from here.
+                raise
             submitter.report()
             return [session.state.tasks[key] for key in sweep._keys]
 

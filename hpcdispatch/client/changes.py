@@ -96,7 +96,7 @@ class Changes:
 
     def _overwritten(self, task: Task, old: Submission) -> Iterator[Change]:
         """A command that was corrected and then put back would leave the correction's files."""
-        if not (task.reads and is_command(old)) or old.id[0] == self._session.number:
+        if not (task.reads and is_command(old)) or old.id[0] == max(self._state.clients):
             return
         writers = self._written_by(old.lineage)
         for name in sorted(filter(writers.__contains__, self._written_in(task.reads))):

@@ -262,7 +262,7 @@ class Named:
         assigned |= outer
 
     def _simple_command(self, words: list[str], assigned: dict[str, list[str]]) -> None:
-        while words[:1] in (["do"], ["then"], ["else"], ["export"], ["local"], ["readonly"]):
+        while words and words[0] in ("{", "do", "then", "else", "export", "local", "readonly"):
             words = words[1:]
         values: dict[str, list[str]] = {}
         while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
