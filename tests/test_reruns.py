@@ -1,5 +1,6 @@
 """Running the same thing again, after a success, a failure, a kill or a cancel."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -109,6 +110,22 @@ def test_a_killed_script_that_nobody_restarts_leaves_nothing_behind(slurm):
     work.open_gate()
     wait_for(lambda: not processes())
     assert (status()["state"], results(), slurm.queued()) == ("done", squares(10), [])
+
+
+@pytest.mark.parametrize("looks", range(1, 5))
+def test_a_folder_that_another_client_makes_between_two_looks_is_no_file(looks, monkeypatch):
+    def stat(path, **options):
+        try:
+            return real_stat(path, **options)
+        except FileNotFoundError:
+            if str(path) == run and next(misses) == looks:
+                Path(run).mkdir()
+            raise
+
+    real_stat, run, misses = os.stat, str(Path("run").absolute()), itertools.count(1)
+    monkeypatch.setattr(os, "stat", stat)
+    with hd.Dispatcher(run, hd.Local(cores=1)) as d:
+        assert d.futures() == []
 
 
 def test_the_same_run_started_twice_at_once_runs_each_task_once(slurm):

@@ -101,18 +101,18 @@ class RunDirectory:
         """Refuse a path that is neither a run of ours nor free to become one."""
         if not str(self.path).isprintable():
             raise UsageError(f"{str(self.path)!r} holds a control character. Choose another name.")
-        if self.path.is_dir():
-            names = {entry.name for entry in self.path.iterdir() if entry.name[0] != "."}
-            if not names:
-                return
-            if _MARKER not in names:
-                raise UsageError(
-                    f"{self} holds other files and is not a run directory. "
-                    "Name a new or empty folder for the run."
-                )
-            self.check().check_private()
-        elif self.path.exists():
+        if not self.path.exists():  # Asked first, since another client may be making it.
+            return
+        if not self.path.is_dir():
             raise UsageError(f"{self} is a file. Name a new or empty folder for the run.")
+        if not (names := {entry.name for entry in self.path.iterdir() if entry.name[0] != "."}):
+            return
+        if _MARKER not in names:
+            raise UsageError(
+                f"{self} holds other files and is not a run directory. "
+                "Name a new or empty folder for the run."
+            )
+        self.check().check_private()
 
     def create(self) -> RunDirectory:
         """Make the run unless it exists. Several clients may do so at once."""
