@@ -498,6 +498,8 @@ FILES = {
         )
         for how, end, script in [
             ("function", 2, 'main() { local n=$2; cat NAME_$n.txt; }; main "$@"'),
+            ("declare", 2, "declare n=$2; cat NAME_$n.txt"),
+            ("local", 2, 'f() { local -r n=$2; cat NAME_$n.txt; }; f "$@"'),
             ("shift", 2, "shift; n=$1; cat NAME_$n.txt"),
             ("getopts", 2, "while getopts n: f; do N=$OPTARG; done; cat NAME_$N.txt"),
             ("source", 2, "source ./NAME.env; cat ${BASE}_$2.txt"),

@@ -12,7 +12,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, pairwise
+from itertools import chain, dropwhile, pairwise
 from pathlib import Path
 
 from hpcdispatch.tasks import shell_guesses, shell_words
@@ -41,6 +41,7 @@ _INPUT = re.compile(
     r"|^(?!.*(-o |out|result|used|dump)).*(\.(ya?ml|toml|ini|cfg|conf|inp?|mdp|nml|par)"
     r"|(conf|param|input)\w*\.\w+)$"
 )
+_DECLARATIONS = {"export", "local", "readonly", "declare", "typeset"}
 _READERS = {"cat", "zcat", "head", "tail", "cut", "grep", "wc", "paste"}
 _WRITERS = {"mkdir", "rmdir", "rm", "touch", "tee"}
 _MAX_WORDS = 20_000
@@ -262,8 +263,10 @@ class Named:
         assigned |= outer
 
     def _simple_command(self, words: list[str], assigned: dict[str, list[str]]) -> None:
-        while words and words[0] in ("{", "do", "then", "else", "export", "local", "readonly"):
+        while words and words[0] in ("{", "do", "then", "else"):
             words = words[1:]
+        if words and words[0] in _DECLARATIONS:
+            words = [*dropwhile(lambda word: word.startswith("-"), words[1:])]
         values: dict[str, list[str]] = {}
         while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
             values.setdefault(assignment[1], []).append(assignment[2])
