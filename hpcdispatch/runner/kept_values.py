@@ -22,8 +22,8 @@ from types import (
 )
 from typing import Any
 
-from hpcdispatch.tasks.contents import CACHED_FUNCTION
 from hpcdispatch.tasks.modules import is_own
+from hpcdispatch.tasks.values import CACHED_FUNCTION
 
 #: How far below a global it looks, at how many members of one value, and at how many values.
 _DEPTH, _MAX_MEMBERS, _MAX_VALUES = 4, 1000, 2000

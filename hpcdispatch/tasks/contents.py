@@ -44,7 +44,6 @@ _ESSENTIALS: dict[str, Callable[[Any], object]] = {
 }
 #: Packages whose objects encode alike in every process, short of those above.
 _STEADY = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn"}
-CACHED_FUNCTION: Any = type(functools.cache(abs))
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, PurePath, date, UUID)
 
 

@@ -21,7 +21,7 @@ from hpcdispatch.files import Buffer
 from hpcdispatch.journal import pickles
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.comparing import ReadChecker
-from hpcdispatch.tasks.contents import CACHED_FUNCTION, IMMUTABLE, ContentEncoder, is_resource
+from hpcdispatch.tasks.contents import IMMUTABLE, ContentEncoder, is_resource
 from hpcdispatch.tasks.fresh_import import Fresh, Place, Request, import_afresh
 from hpcdispatch.tasks.keys import bound_values
 from hpcdispatch.tasks.modules import OwnModules, is_users, own_import_path, script_source
@@ -91,7 +91,7 @@ class ModuleStates:
 
     def changed_result(self, function: Any) -> tuple[Any] | None:
         """What `functools.cache` holds for a function, if the script changes that in place."""
-        if type(function) is not CACHED_FUNCTION or not function.cache_info().currsize:
+        if type(function) is not values.CACHED_FUNCTION or not function.cache_info().currsize:
             return None
         takes_none = getattr(getattr(function.__wrapped__, "__code__", None), "co_argcount", 1) == 0
         return (function(),) if takes_none and self._is_result_changed(function.__name__) else None

@@ -19,7 +19,8 @@ from hpcdispatch.tasks import shell_guesses, shell_words
 from hpcdispatch.tasks.reads import MAX_SCRIPT_BYTES, SHELL_SHEBANG, is_data, status_of
 
 _SHELL = re.compile(r"(ba|z|k|da)?sh")
-_INTERPRETER = re.compile(r"(ba|z|k|da)?sh|python[\d.]*|Rscript|julia|perl|ruby|node")
+_SOURCE = {"source", "."}
+_INTERPRETER = re.compile(rf"{_SHELL.pattern}|python[\d.]*|Rscript|julia|perl|ruby|node")
 #: Programs and keywords after which another program follows.
 _PREFIX = re.compile(
     r"env|time|exec|nohup|nice|timeout|stdbuf|xargs|command|srun|mpirun|mpiexec"
@@ -80,15 +81,15 @@ class Named:
         name = program.rpartition("/")[2]
         self._given[program] += rest
         outer = self._assigned
-        if name not in ("source", "."):
+        if name not in _SOURCE:
             self._assigned = dict(outer)
         if "/" in program:
             self._script(program, rest)
-        elif name not in ("source", "."):
+        elif name not in _SOURCE:
             self.programs.add(program)
         if _PREFIX.fullmatch(name):
             self._after_prefix(rest)
-        elif name in ("source", ".") or _INTERPRETER.fullmatch(name):
+        elif name in _SOURCE or _INTERPRETER.fullmatch(name):
             self._interpreted(name, rest)
         else:
             self._program(name, rest)
@@ -117,7 +118,7 @@ class Named:
                 return
 
     def _interpreted(self, interpreter: str, words: Sequence[str]) -> None:
-        is_shell = bool(_SHELL.fullmatch(interpreter)) or interpreter in ("source", ".")
+        is_shell = bool(_SHELL.fullmatch(interpreter)) or interpreter in _SOURCE
         for place, word in enumerate(words):
             following, rest = "".join(words[place + 1 : place + 2]), words[place + 2 :]
             if re.fullmatch(r"-[a-z]*c", word) and is_shell:
@@ -237,13 +238,13 @@ class Named:
         for token in shell_words.tokens(text):
             end_of_document = "" if token == end_of_document else end_of_document
             if token[0] in "\n;()`|" or token in ("$(", "&", "&&"):
-                self._simple_command(words, assigned)
+                self._simple_command(words)
                 words = []
             elif re.fullmatch(r"[&\d]*[<>]+[&|]?", token):
                 operator = token
             elif operator:
                 if operator == "<" or ">" in operator:
-                    for word in self._expand(token, assigned):
+                    for word in self._expand(token):
                         (self.read if operator == "<" else self.written).update(self._paths(word))
                         self.words.update(self._paths(word) if operator in (">", "1>") else ())
                 elif operator == "<<":
@@ -254,15 +255,15 @@ class Named:
             else:
                 # A `*` means something else in a here-document, a `case` or a test.
                 may_match = words and not end_of_document and not {"case", "[["} & {*words[:2]}
-                expanded = self._expand(token, assigned)
+                expanded = self._expand(token)
                 is_pattern = may_match and shell_words.is_pattern(token)
                 words += self._matches(expanded) if is_pattern else expanded
-        self._simple_command(words, assigned)
+        self._simple_command(words)
         in_arithmetic = shell_words.names_in_arithmetic(text)
         self.variables.update(_LOOKUP.findall(text), in_arithmetic - assigned.keys())
         assigned |= outer
 
-    def _simple_command(self, words: list[str], assigned: dict[str, list[str]]) -> None:
+    def _simple_command(self, words: list[str]) -> None:
         while words and words[0] in ("{", "do", "then", "else"):
             words = words[1:]
         if words and words[0] in _DECLARATIONS:
@@ -272,10 +273,10 @@ class Named:
             values.setdefault(assignment[1], []).append(assignment[2])
             self._arguments([assignment[2]] if status_of(self._paths(assignment[2])[-1]) else [])
             words = words[1:]
-        assigned |= values
+        self._assigned |= values
         match words:
             case ["for", name, "in", *members]:
-                assigned[name] = members
+                self._assigned[name] = members
                 self._arguments(members)
             case ["cd" | "pushd", folder, *_] if len(self._directories) < 10:
                 # It may hold only for a subshell, so the earlier ones stay.
@@ -283,11 +284,11 @@ class Named:
             case [program, *_] if program:
                 self.command(words)
 
-    def _expand(self, token: str, assigned: Mapping[str, list[str]]) -> list[str]:
+    def _expand(self, token: str) -> list[str]:
         values = {}
         for name in shell_words.names_in(token):
-            values[name] = assigned.get(name) or [self._environ.get(name, "")]
-            if name not in assigned and not name.isdigit():
+            values[name] = self._assigned.get(name) or [self._environ.get(name, "")]
+            if name not in self._assigned and not name.isdigit():
                 self.variables.add(name)
         for inner in re.findall(r"\$\(([^()]*)\)", token):
             self.line(inner)

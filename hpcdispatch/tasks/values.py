@@ -23,7 +23,7 @@ from hpcdispatch.journal.directory import INLINE_LIMIT, RunDirectory
 from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
 
 PROTOCOL = 5
-_CACHED_FUNCTION: Any = type(functools.cache(abs))
+CACHED_FUNCTION: Any = type(functools.cache(abs))
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 #: By the name of its class, each object of which a process has one. `random.gauss` and SciPy's
 #: distributions hold such a generator, and a copy would give every task the same numbers.
@@ -88,7 +88,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle hides the file's name, without which a traceback shows no source.
             build, parts = self.dispatch_table[CodeType](value)
             return build, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
-        if type(value) is _CACHED_FUNCTION and value.__module__ == "__main__":
+        if type(value) is CACHED_FUNCTION and value.__module__ == "__main__":
             return cached, (value.__wrapped__, value.cache_parameters())
         if (name := process_wide_name(value)) and self._is_part_of_a_call():
             return pkgutil.resolve_name, (name,)
