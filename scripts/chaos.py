@@ -57,7 +57,7 @@ PARTS = {
     "manager": "hpcdispatch.manager",
     "runner": "--serialized-runner-kwargs",
     "engine worker": "hpcdispatch.engines|start --block --address",
-    "slot": "hpcdispatch.runner.slot_process",
+    "slot": "hpcdispatch.runner.slots.process",
 }
 FAULTS_PER_SWEEP, TAKEOVER, PATIENCE = 25, 10, 400
 

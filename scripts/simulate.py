@@ -16,10 +16,10 @@ from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import JobFiles
 from hpcdispatch.journal.records import End
 from hpcdispatch.journal.state import RunState, Status
-from hpcdispatch.manager.books import Books
-from hpcdispatch.manager.errands import Cancel, Find, Poll, Submit
-from hpcdispatch.manager.job_policy import JobPolicy
-from hpcdispatch.manager.task_policy import TaskPolicy
+from hpcdispatch.manager.core.messages import Cancel, Find, Poll, Submit
+from hpcdispatch.manager.core.recorder import Books
+from hpcdispatch.manager.core.step import JobPolicy
+from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
 from hpcdispatch.resources import Demand, Room, Size
 from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, Report
 

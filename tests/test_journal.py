@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hpcdispatch import DispatchError
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalReader, JournalWriter
 from hpcdispatch.journal.lease import Lease
+from hpcdispatch.journal.log import JournalReader, JournalWriter
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import RunState
 

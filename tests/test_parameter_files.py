@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcdispatch as hd
-from hpcdispatch.tasks.parameter_files import read_parameters
+from hpcdispatch.tasks.params.files import read_parameters
 
 from helpers import here, refusal
 

@@ -33,7 +33,7 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in _VERBS:
             ctx.fail(f"There is no command {name!r}. {suggest(name, _VERBS)}")
-        command: click.Command = import_module(f"{__name__}.{name}").command
+        command: click.Command = import_module(f"{__name__}.verbs.{name}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -62,7 +62,7 @@ def main() -> None:
     Exit status: 0 all done, 1 tasks failed or the run stopped, 2 bad usage or input,
     130 interrupted.
     """
-    from hpcdispatch.tuning import collect_rarely
+    from hpcdispatch.interpreter import collect_rarely
 
     collect_rarely()
     if hasattr(sys, "set_int_max_str_digits"):

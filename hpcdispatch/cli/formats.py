@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, BinaryIO
 
-from hpcdispatch.cli.terminal import table
-from hpcdispatch.client.columns import Columns, LongInteger, Row, import_extra
-from hpcdispatch.tasks.cells import read_value
+from hpcdispatch.cli.output import table
+from hpcdispatch.client.views.columns import Columns, LongInteger, Row, import_extra
+from hpcdispatch.tasks.params.literals import read_value
 
 _PAGE = 1000
 _MAX_DEPTH = 100

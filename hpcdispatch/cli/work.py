@@ -12,17 +12,17 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.target import load_target
-from hpcdispatch.client.asking import make_ask
-from hpcdispatch.client.calls import Calls
-from hpcdispatch.client.checks import check_calls, check_fit, check_programs
-from hpcdispatch.client.console import say
 from hpcdispatch.client.futures import Results
 from hpcdispatch.client.leaving import leaving_on_interrupt
-from hpcdispatch.client.ordering import makers_of
 from hpcdispatch.client.profiles import Profile
+from hpcdispatch.client.run_config import make_ask
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.submitter import Submitter
-from hpcdispatch.client.task_files import fill_paths, stamp_inputs
+from hpcdispatch.client.submit.calls import Calls
+from hpcdispatch.client.submit.checks import check_calls, check_fit, check_programs
+from hpcdispatch.client.submit.order import makers_of
+from hpcdispatch.client.submit.submitter import Submitter
+from hpcdispatch.client.submit.task_files import fill_paths, stamp_inputs
+from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.replay import Replay
@@ -31,8 +31,8 @@ from hpcdispatch.options import changed
 from hpcdispatch.tasks.command import Command, command_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function
 from hpcdispatch.tasks.grid import cross
-from hpcdispatch.tasks.parameter_files import read_commands, read_parameters
-from hpcdispatch.tasks.placeholders import names_in
+from hpcdispatch.tasks.params.files import read_commands, read_parameters
+from hpcdispatch.tasks.shell.placeholders import names_in
 from hpcdispatch.units import count_of
 
 _WAYS = "FILE.py:FUNCTION, `-- PROGRAM ARGUMENTS`, `--shell LINE` or `--commands FILE`"

@@ -10,10 +10,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdispatch.client.asking import check_settings
-from hpcdispatch.client.console import say
 from hpcdispatch.client.profiles import resolve, usable_scheduler
+from hpcdispatch.client.run_config import check_settings
 from hpcdispatch.client.session import Session
+from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_dashboard, load
 from hpcdispatch.engines.addresses import outward
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
@@ -24,7 +24,7 @@ from hpcdispatch.journal.records import Asked, Scaled
 from hpcdispatch.options import at_least, changed, checked, optional, stored, switch
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.settings import RunSettings
-from hpcdispatch.tasks.modules import own_import_path
+from hpcdispatch.tasks.code.modules import own_import_path
 from hpcdispatch.units import Duration, count_of, parse_interval
 
 #: Those of a run's settings that mean something here.

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal
 
-from hpcdispatch.client import cancelling, leaving, notebook
-from hpcdispatch.client.asking import make_ask
-from hpcdispatch.client.calls import Calls
-from hpcdispatch.client.console import say
+from hpcdispatch.client import control, leaving
 from hpcdispatch.client.futures import Results, TaskFuture, seconds_to_wait
 from hpcdispatch.client.profiles import resolve, usable_scheduler
+from hpcdispatch.client.run_config import make_ask
 from hpcdispatch.client.selection import named_tasks
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.status import read_status
-from hpcdispatch.client.submitter import Submitter
+from hpcdispatch.client.submit.calls import Calls
+from hpcdispatch.client.submit.submitter import Submitter
+from hpcdispatch.client.views import notebook
+from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import Status, Task
@@ -26,9 +27,9 @@ from hpcdispatch.options import checked, list_of, restored, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.settings import RunSettings
-from hpcdispatch.tasks.fresh_import import IN_FRESH_IMPORT
+from hpcdispatch.tasks.code.fresh_import import IN_FRESH_IMPORT
 from hpcdispatch.tasks.function import SlotSetup, pickle_function
-from hpcdispatch.tasks.uploads import upload
+from hpcdispatch.tasks.inputs.declared import upload
 from hpcdispatch.units import Duration, count_of
 
 
@@ -114,7 +115,7 @@ class Dispatcher(Calls):
 
     def cancel(self, name: str | None = None) -> None:
         """Withdraw the run's unfinished tasks, or those of one name, running ones too."""
-        cancelling.cancel(self._session, name)
+        control.cancel(self._session, name)
         self._session.catch_up()
 
     def detach(self) -> None:
@@ -133,7 +134,7 @@ class Dispatcher(Calls):
         session = self._session
         self._submitter.report()
         if cancel_futures:
-            cancelling.cancel_waiting(session)
+            control.cancel_waiting(session)
         session.close()
         if not wait or session.has_departed:
             return

@@ -13,12 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import hpcdispatch
-from hpcdispatch.client import cancelling
-from hpcdispatch.client.asking import make_ask
-from hpcdispatch.client.calls import Calls
+from hpcdispatch.client import control
 from hpcdispatch.client.futures import Results
+from hpcdispatch.client.run_config import make_ask
 from hpcdispatch.client.session import Session
-from hpcdispatch.client.submitter import Submitter
+from hpcdispatch.client.submit.calls import Calls
+from hpcdispatch.client.submit.submitter import Submitter
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, JobState, Pool
@@ -66,7 +66,7 @@ class Doctor:
                 is_sound &= finding[0] != "FAIL"
                 yield finding
         finally:
-            cancelling.cancel(self._session, None)
+            control.cancel(self._session, None)
             self._session.depart()
             if is_sound:
                 shutil.rmtree(directory.path, ignore_errors=True)

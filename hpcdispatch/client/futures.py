@@ -10,11 +10,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, overload
 
-from hpcdispatch.client import notebook
-from hpcdispatch.client.columns import to_dataframe
-from hpcdispatch.client.console import say
-from hpcdispatch.client.outcomes import Outcomes
 from hpcdispatch.client.session import Session
+from hpcdispatch.client.views import notebook
+from hpcdispatch.client.views.columns import to_dataframe
+from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, Withdrawn
 from hpcdispatch.journal.state import DONE, OPEN, Status, Task

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.futures import TaskFuture
-from hpcdispatch.client.task_files import fill_paths, stamp_inputs, with_folders
+from hpcdispatch.client.submit.task_files import fill_paths, stamp_inputs, with_folders
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.records import Key
 from hpcdispatch.options import changed

@@ -15,10 +15,10 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from hpcdispatch.client.calls import Calls
-from hpcdispatch.client.console import say
 from hpcdispatch.client.futures import TaskFuture, seconds_to_wait
-from hpcdispatch.client.outcomes import Outcomes
+from hpcdispatch.client.submit.calls import Calls
+from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.state import Status, Task
 from hpcdispatch.options import checked, one_of, user_path
@@ -33,9 +33,9 @@ from hpcdispatch.runner.learning import (
     to_frame,
     write_frame,
 )
-from hpcdispatch.tasks.comparing import Change
+from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.tasks.keys import Format1Encoder
-from hpcdispatch.tasks.placeholders import escape
+from hpcdispatch.tasks.shell.placeholders import escape
 from hpcdispatch.tasks.values import Keyed
 from hpcdispatch.units import Duration, parse_period
 from hpcdispatch.variables import THREAD_SETTINGS

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hpcdispatch.client.console import say
 from hpcdispatch.client.session import Session
+from hpcdispatch.client.views.console import say
 from hpcdispatch.schedulers import scheduler_of
 from hpcdispatch.units import count_of
 

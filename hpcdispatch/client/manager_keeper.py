@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from hpcdispatch.client.console import say
+from hpcdispatch.client.views.console import say
+from hpcdispatch.journal.launcher import Succession
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.succession import Succession
 from hpcdispatch.units import format_duration
 
 _SILENCE_WORTH_TELLING = 20

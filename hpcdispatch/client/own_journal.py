@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import ClientRecord, Departed, Opened
 from hpcdispatch.processes import ProcessId
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from hpcdispatch.client.console import say
+from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.options import Options, changed, declared, overlaid, restored, user_path
 from hpcdispatch.processes import our_module

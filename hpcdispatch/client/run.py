@@ -6,13 +6,14 @@ import os
 from concurrent import futures
 from typing import Any
 
-from hpcdispatch.client import cancelling, leaving, notebook, resuming
-from hpcdispatch.client.columns import to_dataframe
+from hpcdispatch.client import control, leaving
 from hpcdispatch.client.futures import seconds_to_wait
-from hpcdispatch.client.rows import Rows
 from hpcdispatch.client.selection import named_tasks
 from hpcdispatch.client.session import open_session
-from hpcdispatch.client.status import read_status
+from hpcdispatch.client.views import notebook
+from hpcdispatch.client.views.columns import to_dataframe
+from hpcdispatch.client.views.rows import Rows
+from hpcdispatch.client.views.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Closed
 from hpcdispatch.journal.state import Status
@@ -53,7 +54,7 @@ class Run:
     def resume(self, name: str | None = None) -> None:
         """Retry failed tasks, undo a cancel, or go on after a stop. Returns once a job is in."""
         with open_session(self._directory) as session:
-            resuming.resume(session, name)
+            control.resume(session, name)
             leaving.detach(session)
 
     def cancel(self, name: str | None = None, *, failed: bool = False) -> None:
@@ -62,7 +63,7 @@ class Run:
         With `failed`, give up the failed tasks instead, so that `resume` passes them over.
         """
         with open_session(self._directory) as session:
-            (cancelling.cancel_failed if failed else cancelling.cancel)(session, name)
+            (control.cancel_failed if failed else control.cancel)(session, name)
 
     def __repr__(self) -> str:
         return f"Run({str(self._directory.path)!r})"

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from hpcdispatch.client.console import Console, say
 from hpcdispatch.client.manager_keeper import ManagerKeeper
 from hpcdispatch.client.own_journal import OwnJournal
+from hpcdispatch.client.views.console import Console, say
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.environments import EnvironmentCleaner
@@ -28,7 +28,7 @@ from hpcdispatch.journal.state import DONE, OPEN, Status, Task
 from hpcdispatch.journal.summary import stored_summary, write_summary
 from hpcdispatch.options import restored
 from hpcdispatch.settings import RunSettings
-from hpcdispatch.timing import Every, pause_after
+from hpcdispatch.timers import Every, pause_after
 from hpcdispatch.units import count_of
 
 #: Hears of awaited tasks that have settled, or of the error that ended the wait for all others.

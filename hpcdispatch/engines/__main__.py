@@ -6,7 +6,7 @@ import msgspec
 
 from hpcdispatch.engines import load_engine
 from hpcdispatch.engines.base import Attachment
-from hpcdispatch.tuning import block_heavy_imports, collect_rarely
+from hpcdispatch.interpreter import block_heavy_imports, collect_rarely
 
 if __name__ == "__main__":
     attachment = msgspec.json.decode(sys.argv[1], type=Attachment)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalReader
 from hpcdispatch.journal.lease import Lease
+from hpcdispatch.journal.log import JournalReader
 from hpcdispatch.journal.records import (
     KEY_BYTES,
     Accepted,

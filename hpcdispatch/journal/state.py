@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpcdispatch.journal.files import SHED_FROM
+from hpcdispatch.journal.log import SHED_FROM
 from hpcdispatch.journal.records import (
     Accepted,
     Added,
@@ -50,7 +50,7 @@ from hpcdispatch.journal.records import (
     Verdict,
     Withdrawn,
 )
-from hpcdispatch.journal.tallies import Failures, Throughput
+from hpcdispatch.journal.stats import Failures, Throughput
 from hpcdispatch.options import restored
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.settings import RunSettings

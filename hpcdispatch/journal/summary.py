@@ -13,7 +13,7 @@ from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Job
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import Status
-from hpcdispatch.journal.tallies import FailureGroup
+from hpcdispatch.journal.stats import FailureGroup
 from hpcdispatch.processes import ProcessId
 
 COUNTED = ("done", "failed", "running", "waiting", "cancelled")

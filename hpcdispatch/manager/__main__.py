@@ -4,9 +4,9 @@ import os
 import sys
 import traceback
 
+from hpcdispatch.interpreter import block_heavy_imports, collect_rarely, without_colours
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.manager.held_lease import HeldLease
-from hpcdispatch.tuning import block_heavy_imports, collect_rarely, without_colours
+from hpcdispatch.journal.lease import HeldLease
 
 if __name__ == "__main__":
     collect_rarely()

@@ -16,24 +16,23 @@ from hpcdispatch.engines.base import ClusterHead, Head
 from hpcdispatch.engines.messages import exchange_interval
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.events import event_log
+from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.environments import EnvironmentCleaner
-from hpcdispatch.journal.files import JournalWriter, shed
-from hpcdispatch.journal.lease import LeaseWatch
+from hpcdispatch.journal.lease import HeldLease, LeaseWatch
+from hpcdispatch.journal.log import JournalWriter, shed
 from hpcdispatch.journal.records import Accepted, Job, JobState, Running, SetBack, Stopped
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.summary import write_summary
-from hpcdispatch.manager.books import Books
-from hpcdispatch.manager.courier import Courier
-from hpcdispatch.manager.errands import Cancel
-from hpcdispatch.manager.held_lease import HeldLease
-from hpcdispatch.manager.hosting import Hosting
-from hpcdispatch.manager.job_policy import JobPolicy
-from hpcdispatch.manager.links import Links
-from hpcdispatch.manager.task_policy import TaskPolicy
+from hpcdispatch.manager.core.messages import Cancel
+from hpcdispatch.manager.core.recorder import Books
+from hpcdispatch.manager.core.step import JobPolicy
+from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
+from hpcdispatch.manager.io.channels import Links
+from hpcdispatch.manager.io.head import Hosting
+from hpcdispatch.manager.io.scheduler_client import Courier
 from hpcdispatch.schedulers import scheduler_of
-from hpcdispatch.timing import Every, pause_after
-from hpcdispatch.tuning import allow_many_files
+from hpcdispatch.timers import Every, pause_after
 
 
 class _JournalFullError(Exception):

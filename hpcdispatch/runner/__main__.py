@@ -8,10 +8,10 @@ if __name__ == "__main__":
     if sys.path[0] == os.getcwd():  # noqa: PTH109  Importing pathlib has to wait.
         del sys.path[0]
 
-    from hpcdispatch.tuning import collect_rarely, without_colours
+    from hpcdispatch.interpreter import collect_rarely, without_colours
 
     collect_rarely()
     with without_colours():
-        from hpcdispatch.runner.entry import main
+        from hpcdispatch.runner.main import main
 
     main(prog_name="python -m hpcdispatch.runner")

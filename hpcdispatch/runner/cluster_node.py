@@ -11,14 +11,14 @@ from pathlib import Path
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.files import private_scratch
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter
 from hpcdispatch.journal.lease import LeaseWatch
+from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left, NodeRecord
 from hpcdispatch.processes import Child, ProcessId, describe_exit
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
-from hpcdispatch.runner.attaching import Pathfinder, start_worker
 from hpcdispatch.runner.output import log
-from hpcdispatch.timing import Every
+from hpcdispatch.runner.worker import Pathfinder, start_worker
+from hpcdispatch.timers import Every
 
 
 class ClusterNode:

@@ -17,19 +17,19 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.events import event_log
 from hpcdispatch.files import private_scratch
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left
 from hpcdispatch.processes import ProcessId, kill_marked
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.exchange import Exchange
 from hpcdispatch.runner.output import TaskOutput, log
-from hpcdispatch.runner.pace import reply_gap
-from hpcdispatch.runner.seats import Seating
-from hpcdispatch.runner.slot import SLOT_MARK, Slot
-from hpcdispatch.runner.slot_messages import SlotSettings
-from hpcdispatch.runner.slot_pool import SlotPool
+from hpcdispatch.runner.slots.batch_size import reply_gap
+from hpcdispatch.runner.slots.binding import Seating
+from hpcdispatch.runner.slots.handle import SLOT_MARK, Slot
+from hpcdispatch.runner.slots.messages import SlotSettings
+from hpcdispatch.runner.slots.pool import SlotPool
 from hpcdispatch.runner.uplink import Uplink
-from hpcdispatch.timing import Every
+from hpcdispatch.timers import Every
 from hpcdispatch.units import count_of
 
 _TICK = 0.1

@@ -11,11 +11,11 @@ from pathlib import Path
 from hpcdispatch.engines.base import RUNNER_SOCKET
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.launcher import Succession
 from hpcdispatch.journal.lease import Contact, Holder
-from hpcdispatch.journal.succession import Succession
 from hpcdispatch.processes import Child
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
-from hpcdispatch.runner.attaching import Pathfinder, Route, start_worker
+from hpcdispatch.runner.worker import Pathfinder, Route, start_worker
 
 #: A waiting client should win the race to start a manager: its manager outlives any job.
 _CLIENTS_HEAD_START = 2.0

@@ -25,7 +25,7 @@ from hpcdispatch.options import (
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers import script
 from hpcdispatch.schedulers.queue import Queue
-from hpcdispatch.schedulers.quoting import command_words
+from hpcdispatch.schedulers.quotes import command_words
 from hpcdispatch.schedulers.setup_reads import read_by_setup
 from hpcdispatch.settings import OF_THE_RUN, RunSettings
 from hpcdispatch.units import (

@@ -12,7 +12,7 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.options import Option, at_least, line, list_of, optional
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.quoting import command_words
+from hpcdispatch.schedulers.quotes import command_words
 
 
 class Directive(NamedTuple):

@@ -25,7 +25,7 @@ from hpcdispatch.schedulers.queue import (
     RefusedError,
     Report,
 )
-from hpcdispatch.schedulers.quoting import pbs_value
+from hpcdispatch.schedulers.quotes import pbs_value
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
 

@@ -13,7 +13,7 @@ import jinja2
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import text, user_path
-from hpcdispatch.schedulers.quoting import shell
+from hpcdispatch.schedulers.quotes import shell
 
 _PACKAGE = Path(__file__).parent.parent
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from hpcdispatch.tasks import reads
-from hpcdispatch.tasks.named_files import Named
+from hpcdispatch.tasks.inputs.named_files import Named
 from hpcdispatch.variables import is_compared
 
 #: Activating an environment sets these anew, whatever the submitter had.

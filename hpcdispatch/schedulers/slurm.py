@@ -24,7 +24,7 @@ from hpcdispatch.schedulers.queue import (
     RefusedError,
     Report,
 )
-from hpcdispatch.schedulers.quoting import slurm_value
+from hpcdispatch.schedulers.quotes import slurm_value
 from hpcdispatch.units import parse_memory
 
 _SYNONYMS = {

@@ -19,9 +19,9 @@ from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import environment, list_of, text
 from hpcdispatch.processes import describe_exit
 from hpcdispatch.tasks.context import EndAttempt, current_task
-from hpcdispatch.tasks.placeholders import compile_line, fill_line, fill_word, names_in
-from hpcdispatch.tasks.program import Program
-from hpcdispatch.tasks.signal_forwarding import ProgramWarning
+from hpcdispatch.tasks.shell.placeholders import compile_line, fill_line, fill_word, names_in
+from hpcdispatch.tasks.shell.program import Program
+from hpcdispatch.tasks.shell.signals import ProgramWarning
 
 StrPath = str | os.PathLike[str]
 

@@ -18,13 +18,13 @@ from hpcdispatch.files import Buffer
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Arguments, Code, Details, Key, Stored
 from hpcdispatch.tasks import values
+from hpcdispatch.tasks.code.fingerprint import Fingerprint, python_version
+from hpcdispatch.tasks.code.module_state import ModuleStates
+from hpcdispatch.tasks.code.modules import origin_of, own_import_path
+from hpcdispatch.tasks.code.snapshot import GlobalsSnapshot
 from hpcdispatch.tasks.command import Command, command_of
-from hpcdispatch.tasks.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.keys import Encoder, Format1Encoder, digest, encode_call, qualified_name
-from hpcdispatch.tasks.module_state import ModuleStates
-from hpcdispatch.tasks.modules import origin_of, own_import_path
 from hpcdispatch.tasks.process_settings import dump_settings
-from hpcdispatch.tasks.snapshot import GlobalsSnapshot
 from hpcdispatch.variables import holds_credential
 
 AnyCallable = Callable[..., Any]

@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.tasks.cells import read_value
+from hpcdispatch.tasks.params.literals import read_value
 
 MAX_POINTS = 20_000_000
 

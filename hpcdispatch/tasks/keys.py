@@ -21,9 +21,9 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from hpcdispatch.journal.records import Key
-from hpcdispatch.tasks.bytecode import essence, globals_read
+from hpcdispatch.tasks.code.bytecode import essence, globals_read
+from hpcdispatch.tasks.code.modules import is_own, is_users_code, origin_of
 from hpcdispatch.tasks.command import Command
-from hpcdispatch.tasks.modules import is_own, is_users_code, origin_of
 from hpcdispatch.tasks.values import Keyed, Promise, process_wide_name
 
 digest = xxh3_128_digest

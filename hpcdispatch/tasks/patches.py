@@ -14,8 +14,8 @@ from contextlib import suppress
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from hpcdispatch.tasks.contents import ContentEncoder
-from hpcdispatch.tasks.modules import is_users_code
+from hpcdispatch.tasks.code.contents import ContentEncoder
+from hpcdispatch.tasks.code.modules import is_users_code
 
 #: A larger container is compared, and sent, as a whole.
 _MAX_PARTS = 1000

@@ -19,9 +19,9 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
-from hpcdispatch.tasks.bytecode import essence
+from hpcdispatch.tasks.code.bytecode import essence
+from hpcdispatch.tasks.code.packages import package_of
 from hpcdispatch.tasks.keys import Encoder
-from hpcdispatch.tasks.packages import package_of
 
 #: The value of a file or variable that is not there, and of a program of the system's.
 ABSENT, SYSTEM = b"", b"system"

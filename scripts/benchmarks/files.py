@@ -15,7 +15,7 @@ from benchmarks.tools import CORES, warm_up
 _METADATA = "openat,newfstatat,statx,getdents64,fsync,mkdir,rename,unlink"
 _ROLES = {
     "hpcdispatch.manager": "manager",
-    "hpcdispatch.runner.slot_process": "slots",
+    "hpcdispatch.runner.slots.process": "slots",
     "hpcdispatch.runner": "runner",
     "hpcdispatch.engines": "engine",
 }

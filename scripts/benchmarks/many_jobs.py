@@ -17,20 +17,20 @@ import msgspec
 import psutil
 
 import hpcdispatch as hd
-from hpcdispatch.client.asking import make_ask
+from hpcdispatch.client.run_config import make_ask
 from hpcdispatch.engines.messages import WAKE, Reply, Request
+from hpcdispatch.interpreter import allow_many_files, collect_rarely
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.lease import HeldLease
+from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.manager import job_manager
-from hpcdispatch.manager.courier import Courier
-from hpcdispatch.manager.held_lease import HeldLease
+from hpcdispatch.manager.io.scheduler_client import Courier
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Room, Size
-from hpcdispatch.runner.pace import Pace, reply_gap
+from hpcdispatch.runner.slots.batch_size import Pace, reply_gap
 from hpcdispatch.schedulers.queue import Report
 from hpcdispatch.settings import RunSettings
-from hpcdispatch.tuning import allow_many_files, collect_rarely
 
 from benchmarks.trial import peak_mebibytes
 
@@ -180,7 +180,7 @@ def manage(jobs, minutes):
     hosting = SimpleNamespace(head=lambda: world, is_outdated=False)
     with (
         patch.multiple(job_manager, Courier=PromptCourier, Hosting=lambda *_, **__: hosting),
-        patch("hpcdispatch.manager.courier.queue_of", lambda *_: world),
+        patch("hpcdispatch.manager.io.scheduler_client.queue_of", lambda *_: world),
     ):
         term = job_manager.ManagerLoop(HeldLease.claim(world.directory, 1, 1), inside=None)
 

@@ -12,14 +12,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import hpcdispatch as hd
-from hpcdispatch.journal.files import JournalWriter
+from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Outcome, Verdict
 from hpcdispatch.resources import Demand
-from hpcdispatch.runner import entry, runner
+from hpcdispatch.runner import main, runner
 from hpcdispatch.runner.exchange import Exchange
-from hpcdispatch.runner.seats import Seat
-from hpcdispatch.runner.slot import Slot
-from hpcdispatch.runner.slot_messages import BatchDone
+from hpcdispatch.runner.slots.binding import Seat
+from hpcdispatch.runner.slots.handle import Slot
+from hpcdispatch.runner.slots.messages import BatchDone
 
 from benchmarks import work
 from benchmarks.trial import await_tasks, cpu_seconds, manager, peak_mebibytes, timed
@@ -112,4 +112,4 @@ def heads_cost(backend, nodes, seconds):
 
 if __name__ == "__main__":
     runner.Slot, runner.Exchange = PretendSlot, CountedExchange
-    entry.main()
+    main.main()

@@ -1,0 +1,51 @@
+"""How `submit` and `resume` end: following their tasks, and saying what became of them."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from contextlib import suppress
+from typing import NoReturn
+
+from hpcdispatch.client import leaving
+from hpcdispatch.client.session import Session
+from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.units import count_of
+
+
+def follow(session: Session, tasks: list[Task], *, detach: bool) -> NoReturn:
+    if detach:
+        with suppress(DispatchError):
+            leaving.detach(session)
+            if session.awaited:
+                sys.exit(0)
+    leaving.finish(session)
+    if session.failure:
+        raise session.failure
+    counts = Counter(task.status for task in tasks)
+    run = session.directory
+    if earlier := _earlier_failures(session, tasks):
+        say(
+            f"The run also has {count_of(earlier, 'failed task')} of this name from before. If "
+            f"these take their place, give those up with `hpcdispatch cancel {run} --failed`, or "
+            "`resume` would run them again."
+        )
+    if counts[Status.DONE] == len(tasks):
+        say(f"{count_of(len(tasks), 'task')} done. See them with `hpcdispatch results {run}`.")
+        sys.exit(0)
+    say(", ".join(f"{count:,} {status.value}" for status, count in counts.items()) + ".")
+    if failed := next((task.outcome for task in tasks if task.status is Status.FAILED), None):
+        say(f"The first failure: {failed.error}")
+        say(f"See them all with `hpcdispatch logs {run} --failed`. The same command retries them.")
+    sys.exit(1)
+
+
+def _earlier_failures(session: Session, tasks: list[Task]) -> int:
+    """Such as the rows of a table as they were before they were mended."""
+    state = session.state
+    names = {state.submissions[id_].name for id_ in {task.submission for task in tasks}}
+    named = (id_ for id_, each in state.submissions.items() if each.name in names)
+    own = sum(task.status is Status.FAILED for task in tasks)
+    return sum(state.counts[id_, Status.FAILED] for id_ in named) - own

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import click
+
+from hpcdispatch.cli import flags
+from hpcdispatch.client import control
+from hpcdispatch.client.session import open_session
+from hpcdispatch.client.views.console import say
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.units import count_of
+
+
+@click.command("cancel")
+@flags.run_argument
+@flags.name_flag
+@click.option("--failed", is_flag=True, help="Give up the failed tasks instead, and no others.")
+def command(run_dir: str, name: str | None, failed: bool) -> None:
+    """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
+
+    Finished results are kept, and `resume` undoes it. What --failed gives up runs only if it is
+    submitted again.
+
+    \b
+    hpcdispatch cancel run
+    hpcdispatch cancel run --failed
+    """
+    cancel = control.cancel_failed if failed else control.cancel
+    with open_session(RunDirectory(run_dir)) as session:
+        say(f"{count_of(cancel(session, name), 'task')} cancelled.")

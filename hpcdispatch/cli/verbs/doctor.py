@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from hpcdispatch.cli import flags
+from hpcdispatch.cli.output import harmless
+from hpcdispatch.client.doctor import Doctor
+from hpcdispatch.client.profiles import Profile
+from hpcdispatch.options import checked
+from hpcdispatch.units import parse_period
+
+_MARKS = {"ok": "green", "note": "yellow", "FAIL": "red"}
+_OF_NO_USE = ("max_jobs", "max_failed_jobs", "on_code_change")
+
+
+@click.command("doctor", cls=flags.SectionedVerb)
+@click.argument("folder", default=".", type=click.Path(exists=True, file_okay=False, writable=True))
+@click.option("--timeout", default="15m", show_default=True, help="How long to wait for the job.")
+@flags.profile_flag
+@flags.scheduler_flag
+@flags.option_flags(flags.JOB_OPTIONS, flags.RUN_OPTIONS, without=_OF_NO_USE)
+def command(
+    folder: str, timeout: str, profile: str | None, scheduler: str | None, **given: Any
+) -> None:
+    """Send one tiny job, and check step by step what a run in FOLDER needs.
+
+    Give it the options that your runs will have. It exits with 1 if a check fails.
+
+    \b
+    hpcdispatch doctor --scheduler slurm --account ab12 --walltime 5m
+    """
+    patience = checked("--timeout", parse_period, timeout)
+    chosen = Profile(profile, scheduler)
+    doctor = Doctor(
+        chosen.scheduler({**flags.given(given, flags.JOB_OPTIONS), "max_jobs": 1}),
+        chosen.settings({**flags.given(given, flags.RUN_OPTIONS), "max_failed_jobs": 0}),
+    )
+    has_failed = False
+    for mark, words in doctor.run(folder, patience):
+        has_failed |= mark == "FAIL"
+        indented = harmless(words).replace("\n", "\n      ")
+        click.echo(f"{click.style(f'{mark:4}', _MARKS[mark], bold=True)}  {indented}")
+    sys.exit(has_failed)

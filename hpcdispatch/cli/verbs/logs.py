@@ -1,0 +1,192 @@
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hpcdispatch.cli import flags
+from hpcdispatch.cli.output import harmless
+from hpcdispatch.client.selection import named_tasks
+from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.outcomes import Outcomes
+from hpcdispatch.client.views.rows import read_replay
+from hpcdispatch.client.views.status import read_status
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Job, Verdict
+from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.timers import Every
+
+_FOLLOW_PERIOD = 0.5
+
+
+@click.command("logs")
+@flags.run_argument
+@flags.name_flag
+@click.option("--failed", is_flag=True, help="The output and error of each failed task.")
+@click.option("--task", "task_id", metavar="ID", help="A task's: by id, name or NAME=VALUE,...")
+@click.option("--job", "job_id", metavar="ID", help="One job's log.")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing until there can be no more.")
+def command(
+    run_dir: str,
+    name: str | None,
+    failed: bool,
+    task_id: str | None,
+    job_id: str | None,
+    follow: bool,
+) -> None:
+    """Print what the jobs and their tasks printed, or why tasks failed.
+
+    \b
+    hpcdispatch logs run --failed
+    hpcdispatch logs run --task T=2.2,L=16
+    """
+    if failed + bool(task_id) + bool(job_id) > 1:
+        raise UsageError("Give only one of --failed, --task and --job.")
+    logs = _Logs(RunDirectory(run_dir).check(), name)
+    if task_id:
+        show = logs.of_tasks(logs.find_tasks(task_id))
+    else:
+        show = logs.of_failures if failed else logs.of_jobs(job_id)
+    goes_on, check_run = follow, Every(2)
+    while show() and goes_on:
+        time.sleep(_FOLLOW_PERIOD)
+        if check_run(time.monotonic()):
+            goes_on = read_status(logs.directory, name)["state"] == "running"
+        logs.replay.refresh()
+    if failed and not logs.printed:
+        say("No task has failed.")
+
+
+class _Logs:
+    """Each way of showing prints what is new, and returns whether more may come."""
+
+    def __init__(self, directory: RunDirectory, name: str | None) -> None:
+        self.directory, self.replay = directory, read_replay(directory)
+        self.printed: set[tuple[bytes, int, Status]] = set()
+        self._state = self.replay.state
+        self._tasks = named_tasks(self._state, name)
+        self._name = name
+        self._outcomes = Outcomes(directory, self._state)
+        self._offsets: dict[Path, int] = {}
+        self._heading: str | None = None
+
+    def find_tasks(self, wanted: str) -> list[Task]:
+        self.directory.check_private()
+        found = [t for t in self._tasks if t.label == wanted or t.key.hex().startswith(wanted)]
+        found = found or [
+            t for t in self._state.tasks_named(wanted) if self._name in (None, wanted)
+        ]
+        if not found and "=" in wanted:
+            pairs = {pair.strip() for pair in wanted.split(",")}
+            found = [
+                task
+                for task in self._tasks
+                if (has := {f"{k}={v}" for k, v in self._params(task).items()}) >= pairs
+                or wanted in has
+            ]
+        if not found:
+            raise UsageError(
+                f"No task matches {wanted!r}. Give an id from `status` or a future's key, a "
+                "name, or parameters as `results` shows them, like T=2.2,L=16."
+            )
+        return found
+
+    def of_tasks(self, tasks: list[Task]) -> Callable[[], bool]:
+        def show() -> bool:
+            for task in tasks:
+                self._print_task(task)
+                # It keeps its own output only if it comes to an orderly end.
+                kept_output = task.outcome and task.outcome.verdict in (
+                    Verdict.DONE,
+                    Verdict.RAISED,
+                )
+                job = self._state.running.get(task.key) or task.job
+                if job in self._state.jobs and (task.status is Status.OPEN or not kept_output):
+                    self._print_job(self._state.jobs[job])
+            return any(task.status is Status.OPEN for task in tasks)
+
+        return show
+
+    def of_failures(self) -> bool:
+        self.directory.check_private()
+        for task in self._state.take_changes():
+            is_named = self._name in (None, self._state.submissions[task.submission].name)
+            if task.status is Status.FAILED and is_named:
+                self._print_task(task)
+        return True
+
+    def of_jobs(self, job_id: str | None) -> Callable[[], bool]:
+        def chosen() -> list[Job]:
+            jobs = [job for job in self._state.jobs.values() if job.id]
+            if job_id:
+                return [job for job in jobs if job_id in (job.id, job.name, job.number)]
+            return [
+                job for job in jobs if self._name is None or job.name in used or not job.settled
+            ]
+
+        def show() -> bool:
+            for job in chosen():
+                self._print_job(job)
+            return not job_id or not all(job.settled for job in chosen())
+
+        used = {task.job for task in self._tasks}
+        if job_id and not chosen():
+            raise UsageError(
+                f"The run has no job {job_id}. `hpcdispatch status {self.directory}` lists them."
+            )
+        return show
+
+    def _params(self, task: Task) -> dict[str, Any]:
+        with suppress(Exception):
+            return self._outcomes.params(task)
+        return {}
+
+    def _print_heading(self, heading: str) -> None:
+        if heading != self._heading:
+            self._heading = heading
+            click.secho(harmless(f"== {heading}"), bold=True)
+
+    def _print_task(self, task: Task) -> None:
+        if (task.key, task.round, task.status) in self.printed:
+            return
+        self.printed.add((task.key, task.round, task.status))
+        params = ", ".join(f"{name}={value!r:.200}" for name, value in self._params(task).items())
+        job = self._state.jobs.get(self._state.running.get(task.key) or task.job or "")
+        status = self._outcomes.status(task)
+        self._print_heading(
+            f"task {task.key.hex()}: {self._state.submissions[task.submission].name}({params}), "
+            + (f"{status} in job {job.id}" if job else status)
+        )
+        lines = [
+            f"attempt {s.attempt.number}: {s.verdict.value} {s.error or ''}" for s in task.setbacks
+        ]
+        lines.append(self._outcomes.output(task))
+        if task.outcome and task.status is Status.FAILED:
+            lines.append(task.outcome.traceback or task.outcome.error or "")
+            if job and task.outcome.verdict is not Verdict.RAISED:
+                lines.append(
+                    f"For what it printed: hpcdispatch logs {self.directory} --job {job.id}"
+                )
+        for line in filter(None, lines):
+            click.echo(harmless(line.rstrip()))
+
+    def _print_job(self, job: Job) -> None:
+        for path in self.directory.job_logs(job):
+            is_first = path not in self._offsets and path.name == "log"
+            offset = self._offsets.setdefault(path, 0)
+            if is_first:
+                self._print_heading(f"job {job.id}: {job.reason or job.state.value}")
+            with suppress(FileNotFoundError), path.open("rb") as log:
+                if log.seek(0, 2) > offset:
+                    self._print_heading(f"job {job.id}: {job.reason or job.state.value}")
+                    log.seek(offset)
+                    shutil.copyfileobj(log, sys.stdout.buffer)
+                    self._offsets[path] = log.tell()
+                    sys.stdout.buffer.flush()

@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from hpcdispatch.cli.work import Work, WorkVerb, work_flags
+from hpcdispatch.client.session import Session
+from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.state import Status
+from hpcdispatch.schedulers.batch import BatchScheduler
+from hpcdispatch.units import count_of
+
+
+@click.command("script", cls=WorkVerb)
+@work_flags
+def command(**given: Any) -> None:
+    """Store the tasks as `submit` would, start nothing, and print a job script.
+
+    Submit the script by hand. It needs no process on the login node, and queues its own successors
+    until the work is done. If you edit it first, every later job is the edited text.
+
+    \b
+    hpcdispatch script run work.py:simulate --grid i=0:999:1 --scheduler slurm > job.sh
+    """
+    work = Work({**given, "manager": given["manager"] or "job"})
+    if not isinstance(work.scheduler, BatchScheduler):
+        raise UsageError(
+            "A script is for a batch system. Add --scheduler slurm or --scheduler pbs."
+        )
+    session = Session(work.directory.create(), progress=False, starts_managers=False)
+    work.store(session)
+    waiting, own = session.state.totals[Status.OPEN], len(session.awaited)
+    session.forget()
+    session.depart()
+    click.echo(work.asked.pools[0].script, nl=False)
+    submit = work.scheduler._submit_command
+    say(
+        f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}. Put any "
+        f"flags for {submit} into its header, or they will hold for the first job only."
+    )
+    if waiting > own:
+        say(
+            f"{waiting - own:,} of those were stored earlier. To run only the new ones, run "
+            f"`hpcdispatch cancel {work.directory}`, and then this line again."
+        )

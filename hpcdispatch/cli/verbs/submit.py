@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from hpcdispatch.cli import flags
+from hpcdispatch.cli.output import harmless
+from hpcdispatch.cli.summary import follow
+from hpcdispatch.cli.work import Work, WorkVerb, work_flags
+from hpcdispatch.client.session import Session
+from hpcdispatch.client.views.console import say
+from hpcdispatch.units import count_of
+
+
+@click.command("submit", cls=WorkVerb)
+@work_flags
+@flags.detach_flag
+@click.option("--dry-run", is_flag=True, help="Print the job script, and submit nothing.")
+def command(detach: bool, dry_run: bool, **given: Any) -> None:
+    """Run a function or a program for each set of parameters, and keep the results in RUN.
+
+    The same line again picks up where the run stands. A function may also be named as
+    module:function.
+
+    \b
+    hpcdispatch submit run work.py:simulate --grid T=1.0:3.0:0.1 --grid L=16,32 --walltime 4h
+    hpcdispatch submit run --params params.csv -- ./solver --input {file}
+    hpcdispatch submit run --params params.csv --shell 'bwa mem ref {fq} | sort > {id}.sam'
+    hpcdispatch submit run --commands commands.txt
+    hpcdispatch submit run --walltime 24h --resumable -- ./long-simulation
+    """
+    work = Work(given)
+    if dry_run:
+        click.echo(work.asked.pools[0].script, nl=False)
+        say(f"This is the script for {count_of(len(work.points), 'task')}. Nothing was submitted.")
+        if first := work.first_command():
+            say(f"The first would run: {harmless(first)}")
+        return
+    work.scheduler._check_available()
+    session = Session(work.directory.create())
+    follow(session, work.store(session), detach=detach)

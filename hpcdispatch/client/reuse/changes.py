@@ -1,0 +1,213 @@
+"""What has changed of all that a stored task rests on."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from hpcdispatch.client.session import Session
+from hpcdispatch.client.submit.order import is_command
+from hpcdispatch.journal.attempts import Attempts
+from hpcdispatch.journal.directory import BadBlobError
+from hpcdispatch.journal.records import Key, Pool, Stored, Submission, SubmissionId, Verdict
+from hpcdispatch.journal.state import DONE, OPEN, Task
+from hpcdispatch.tasks.code.fingerprint import Fingerprint, differences
+from hpcdispatch.tasks.inputs.checker import Change, ReadChecker
+from hpcdispatch.tasks.reads import Kind, Reads, decode_reads
+from hpcdispatch.variables import is_credential
+
+#: For each file, the task of each client that wrote it, or None if several did.
+Writers = dict[bytes, dict[int, Task | None]]
+
+
+class Changes:
+    def __init__(self, session: Session, pools: Callable[[], list[Pool]]) -> None:
+        """`pools` gives those that this client asks for."""
+        self._session, self._state, self._pools = session, session.state, pools
+        self.attempts = Attempts(session.replay)
+        self._fingerprints: dict[bytes, Fingerprint] = {}
+        self._of_code: dict[tuple[bytes, bytes], list[str]] = {}
+        self._written: dict[bytes, Writers] = {}
+        self._written_in_part: dict[object, list[bytes]] = {}
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Until the next call, each file is looked at once."""
+        self._checker: ReadChecker | None = None
+        self._of_reads: dict[object, list[Change]] = {}
+        self._of_options: dict[tuple[SubmissionId, int, str | None], list[Change]] = {}
+
+    def introduce(self, new: Submission, fingerprint: Fingerprint) -> None:
+        self._fingerprints[new.code_id] = fingerprint
+
+    def in_code(self, old: Submission, new: Submission) -> list[str]:
+        """The names of what differs."""
+        if old.code_id == new.code_id:
+            return []
+        if (pair := (old.code_id, new.code_id)) not in self._of_code:
+            self._of_code[pair] = self._compare_code(old, new)
+        return self._of_code[pair]
+
+    def _compare_code(self, old: Submission, new: Submission) -> list[str]:
+        fingerprint = self._fingerprints[new.code_id]
+        if old.code.python != new.code.python and (old.fingerprint or new.fingerprint):
+            return [
+                f"Python went from {old.code.python} to {new.code.python}, so it cannot be compared"
+            ]
+        if not old.versions:
+            return fingerprint.format_1_differences(old.fingerprint)
+        packages = sorted(old.versions.keys() & new.versions.keys() - {"Python"})
+        return differences(old.fingerprint, new.fingerprint, fingerprint.doubts) + [
+            f"the package {name} (from {old.versions[name]} to {new.versions[name]})"
+            for name in packages
+            if old.versions[name] != new.versions[name]
+        ]
+
+    def beside_code(self, task: Task, new: Submission) -> list[Change]:
+        """In its options, its job's set-up, and the files and variables that it has read."""
+        job = task.job if task.status is DONE else self._state.running.get(task.key, task.job)
+        if (found := self._of_options.get(place := (task.origin.submission, id(new), job))) is None:
+            old = self._state.submissions[task.submission]
+            found = self._of_options[place] = [*_in_options(old, new), *self._in_setup(job)]
+        if task.status is DONE and not (task.reads or task.past.history or task.round):
+            return found
+        old = self._state.submissions[task.submission]
+        has_result = task.outcome and task.outcome.verdict is Verdict.DONE
+        parts = [*(task.reads or ())] if has_result else []
+        found = [
+            *found,
+            *(c for part in parts + self.attempts.reads(task) for c in self._in(part, old)),
+        ]
+        if task.status is OPEN and self.attempts.is_held(task):  # It may yet read these.
+            found += (
+                Change.of(f"the variable {name}", value, new.variables[name])
+                for name, value in old.variables.items()
+                if new.variables.get(name, value) != value
+            )
+        for path in self.being_remade(task):
+            found.append(
+                Change.of(
+                    f"the file {os.path.relpath(path)} (a task is to make it again)", task.key, path
+                )
+            )
+        return [*found, *self._overwritten(task, old)]
+
+    def _overwritten(self, task: Task, old: Submission) -> Iterator[Change]:
+        """A command that was corrected and then put back would leave the correction's files."""
+        if not (task.reads and is_command(old)) or old.id[0] == max(self._state.clients):
+            return
+        writers = self._written_by(old.lineage)
+        for name in sorted(filter(writers.__contains__, self._written_in(task.reads))):
+            by_client = writers[name]
+            # A file that several tasks of one client write, such as a log, is nobody's own.
+            if all(by_client.values()) and (last := by_client[max(by_client)]):
+                newer = self._state.submissions[last.submission]
+                if newer.id[0] > old.id[0] and _may_correct(newer, old):
+                    what = f"the file {os.fsdecode(name)} (another command has overwritten it)"
+                    yield Change.of(what, task.key, last.key)
+
+    def being_remade(self, task: Task) -> dict[str, Key]:
+        """The files that it has read, each with the unfinished task that lists it as an output."""
+        if not (self._state.makers and task.reads and self._state.totals[OPEN]):
+            return {}
+        directory = self._state.submissions[task.submission].code.directory
+        seen = (read for part in task.reads for read in self._decode(part).seen)
+        paths = (os.path.join(directory, os.fsdecode(r.name)) for r in seen if r.kind is Kind.FILE)  # noqa: PTH118
+        found = {p: m.key for p in paths if (m := self._state.newest_maker(p)) and m.status is OPEN}
+        later = self._state.with_dependants([task.key]) if found else ()
+        return {path: key for path, key in found.items() if key not in later}
+
+    def _in_setup(self, job: str | None) -> Iterator[Change]:
+        record = self._state.jobs.get(job or "")
+        if not (old := record and self._state.pools.get(record.pool)):
+            return
+        was = _setup_of(old)
+        candidates = [
+            {name: now.get(name, was[name]) for name in was}
+            for now in map(_setup_of, self._pools())
+        ]
+        if candidates and was not in candidates:
+            for name in was:
+                if any(each[name] != was[name] for each in candidates):
+                    yield Change.of(name, was[name], [each[name] for each in candidates])
+
+    def _in(self, part: Stored, old: Submission) -> list[Change]:
+        origin = old.code.directory
+        place = origin, old.lineage, _place_of(part)
+        if place not in self._of_reads:
+            if self._checker is None:
+                run = str(self._session.directory.path)
+                self._checker = ReadChecker(os.getcwd(), os.environ, run)  # noqa: PTH109
+            try:
+                changes = [
+                    self._checker.change_in(read, origin, lambda: self._written_by(old.lineage))
+                    for read in decode_reads(self._session.directory.fetch(part)).seen
+                ]
+            except BadBlobError:
+                changes = [Change.of("what it read (the record of that is damaged)", place, None)]
+            self._of_reads[place] = list(filter(None, changes))
+        return self._of_reads[place]
+
+    def _decode(self, part: Stored) -> Reads:
+        try:
+            return decode_reads(self._session.directory.fetch(part))
+        except BadBlobError:
+            return Reads()
+
+    def _written_in(self, parts: list[Stored]) -> set[bytes]:
+        for part in parts:
+            if _place_of(part) not in self._written_in_part:
+                self._written_in_part[_place_of(part)] = self._decode(part).written
+        return {name for part in parts for name in self._written_in_part[_place_of(part)]}
+
+    def _written_by(self, lineage: bytes) -> Writers:
+        """By any task of one function. To its other tasks, those files are no input either."""
+        if lineage not in self._written:
+            writers = self._written[lineage] = {}
+            ids = {each.id for each in self._state.lineages[lineage]}
+            for task in (t for t in self._state.tasks.values() if t.submission in ids):
+                for name in self._written_in(task.reads or []):
+                    by_client, client = writers.setdefault(name, {}), task.submission[0]
+                    by_client[client] = None if client in by_client else task
+        return self._written[lineage]
+
+
+def _place_of(part: Stored) -> object:
+    return part if isinstance(part, bytes) else (part.name, part.span)
+
+
+def _may_correct(new: Submission, old: Submission) -> bool:
+    text = old.traits.get("command")
+    is_other = text is None or text != new.traits.get("command")
+    return is_other and new.code.directory == old.code.directory
+
+
+def _in_options(old: Submission, new: Submission) -> Iterator[Change]:
+    was, now = (_compared(each.options.get("env", {})) for each in (old, new))
+    if was != now:
+        yield Change.of("the tasks' `env`", was, now)
+    if old.options.get("ranks") != new.options.get("ranks"):
+        yield Change.of("`ranks`", old.options.get("ranks"), new.options.get("ranks"))
+
+
+def _compared(env: Mapping[str, str]) -> list[tuple[str, str]]:
+    return sorted(item for item in env.items() if not is_credential(item[0]))
+
+
+def _setup_of(pool: Pool) -> dict[str, Any]:
+    lines = "\n".join(pool.options.get("setup", ())).splitlines()
+    bare = (re.sub(r"(^|\s)#[^'\"]*$|^\s*#.*", "", line).strip() for line in lines)
+    setup = [line for line in bare if line and not _sets_credential(line)]
+    return {
+        "the jobs' `setup`": setup,
+        "the jobs' `env`": _compared(pool.options.get("env", {})),
+        **{f"the file {name} of `setup`": each for name, each in pool.setup_files.items()},
+        **{f"the variable {name} of `setup`": each for name, each in pool.setup_variables.items()},
+    }
+
+
+def _sets_credential(line: str) -> bool:
+    found = re.fullmatch(r"(?:export )?(\w+)=[^;&]*", line)
+    return bool(found and is_credential(found[1]))

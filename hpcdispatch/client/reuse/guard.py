@@ -1,0 +1,196 @@
+"""Making sure that a stored result is reused only while all that it rests on stands."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+
+from hpcdispatch.client.reuse.changes import Changes
+from hpcdispatch.client.session import Session
+from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import CodeChangedError
+from hpcdispatch.journal.records import Kept, Key, Replaced, Submission
+from hpcdispatch.journal.state import DONE, OPEN, Task
+from hpcdispatch.tasks.inputs.checker import Change
+from hpcdispatch.units import count_of
+
+_MAX_NAMED = 8
+#: For each task, what has changed of that which it rests on.
+Stale = Mapping[Task, list[Change]]
+
+
+class CodeChange(Change):
+    """Its digests are those of the whole code."""
+
+
+class CodeGuard:
+    """It applies the user's `on_code_change`."""
+
+    def __init__(self, session: Session, policy: str, changes: Changes) -> None:
+        self._session = session
+        self._state = session.state
+        self.policy = policy
+        self._changes, self._attempts = changes, changes.attempts
+        self._checked: set[bytes] = set()
+        self._spent: set[int] = set()
+        self._told: set[object] = set()
+
+    def check_function(self, new: Submission) -> None:
+        """On a function's first submission, compare it with the code of all its stored results.
+
+        Later ones may differ from the first on purpose, as when a script loops over a global, so
+        those are compared task by task.
+        """
+        if new.lineage in self._checked:
+            return
+        self._session.replay.refresh()
+        lineage = {each.id: each for each in self._state.lineages[new.lineage]}
+        directories = {each.code.directory for each in lineage.values()}
+        if "command" in new.traits and directories and new.code.directory not in directories:
+            say(
+                f"{new.name} was submitted from {min(directories)} before. A command's directory "
+                "is part of what it is, so from here these are new tasks."
+            )
+        if any(self._changes.in_code(old, new) for old in lineage.values()):
+            tasks = [t for t in self._state.tasks.values() if t.submission in lineage]
+            tasks = [task for task in tasks if not task.is_replaced]
+            worked_on = list(filter(self.has_work, tasks))
+            if any(not self._changes.in_code(lineage[t.submission], new) for t in worked_on):
+                # This code has run beside the others before. They stay, unless they were only kept.
+                tasks = [t for t in tasks if self._was_kept(lineage[t.submission], new)]
+                worked_on = list(filter(self.has_work, tasks))
+            if stale := {t: found for t in worked_on if (found := self._in_code(t, new))}:
+                self.resolve(stale, new.name)
+                if self.policy == "rerun":
+                    self.replace(task.key for task in tasks if not task.is_replaced)
+        self._checked.add(new.lineage)
+
+    def has_work(self, task: Task) -> bool:
+        """Whether work has gone into it: it is done, runs, or has a checkpoint."""
+        attempts = self._attempts
+        return task.status is DONE or attempts.has_begun(task) or attempts.has_checkpoint(task)
+
+    def changes_for(self, task: Task, new: Submission, *, is_finished: bool = True) -> list[Change]:
+        """Short of those that the user has accepted. Unless `is_finished`, work goes on from it."""
+        if found := self._changes.beside_code(task, new):
+            if self._heeds_keep(task, is_finished):
+                found = [each for each in found if (each.old, each.new) not in self._state.kept]
+        elif self._state.submissions[task.origin.submission].code_id == new.code_id:
+            return found
+        return [*self._in_code(task, new, is_finished), *found]
+
+    def _in_code(self, task: Task, new: Submission, is_finished: bool = True) -> list[Change]:
+        old = self._state.submissions[task.submission]
+        names = self._changes.in_code(old, new)
+        if not names or (self._heeds_keep(task, is_finished) and self._was_kept(old, new)):
+            return []
+        return [CodeChange(name, old.code_id, new.code_id) for name in names]
+
+    def _heeds_keep(self, task: Task, is_finished: bool) -> bool:
+        is_result = is_finished and task.status is DONE
+        return self.policy != "rerun" and (self.policy != "keep-results" or is_result)
+
+    def _was_kept(self, old: Submission, new: Submission) -> bool:
+        """For this code, or for one that differs from it in nothing that is compared."""
+        if (old.code_id, new.code_id) in self._state.kept:
+            return True
+        return bool(self._state.kept) and any(
+            (old.code_id, each.code_id) in self._state.kept and not self._changes.in_code(each, new)
+            for each in self._state.lineages[old.lineage]
+        )
+
+    def check_task(self, task: Task, new: Submission) -> None:
+        """Afterwards the task is either fit to be reused or joined, or replaced."""
+        if task.status is not DONE and not self.has_work(task):
+            if task.status is OPEN and self._attempts.is_held(task) and self.changes_for(task, new):
+                self.replace([task.key])
+        elif changes := self.changes_for(task, new):
+            stale = {task: changes}
+            self.resolve(
+                self._with_others(stale, new) if self.policy == "error" else stale, new.name
+            )
+
+    def _with_others(self, stale: Stale, new: Submission) -> Stale:
+        """For the count: the calls yet to come are unknown, so all that rest on the same."""
+        whats = {change.what for changes in stale.values() for change in changes}
+        ids = {each.id for each in self._state.lineages[new.lineage]}
+        tasks = (t for t in self._state.tasks.values() if t.submission in ids and not t.is_replaced)
+        others = {
+            task: [each for each in self.changes_for(task, new) if each.what in whats]
+            for task in filter(self.has_work, tasks)
+        }
+        return {task: changes for task, changes in others.items() if changes} | dict(stale)
+
+    def resolve(self, stale: Stale, name: str, files: Collection[Task] = ()) -> None:
+        """Stop, or do as the user has chosen. The tasks in `files` count as learners' files."""
+        changes = list(dict.fromkeys(each for found in stale.values() for each in found))
+        finished = [task for task in stale if task.status is DONE and task not in files]
+        saved = [t for t in stale if t.status is not DONE and self._attempts.has_checkpoint(t)]
+        saved = [task for task in saved if task not in files]
+        counts = {
+            "finished task": len(finished),
+            "checkpoint": len(saved),
+            "learner's file": len(files),
+            "running task": len(stale) - len(finished) - len(saved) - len(files),
+        }
+        account = _describe(name, changes, counts)
+        if self.policy == "error":
+            raise CodeChangedError(f"{account} {_choices(len(stale) > len(finished))}")
+        if self.policy == "rerun":
+            self.replace(task.key for task in stale)
+            consequence = (
+                "Those tasks run again; `hpcdispatch results --all` shows the old results."
+            )
+        else:
+            is_all_kept = self.policy == "keep"
+            kept = {(c.old, c.new) for t in (stale if is_all_kept else finished) for c in stale[t]}
+            self._session.write(*(Kept(*pair) for pair in sorted(kept)))
+            if not is_all_kept:
+                self.replace(task.key for task in stale if task.status is not DONE)
+            consequence = _what_is_kept(is_all_kept, has_unfinished=len(stale) > len(finished))
+        if (topic := (name, frozenset(each.what for each in changes))) not in self._told:
+            self._told.add(topic)
+            if len(self._told) <= _MAX_NAMED:
+                say(f"{account} {consequence}")
+
+    def replace(self, keys: Iterable[Key]) -> None:
+        if keys := list(keys):
+            self._session.write(Replaced(sorted(self._state.with_dependants(keys, self._spent))))
+
+
+def _describe(name: str, changes: list[Change], counts: Mapping[str, int]) -> str:
+    names = list(dict.fromkeys(change.what for change in changes))
+    what = ", ".join(names[:_MAX_NAMED])
+    if len(names) > _MAX_NAMED:
+        what += f" and {len(names) - _MAX_NAMED:,} more"
+    subject = "The code" if any(isinstance(c, CodeChange) for c in changes) else "The input"
+    resting = " and ".join(count_of(count, noun) for noun, count in counts.items() if count)
+    verb = "rests" if sum(counts.values()) == 1 else "rest"
+    return (
+        f"{subject} of {name}, on which {resting} {verb}, "
+        f"has changed since its results were stored: {what}."
+    )
+
+
+def _choices(has_unfinished: bool) -> str:
+    how = 'make the Dispatcher with on_code_change="{0}", or pass --on-code-change {0}'
+    if not has_unfinished:
+        return (
+            f"To reuse the stored results and run only the rest, {how.format('keep')}. "
+            'To compute those tasks again, use "rerun".'
+        )
+    return (
+        "To reuse the finished results and start the other tasks afresh, "
+        f'{how.format("keep-results")}. To have those go on from where they are, use "keep". '
+        'To compute them all again, use "rerun".'
+    )
+
+
+def _what_is_kept(is_all_kept: bool, has_unfinished: bool) -> str:
+    if not has_unfinished:
+        return "Stored results are kept, and the other tasks run on what is there now."
+    if not is_all_kept:
+        return "Finished results are kept, and the other tasks start afresh."
+    return (
+        "Stored results are kept, and unfinished tasks go on from checkpoints made before the "
+        'change. To start those afresh, use "keep-results".'
+    )

@@ -1,0 +1,1 @@
+"""Submitting: from a user's calls to journal records."""

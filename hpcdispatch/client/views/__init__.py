@@ -1,0 +1,1 @@
+"""Showing a run: status, rows, the report, and progress."""

@@ -1,0 +1,123 @@
+"""What nodes' journals tell of attempts that have no accepted outcome."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+
+from hpcdispatch.journal.log import JournalReader
+from hpcdispatch.journal.records import (
+    KEY_BYTES,
+    Checkpointed,
+    Key,
+    NodeRecord,
+    Observed,
+    Outcome,
+    Returned,
+    Stored,
+    Took,
+    Verdict,
+)
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import DONE, OPEN, Task
+
+_FRESH_FOR = 0.5
+
+
+class _Node:
+    def __init__(self, reader: JournalReader[NodeRecord]) -> None:
+        self.reader = reader
+        #: What each task that it holds or has finished has read, or None if nothing shows yet.
+        self.held: dict[Key, list[Stored] | None] = {}
+        self.checkpointed: set[Key] = set()
+
+
+class Attempts:
+    """Journals are read only once a question needs them."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._state, self._directory = replay.state, replay.directory
+        self._nodes: defaultdict[str, dict[str, _Node]] = defaultdict(dict)
+        self._held: dict[Key, list[Stored] | None] = {}
+        self._checkpoint_reads: defaultdict[Key, list[Stored]] = defaultdict(list)
+        self._read_at = -_FRESH_FOR
+        self._has_read_all = False
+        self._folders: set[str] | None = None
+
+    def look_again(self) -> None:
+        self._read_at, self._has_read_all, self._folders = -_FRESH_FOR, False, None
+
+    def is_held(self, task: Task) -> bool:
+        """Whether a node has it, and so would run it as it was submitted then."""
+        self._read_live()
+        return task.key in self._held
+
+    def has_begun(self, task: Task) -> bool:
+        if task.status is not OPEN:
+            return False
+        self._read_live()
+        return task.key in self._state.running or self._held.get(task.key) is not None
+
+    def has_checkpoint(self, task: Task) -> bool:
+        """Or anything else from which its next attempt would go on."""
+        if self._folders is None:
+            self._folders = {path.name for path in self._directory.task(b"").iterdir()}
+        if task.key.hex() in self._folders:
+            folder = self._directory.task(task.key)
+            return any(folder.glob("checkpoint-*")) or any(folder.glob("files/*"))
+        is_resumable = self._state.submissions[task.submission].options.get("resumable")
+        return bool(is_resumable and task.past.history)
+
+    def reads(self, task: Task) -> list[Stored]:
+        """Those of its running attempt, and of the attempts that saved checkpoints."""
+        found: list[Stored] = []
+        if task.status is OPEN:
+            self._read_live()
+            found += self._held.get(task.key) or ()
+        if self.has_checkpoint(task):
+            if not self._has_read_all:
+                self._has_read_all = True
+                self._read(list(self._state.jobs))
+            found += self._checkpoint_reads.get(task.key, ())
+        return found
+
+    def _read_live(self) -> None:
+        if time.monotonic() - self._read_at > _FRESH_FOR:
+            live = [job.name for job in self._state.jobs.values() if not job.settled]
+            self._read(live)
+            self._held = {}
+            for node in (node for job in live for node in self._nodes[job].values()):
+                for key, reads in node.held.items():
+                    known = self._held.get(key := key[:KEY_BYTES])
+                    self._held[key] = reads if known is None else known + (reads or [])
+            self._read_at = time.monotonic()
+
+    def _read(self, jobs: list[str]) -> None:
+        for job in jobs:
+            folder, nodes = self._directory.job(job), self._nodes[job]
+            for name in folder.look().nodes:
+                if name not in nodes:
+                    nodes[name] = _Node(JournalReader(folder.journal(name), NodeRecord))
+                for record in nodes[name].reader.read():
+                    self._observe(nodes[name], record)
+
+    def _observe(self, node: _Node, record: NodeRecord) -> None:
+        match record:
+            case Outcome(attempt, verdict):
+                task = self._state.tasks.get(attempt.key[:KEY_BYTES])
+                node.held.pop(attempt.key, None)
+                if verdict is Verdict.DONE and task and task.status is not DONE:
+                    node.held[attempt.key] = record.reads or []
+            case Took(attempts):
+                node.held |= dict.fromkeys(attempt.key for attempt in attempts)
+                node.checkpointed.difference_update(attempt.key for attempt in attempts)
+            case Returned(keys):
+                for key in keys:
+                    node.held.pop(key, None)
+            case Observed(key, reads):
+                node.held[key] = reads
+                if key in node.checkpointed:
+                    self._checkpoint_reads[key[:KEY_BYTES]] += reads
+            case Checkpointed(key):
+                node.checkpointed.add(key)
+                self._checkpoint_reads[key[:KEY_BYTES]] += node.held.get(key) or ()

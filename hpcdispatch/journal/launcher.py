@@ -1,0 +1,74 @@
+"""Starting a manager when none is alive. Clients and runners do it in the same way."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+import time
+from typing import IO
+
+from hpcdispatch.errors import DispatchError, MaxRestartsReachedError
+from hpcdispatch.files import read_tail
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.lease import MATURE_AFTER, LeaseWatch
+from hpcdispatch.processes import our_module
+
+#: Managers in a row that may end young and without progress.
+MAX_STARTS = 10
+
+
+class Succession:
+    def __init__(self, directory: RunDirectory, node: str = "") -> None:
+        """`node` is `job/rank` for a runner in a batch job, whose managers end with that job."""
+        self.watch = LeaseWatch(directory)
+        self.started: subprocess.Popen[bytes] | None = None
+        self._directory = directory
+        self._node = node
+        self._claiming = 0
+        self._next_start_at = 0.0
+        self._output: IO[bytes]
+        self._starts_from: int | None = None
+        self._own_starts: list[float] = []
+
+    def forgive(self) -> None:
+        """Count starts afresh: a user has asked anew, or there was progress."""
+        self._starts_from = self.watch.lease.number
+        self._own_starts.clear()
+
+    def start_manager(self) -> None:
+        """Start one for the lease after the watched one, unless we have. Rivals leave at once."""
+        if self.started and self._claiming > self.watch.lease.number:
+            if (status := self.started.poll()) is None:
+                return
+            self.started = None
+            self._output.seek(0)
+            if status > 0 and (said := self._output.read().decode(errors="replace").strip()):
+                raise DispatchError(f"The manager failed to start. {said[-2000:]}")
+            if status == 0:  # It lost to a rival whose lease does not show here yet.
+                self._own_starts[-1:] = []
+                self._next_start_at = time.monotonic() + 2
+            return
+        if time.monotonic() < self._next_start_at:
+            return
+        holder, now = self.watch.holder, time.monotonic()
+        forgiven = self._starts_from == self.watch.lease.number
+        starts = holder.starts if holder and not forgiven else 0
+        self._own_starts = [when for when in self._own_starts if now - when < MATURE_AFTER]
+        if max(starts, len(self._own_starts)) >= MAX_STARTS:
+            log = self.watch.lease.log
+            raise MaxRestartsReachedError(
+                f"{MAX_STARTS} managers in a row ended without progress. If this host kills "
+                f"long processes, use `--manager job`. The end of {log}:\n{read_tail(log)}"
+            )
+        self._own_starts.append(now)
+        self._claiming = self.watch.lease.number + 1
+        # Not our own stderr, which the manager would hold open for as long as it lives.
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.started = subprocess.Popen(
+            our_module("manager", self._directory.path, self._claiming, starts + 1, self._node),
+            cwd=self._directory.path,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            start_new_session=True,
+        )

@@ -1,0 +1,75 @@
+"""The runner's start: its settings, and the checks that come before any work."""
+
+from __future__ import annotations
+
+import base64
+import os
+import pickle
+import socket
+import sys
+from pathlib import Path
+
+import click
+import msgspec
+
+import hpcdispatch
+from hpcdispatch.engines import check_installed
+from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.interpreter import allow_many_files
+from hpcdispatch.journal.directory import BY_HAND, RunDirectory
+from hpcdispatch.journal.log import JournalWriter
+from hpcdispatch.journal.records import Asked, Departed, Job, JobState, Pool
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
+from hpcdispatch.runner.cluster_node import ClusterNode
+from hpcdispatch.runner.runner import Runner
+
+
+@click.command()
+@click.option("--serialized-runner-kwargs", required=True, help="Base64, or @ and a file of it.")
+def main(serialized_runner_kwargs: str) -> None:
+    """Run a node's share of the tasks. Job scripts call this."""
+    allow_many_files()
+    try:
+        settings = _read_settings(serialized_runner_kwargs)
+        directory = RunDirectory(settings.run_dir).check()
+        directory.check_private()
+        check_installed(settings.backend)
+        allocation = Allocation.from_environment(os.environ, settings)
+        mark_inherited(allocation)
+        if allocation.job.startswith(BY_HAND) and allocation.rank == "0":
+            register_job(directory, allocation)
+        kind = ClusterNode if settings.for_cluster else Runner
+        sys.exit(kind(directory, settings, allocation).run())
+    except (DispatchError, OSError) as error:
+        sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}")
+
+
+def _read_settings(serialized: str) -> RunnerSettings:
+    if serialized.startswith("@"):
+        serialized = Path(serialized[1:]).read_text()
+    kwargs = pickle.loads(base64.b64decode(serialized))
+    if kwargs["version"] != hpcdispatch.__version__:
+        raise UsageError(
+            f"This job's Python, {sys.executable}, has hpcdispatch {hpcdispatch.__version__}, but "
+            f"{kwargs['version']} wrote the job's script. Install the same version on both sides, "
+            "then run `hpcdispatch resume`."
+        )
+    return msgspec.convert(kwargs, RunnerSettings)
+
+
+def register_job(directory: RunDirectory, allocation: Allocation) -> None:
+    """Act as the client that asks for the work, and make this job's text that of all later ones."""
+    replay = Replay(directory)
+    replay.read_clients()
+    if (asked := replay.state.asked) is None:
+        raise UsageError(f"{directory} has no tasks. Store some with `hpcdispatch script`.")
+    script = directory.job(allocation.job).script.read_text(errors="replace")
+    pool = asked.pools[0]
+    if script.strip() != pool.script.strip():
+        pool = msgspec.structs.replace(pool, id=Pool.id_of(script), script=script, is_edited=True)
+    journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
+    job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
+    journal.append(Asked(asked.settings, [pool]), job, Departed())
+    journal.sync()
+    journal.close()

@@ -1,0 +1,42 @@
+"""How many tasks to hand a slot at once and to keep in store, from how long the last ones took."""
+
+import math
+
+from hpcdispatch.engines.messages import SHORTEST_INTERVAL
+from hpcdispatch.runner.slots.handle import MAX_BATCH
+
+#: The time that a batch should take.
+BATCH_SECONDS = 0.1
+#: Intervals between exchanges that the tasks in store should bridge.
+_BRIDGED = 3
+_MEMORY = 0.7
+_TOLERATED_IDLENESS = 0.02
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.batch_size = 1
+        self._task_seconds = math.inf
+        self._recent_tasks = self._recent_seconds = 0.0
+
+    def learn(self, tasks: int, seconds: float) -> None:
+        if not tasks:
+            return
+        latest = max(seconds / tasks, 1e-7)
+        self._recent_tasks = _MEMORY * self._recent_tasks + tasks
+        self._recent_seconds = _MEMORY * self._recent_seconds + seconds
+        self._task_seconds = max(latest, self._recent_seconds / self._recent_tasks)
+        # Growing by steps limits the harm when a few quick tasks are followed by slow ones.
+        fitting = int(BATCH_SECONDS / latest)
+        self.batch_size = max(1, min(fitting, 8 * max(tasks, self.batch_size // 8), MAX_BATCH))
+
+    def spare_tasks(self, slots: int, interval: float) -> int:
+        """How many tasks should wait on the node. Long ones are better left to other nodes."""
+        return int(slots * min(interval / self._task_seconds, self.batch_size) * _BRIDGED)
+
+
+def reply_gap(interval: float, idle_share: float) -> float:
+    """The least time between a node's replies. The more of it is idle, the sooner it asks."""
+    if not idle_share:
+        return interval
+    return (interval - SHORTEST_INTERVAL) * min(1, _TOLERATED_IDLENESS / idle_share)

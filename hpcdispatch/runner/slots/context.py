@@ -1,0 +1,202 @@
+"""`current_task()` as it is within a run: its checkpoints, its deadline and its warning."""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.files import sync_directory, write_whole
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.log import JournalWriter
+from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
+from hpcdispatch.runner.output import log
+from hpcdispatch.runner.srun_signals import deliver
+from hpcdispatch.tasks import values
+from hpcdispatch.tasks.context import CurrentTask, EndAttempt
+from hpcdispatch.tasks.keys import digest
+
+_SHORTEST_SLEEP = 0.001
+
+
+class StorageFailed(BaseException):
+    """The run directory refused a write, which is no fault of the task's."""
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    """What the tasks of one node share."""
+
+    directory: RunDirectory
+    journal: JournalWriter
+    #: A pipe that the runner closes as its warning.
+    warning: int
+    leave_at: float
+    #: Journals what the running task has read, on which its checkpoint rests.
+    publish_reads: Callable[[], None]
+
+
+class TaskInSlot(CurrentTask):
+    _programs_peak = 0
+    _saved: bytes | None = None
+    _has_pickled = False
+
+    def __init__(
+        self, node: NodeContext, attempt: Attempt, options: Mapping[str, Any], cores: int
+    ) -> None:
+        self._node = node
+        self._attempt = attempt
+        self._options = options
+        self._began = self._saved_at = time.monotonic()
+        self._earlier_signals = signals.count
+        self.attempt, self.cores = attempt.number, cores
+        if "ranks" in options:
+            self.rank, self.world_size = split_key(attempt.key)[1], options["ranks"]
+
+    @cached_property
+    def seed(self) -> int:  # type: ignore[override]
+        return int.from_bytes(self._attempt.key[:4], "big")
+
+    @property
+    def _folder(self) -> Path:
+        return self._node.directory.task(split_key(self._attempt.key)[0])
+
+    @cached_property
+    def dir(self) -> Path:
+        (self._folder / "files").mkdir(parents=True, exist_ok=True)
+        return self._folder / "files"
+
+    @property
+    def time_left(self) -> float:
+        ends_at = min(self._node.leave_at, self._began + self._options.get("time_limit", math.inf))
+        return max(0.0, ends_at - time.monotonic())
+
+    @property
+    def stopping(self) -> bool:
+        signals.outlive_termination()
+        return bool(wait([self._node.warning], 0))
+
+    def _is_signalled_within(self, seconds: float) -> bool:
+        if signals.count == self._earlier_signals and seconds > _SHORTEST_SLEEP:
+            time.sleep(seconds)
+        return signals.count > self._earlier_signals
+
+    def _note_progress(self) -> None:
+        self._node.publish_reads()
+        self._node.journal.append(Checkpointed(self._attempt.key))
+
+    def _note_memory(self, peak: int) -> None:
+        self._programs_peak = max(self._programs_peak, peak)
+
+    def _deliver(self, process: psutil.Process, number: int) -> None:
+        deliver(process, number)
+
+    def _echo(self, output: bytes) -> None:
+        log(output)
+
+    def _checkpoints(self) -> list[Path]:
+        """Newest first. Each attempt has its own file, since a "dead" one may still be running."""
+        return sorted(self._folder.glob("checkpoint-*"), reverse=True)
+
+    def _restore(self, default: Any) -> Any:
+        signals.outlive_termination()
+        paths = self._checkpoints()
+        if self.world_size > 1:  # Rank 0 may have gone on and saved, before this rank has begun.
+            paths = [path for path in paths if path != self._own_checkpoint]
+        for path in paths:
+            content = path.read_bytes()
+            checksum, data = content[:16], content[16:]
+            if digest(data) == checksum:
+                self._saved = checksum
+                return pickle.loads(data)
+            print(f"hpcdispatch: the checkpoint {path} is damaged, and is passed over.")
+        if paths:
+            raise DispatchError(
+                f"Every checkpoint in {self._folder} is damaged. Move them away to have the task "
+                "start from its beginning, then run `hpcdispatch resume`."
+            )
+        return default
+
+    def _checkpoint(self, state: Any, every: float) -> None:
+        stopping = self.stopping
+        if self.rank:  # It must go on until rank 0 has saved, which may need it to.
+            return
+        is_due = stopping or time.monotonic() - self._saved_at >= every
+        # A state that cannot be saved had better fail now than at the end of the job.
+        data = _pickle_state(state) if is_due or not self._has_pickled else b""
+        self._has_pickled = True
+        if is_due:
+            if (checksum := digest(data)) != self._saved:
+                try:
+                    self._save(checksum + data)
+                except OSError as error:
+                    raise StorageFailed(error) from None
+            self._saved, self._saved_at = checksum, time.monotonic()
+        if stopping:
+            raise EndAttempt(Verdict.CONTINUED)
+
+    @property
+    def _own_checkpoint(self) -> Path:
+        return self._folder / f"checkpoint-{self._attempt.round:06}-{self._attempt.number:06}"
+
+    def _save(self, content: bytes) -> None:
+        path = self._own_checkpoint
+        is_first = not path.exists()
+        self._folder.mkdir(exist_ok=True)
+        self._node.publish_reads()
+        write_whole(path, content)
+        if is_first:
+            sync_directory(self._folder.parent)
+            self._note_progress()
+            for outdated in self._checkpoints()[2:]:
+                outdated.unlink(missing_ok=True)
+
+
+def _pickle_state(state: object) -> bytes:
+    try:
+        return values.dumps(state)
+    except Exception as error:
+        raise DispatchError(
+            f"The checkpoint cannot be pickled: {error}. Save plain data, and make that object "
+            "again after `restore`."
+        ) from error
+
+
+class _Signals:
+    """TERM kills an ordinary task. One that can save its state takes it as the warning."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._catches_termination = False
+
+    def note(self, *_: object) -> None:
+        self.count += 1
+
+    def outlive_termination(self) -> None:
+        if self._catches_termination or threading.current_thread() is not threading.main_thread():
+            return
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self.note)
+            self._catches_termination = True
+
+    def restore_termination(self) -> None:
+        if self._catches_termination:
+            self._catches_termination = False
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+signals = _Signals()
+# multiprocessing ends its workers with TERM.
+os.register_at_fork(after_in_child=signals.restore_termination)

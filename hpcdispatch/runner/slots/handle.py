@@ -1,0 +1,134 @@
+"""The runner's hold on one slot process.
+
+A slot must take a ticket, one byte from a pipe, before each task of its batch. So the runner can
+tell which task is running by counting the tickets, and can take back the rest of a batch by
+draining them, even from a slot that is stuck in C code.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+import termios
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing import Pipe
+
+import msgspec
+
+from hpcdispatch.engines.messages import Work
+from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
+from hpcdispatch.processes import Child, our_module
+from hpcdispatch.resources import Demand
+from hpcdispatch.runner.slots.binding import Changes, Seat
+from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
+
+#: Every pipe holds at least this many tickets.
+MAX_BATCH = 4096
+#: All that tasks start inherits this variable, which names their node.
+SLOT_MARK = "HPCDISPATCH_NODE"
+
+_decode = msgspec.msgpack.Decoder(SlotMessage).decode
+
+
+def _imports(code: Code) -> object:
+    state = code.module_state, code.changed_globals, code.environment, code.tracks_imports
+    return code.modules, code.path, code.initializer, code.uploads, state
+
+
+class Slot:
+    def __init__(self, settings: SlotSettings, changes: Changes, output: int) -> None:
+        """Libraries read threads and devices as they load, so `changes` are for life."""
+        self.changes = changes
+        self.connection, theirs = Pipe()
+        self._tickets, self._ticket_roll = os.pipe()
+        os.set_blocking(self._tickets, False)
+        settings = msgspec.structs.replace(
+            settings, connection=theirs.fileno(), tickets=self._tickets, fixed=[*changes]
+        )
+        variables = {**os.environ, **changes, SLOT_MARK: settings.journal}
+        self.child = Child(
+            our_module("runner.slots.process", msgspec.json.encode(settings).decode()),
+            (settings.connection, settings.tickets, settings.warning),
+            cwd=settings.run_dir,
+            env={k: v for k, v in variables.items() if v is not None},
+            stdout=output,
+            stderr=output,
+        )
+        theirs.close()
+        self.submission: Submission | None = None
+        #: The tasks that it has started or may start. Empty when it is idle.
+        self.batch: list[Work] = []
+        self.is_busy = self.is_spoilt = False
+        #: Its latest, which it keeps only while it is busy.
+        self.seat = Seat(Demand(), [], [])
+        #: How many of the batch it had started at the last `observe`, and since when.
+        self.started = 0
+        self.since = 0.0
+
+    def suits(self, code: Code, changes: Changes) -> bool:
+        loaded = self.submission and self.submission.code
+        return changes == self.changes and (not loaded or _imports(loaded) == _imports(code))
+
+    def run(
+        self, submission: Submission, batch: list[Work], seat: Seat, cores: int, now: float
+    ) -> None:
+        message = Batch(
+            None if submission is self.submission else submission, batch, cores, seat.cpus
+        )
+        self.seat = seat
+        self.submission, self.batch, self.is_busy = submission, batch, True
+        self.started, self.since = 0, now
+        os.write(self._ticket_roll, bytes(len(batch)))
+        with suppress(ConnectionError):  # Its death is noticed where all deaths are.
+            self.connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def observe(self, now: float) -> bool:
+        """Whether it has moved on to another task."""
+        left = int.from_bytes(fcntl.ioctl(self._tickets, termios.FIONREAD, bytes(4)), sys.byteorder)
+        if (started := len(self.batch) - left) == self.started:
+            return False
+        self.started, self.since = started, now
+        return True
+
+    def revoke(self, now: float) -> list[Work]:
+        """Take back the tasks that it has not started."""
+        left = 0
+        with suppress(BlockingIOError):
+            left = len(os.read(self._tickets, MAX_BATCH))
+        kept = len(self.batch) - left
+        self.batch, revoked = self.batch[:kept], self.batch[kept:]
+        self.observe(now)
+        return revoked
+
+    @property
+    def current(self) -> Work | None:
+        return self.batch[self.started - 1] if self.started else None
+
+    def ended(self, verdict: Verdict, error: str, now: float) -> Outcome:
+        """For the current task, when the slot cannot report it."""
+        assert self.current
+        seconds = now - self.since
+        return Outcome(
+            self.current.attempt, verdict, None, time.time() - seconds, seconds, error=error
+        )
+
+    def finish_batch(self) -> None:
+        self.batch, self.is_busy, self.started = [], False, 0
+
+    def messages(self) -> Iterator[SlotMessage]:
+        with suppress(EOFError, OSError):
+            while self.connection.poll():
+                yield _decode(self.connection.recv_bytes())
+
+    def dismiss(self) -> None:
+        """Have an idle slot end as a program does, with its exit handlers. `kill` still follows."""
+        self.connection.close()
+
+    def kill(self) -> None:
+        self.child.kill()
+        self.connection.close()
+        os.close(self._tickets)
+        os.close(self._ticket_roll)

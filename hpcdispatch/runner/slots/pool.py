@@ -1,0 +1,319 @@
+"""A node's slots and the tasks that it holds. All that happens to a task goes into the journal."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from subprocess import TimeoutExpired
+
+from hpcdispatch.engines.messages import SHORTEST_INTERVAL, Work
+from hpcdispatch.journal.log import JournalWriter
+from hpcdispatch.journal.records import (
+    Began,
+    Key,
+    Outcome,
+    Returned,
+    Submission,
+    SubmissionId,
+    Took,
+    Verdict,
+)
+from hpcdispatch.processes import describe_exit
+from hpcdispatch.resources import Demand, Room
+from hpcdispatch.runner.slots.batch_size import BATCH_SECONDS, Pace
+from hpcdispatch.runner.slots.binding import Changes, Seat, Seating
+from hpcdispatch.runner.slots.handle import Slot
+from hpcdispatch.runner.slots.messages import BatchDone, Broken
+from hpcdispatch.units import format_duration
+
+#: A task that runs this long gives the tasks behind it to other slots, and then to other nodes.
+_STALLED_AFTER = 3 * BATCH_SECONDS
+_HOARDED_AFTER = 1.0
+#: Batch systems signal a job's processes one by one, so a task may fail just before its runner
+#: hears why. A failure is charged only after this wait, which is longer for a death by signal.
+_DOUBT_FAILURE, _DOUBT_KILL = 0.5, 2.0
+_MAX_DEATHS_WHILE_LOADING = 3
+#: Seconds for a slot's exit handlers, and for those of one whose GPU another task waits for.
+_EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
+
+
+class SlotPool:
+    def __init__(
+        self, seating: Seating, journal: JournalWriter, start_slot: Callable[[Changes], Slot]
+    ) -> None:
+        #: Whether the manager should hear of something soon. Whoever tells it resets this.
+        self.has_news = False
+        self.finished = 0
+        #: Between exchanges, as the manager last asked.
+        self.interval = SHORTEST_INTERVAL
+        #: A task that starts before this has the whole job, near enough.
+        self.early_until = math.inf
+        #: Why this node cannot run tasks, once that is known.
+        self.fault: str | None = None
+        self._seating, self._size = seating, seating.cores
+        self._journal = journal
+        self._start_slot = start_slot
+        # One starts while the engine attaches; the rest only when there is work for them.
+        self._slots = {0: start_slot(seating.changes({}, [Seat(Demand(), [], [])], None))}
+        self._submissions: dict[SubmissionId, Submission] = {}
+        self._queue: deque[Work] = deque()
+        self._queue_moved_at = 0.0
+        #: Dismissed slots, each with the time at which it is killed.
+        self._exiting: dict[Slot, float] = {}
+        self._doubted: list[tuple[float, Outcome]] = []
+        self._pace = Pace()
+        #: How many tasks like the latest the node can run together.
+        self._at_once = self._size
+        self._is_open = True
+        self._is_signalled = False
+        self._deaths_while_loading = 0
+
+    @property
+    def running(self) -> int:
+        return sum(slot.is_busy for slot in self._slots.values())
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.running or self._queue or self._doubted)
+
+    @property
+    def idle_share(self) -> float:
+        return max(0, self.room().cores) / self._size
+
+    def _vacancy(self) -> tuple[Room, list[int]]:
+        return self._seating.vacancy(slot.seat for slot in self._slots.values() if slot.is_busy)
+
+    def room(self) -> Room:
+        """For tasks that are to start at once, which none can while others wait here."""
+        return self._vacancy()[0] if self._is_open and not self._queue else Room()
+
+    @property
+    def spare(self) -> int:
+        """How many more tasks may wait here."""
+        return max(0, self._store_size - len(self._queue)) if self._is_open else 0
+
+    @property
+    def _store_size(self) -> int:
+        return self._pace.spare_tasks(self._at_once, self.interval)
+
+    def connections(self) -> list[Connection]:
+        return [slot.connection for slot in self._slots.values()]
+
+    def take(self, submissions: Iterable[Submission], work: list[Work], now: float) -> None:
+        for submission in submissions:
+            self._submissions.setdefault(submission.id, submission)
+        if work:
+            self._journal.append(Took([each.attempt for each in work]))
+            self._queue += work
+            self._queue_moved_at = now
+
+    def drop(self, keys: Collection[Key], now: float) -> None:
+        """Give up these tasks, running or not. One that has failed already is reported as that."""
+        self._tend_slots(now)
+        keys = {*keys} - {outcome.attempt.key for _, outcome in self._doubted}
+        for number, slot in list(self._slots.items()):
+            if any(work.attempt.key in keys for work in slot.batch):
+                self._requeue(slot.revoke(now))
+                if slot.current and slot.current.attempt.key in keys:
+                    self._slots.pop(number).kill()
+        self._queue = deque(work for work in self._queue if work.attempt.key not in keys)
+        self._write(Returned(list(keys)))
+
+    def close(self, now: float, *, signalled: bool) -> None:
+        """Start no more tasks. After a signal from outside, no failure is a task's own."""
+        self._is_open = False
+        self._is_signalled |= signalled
+        for slot in self._slots.values():
+            self._requeue(slot.revoke(now))
+
+    def _dismiss(self, number: int, now: float) -> None:
+        slot = self._slots.pop(number)
+        if slot.submission:
+            slot.dismiss()
+            self._exiting[slot] = now + _EXIT_GRACE
+        else:
+            slot.kill()
+
+    def dismiss_idle(self, now: float) -> None:
+        for number in [number for number, slot in self._slots.items() if not slot.is_busy]:
+            self._dismiss(number, now)
+
+    def tend_exiting(self, now: float) -> bool:
+        """Returns whether any dismissed slot has yet to end."""
+        for slot, deadline in list(self._exiting.items()):
+            if slot.child.process.poll() is not None or now >= deadline:
+                del self._exiting[slot]
+                slot.kill()
+        return bool(self._exiting)
+
+    def terminate(self, now: float) -> None:
+        self.dismiss_idle(now)
+        for slot in self._slots.values():
+            slot.child.signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        """End the slots. The manager works out from the journal which tasks that cut off."""
+        while self._slots:
+            self._slots.popitem()[1].kill()
+        self.tend_exiting(math.inf)
+
+    def charge_failures(self, now: float) -> None:
+        due = [outcome for when, outcome in self._doubted if when <= now]
+        self._doubted = [entry for entry in self._doubted if entry[0] > now]
+        if self._is_signalled:
+            self._doubted.clear()
+        elif due:
+            self._write(*due)
+
+    def _tend_slots(self, now: float) -> None:
+        for number, slot in list(self._slots.items()):
+            status = slot.child.process.poll()
+            if fault := self._listen(slot, now):
+                self.fault = fault
+                self.close(now, signalled=False)
+                self._slots.pop(number).kill()
+            elif status is not None:
+                self._bury(number, status, now)
+            elif slot.is_busy:
+                self._watch(number, now)
+            elif slot.is_spoilt:
+                self._dismiss(number, now)
+        self.tend_exiting(now)
+
+    def step(self, now: float) -> None:
+        self._tend_slots(now)
+        self.charge_failures(now)
+        if self._is_open:
+            self._start_batches(now)
+        if now - self._queue_moved_at > max(_HOARDED_AFTER, 2 * self.interval) and self._queue:
+            self._pace = Pace()
+            self._give_back(keep=0)
+        elif not self._is_open:
+            self._give_back(keep=0)
+        elif len(self._queue) > 2 * self._store_size + self._at_once:  # They have slowed down.
+            self._give_back(keep=self._store_size)
+
+    def _give_back(self, keep: int) -> None:
+        if surplus := [self._queue.pop().attempt.key for _ in range(len(self._queue) - keep)]:
+            self._write(Returned(surplus[::-1]))
+
+    def _listen(self, slot: Slot, now: float) -> str | None:
+        for message in slot.messages():
+            match message:
+                case BatchDone(tasks, seconds, is_spoilt):
+                    self._requeue(slot.revoke(now))
+                    slot.finish_batch()
+                    # No other task will have a rank's environment.
+                    slot.is_spoilt = is_spoilt or slot.seat.demand.ranks > 0
+                    self._pace.learn(tasks, seconds)
+                    self._deaths_while_loading = 0
+                    self.finished += tasks
+                    self.has_news = True
+                case Outcome():
+                    self._doubted.append((now + _DOUBT_FAILURE, message))
+                case Broken(text):
+                    return text
+        return None
+
+    def _watch(self, number: int, now: float) -> None:
+        slot = self._slots[number]
+        self.has_news |= slot.observe(now)
+        if not (slot.current and slot.submission):
+            return
+        limit = slot.submission.options.get("time_limit")
+        if now - slot.since > min(_STALLED_AFTER, limit or _STALLED_AFTER):
+            if revoked := slot.revoke(now):
+                self._requeue(revoked)
+                self._pace = Pace()
+            if limit and now - slot.since > limit:
+                error = f"The task ran past its time_limit of {format_duration(limit)}."
+                outcome = slot.ended(Verdict.TIMED_OUT, error, now)
+                self._slots.pop(number).kill()
+                self._write(outcome)
+
+    def _bury(self, number: int, status: int, now: float) -> None:
+        slot = self._slots.pop(number)
+        self._requeue(slot.revoke(now))
+        slot.kill()
+        how = describe_exit(status)
+        if slot.current:
+            error = f"The task's process ended with {how}."
+            if status == -signal.SIGKILL:
+                error += " That is most often the kernel's answer to running out of memory."
+            doubt = _DOUBT_KILL if -status in (signal.SIGTERM, signal.SIGKILL) else _DOUBT_FAILURE
+            self._doubted.append((now + doubt, slot.ended(Verdict.CRASHED, error, now)))
+        elif slot.is_busy and self._is_open:
+            self._deaths_while_loading += 1
+            if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:
+                self.fault = f"Slots keep ending with {how} while they load the code."
+        self.has_news = True
+
+    def _start_batches(self, now: float) -> None:
+        if not self._queue:
+            return
+        room, cpus = self._vacancy()
+        while self._queue:
+            first = self._queue[0]
+            submission = self._submissions[first.submission]
+            demand = Demand.of(submission.options)
+            fitting = room.count(demand)
+            if fitting < (first.rank.local_size if first.rank else 1):
+                return
+            if first.rank:
+                self._seating.free_port(first.rank.port)
+                batches = [
+                    [self._queue.popleft()] for _ in range(first.rank.local_size) if self._queue
+                ]
+            else:
+                batches = [
+                    self._next_batch(min(self._pace.batch_size, len(self._queue) // fitting))
+                ]
+            self._at_once = self._seating.capacity(demand)
+            seats = [self._seating.take(demand, room, cpus) for _ in batches]
+            for batch, seat in zip(batches, seats, strict=True):
+                changes = self._seating.changes(submission.options, seats, batch[0].rank)
+                number = self._find_slot(submission, seat, changes, now)
+                keys = [work.attempt.key for work in batch]
+                self._journal.append(Began(number, keys, now < self.early_until))
+                cores = self._size if demand.whole_job else demand.cores
+                self._slots[number].run(submission, batch, seat, cores, now)
+            self._queue_moved_at = now
+
+    def _find_slot(self, submission: Submission, seat: Seat, changes: Changes, now: float) -> int:
+        idle = {number: slot for number, slot in self._slots.items() if not slot.is_busy}
+        suitable = (n for n, slot in idle.items() if slot.suits(submission.code, changes))
+        if (found := next(suitable, None)) is not None:
+            return found
+        for number, slot in idle.items():  # An idle one may still hold the device's memory.
+            if not {*seat.gpus}.isdisjoint(slot.seat.gpus):
+                self._dismiss(number, now)
+        for slot in self._exiting:
+            if not {*seat.gpus}.isdisjoint(slot.seat.gpus):
+                with suppress(TimeoutExpired):
+                    slot.child.process.wait(_GPU_EXIT_GRACE)
+                self._exiting[slot] = now
+        self.tend_exiting(now)
+        number = min({*range(self._size)} - self._slots.keys() or idle)
+        if number in self._slots:
+            self._dismiss(number, now)
+        self._slots[number] = self._start_slot(changes)
+        return number
+
+    def _next_batch(self, size: int) -> list[Work]:
+        batch = [self._queue.popleft()]
+        while (
+            len(batch) < size and self._queue and self._queue[0].submission == batch[0].submission
+        ):
+            batch.append(self._queue.popleft())
+        return batch
+
+    def _requeue(self, work: list[Work]) -> None:
+        self._queue.extendleft(reversed(work))
+
+    def _write(self, *records: Outcome | Returned) -> None:
+        self._journal.append(*records)
+        self.has_news = True

@@ -1,0 +1,269 @@
+"""A slot: a long-lived process that runs tasks one after another on its main thread."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+import io
+import math
+import os
+import re
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from hpcdispatch.engines.messages import Work
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.files import Buffer
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.log import JournalWriter
+from hpcdispatch.journal.records import Key, Observed, Outcome, Stored, Submission, Verdict
+from hpcdispatch.resources import visible_gpus
+from hpcdispatch.runner.slots import streams
+from hpcdispatch.runner.slots.context import NodeContext, StorageFailed, TaskInSlot, signals
+from hpcdispatch.runner.slots.loader import Loader
+from hpcdispatch.runner.slots.messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
+from hpcdispatch.tasks import values
+from hpcdispatch.tasks.command import command_of
+from hpcdispatch.tasks.context import EndAttempt, set_current
+from hpcdispatch.tasks.inputs.declared import stamp
+
+_MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
+#: Shorter tasks are not worth the system calls that measure memory.
+_MEASURED_FROM = 0.1
+_DONE = Verdict.DONE
+_NUMBERS = frozenset({int, float, bool}).issuperset
+
+
+class SlotProcess:
+    def __init__(self, settings: SlotSettings) -> None:
+        self._settings = settings
+        self._runner = Connection(settings.connection)
+        self._directory = RunDirectory(settings.run_dir)
+        self._journal = JournalWriter(Path(settings.journal))
+        self._pid = os.getpid()
+        self._function: Callable[..., Any] | None = None
+        self._cpus: list[int] = []
+        unpickle = functools.partial(self._directory.unpickle, latency=settings.file_latency)
+        self._sources = values.Sources(unpickle, self._result_of)
+        self._needed: dict[Key, Stored] = {}
+        self._sees_gpus = bool(visible_gpus(os.environ, 0, may_detect=True))
+        self._is_spoilt = False
+        self._loader = Loader(settings, self._directory, self._fetch)
+        self._reads, self._leftovers = self._loader.reads, self._loader.leftovers
+        leave_at = settings.leave_at or math.inf
+        self._node = NodeContext(
+            self._directory, self._journal, settings.warning, leave_at, self._reads.publish_so_far
+        )
+        self._reads.publish = self._publish
+        self._running: Key | None = None
+
+    def serve(self) -> None:
+        decode = msgspec.msgpack.Decoder(Batch).decode
+        while True:
+            message = self._loader.take_handover() or self._runner.recv_bytes()
+            batch = decode(message)
+            self._cores = batch.cores
+            if batch.cpus != self._cpus:
+                self._pin(batch.cpus)
+            if batch.submission:
+                self._load(batch.submission, message)
+            began, count = time.perf_counter(), 0
+            for work in batch.work:
+                if self._is_spoilt or not self._take_ticket():
+                    break
+                self._attempt(work)
+                count += 1
+            self._tell(BatchDone(count, time.perf_counter() - began, self._is_spoilt))
+
+    def _pin(self, cpus: list[int]) -> None:
+        self._cpus = cpus
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(OSError):
+                os.sched_setaffinity(int(thread.name), cpus)
+
+    def _load(self, submission: Submission, message: bytes) -> None:
+        try:
+            self._function = self._loader.load(submission, message)
+        except DispatchError as error:
+            self._give_up(f"{submission.name} cannot be loaded. {error}")
+        except BaseException as error:
+            self._give_up(f"{submission.name} cannot be loaded:\n{_format_traceback(error)}")
+        self._options = submission.options
+        self._code = submission.code
+        # A command's words are looked at as it starts, and its other keywords name nothing.
+        self._is_command = command_of(self._function, {"command": "true"}) is not None
+
+    def _publish(self, reads: list[Stored]) -> None:
+        if self._running:
+            self._journal.append(Observed(self._running, reads))
+
+    def _take_ticket(self) -> bool:
+        try:
+            return bool(os.read(self._settings.tickets, 1))
+        except BlockingIOError:
+            return False
+
+    def _attempt(self, work: Work) -> None:
+        assert self._function
+        started, began = time.time(), time.perf_counter()
+        verdict, error, trace, stamped, ended = _DONE, None, None, None, None
+        parts: list[Buffer] = []
+        set_current(task := TaskInSlot(self._node, work.attempt, self._options, self._cores))
+        try:
+            if details := work.details:
+                self._needed = dict(zip(details.needs, work.values or (), strict=True))
+                stamped = self._stamp(details.inputs) if details.inputs else None
+                self._loader.tracker.declare(details.inputs, details.outputs)
+            args, kwargs = values.load_arguments(work.arguments, self._sources)
+            self._running = work.attempt.key
+            self._reads.begin(self._code.directory)
+            if not self._is_command and (
+                kwargs or self._loader.named or not _NUMBERS(map(type, args))
+            ):
+                self._loader.tracker.name_files((args, kwargs, self._loader.named))
+            parts = _pickle_result(self._function(*args, **kwargs))
+            if details and not task.rank:
+                self._check_outputs(details.outputs)
+        except EndAttempt as end:
+            verdict = end.verdict
+        except StorageFailed as failure:
+            self._storage_failed(failure)
+        except Exception as raised:
+            ended, parts = time.perf_counter(), []
+            verdict, error, trace = Verdict.RAISED, _describe(raised), _format_traceback(raised)
+            with suppress(Exception):
+                parts = values.dump_parts(raised)
+        except BaseException as raised:
+            # Raised as itself in the client, SystemExit would end the user's script without a word.
+            verdict, trace = Verdict.CRASHED, _format_traceback(raised)
+            error = f"The task tried to end its process, with {_describe(raised)}"
+        seconds = (ended or time.perf_counter()) - began
+        if os.getpid() != self._pid:
+            os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
+        set_current(None)
+        self._leftovers.remove()
+        signals.restore_termination()
+        output = streams.take_output()
+        peak = max(_take_peak_memory(), task._programs_peak) if seconds >= _MEASURED_FROM else 0
+        outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
+        outcome.output, outcome.stamp = output, stamped
+        self._report(outcome, parts, seconds)
+
+    def _result_of(self, key: Key) -> Any:
+        return values.load(self._needed[key], self._sources)
+
+    def _stamp(self, inputs: list[str]) -> bytes:
+        """Another node's write may take a while to show."""
+        deadline = time.monotonic() + self._settings.file_latency
+        while not all(map(os.path.exists, inputs)) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return stamp(inputs)
+
+    def _check_outputs(self, outputs: list[str]) -> None:
+        for path in outputs:
+            if not Path(path).exists():
+                raise DispatchError(f"The task ended without making its output {path}.")
+
+    def _report(self, outcome: Outcome, value: list[Buffer], seconds: float) -> None:
+        try:
+            self._running = None
+            if reads := self._reads.end(seconds):
+                outcome.reads = reads
+                self._is_spoilt = self._reads.is_full
+            if value:
+                outcome.value = self._directory.store(*value)
+            if outcome.error is None:
+                self._journal.append(outcome)
+            else:
+                self._tell(outcome)
+                # After an error in a kernel, every later CUDA call of this process would fail.
+                self._is_spoilt |= self._sees_gpus
+        except OSError as error:
+            self._storage_failed(error)
+
+    def _fetch(self, value: Stored) -> Buffer:
+        return self._directory.fetch(value, self._settings.file_latency)
+
+    def _tell(self, message: SlotMessage) -> None:
+        self._runner.send_bytes(msgspec.msgpack.encode(message))
+
+    def _storage_failed(self, error: BaseException) -> NoReturn:
+        self._give_up(f"The run directory cannot be written: {error}. Free some space or quota.")
+
+    def _give_up(self, message: str) -> NoReturn:
+        self._tell(Broken(_storable(message)))
+        os._exit(1)
+
+
+def _pickle_result(result: object) -> list[Buffer]:
+    try:
+        return values.dump_parts(result)
+    except Exception as error:
+        raise DispatchError(
+            f"The task's result, a {type(result).__name__}, cannot be pickled: {error}. "
+            "Return plain data instead."
+        ) from error
+
+
+def _describe(error: BaseException) -> str:
+    words = "".join(traceback.format_exception_only(error)).removeprefix("hpcdispatch.errors.")
+    return _storable(words.strip()[:_MAX_ERROR])
+
+
+def _format_traceback(error: BaseException) -> str:
+    """From the task's first frame on. A command has no frame of the user's."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    if frames and frames.tb_frame.f_globals.get("__name__") == "hpcdispatch.tasks.command":
+        frames = None
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    if len(text) > _MAX_TRACEBACK:
+        text = f"{text[: _MAX_TRACEBACK // 2]}\n[...]\n{text[-_MAX_TRACEBACK // 2 :]}"
+    return _storable(text)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _take_peak_memory() -> int:
+    """The most bytes that this process has held since the last call. Linux only."""
+    with suppress(OSError):
+        peak = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+        Path("/proc/self/clear_refs").write_bytes(b"5")
+        return int(peak[1]) * 1024 if peak else 0
+    return 0
+
+
+def _flush_files() -> None:
+    """Python does not promise to, for a file that a cache or a cycle still holds."""
+    for each in gc.get_objects():
+        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                each.flush()
+
+
+def main() -> None:
+    atexit.register(_flush_files)  # The first to be registered runs last.
+    settings = msgspec.json.decode(sys.argv.pop(), type=SlotSettings)
+    for fd in (settings.connection, settings.tickets, settings.warning):
+        os.set_inheritable(fd, False)
+    # Bash starts background commands deaf to INT, and a warning may be sent to every process.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, signals.note)
+    streams.open_streams()
+    with suppress(EOFError, ConnectionError):
+        SlotProcess(settings).serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Parameters from files and from the command line."""

@@ -1,0 +1,180 @@
+"""Reading a file of parameters, or of commands. The name - stands for standard input."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hpcdispatch.errors import UsageError
+from hpcdispatch.options import user_path
+from hpcdispatch.tasks.grid import check_size, points
+from hpcdispatch.tasks.params.csv_tables import MAX_CELL, Table
+
+MAX_NESTING = 100
+_MAX_LINE = 50_000_000
+_UNDECODABLE = re.compile("[\0\udc80-\udcff]")
+_SPACE = re.compile(r"\s*")
+
+
+def read_parameters(
+    path: str, *, verbatim: bool, tell: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    """A dict for each row. If `verbatim`, every value is the text that the file has for it."""
+    source, suffix, lines = _source(path), Path(path).suffix.lower(), _lines(path)
+    opening = list(itertools.islice(lines, 10))
+    lines = itertools.chain(opening, lines)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', "".join(opening)):
+        rows = _JsonFile(source, "".join(lines), verbatim).rows(may_be_grid=suffix == ".json")
+    else:
+        rows = Table(source, lines, tell).rows(verbatim=verbatim)
+    if not rows:
+        raise UsageError(f"{source} has no rows. Give a header, and a row for each task.")
+    return rows
+
+
+def read_commands(path: str) -> list[str]:
+    """One on each line, apart from empty lines and comments."""
+    commands = []
+    for number, line in enumerate(_lines(path), 1):
+        if (command := line.lstrip().rstrip("\n")) and not command.startswith("#"):
+            if len(command) > MAX_CELL:
+                raise UsageError(
+                    f"{_source(path)}, line {number} is longer than {MAX_CELL:,} characters. "
+                    "Put that command into a script."
+                )
+            if (len(command) - len(command.rstrip("\\"))) % 2:
+                raise UsageError(
+                    f"{_source(path)}, line {number} ends with a backslash, but each line is a "
+                    "command by itself. Join the lines."
+                )
+            commands.append(command)
+            check_size(len(commands), _source(path))
+    if not commands:
+        raise UsageError(f"{_source(path)} has no commands. Write one on each line.")
+    return commands
+
+
+def _source(path: str) -> str:
+    return "Standard input" if path == "-" else path
+
+
+def _lines(path: str) -> Iterator[str]:
+    target = sys.stdin.fileno() if path == "-" else user_path(path)
+    try:
+        with open(
+            target, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-"
+        ) as file:
+            for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
+                if _UNDECODABLE.search(line):
+                    raise UsageError(
+                        f"{_source(path)}, line {number} is not UTF-8 text. Save the file as "
+                        'UTF-8. Export a spreadsheet\'s workbook as "CSV UTF-8".'
+                    )
+                if len(line) == _MAX_LINE:
+                    raise UsageError(
+                        f"{_source(path)}, line {number} is longer than {_MAX_LINE:,} characters. "
+                        "Give each task a line, and keep large values in files of their own."
+                    )
+                yield line
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+
+
+class _Number(str):
+    """A number as it was written."""
+
+
+class _JsonFile:
+    """One value, or several in a row as in JSON Lines."""
+
+    def __init__(self, source: str, text: str, verbatim: bool) -> None:
+        self._source, self._text, self._verbatim = source, text, verbatim
+        self._position = 0
+        number = _Number if verbatim else None
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=self._object, parse_float=number, parse_int=number
+        )
+
+    def rows(self, *, may_be_grid: bool) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = []
+        while start := self._skip_space():
+            value, end = self._decode(start.end())
+            if (
+                may_be_grid
+                and isinstance(value, dict)
+                and not rows
+                and not self._text[end:].strip()
+            ):
+                value = points(value)
+            for row in value if isinstance(value, list) else [value]:
+                if not isinstance(row, dict):
+                    raise self._error(
+                        f'{row!r:.40} is no row. Write each like {{"T": 1, "L": 16}}.'
+                    )
+                if not row:
+                    raise self._error("a row is empty. Delete it.")
+                self._check(row, 0)
+                rows.append({k: _as_cell(v) for k, v in row.items()} if self._verbatim else row)
+            check_size(len(rows), self._source)
+            self._position = end
+        return rows
+
+    def _skip_space(self) -> re.Match[str] | None:
+        space = _SPACE.match(self._text, self._position)
+        assert space
+        self._position = space.end()
+        return space if self._position < len(self._text) else None
+
+    def _decode(self, start: int) -> tuple[Any, int]:
+        try:
+            return self._decoder.raw_decode(self._text, start)
+        except json.JSONDecodeError as error:
+            self._position = error.pos
+            raise self._error(
+                f"this is not JSON ({error.msg}, at column {error.colno}). JSON takes double "
+                f"quotes only, and neither comments nor a comma after the last item."
+            ) from None
+        except RecursionError:
+            raise self._too_deep() from None
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(members := dict(pairs)) < len(pairs):
+            [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+            raise self._error(f"from here on, an object has {name!r} twice. Delete one.")
+        return members
+
+    def _check(self, value: object, depth: int) -> None:
+        if isinstance(value, str) and len(value) > MAX_CELL:
+            raise self._error(
+                f"a value is longer than {MAX_CELL:,} characters. Put it into a file."
+            )
+        if isinstance(value, dict | list):
+            if depth > MAX_NESTING:
+                raise self._too_deep()
+            for member in value.values() if isinstance(value, dict) else value:
+                self._check(member, depth + 1)
+
+    def _too_deep(self) -> UsageError:
+        return self._error(f"a value is nested more than {MAX_NESTING} deep. Flatten it.")
+
+    def _error(self, problem: str) -> UsageError:
+        line = self._text.count("\n", 0, self._position) + 1
+        return UsageError(f"{self._source}, line {line}: {problem}")
+
+
+def _as_cell(value: object) -> str:
+    return "" if value is None else str(value) if isinstance(value, str) else _as_json(value)
+
+
+def _as_json(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_as_json(k)}: {_as_json(v)}' for k, v in value.items())}}}"
+    return str(value) if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Shell commands: filling placeholders, reading a line's words, and running the program."""
