@@ -65,7 +65,13 @@ class Options:
 
     _declared: ClassVar[dict[str, Option[Any]]]
     #: What to say of a name that is no option here, where the nearest one would mislead.
-    _hints: ClassVar[Mapping[str, str]] = {}
+    hints: ClassVar[Mapping[str, str]] = {}
+    #: What messages call it, if not by its class name.
+    title: ClassVar[str] = ""
+    #: Pairs of options that exclude each other. A new one takes the place of its rival.
+    rivals: ClassVar[Iterable[tuple[str, str]]] = ()
+    #: For an option, the switch that it turns on.
+    implies: ClassVar[Mapping[str, str]] = {}
     _given: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
@@ -84,21 +90,27 @@ class Options:
     def __init__(self, **options: Any) -> None:
         self._given = {}
         self._update(options)
-        self._check()
+        self._complete()
 
     def _update(self, options: Mapping[str, Any]) -> None:
+        title = self.title or type(self).__name__
+        for pair in self.rivals:
+            if len(given := [name for name in pair if options.get(name) is not None]) > 1:
+                raise UsageError(f"{title} takes {' or '.join(pair)}, not both. Drop one of them.")
+            self._given = {k: v for k, v in self._given.items() if not (given and k in pair)}
         for name, value in options.items():
             if name not in self._declared:
-                hint = self._hints.get(name) or suggest(name, self._declared)
-                raise UsageTypeError(f"{self._title()} has no option {name!r}. {hint}")
+                hint = self.hints.get(name) or suggest(name, self._declared)
+                raise UsageTypeError(f"{title} has no option {name!r}. {hint}")
             if value is not None:
                 self._given[name] = self._declared[name].check(value)
 
-    def _check(self) -> None:
-        """Refuse options that are fine alone and wrong together."""
+    def _complete(self) -> None:
+        self._given |= {on: True for name, on in self.implies.items() if self._given.get(name)}
+        self.check()
 
-    def _title(self) -> str:
-        return type(self).__name__
+    def check(self) -> None:
+        """Refuse options that are fine alone and wrong together."""
 
     def __repr__(self) -> str:
         given = ", ".join(f"{name}={value!r}" for name, value in self._given.items())
@@ -129,7 +141,7 @@ def restored(kind: type[SomeOptions], given: Mapping[str, Any]) -> SomeOptions:
 
 
 def overlaid(options: SomeOptions, layer: Mapping[str, Any]) -> SomeOptions:
-    """Each value is checked only by itself, since a later layer may yet mend the whole."""
+    """Each value is checked only by itself, since a later layer may yet fix the whole."""
     copy = restored(type(options), options._given)
     copy._update(layer)
     return copy
@@ -137,7 +149,7 @@ def overlaid(options: SomeOptions, layer: Mapping[str, Any]) -> SomeOptions:
 
 def changed(options: SomeOptions, **changes: Any) -> SomeOptions:
     copy = overlaid(options, changes)
-    copy._check()
+    copy._complete()
     return copy
 
 

@@ -113,14 +113,6 @@ def kill_marked(variable: str, value: str) -> None:
                 process.kill()
 
 
-def describe_exit(returncode: int) -> str:
-    """How a process ended, given its status as `subprocess` reports it."""
-    if returncode >= 0:
-        return f"exit code {returncode}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"signal {-returncode} ({names.get(-returncode, 'unnamed')})"
-
-
 def our_module(name: str, *arguments: object) -> list[str]:
     """The command line that runs one of our modules in this Python."""
     return [sys.executable, "-m", f"hpcdispatch.{name}", *map(str, arguments)]

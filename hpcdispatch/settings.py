@@ -43,6 +43,8 @@ def _whole_number(value: object) -> int:
 
 
 class RunSettings(Options):
+    """The keywords of a Dispatcher."""
+
     backend = Option(one_of("dask", "ray"), "dask", "The engine that links nodes: dask or ray.")
     manager = Option(one_of("here", "job"), "here", "Where the manager runs: here, or in a job.")
     max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
@@ -58,14 +60,15 @@ class RunSettings(Options):
     file_latency = Option(parse_interval, "30s", "How late the file system may show a write.")
     head_interface = Option(optional(line), None, "The manager's network interface, such as ib0.")
 
-    def _title(self) -> str:
-        return "Dispatcher"
+    title = "Dispatcher"
 
 
 OF_THE_RUN = dict.fromkeys(declared(RunSettings), "Give it to the Dispatcher itself.")
 
 
 class TaskOptions(Options):
+    """The keywords of `Dispatcher.options`."""
+
     name = Option(optional(line), None, "The name of these tasks; the function's by default.")
     key = Option(optional(text), None, "The task's identity, in place of the computed one.")
     version = Option(optional(text), None, "Part of the tasks' identity: change it to redo them.")
@@ -92,16 +95,12 @@ class TaskOptions(Options):
     until = Option(optional(text), None, "A shell test: run the command again until it passes.")
     max_continuations = Option(at_least(0), 50, "How often a task may go on in another job.")
 
-    _hints: ClassVar = OF_THE_RUN
+    title, hints = "options()", OF_THE_RUN
+    implies: ClassVar = {"until": "resumable"}
 
-    def _check(self) -> None:
-        if self.until:
-            self._given["resumable"] = True
+    def check(self) -> None:
         if self.whole_job and self.ranks:
             raise UsageError(
                 "A task takes whole_job or ranks, not both. For srun or mpiexec, use whole_job and "
                 "give the scheduler ranks_per_node."
             )
-
-    def _title(self) -> str:
-        return "options()"

@@ -1,7 +1,8 @@
-"""Durations and sizes as people write them. Parsers raise ValueError with the way out."""
+"""Durations, sizes and counts as people write them. Parsers raise ValueError with the fix."""
 
 import math
 import re
+import signal
 from datetime import timedelta
 from numbers import Real
 
@@ -99,3 +100,11 @@ def format_rate(per_second: float) -> str:
 
 def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def describe_exit(returncode: int) -> str:
+    """How a process ended, given its status as `subprocess` reports it."""
+    if returncode >= 0:
+        return f"exit code {returncode}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"signal {-returncode} ({names.get(-returncode, 'unnamed')})"

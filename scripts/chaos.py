@@ -59,7 +59,7 @@ PARTS = {
     "engine worker": "hpcdispatch.engines|start --block --address",
     "slot": "hpcdispatch.runner.slots.process",
 }
-FAULTS_PER_SWEEP, TAKEOVER, PATIENCE = 25, 10, 400
+FAULTS_PER_SWEEP, TAKEOVER, TIMEOUT = 25, 10, 400
 
 
 class Sweep:
@@ -177,7 +177,7 @@ def _thaw(process):
 
 
 def _await(condition, complaint):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, complaint
         time.sleep(0.5)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Drive the manager's policies through seeded schedules of faults, with a fake clock and queue.
+"""Drive the manager's core through seeded schedules of faults, with a fake clock and queue.
 
 scripts/simulate.py 100000        # that many schedules
 scripts/simulate.py --seed 1234   # one, printing every record
@@ -8,25 +8,24 @@ scripts/simulate.py --seed 1234   # one, printing every record
 import argparse
 import itertools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from hpcdispatch.engines.messages import Reply
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.directory import JobFiles
-from hpcdispatch.journal.records import End
-from hpcdispatch.journal.state import RunState, Status
-from hpcdispatch.manager.core.messages import Cancel, Find, Poll, Submit
-from hpcdispatch.manager.core.recorder import Books
-from hpcdispatch.manager.core.step import JobPolicy
-from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
+from hpcdispatch.journal.records import JobEnd
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task_table import Status
+from hpcdispatch.manager.core import messages as m
+from hpcdispatch.manager.core.step import ManagerCore
 from hpcdispatch.resources import Demand, Room, Size
+from hpcdispatch.schedulers import limits_of
 from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, Report
 
 TICK, WALLTIME, WARNING, LATENCY, TAKEOVER, POLL_INTERVAL = 10, 200, 20, 30, 60, 30
 #: What each kind of task should come to, whatever happens around it.
-FATES = {
-    "sound": r.Verdict.DONE,
+VERDICTS = {
+    "good": r.Verdict.DONE,
     "raises": r.Verdict.RAISED,
     "deadly": r.Verdict.JOB_DIED,
     "endless": r.Verdict.OUTGREW_JOB,
@@ -74,9 +73,16 @@ class Runner:
     def is_early(self):
         return self.world.now <= self.job.started_at + 2 * TICK
 
+    def receive(self, exchanges):
+        self.take([work for each in exchanges for work in each.work])
+        if keys := [key for each in exchanges for key in each.drop]:
+            self.drop(keys)
+        if any(each.dismiss for each in exchanges):
+            self.leave(r.Cause.DISMISSED, at_once=False)
+
     def take(self, work):
         if work:
-            self.write(r.Took([each.attempt for each in work]))
+            self.write(r.Assigned([each.attempt for each in work]))
         for each in work:
             key, task = each.attempt.key, self.world.task(each.attempt.key)
             if self.leaving:
@@ -85,7 +91,7 @@ class Runner:
             assert self.room().count(task.demand), "a node was given more than it has room for"
             self.world.note_start(key)
             slot = min(set(range(self.job.size.cores)) - self.running.keys())
-            self.write(r.Began(slot, [key], self.is_early))
+            self.write(r.BatchStarted(slot, [key], self.is_early))
             self.running[slot] = each.attempt, self.world.now + task.seconds
 
     def drop(self, keys):
@@ -105,19 +111,21 @@ class Runner:
         for slot, (attempt, ends_at) in list(self.running.items()):
             kind, rank = self.world.task(attempt.key).kind, r.split_key(attempt.key)[1]
             # When rank 0 fails, the others are stuck.
-            if self.world.now < ends_at or (rank and kind != "sound"):
+            if self.world.now < ends_at or (rank and kind != "good"):
                 continue
             if kind == "deadly":
-                self.job.kill(End.OTHER)
+                self.job.kill(JobEnd.OTHER)
                 return
             del self.running[slot]
             value = self.world.random.randbytes(4)
             self.write(
-                r.Outcome(attempt, FATES[kind], value, error="raised" if kind == "raises" else None)
+                r.Outcome(
+                    attempt, VERDICTS[kind], value, error="raised" if kind == "raises" else None
+                )
             )
-            if kind == "sound":
+            if kind == "good":
                 self.world.finished.setdefault(attempt.key, self)
-        self.write(r.Beat())
+        self.write(r.Heartbeat())
         time_left = self.job.started_at + self.job.size.walltime - self.world.now
         if self.job.name in self.world.marked:
             self.leave(r.Cause.TERMINATED, at_once=True)
@@ -142,7 +150,7 @@ class Job:
     size: Size
     started_at: float = 0
     runners: list = field(default_factory=list)
-    end: End | None = None
+    end: JobEnd | None = None
     exit_status: int | None = None
 
     def step(self):
@@ -161,9 +169,9 @@ class Job:
                 runner.step()
         if self.runners and not self.end:
             if not any(runner.is_alive for runner in self.runners):
-                self.end, self.exit_status = End.OTHER, 0
+                self.end, self.exit_status = JobEnd.OTHER, 0
             elif now > self.started_at + self.size.walltime:
-                self.kill(End.WALLTIME)
+                self.kill(JobEnd.WALLTIME)
 
     def kill(self, end):
         self.end = self.end or end
@@ -184,7 +192,7 @@ class Job:
 
 
 class Manager:
-    """The real policies, in a shell that talks to the fake world."""
+    """The real core, in a loop that talks to the fake world."""
 
     def __init__(self, world):
         self.world, self.state = world, RunState()
@@ -192,65 +200,65 @@ class Manager:
             self.state.apply_client(1, client_record)
         for record in world.manager_journal:
             self.state.apply_manager(record)
-        self.books = Books(self.state, lambda: world.now)
-        self.tasks = TaskPolicy(self.books)
-        self.jobs = JobPolicy(
-            self.books, self.tasks, world.now, new_name=world.new_name, log_tail=str
-        )
+        token = f"{next(world.manager_numbers):06x}"
+        self.core = ManagerCore(self.state, world.now, limits_of=limits_of, token=token)
         self.answers, self.offsets, self.polled_at = [], Counter(), Counter()
+        self.unsent, self.is_over = defaultdict(list), False
 
     def step(self):
-        world, now = self.world, self.world.now
-        while self.answers:
-            self.jobs.roster.answered(*self.answers.pop(0), now)
-        links = [
-            link for watch in self.jobs.roster if not watch.job.settled for link in self.look(watch)
-        ]
-        errands = self.jobs.step(now)
-        for poll in (errand for errand in errands if isinstance(errand, Poll)):
-            pool = poll.jobs[0].pool
-            is_due = now >= self.polled_at[pool] + POLL_INTERVAL
-            assert is_due or not self.state.has_work, "the queue was polled too soon"
-            self.polled_at[pool] = now
-        world.journal(self.books.take_unwritten())
-        if world.mishap(0.02):
-            return False  # Killed between its decisions and its deeds.
-        self.answers = [(errand, world.run(errand)) for errand in errands]
-        for node, runner in links:
-            if world.mishap(0.005):
-                return False  # Killed with a gang half sent out.
+        """Returns False if it is killed."""
+        world, now, answering = self.world, self.world.now, []
+        records, requests, self.is_over = self.core.step(self.observe(answering), now, now)
+        world.journal(records)
+        if world.fault(0.02):
+            return False  # Between its decisions and its actions.
+        self.answers = []
+        for request in requests:
+            if isinstance(request, m.Poll):
+                self.check_poll(request.jobs[0].pool)
+            if isinstance(request, m.Exchange):
+                self.unsent[request.job, request.node].append(request)
+            elif isinstance(request, m.ReadLog):
+                self.answers.append(m.Answer(request, f"the log of {request.job.name}"))
+            elif not isinstance(request, m.Wake):  # Here a node replies at every tick anyway.
+                self.answers.append(m.Answer(request, world.run(request)))
+        for place, runner in answering:
+            if world.fault(0.005):
+                return False  # With a gang half sent out.
             if runner.is_awake:
-                runner.take(node.outbox)
-                if node.drops:
-                    runner.drop(node.drops)
-                node.outbox, node.drops = [], []
-                if node.is_dismissed or node.is_written_off:
-                    runner.leave(r.Cause.DISMISSED, at_once=False)
-        return not world.mishap(0.02)
+                runner.receive(self.unsent.pop(place, []))
+        return not world.fault(0.02)
 
-    def look(self, watch):
-        job, now = self.world.jobs.get(watch.job.name), self.world.now
-        for rank, runner in enumerate(job.runners if job else ()):
-            records = (
-                [record for _, record in runner.journal] if runner.is_awake else runner.visible()
-            )
-            if not records:
-                continue
-            node, offset = self.tasks.node(job.name, str(rank), now), self.offsets[job.name, rank]
-            self.tasks.observe(node, records[offset:], now)
-            self.check_accepted(records[offset:])
-            self.offsets[job.name, rank] = max(offset, len(records))
-            if runner.is_awake:
-                reply = Reply(b"", runner.room(), 0, None, runner.is_early, ("host", 1))
-                self.tasks.observe_reply(node, reply, now)
-                yield node, runner
-        self.jobs.roster.looked(watch, JobFiles(exit_status=job and job.exit_status), now)
+    def observe(self, answering):
+        yield from self.answers
+        for name in [name for name, job in self.core.jobs.items() if not job.is_settled]:
+            job = self.world.jobs.get(name)
+            for index, runner in enumerate(job.runners if job else ()):
+                place = name, str(index)
+                records = (
+                    [each for _, each in runner.journal] if runner.is_awake else runner.visible()
+                )
+                if not records:
+                    continue
+                yield m.NodeRecords(*place, news := records[self.offsets[place] :])
+                self.check_accepted(news)
+                self.offsets[place] += len(news)
+                if runner.is_awake:
+                    reply = Reply(b"", runner.room(), 0, None, runner.is_early, ("host", 1))
+                    yield m.NodeReply(*place, reply)
+                    answering.append((place, runner))
+            yield m.FolderListing(name, r.JobFiles(exit_status=job and job.exit_status))
+
+    def check_poll(self, pool):
+        is_due = self.world.now >= self.polled_at[pool] + POLL_INTERVAL
+        assert is_due or not self.state.has_work, "the queue was polled too soon"
+        self.polled_at[pool] = self.world.now
 
     def check_accepted(self, records):
         """A success counts, even from a node that was given up."""
         for record in records:
             if isinstance(record, r.Outcome) and record.verdict is r.Verdict.DONE:
-                task = self.state.tasks.get(record.attempt.key)  # None for a rank.
+                task = self.state.table.get(record.attempt.key)  # None for a rank.
                 assert not task or task.status is Status.DONE, "a result was read and not accepted"
 
 
@@ -261,19 +269,19 @@ def key_of(index):
 class World:
     def __init__(self, seed, verbose=False):
         self.random, self.verbose, self.now = random.Random(seed), verbose, 1000.0
-        self.max_retries, self.mishaps_left = self.random.choice([0, 1]), self.random.randint(0, 8)
+        self.max_retries, self.faults_left = self.random.choice([0, 1]), self.random.randint(0, 8)
         self.tasks = {key_of(index): task for index, task in enumerate(self.plan())}
-        # Three deaths that nothing explains, one of them alone, do convict an innocent task.
+        # Three deaths that nothing explains, one of them alone, do fail an innocent task.
         self.blind_kills = 0 if any(task.kind == "deadly" for task in self.tasks.values()) else 2
         self.process = r.ProcessId("node", 1, 0, "")
         self.jobs, self.marked, self.finished, self.accepted = {}, set(), {}, {}
-        self.new_name = map("job{}".format, itertools.count()).__next__
+        self.manager_numbers = itertools.count()
         options = {"max_jobs": self.max_jobs, "poll_interval": POLL_INTERVAL}
         pools = [
             r.Pool(id_, "slurm", options, "", size, "", "") for id_, size in self.sizes.items()
         ]
-        self.asked = r.Asked({"takeover_after": TAKEOVER, "file_latency": LATENCY}, pools)
-        self.manager_journal, self.client_journal = [], [self.asked, *self.records(), r.Closed()]
+        self.config = r.RunConfig({"takeover_after": TAKEOVER, "file_latency": LATENCY}, pools)
+        self.manager_journal, self.client_journal = [], [self.config, *self.records(), r.Closed()]
         self.may_repeat = False
 
     def plan(self):
@@ -288,7 +296,9 @@ class World:
         )
         shapes = [{}] * 3 + [{"cores": size.cores}, {"gpus": 0.5}, {"whole_job": True}]
         shapes += [{"ranks": size.nodes}, {"ranks": size.nodes * size.cores}, {"max_running": 1}]
-        kinds = ["sound"] * self.random.randint(1, 12) + pick([[], [], *([kind] for kind in FATES)])
+        kinds = ["good"] * self.random.randint(1, 12) + pick(
+            [[], [], *([kind] for kind in VERDICTS)]
+        )
         self.random.shuffle(kinds)
         tasks = [Task(kind, 1e9 if kind == "endless" else pick([1, 1, 30, 100])) for kind in kinds]
         for index, task in enumerate([] if is_plain else tasks):
@@ -305,9 +315,9 @@ class World:
             yield r.Submission((1, index), "f", code, options, [], b"", {}, b"")
             yield r.Added((1, index), 0, [key], [b""], [r.Details(needs=task.needs)])
 
-    def mishap(self, chance):
-        happens = self.mishaps_left > 0 and self.random.random() < chance
-        self.mishaps_left -= happens
+    def fault(self, chance):
+        happens = self.faults_left > 0 and self.random.random() < chance
+        self.faults_left -= happens
         return happens
 
     def note_start(self, key):
@@ -331,46 +341,46 @@ class World:
                 assert outcome.attempt.key not in self.accepted, "a task was accepted twice"
                 self.accepted[outcome.attempt.key] = outcome
 
-    def run(self, errand):
-        if self.mishap(0.05):
-            if isinstance(errand, Submit | Cancel) and self.random.random() < 0.5:
-                self.answer(errand)  # It took effect, and the answer was lost.
+    def run(self, request):
+        if self.fault(0.05):
+            if isinstance(request, m.Submit | m.Cancel) and self.random.random() < 0.5:
+                self.answer(request)  # It took effect, and the answer was lost.
             return QueueError("timed out")
-        return self.answer(errand)
+        return self.answer(request)
 
-    def answer(self, errand):
-        match errand:
-            case Submit(job):
+    def answer(self, request):
+        match request:
+            case m.Submit(job):
                 starts_at = self.now + self.random.choice([0, 0, 30, 150])
                 self.jobs[job.name] = Job(
                     self, job.name, str(len(self.jobs)), starts_at, self.sizes[job.pool]
                 )
                 return self.jobs[job.name].id
-            case Find(job):
+            case m.Find(job):
                 return self.jobs[job.name].id if job.name in self.jobs else None
-            case Poll(jobs):
+            case m.Poll(jobs):
                 reports = {job.id: self.jobs[job.name].report() for job in jobs}
                 return {
-                    id_: FORGOTTEN if report.end is End.OTHER and self.mishap(0.2) else report
+                    id_: FORGOTTEN if report.end is JobEnd.OTHER and self.fault(0.2) else report
                     for id_, report in reports.items()
                 }
-            case Cancel(jobs):
+            case m.Cancel(jobs):
                 for job in jobs:
                     self.marked.add(job.name)
-                    self.jobs[job.name].terminate(End.OUTSIDE)
+                    self.jobs[job.name].terminate(JobEnd.OUTSIDE)
         return None
 
-    def harm(self, job):
+    def inject(self, job):
         match self.random.choice(["cancel", "preempt", "kill", "lose node", "freeze", "stall"]):
             case "cancel":
-                job.terminate(End.OUTSIDE)
+                job.terminate(JobEnd.OUTSIDE)
             case "preempt":
-                job.terminate(End.PREEMPTED)
+                job.terminate(JobEnd.PREEMPTED)
             case "kill" if self.blind_kills:
                 self.blind_kills -= 1
-                job.kill(End.OTHER)
+                job.kill(JobEnd.OTHER)
             case "lose node":  # The queue gives it up, and it runs on.
-                job.end, self.may_repeat = End.OUTSIDE, True
+                job.end, self.may_repeat = JobEnd.OUTSIDE, True
             case "stall":  # The file system holds up the manager and all runners alike.
                 self.stall()
             case "freeze" if job.runners:
@@ -391,8 +401,8 @@ class World:
         for _ in range(20_000):
             self.now += TICK
             live = [job for job in self.jobs.values() if not job.end]
-            if live and self.mishap(0.1):
-                self.harm(self.random.choice(live))
+            if live and self.fault(0.1):
+                self.inject(self.random.choice(live))
             for job in self.jobs.values():
                 if not job.end or any(runner.is_alive for runner in job.runners):
                     job.step()
@@ -403,13 +413,13 @@ class World:
             )
             assert max(wanted.values(), default=0) <= self.max_jobs, "more jobs than max_jobs"
             self.watch(manager)
-            if manager.jobs.is_over(self.now):
+            if manager.is_over:
                 assert all(job.end for job in self.jobs.values()), "a job was left behind"
-                if not manager.state.totals[Status.OPEN]:
+                if not manager.state.table.totals[Status.OPEN]:
                     return self.check(Manager(self).state)
                 assert manager.state.stopped, "the run ended without saying why"
-                assert (stops := stops + 1) <= 3, "the brake stops a run that could finish"
-                self.client_journal.append(self.asked)
+                assert (stops := stops + 1) <= 3, "the breaker stops a run that could finish"
+                self.client_journal.append(self.config)
                 manager = Manager(self)
         raise AssertionError("the run hangs")
 
@@ -418,15 +428,15 @@ class World:
 
     def check(self, state):
         for key, planned in self.tasks.items():
-            task, kind = state.tasks[key], planned.kind
-            if any(state.tasks[each].status is Status.FAILED for each in planned.needs):
+            task, kind = state.table[key], planned.kind
+            if any(state.table[each].status is Status.FAILED for each in planned.needs):
                 assert task.outcome.verdict is r.Verdict.DEPENDENCY_FAILED
                 continue
-            assert task.outcome.verdict is FATES[kind], (
+            assert task.outcome.verdict is VERDICTS[kind], (
                 f"a {kind} task ended {task.outcome.verdict}"
             )
             assert task.outcome == self.accepted[key], "an accepted result changed"
-            charges = sum(setback.verdict is r.Verdict.RAISED for setback in task.setbacks)
+            charges = sum(attempt.verdict is r.Verdict.RAISED for attempt in task.past_attempts)
             assert charges == (self.max_retries if kind == "raises" else 0), (
                 "retries were miscounted"
             )
@@ -437,16 +447,17 @@ class Mix(World):
 
     def plan(self):
         self.sizes, self.max_jobs = {"cpu": Size(32, walltime=4 * 3600)}, 4
-        self.mishaps_left = self.busy = self.held = 0
+        self.faults_left = self.busy = self.held = 0
         return [
-            Task(
-                "sound", self.random.uniform(60, 900), {"cores": self.random.choice([1, 1, 4, 16])}
-            )
+            Task("good", self.random.uniform(60, 900), {"cores": self.random.choice([1, 1, 4, 16])})
             for _ in range(1000)
         ]
 
+    def running(self):
+        return sum(len(runner.running) for job in self.jobs.values() for runner in job.runners)
+
     def watch(self, manager):
-        if any(manager.tasks.lanes):
+        if len(self.finished) + self.running() < len(self.tasks):
             for runner in (each for j in self.jobs.values() if not j.end for each in j.runners):
                 self.held += runner.job.size.cores
                 self.busy += sum(self.task(a.key).demand.cores for a, _ in runner.running.values())

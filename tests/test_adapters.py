@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcdispatch.journal.records import End, JobState
+from hpcdispatch.journal.records import JobEnd, JobState
+from hpcdispatch.schedulers.commands import Output
 from hpcdispatch.schedulers.pbs import PbsQueue
-from hpcdispatch.schedulers.queue import FORGOTTEN, Output, QueueError, RefusedError
+from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError
 from hpcdispatch.schedulers.slurm import SlurmQueue
 
 from helpers import transcript
@@ -149,8 +150,8 @@ def test_pbs_jobs_live_unknown_finished_and_unmentioned():
     reports = queue_for("openpbs/qstat-plain-x-mixed").poll(["0", "99999", "9", "5"])
     assert {id_: (report.state, report.end) for id_, report in reports.items()} == {
         "0": (JobState.RUNNING, None),
-        "99999": (JobState.ENDED, End.FORGOTTEN),
-        "9": (JobState.ENDED, End.OTHER),
+        "99999": (JobState.ENDED, JobEnd.FORGOTTEN),
+        "9": (JobState.ENDED, JobEnd.OTHER),
     }
 
 
@@ -165,12 +166,12 @@ def test_a_pbs_server_with_no_history_is_asked_for_it_once():
 @pytest.mark.parametrize(
     ("name", "end"),
     [
-        ("finished-success", End.OTHER),
-        ("finished-walltime-trap-exit0", End.WALLTIME),
-        ("finished-memory-kill", End.MEMORY),
-        ("finished-qdel-running", End.OUTSIDE),
-        ("finished-qdel-queued", End.OUTSIDE),
-        ("finished-mom-restarted-not-rerunnable", End.OUTSIDE),
+        ("finished-success", JobEnd.OTHER),
+        ("finished-walltime-trap-exit0", JobEnd.WALLTIME),
+        ("finished-memory-kill", JobEnd.MEMORY),
+        ("finished-qdel-running", JobEnd.OUTSIDE),
+        ("finished-qdel-queued", JobEnd.OUTSIDE),
+        ("finished-mom-restarted-not-rerunnable", JobEnd.OUTSIDE),
         ("qstat-json-Q-never-runnable", "stuck"),
         ("qstat-json-H", "stuck"),
         ("qstat-json-H-depend", None),
@@ -189,7 +190,7 @@ def test_torque_gets_none_of_the_flags_that_mean_something_else_to_it():
     listing = "Job Id: 7.srv\n    job_state = C\n    exit_status = -11\n"
     commands = Playback({"stdout": "7.srv\n"}, {"stdout": listing})
     queue = PbsQueue(commands, is_torque=True)
-    assert queue.poll([queue.submit("x", "", None)])["7.srv"].end is End.WALLTIME
+    assert queue.poll([queue.submit("x", "", None)])["7.srv"].end is JobEnd.WALLTIME
     assert commands.asked == ["qsub -N x", "qstat -f 7.srv"]
 
 
@@ -222,10 +223,10 @@ def test_a_limit_on_each_job_is_never_lifted_but_one_on_all_of_them_is():
 @pytest.mark.parametrize(
     ("attributes", "state", "end"),
     [
-        ({"job_state": "F", "Exit_status": -14}, JobState.ENDED, End.OUTSIDE),
-        ({"job_state": "F", "Exit_status": -26}, JobState.ENDED, End.MEMORY),
+        ({"job_state": "F", "Exit_status": -14}, JobState.ENDED, JobEnd.OUTSIDE),
+        ({"job_state": "F", "Exit_status": -26}, JobState.ENDED, JobEnd.MEMORY),
         ({"job_state": "M", "substate": 94}, JobState.PENDING, None),
-        ({"job_state": "M", "substate": 92}, JobState.ENDED, End.OTHER),
+        ({"job_state": "M", "substate": 92}, JobState.ENDED, JobEnd.OTHER),
     ],
 )
 def test_a_pbs_job_that_lost_a_sister_node_outgrew_vmem_or_moved(attributes, state, end):

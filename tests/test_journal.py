@@ -113,8 +113,8 @@ def test_the_order_in_which_journals_are_read_makes_no_difference(history):
         else:
             state.apply_client(1, record)
     expected = HISTORY[len(history) - 1][1]
-    assert state.tasks[b"k"].status.value == expected
-    assert +state.totals == {expected: 1}
+    assert state.table[b"k"].status.value == expected
+    assert +state.table.totals == {expected: 1}
 
 
 def test_a_sealed_journal_is_followed_until_all_of_it_shows_and_no_further():

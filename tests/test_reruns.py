@@ -258,7 +258,7 @@ def test_a_mended_row_can_take_the_place_of_the_one_that_failed():
     Path("in put").write_text("data")
     assert "`cat 'in  put' > b.out` ended" in submit("a,in put\nb,in  put", expect=1)
     assert "also has 1 failed task" in submit("a,in put\nb,in put", expect=0)
-    assert "Passing over 1 task" in here("resume run").stderr
+    assert "Skipping 1 task" in here("resume run").stderr
     assert Path("b.out").read_text() == "data"
 
     assert "1 task cancelled" in here("cancel run --failed").stderr

@@ -23,20 +23,20 @@ CLIENTS = {
     "dask": """
 import sys, distributed
 address, path, trusted = sys.argv[1:]  # It trusts the head, so the head has to refuse.
-patience = 120 if path == trusted else 5
+timeout = 120 if path == trusted else 5
 files = dict(tls_ca_file=trusted, tls_client_cert=path, tls_client_key=path)
 security = distributed.Security(**files) if path else None
 address = ("tls://" if path else "tcp://") + address
-distributed.Client(address, security=security, timeout=patience).close()
+distributed.Client(address, security=security, timeout=timeout).close()
 """,
     "ray": """
 import os, sys
 address, path, trusted = sys.argv[1:]
-patience = 120 if path == trusted else 3
+timeout = 120 if path == trusted else 3
 os.environ.update(RAY_AUTH_MODE="token" if path else "disabled", RAY_AUTH_TOKEN_PATH=path)
-os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_py_gcs_connect_timeout_s=str(patience))
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_py_gcs_connect_timeout_s=str(timeout))
 import ray
-ray._raylet.GcsClient(address=address).get_all_node_info(timeout=patience)
+ray._raylet.GcsClient(address=address).get_all_node_info(timeout=timeout)
 """,
 }
 

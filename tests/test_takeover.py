@@ -249,7 +249,7 @@ def test_managers_that_keep_dying_are_counted_and_given_up(monkeypatch, folder):
     Path("sitecustomize.py").write_text(
         "import os, sys\n"
         "def die(event, args):\n"
-        "    if event == 'import' and args[0].endswith('.job_manager'):\n"
+        "    if event == 'import' and args[0].endswith('.manager.loop'):\n"
         "        print('out of memory', flush=True); os._exit(9)\n"
         "sys.addaudithook(die)"
     )

@@ -18,7 +18,7 @@ from hpcdispatch.options import user_path
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def harmless(text: str) -> str:
+def printable(text: str) -> str:
     """A task's text must not be able to steer the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
@@ -38,7 +38,7 @@ def table(columns: Mapping[str, Sequence[Any]], max_cell: int = 80) -> str:
 
 def _cell(value: object, longest: int) -> str:
     text = "" if value is None else " ".join(str(value).split())
-    return harmless(text if len(text) <= longest else text[: longest - 3] + "...")
+    return printable(text if len(text) <= longest else text[: longest - 3] + "...")
 
 
 @contextmanager

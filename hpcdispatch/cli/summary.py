@@ -7,26 +7,25 @@ from collections import Counter
 from contextlib import suppress
 from typing import NoReturn
 
-from hpcdispatch.client import leaving
-from hpcdispatch.client.session import Session
+from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.units import count_of
 
 
-def follow(session: Session, tasks: list[Task], *, detach: bool) -> NoReturn:
+def follow(client: Client, tasks: list[Task], *, detach: bool) -> NoReturn:
     if detach:
         with suppress(DispatchError):
-            leaving.detach(session)
-            if session.awaited:
+            client.detach()
+            if client.watcher.awaited:
                 sys.exit(0)
-    leaving.finish(session)
-    if session.failure:
-        raise session.failure
+    client.finish()
+    if client.watcher.failure:
+        raise client.watcher.failure
     counts = Counter(task.status for task in tasks)
-    run = session.directory
-    if earlier := _earlier_failures(session, tasks):
+    run = client.connection
+    if earlier := _earlier_failures(client, tasks):
         say(
             f"The run also has {count_of(earlier, 'failed task')} of this name from before. If "
             f"these take their place, give those up with `hpcdispatch cancel {run} --failed`, or "
@@ -42,10 +41,10 @@ def follow(session: Session, tasks: list[Task], *, detach: bool) -> NoReturn:
     sys.exit(1)
 
 
-def _earlier_failures(session: Session, tasks: list[Task]) -> int:
+def _earlier_failures(client: Client, tasks: list[Task]) -> int:
     """Such as the rows of a table as they were before they were mended."""
-    state = session.state
+    state = client.state
     names = {state.submissions[id_].name for id_ in {task.submission for task in tasks}}
     named = (id_ for id_, each in state.submissions.items() if each.name in names)
     own = sum(task.status is Status.FAILED for task in tasks)
-    return sum(state.counts[id_, Status.FAILED] for id_ in named) - own
+    return sum(state.table.counts[id_, Status.FAILED] for id_ in named) - own

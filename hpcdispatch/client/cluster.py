@@ -10,17 +10,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hpcdispatch.client.client import Client
 from hpcdispatch.client.profiles import resolve, usable_scheduler
-from hpcdispatch.client.run_config import check_settings
-from hpcdispatch.client.session import Session
+from hpcdispatch.client.run_config import check_settings, make_pools
 from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_dashboard, load
 from hpcdispatch.engines.addresses import outward
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
 from hpcdispatch.files import read_tail
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.lease import Contact
-from hpcdispatch.journal.records import Asked, Scaled
+from hpcdispatch.journal.lease import HeadAddress
+from hpcdispatch.journal.records import RunConfig, Scaled
 from hpcdispatch.options import at_least, changed, checked, optional, stored, switch
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.settings import RunSettings
@@ -62,18 +62,18 @@ class Cluster:
             check_dashboard(self._settings.backend)
         self._scheduler = usable_scheduler(scheduler)
         self._processes = checked("processes", optional(at_least(1)), processes)
-        self._asked = self._make_ask()
-        size = self._asked.pools[0].size
+        self._config = self._make_config()
+        size = self._config.pools[0].size
         per_node = 1 if self._settings.backend == "ray" else self._processes or size.cores
         workers = size.nodes * per_node
         self._scaled = Scaled(0, 0, workers, dashboard, str(Path.cwd()), _import_path())
         self._scaled = self._rescaled(jobs, jobs, "jobs")
-        self._session = Session(self._directory.create(), progress=False)
+        self._client = Client(self._directory, progress=False)
         self._pid = os.getpid()
-        self._connection: Any = None
+        self._engine: Any = None
         self._start()
 
-    def _make_ask(self) -> Asked:
+    def _make_config(self) -> RunConfig:
         """A `max_jobs` that was not given leaves room for any number, and their replacements."""
         scheduler, processes = self._scheduler, self._processes
         if processes and (self._settings.backend == "ray" or processes > scheduler.cores):
@@ -83,28 +83,30 @@ class Cluster:
             )
         scheduler = changed(scheduler, max_jobs=stored(scheduler).get("max_jobs", _UNLIMITED))
         for_runners = {"for_cluster": True, "processes": processes, "path": _import_path()}
-        pools = scheduler._pools(self._directory, self._settings, Path.cwd(), for_runners)
+        pools = make_pools(scheduler, self._directory, self._settings, Path.cwd(), **for_runners)
         if len(pools) > 1:
-            raise UsageError("A Cluster takes one pool of like jobs, so give SSH a single host.")
-        return Asked(stored(self._settings), pools)
+            raise UsageError(
+                "A Cluster takes one pool of identical jobs, so give SSH a single host."
+            )
+        return RunConfig(stored(self._settings), pools)
 
     def _start(self) -> None:
-        session = self._session
-        if session.state.submissions or session.state.has_work:
-            held = "a Dispatcher's tasks" if session.state.submissions else "a Cluster that is open"
+        client = self._client
+        if client.state.submissions or client.state.has_work:
+            held = "a Dispatcher's tasks" if client.state.submissions else "a Cluster that is open"
             raise UsageError(f"{self._directory} holds {held}. Give this Cluster another folder.")
-        session.tidy()
+        client.watcher.wait_for_shutdown()
         self._earlier_lease = self._directory.leases.last()
         atexit.register(self.close)
         try:
-            with session.lock:
-                session.ask(self._asked)
-                session.write(self._scaled)
-                session.sync()
-                session.on_tick, session.listener = self._watch_manager, self._tell_failure
-                session.keeper.keep_manager(is_awaited=True)
-                session.wake()
-            session.wait_until(self._contact)
+            with client.connection.lock:
+                client.watcher.configure(self._config)
+                client.connection.append(self._scaled)
+                client.connection.sync()
+                client.watcher.subscribe(self._watch_manager, self._tell_failure)
+                client.connection.manager.ensure(for_work=True)
+                client.watcher.wake()
+            client.watcher.wait_until(self._contact)
         except BaseException:
             self.close()
             raise
@@ -114,33 +116,30 @@ class Cluster:
         self.dashboard_link = contact.dashboard
         hosts, port = [host for host, _ in contact.addresses], contact.addresses[0][1]
         engine = load(contact.backend, "cluster")
-        credential = session.keeper.watch.lease.credential
-        self._connection = engine.Connection((outward(hosts), port), credential)
-        self.scheduler_address: str = self._connection.address
-        self.security = self._connection.security
+        credential = client.connection.manager.monitor.lease.credential
+        self._engine = engine.Connection((outward(hosts), port), credential)
+        self.scheduler_address: str = self._engine.address
+        self.security = self._engine.security
 
-    def _contact(self) -> Contact | None:
-        watch = self._session.keeper.watch
-        is_ours = watch.lease.number > self._earlier_lease
-        return watch.holder.contact if watch.holder and is_ours else None
+    def _contact(self) -> HeadAddress | None:
+        monitor = self._client.connection.manager.monitor
+        is_ours = monitor.lease.number > self._earlier_lease
+        return monitor.holder.contact if monitor.holder and is_ours else None
 
     def _watch_manager(self) -> None:
         """Another one would be of no use, since the head and all that it knew have gone."""
-        session = self._session
-        watch = session.keeper.watch
-        if session.is_closed or session.failure:
+        client = self._client
+        monitor = client.connection.manager.monitor
+        if client.connection.is_closed or client.watcher.failure:
             return
-        if watch.lease.number == self._earlier_lease:
-            session.keeper.keep_manager(is_awaited=True)
-        elif (
-            watch.is_vacant(self._settings.takeover_after)
-            and session.replay.refresh().state.has_work
-        ):
+        if monitor.lease.number == self._earlier_lease:
+            client.connection.manager.ensure(for_work=True)
+        elif client.connection.manager.is_absent() and client.connection.refresh().has_work:
             raise DispatchError(
                 "The cluster has ended, since its manager died. Its jobs are leaving; make a new "
-                f"Cluster. Its log is {watch.lease.log}.\n{read_tail(watch.lease.log)}".strip()
+                f"Cluster. Its log is {monitor.lease.log}.\n{read_tail(monitor.lease.log)}".strip()
             )
-        if not (session.state.has_work or session.state.stopped):
+        if not (client.state.has_work or client.state.stopped):
             raise DispatchError(f"The cluster {self._directory} was cancelled.")
 
     def _tell_failure(self, _: object, failure: DispatchError | None) -> Callable[[], None]:
@@ -168,13 +167,13 @@ class Cluster:
     def _write(self, scaled: Scaled) -> None:
         self._check_open()
         self._scaled = scaled
-        self._session.write(scaled)
+        self._client.connection.append(scaled)
 
     def wait_for_workers(self, n: int = 1, timeout: Duration | None = None) -> None:
         """Until so many have connected: processes on Dask, and nodes on Ray. If jobs cannot
         start, this closes the cluster and raises, with the end of a job's log."""
         self._check_open()
-        n, patience = (
+        n, seconds = (
             checked("n", at_least(0), n),
             checked("timeout", optional(parse_interval), timeout),
         )
@@ -184,8 +183,8 @@ class Cluster:
                 f"can have {most}. Call scale first."
             )
         try:
-            if not self._session.wait_until(lambda: self._workers >= n, patience):
-                jobs = self._session.state.live_jobs()
+            if not self._client.watcher.wait_until(lambda: self._workers >= n, seconds):
+                jobs = self._client.state.live_jobs()
                 states = ", ".join(sorted({f"{j.state.value} {j.reason}".strip() for j in jobs}))
                 raise TimeoutError(
                     f"Only {self._workers} of {n} workers came. Jobs: {states or 'none'}."
@@ -196,39 +195,39 @@ class Cluster:
 
     @property
     def _workers(self) -> int:
-        return sum(job.workers for job in self._session.state.live_jobs())
+        return sum(job.workers for job in self._client.state.live_jobs())
 
     def connect(self) -> Any:
         """On Dask this gives a `distributed.Client`. On Ray it takes the place of `ray.init`."""
         self._check_open()
-        assert self._connection
-        return self._connection.open(self)
+        assert self._engine
+        return self._engine.open(self)
 
     @property
     def status(self) -> object:
         """`distributed.Client` reads this, `scheduler_address` and `security`."""
-        assert self._connection
-        return self._connection.status(self._session.is_closed)
+        assert self._engine
+        return self._engine.status(self._client.connection.is_closed)
 
     def _check_open(self) -> None:
-        if failure := self._session.failure:
+        if failure := self._client.watcher.failure:
             self.close()
             raise failure
-        if self._session.is_closed:
+        if self._client.connection.is_closed:
             raise UsageError(f"{self!r} is closed. Make a new one.")
 
     def close(self) -> None:
         """End its jobs and its head, and wait for them to go."""
-        if os.getpid() != self._pid or self._session.is_closed:
+        if os.getpid() != self._pid or self._client.connection.is_closed:
             return
         atexit.unregister(self.close)
         try:
-            if self._connection:
-                self._connection.close()
+            if self._engine:
+                self._engine.close()
         finally:
-            self._session.close()
-            self._session.tidy()
-            self._session.depart()
+            self._client.connection.close()
+            self._client.watcher.wait_for_shutdown()
+            self._client.disconnect()
 
     def __enter__(self) -> Cluster:
         return self

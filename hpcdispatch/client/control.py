@@ -1,94 +1,76 @@
-"""Withdrawing tasks, and with the last of them the jobs."""
+"""Cancelling and resuming the tasks that a run already has."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdispatch.client.run_config import ask_again
-from hpcdispatch.client.selection import named_tasks
-from hpcdispatch.client.session import Session
-from hpcdispatch.client.submit.buffer import Additions
+from hpcdispatch.client.client import Client
+from hpcdispatch.client.run_config import update_config
+from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import check_fit
 from hpcdispatch.client.submit.task_files import is_taken_over
 from hpcdispatch.client.views.console import say
-from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import (
     SubmissionId,
     Verdict,
     Withdrawn,
 )
-from hpcdispatch.journal.state import RunState, Status, Task
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import changed, restored, stored
-from hpcdispatch.schedulers import queue_of
-from hpcdispatch.schedulers.queue import QueueError
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.units import count_of
 
-_MANAGER_PATIENCE = 10
+_MANAGER_TIMEOUT = 10
 
 
-def cancel(session: Session, name: str | None) -> int:
+def cancel(client: Client, name: str | None) -> int:
     """Withdraw unfinished tasks and, if that leaves none, the jobs. Returns how many tasks."""
-    with session.lock:
-        state = session.replay.refresh().state
-        tasks = [task for task in named_tasks(state, name) if task.status is Status.OPEN]
-        jobs, everything = state.live_jobs(), len(tasks) == state.totals[Status.OPEN]
+    with client.connection.lock:
+        state = client.connection.refresh()
+        tasks = [task for task in state.table.named(name) if task.status is Status.OPEN]
+        jobs, everything = state.live_jobs(), len(tasks) == state.table.totals[Status.OPEN]
         if tasks or (everything and jobs) or state.serves_cluster:
             rounds = [(task.key, task.round) for task in tasks]
-            session.write(Withdrawn(rounds, len(state.submissions), everything))
-            session.sync()
+            client.connection.append(Withdrawn(rounds, len(state.submissions), everything))
+            client.connection.sync()
     if everything:
-        for job in jobs:
-            session.directory.job(job.name).mark_cancelled()
-        if not session.tidy(_MANAGER_PATIENCE):
-            if session.keeper.watch.silence > 0.9 * _MANAGER_PATIENCE:
-                _cancel_jobs(session)
+        client.connection.manager.mark_cancelled(jobs)
+        if not client.watcher.wait_for_shutdown(_MANAGER_TIMEOUT):
+            if client.connection.manager.monitor.silence > 0.9 * _MANAGER_TIMEOUT:
+                client.connection.manager.cancel_jobs()
             else:
-                session.tidy()
+                client.watcher.wait_for_shutdown()
     return len(tasks)
 
 
-def cancel_failed(session: Session, name: str | None) -> int:
+def cancel_failed(client: Client, name: str | None) -> int:
     """Give up on failed tasks, so that only submitting them again brings them back."""
-    with session.lock:
-        named = named_tasks(session.replay.refresh().state, name)
+    with client.connection.lock:
+        named = client.connection.refresh().table.named(name)
         if rounds := [(t.key, t.round_to_run) for t in named if t.status is Status.FAILED]:
-            session.write(Withdrawn(rounds, submissions=0))
+            client.connection.append(Withdrawn(rounds, submissions=0))
     return len(rounds)
 
 
-def cancel_waiting(session: Session) -> None:
+def cancel_waiting(client: Client) -> None:
     """Withdraw the awaited tasks that have not started."""
-    with session.lock:
-        state = session.replay.refresh().state
-        tasks = [state.tasks[key] for key in session.awaited if key not in state.running]
+    with client.connection.lock:
+        state = client.connection.refresh()
+        tasks = [
+            state.table[key] for key in client.watcher.awaited if key not in state.table.running
+        ]
         if rounds := [(task.key, task.round) for task in tasks if task.status is Status.OPEN]:
-            session.write(Withdrawn(rounds, len(state.submissions)))
-    session.catch_up()
-
-
-def _cancel_jobs(session: Session) -> None:
-    """For when the manager neither answers nor can be replaced yet."""
-    pools: defaultdict[str, list[str]] = defaultdict(list)
-    for job in sorted(session.state.live_jobs(), key=lambda job: job.after is None):
-        pools[job.pool] += [job.id] if job.id else []
-    for pool, ids in pools.items():
-        try:
-            if ids:
-                queue_of(session.state.pools[pool], session.directory).cancel(ids)
-        except QueueError as error:
-            raise DispatchError(
-                f"The tasks are cancelled, but not their jobs: {' '.join(ids)}. Those leave as "
-                f"soon as they run, or cancel them by hand. {error}"
-            ) from None
+            client.connection.append(Withdrawn(rounds, len(state.submissions)))
+    client.watcher.catch_up()
 
 
 def resume(
-    session: Session,
+    client: Client,
     name: str | None = None,
     *,
     scheduler: str | None = None,
@@ -98,21 +80,22 @@ def resume(
     failed_only: bool = False,
 ) -> list[Task]:
     """Retry failed tasks, undo a standing cancel, and follow all that is unfinished."""
-    with session.lock:
-        state = session.replay.refresh().state
+    with client.connection.lock:
+        state = client.connection.refresh()
         tasks = _unfinished(state, name)
         TaskOptions(**task_options)
-        if not (tasks and state.asked):
+        if not (tasks and state.config):
             return []
-        asked = ask_again(session.directory, state.asked, scheduler, job_options, settings)
+        directory = RunDirectory(client.connection.path)
+        config = update_config(directory, state.config, scheduler, job_options, settings)
         options = {
             id_: changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
             for id_ in {task.submission for task in tasks}
         }
         if job_options or task_options or scheduler:
             for id_, each in options.items():
-                check_fit(state.submissions[id_].name, each, asked.pools)
-        session.ask(asked)
+                check_fit(state.submissions[id_].name, each, config.pools)
+        client.watcher.configure(config)
         altered = {
             task
             for task in tasks
@@ -121,27 +104,27 @@ def resume(
             and (_failed_by_itself(task) or not failed_only)
         }
         failed = sum(task.status is Status.FAILED for task in tasks)
-        _add_again(session, tasks, altered, options)
+        _add_again(client, tasks, altered, options)
         say(
             f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed, with the "
             "code as it was submitted. To run edited code, submit again instead."
         )
-        session.follow(tasks)
+        client.watcher.follow(tasks)
         return tasks
 
 
 def _unfinished(state: RunState, name: str | None) -> list[Task]:
     """Those of that name, and of any name if they depend on one of these that failed."""
-    named = named_tasks(state, name)
+    named = state.table.named(name)
     if name is not None:
-        failed_with = state.with_dependants(t.key for t in named if t.status is Status.FAILED)
+        failed_with = state.table.with_dependants(t.key for t in named if t.status is Status.FAILED)
         wanted = failed_with.union(task.key for task in named)
-        named = [task for task in state.tasks_named(None) if task.key in wanted]
+        named = [task for task in state.table.named(None) if task.key in wanted]
     cancelled = state.recently_cancelled()
     tasks = [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
     if superseded := {task for task in tasks if _would_overwrite(state, task)}:
         say(
-            f"Passing over {count_of(len(superseded), 'task')} whose outputs later tasks have "
+            f"Skipping {count_of(len(superseded), 'task')} whose outputs later tasks have "
             "made. To run such a task all the same, submit it again."
         )
     return [task for task in tasks if task not in superseded]
@@ -153,25 +136,29 @@ def _would_overwrite(state: RunState, task: Task) -> bool:
 
 
 def _add_again(
-    session: Session,
+    client: Client,
     tasks: list[Task],
     altered: set[Task],
     options: Mapping[SubmissionId, TaskOptions],
 ) -> None:
     """The altered ones move to copies of their submissions, which have the new options."""
-    submissions = session.state.submissions
+    submissions = client.state.submissions
     copies = {
-        id_: replace(submissions[id_], id=(session.number, number), options=stored(options[id_]))
+        id_: replace(
+            submissions[id_],
+            id=(client.connection.register(), number),
+            options=stored(options[id_]),
+        )
         for number, id_ in enumerate(sorted({task.submission for task in altered}))
     }
-    additions, records = Additions(), []
+    buffer, records = TaskBuffer(), []
     for task in tasks:
         if task.status is not Status.OPEN or task in altered:
             id_ = copies[task.submission].id if task in altered else task.submission
             place = id_, task.round_to_run, task.origin.after
-            if additions.add(*place, task.key, task.arguments or b"", task.details):
-                records += additions.take()
-    session.write(*copies.values(), *records, *additions.take())
+            if buffer.add(*place, task.key, task.arguments or b"", task.details):
+                records += buffer.take()
+    client.connection.append(*copies.values(), *records, *buffer.take())
 
 
 def _failed_by_itself(task: Task) -> bool:

@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from hpcdispatch.client import control, leaving
-from hpcdispatch.client.futures import Results, TaskFuture, seconds_to_wait
+from hpcdispatch.client import control
+from hpcdispatch.client.client import Client
+from hpcdispatch.client.futures import Sweep, TaskFuture, seconds_to_wait
+from hpcdispatch.client.graph import GraphFutures, Targets, TaskGraph
 from hpcdispatch.client.profiles import resolve, usable_scheduler
-from hpcdispatch.client.run_config import make_ask
-from hpcdispatch.client.selection import named_tasks
-from hpcdispatch.client.session import Session
+from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.submit.calls import Calls
-from hpcdispatch.client.submit.submitter import Submitter
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.state import Status, Task
-from hpcdispatch.options import checked, list_of, restored, text, user_path
+from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.options import checked, list_of, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks.code.fresh_import import IN_FRESH_IMPORT
-from hpcdispatch.tasks.function import SlotSetup, pickle_function
-from hpcdispatch.tasks.inputs.declared import upload
+from hpcdispatch.tasks.function import AnyCallable, SlotSetup, pickle_function
+from hpcdispatch.tasks.grid import Grid
+from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import Duration, count_of
 
+T = TypeVar("T")
 
-class Dispatcher(Calls):
+
+class Dispatcher(Executor):
     """Runs calls in jobs, and keeps each result in `run_dir`. Calls made again pick up from there.
 
     `scheduler` may name a profile. Without one it takes the default profile, else the allocation
@@ -55,13 +59,13 @@ class Dispatcher(Calls):
     ) -> None:
         if IN_FRESH_IMPORT in os.environ:
             raise UsageError("A Dispatcher is not made while a module is imported for comparison.")
-        directory = RunDirectory(run_dir)
+        self._directory = directory = RunDirectory(run_dir)
         if address is not None or hasattr(scheduler, "scheduler_address"):
             scheduler, options = _on_existing(directory, scheduler, address, options)
         scheduler, settings, task_options = resolve(scheduler, options)
         given = scheduler if isinstance(scheduler, list | tuple) and scheduler else [scheduler]
         directory.check_usable()
-        asked = make_ask(directory, list(map(usable_scheduler, given)), settings)
+        config = make_config(directory, list(map(usable_scheduler, given)), settings)
         if initializer is not None:
             if not callable(initializer):
                 raise UsageTypeError(f"initializer={initializer!r:.60} must be a function.")
@@ -75,77 +79,118 @@ class Dispatcher(Calls):
                 raise UsageError(f"upload_files has {path}, which does not exist. Check the path.")
             if [each.name for each in paths].count(path.name) > 1:
                 raise UsageError(f"upload_files has {path.name} twice. Give their folder instead.")
-        session = Session(directory.create(), progress)
-        setup = SlotSetup(initializer, upload(paths, directory.uploads) if paths else None)
-        results = Results(session, settings.file_latency)
-        super().__init__(Submitter(session, asked, setup), results, task_options)
+        self._client = client = Client(directory, progress=progress)
+        setup = SlotSetup(initializer, client.connection.upload(paths) if paths else None)
+        self._calls = client.calls(config, task_options, setup)
         self._pid = os.getpid()
         atexit.register(self._leave_at_exit)
 
+    def options(self, *, after: Iterable[Promise] | Promise = (), **options: Any) -> Dispatcher:
+        """A view whose tasks wait for the futures in `after`, and have these options: see
+        docs/reference.md."""
+        view = copy.copy(self)
+        view._calls = self._calls.with_options(after, **options)
+        return view
+
+    def submit(self, fn: AnyCallable, /, *args: Any, **kwargs: Any) -> TaskFuture:
+        """Have `fn(*args, **kwargs)` run, unless the run has its result already. A future among the
+        arguments is waited for, and replaced by its result."""
+        return self._calls.submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """The results of `fn` over the inputs, in order. Work starts while the inputs are read.
+
+        With `buffersize`, only that many calls are submitted ahead of the results taken.
+        `chunksize` is ignored, since tasks are batched by how long they take.
+        """
+        return self._calls.map(fn, iterables, timeout, buffersize)
+
+    def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
+        """Call `fn` with the keywords of each point: of a dict of lists, a list of dicts, or
+        a DataFrame."""
+        return self._calls.parameter_sweep(fn, grid)
+
+    def run_graph(
+        self, graph: TaskGraph, *, targets: Targets = None, keep_going: bool = True
+    ) -> GraphFutures:
+        """Submit the targets and all that they need, or else every node. Without `keep_going`, no
+        task starts after one has failed."""
+        return self._calls.run_graph(graph, targets, keep_going)
+
     def add_pool(self, scheduler: Scheduler | str) -> None:
         """Let the run's tasks, waiting ones too, also go to such jobs."""
-        self._check_open()
-        settings = restored(RunSettings, self._submitter.asked.settings)
-        asked = make_ask(self._session.directory, [usable_scheduler(scheduler)], settings)
-        self._submitter.add_pools(asked.pools)
+        self._calls.check_open()
+        settings = self._calls.submitter.settings
+        config = make_config(self._directory, [usable_scheduler(scheduler)], settings)
+        self._calls.submitter.add_pools(config.pools)
 
     def futures(self, name: str | None = None) -> list[TaskFuture]:
         """Futures for the run's tasks, or those of one name, earlier Dispatchers' too."""
-        return [self._results.future(task) for task in self._follow(name)]
+        return [self._calls.results.future(task) for task in self._follow(name)]
 
     def wait(self, name: str | None = None, timeout: Duration | None = None) -> None:
         """Wait until the run's tasks, or those of one name, have settled, well or not."""
-        patience, unsettled = seconds_to_wait(timeout), self._follow(name)
+        seconds, unsettled = seconds_to_wait(timeout), self._follow(name)
 
         def have_settled() -> bool:
             while unsettled and unsettled[-1].status is not Status.OPEN:
                 unsettled.pop()
             return not unsettled
 
-        self._results.wait_until(have_settled, patience)
+        self._calls.results.wait_until(have_settled, seconds)
 
     def _follow(self, name: str | None) -> list[Task]:
         """The run keeps the pools and settings that it has: only submitting changes those."""
-        with self._session.lock:
-            tasks = named_tasks(self._session.replay.refresh().state, name)
-            if any(task.status is Status.OPEN for task in tasks) and not self._session.is_closed:
-                self._session.register()
-            self._session.follow(tasks)
+        with self._client.connection.lock:
+            tasks = self._client.connection.refresh().table.named(name)
+            if (
+                any(task.status is Status.OPEN for task in tasks)
+                and not self._client.connection.is_closed
+            ):
+                self._client.connection.register()
+            self._client.watcher.follow(tasks)
             return tasks
 
     def cancel(self, name: str | None = None) -> None:
         """Withdraw the run's unfinished tasks, or those of one name, running ones too."""
-        control.cancel(self._session, name)
-        self._session.catch_up()
+        control.cancel(self._client, name)
+        self._client.watcher.catch_up()
 
     def detach(self) -> None:
         """Stop waiting, and let the run go on. Returns once a job is queued."""
         atexit.unregister(self._leave_at_exit)
-        self._submitter.report()
+        self._calls.submitter.report()
         try:
-            leaving.detach(self._session)
+            self._client.detach()
         except DispatchError as failure:
-            self._results.shown = failure
-            leaving.finish(self._session)
+            self._calls.results.shown = failure
+            self._client.finish()
             raise
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. If the run stops, and nothing has shown why yet, this raises."""
-        session = self._session
-        self._submitter.report()
+        client = self._client
+        self._calls.submitter.report()
         if cancel_futures:
-            control.cancel_waiting(session)
-        session.close()
-        if not wait or session.has_departed:
+            control.cancel_waiting(client)
+        client.connection.close()
+        if not wait or client.connection.is_disconnected:
             return
         atexit.unregister(self._leave_at_exit)
-        leaving.finish(session)
-        if failed := min(session.failed, session.state.totals[Status.FAILED]):
+        client.finish()
+        if failed := min(client.watcher.failed, client.state.table.totals[Status.FAILED]):
             failures = count_of(failed, "task")
-            say(f"{failures} failed. See why with `hpcdispatch logs {session.directory} --failed`.")
-        if session.failure and session.failure is not self._results.shown:
-            self._results.shown = session.failure
-            raise session.failure
+            say(f"{failures} failed. See why with `hpcdispatch logs {client.connection} --failed`.")
+        if client.watcher.failure and client.watcher.failure is not self._calls.results.shown:
+            self._calls.results.shown = client.watcher.failure
+            raise client.watcher.failure
 
     def __exit__(
         self,
@@ -154,10 +199,12 @@ class Dispatcher(Calls):
         traceback: TracebackType | None,
     ) -> Literal[False]:
         if isinstance(error, KeyboardInterrupt):
-            leaving.interrupt(self._session)
+            self._client.interrupt()
             return False
-        self._session.catch_up()
-        if (left := len(self._session.awaited)) and not self._session.has_departed:
+        self._client.watcher.catch_up()
+        if (
+            left := len(self._client.watcher.awaited)
+        ) and not self._client.connection.is_disconnected:
             after = f"After {error!r:.200}, still waiting" if error else "Waiting"
             say(f"{after} for {count_of(left, 'task')}. Ctrl-C stops the waiting.")
         try:
@@ -169,11 +216,11 @@ class Dispatcher(Calls):
         return False
 
     def _leave_at_exit(self) -> None:
-        if os.getpid() != self._pid or self._session.has_departed:
+        if os.getpid() != self._pid or self._client.connection.is_disconnected:
             return
         was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         if was_interrupted and not notebook.cell_number():
-            leaving.interrupt(self._session)
+            self._client.interrupt()
             return
         try:
             self.detach()
@@ -181,19 +228,23 @@ class Dispatcher(Calls):
             say(str(failure))
 
     def __repr__(self) -> str:
-        return f"Dispatcher({str(self._session.directory.path)!r})"
+        return f"Dispatcher({str(self._directory.path)!r})"
 
     def _repr_html_(self) -> str:
-        return notebook.status_html(repr(self), read_status(self._session.directory, None))
+        return notebook.status_html(repr(self), read_status(self._directory, None))
+
+
+def calls_of(dispatcher: Dispatcher) -> Calls:
+    return dispatcher._calls
 
 
 def _on_existing(
     directory: RunDirectory, cluster: Any, address: str | None, options: dict[str, Any]
 ) -> tuple[Scheduler, dict[str, Any]]:
-    """Its workers only lend their room, so our own links go over Dask whatever its engine is."""
+    """The cluster only supplies cores, so our own traffic goes over Dask whatever its engine is."""
     if cluster is not None and address is not None:
         raise UsageError("A Dispatcher takes a scheduler or an address, not both. Drop one.")
     engine = RunSettings(**options).backend
     address = cluster.scheduler_address if address is None else address
-    existing = Existing._found_at(address, engine, getattr(cluster, "security", None), directory)
+    existing = Existing.found_at(address, engine, getattr(cluster, "security", None), directory)
     return existing, {"idle_timeout": "5s", **options, "backend": "dask"}

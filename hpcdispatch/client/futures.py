@@ -10,14 +10,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, overload
 
-from hpcdispatch.client.session import Session
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.columns import to_dataframe
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
+from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, Withdrawn
-from hpcdispatch.journal.state import DONE, OPEN, Status, Task
+from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
 from hpcdispatch.options import checked, optional
 from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import Duration, parse_interval
@@ -33,34 +34,33 @@ def seconds_to_wait(timeout: Duration | None) -> float | None:
 class Results:
     """Waits for tasks and hands over what became of them, as values or through futures."""
 
-    def __init__(self, session: Session, latency: float) -> None:
-        self.session = session
-        self.outcomes = Outcomes(session.directory, session.state, latency)
+    def __init__(self, connection: Connection, watcher: Watcher, latency: float) -> None:
+        self.connection, self.watcher = connection, watcher
+        self.outcomes = Outcomes(connection, latency)
         #: The last failure of the run that the user has been shown.
         self.shown: BaseException | None = None
         self._pending: dict[Key, TaskFuture] = {}
-        session.listener = self._resolve
 
     def settled(self, key: Key, deadline: float | None = None) -> Task:
-        task = self.session.state.tasks.get(key)
+        task = self.connection.state.table.get(key)
         return task if task and task.status is DONE else self._await(key, deadline)
 
     def _await(self, key: Key, deadline: float | None) -> Task:
-        tasks = self.session.state.tasks
+        tasks = self.connection.state.table
 
         def is_settled() -> bool:
             return key in tasks and tasks[key].status not in (Status.OPEN, Status.UNKNOWN)
 
         if not is_settled():
-            with self.session.lock:  # A stop that has since been lifted ended the first wait.
-                if key in tasks and not self.session.failure:
-                    self.session.follow([tasks[key]])
+            with self.connection.lock:  # A stop that has since been lifted ended the first wait.
+                if key in tasks and not self.watcher.failure:
+                    self.watcher.follow([tasks[key]])
             self.wait_until(is_settled, None if deadline is None else deadline - time.monotonic())
         return tasks[key]
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None) -> None:
         try:
-            if not self.session.wait_until(condition, timeout):
+            if not self.watcher.wait_until(condition, timeout):
                 raise futures.TimeoutError
         except DispatchError as failure:
             self.shown = failure
@@ -70,8 +70,8 @@ class Results:
         return self.outcomes.result(self.settled(key, deadline))
 
     def future(self, task: Task) -> TaskFuture:
-        """An open task must be one that the session follows."""
-        with self.session.mutex:
+        """An open task must be one that the watcher follows."""
+        with self.connection.mutex:
             if task.status is OPEN:
                 if task.key not in self._pending:
                     self._pending[task.key] = TaskFuture(self, task)
@@ -80,7 +80,7 @@ class Results:
         future._settle(None)
         return future
 
-    def _resolve(self, tasks: list[Task], failure: DispatchError | None) -> Callable[[], None]:
+    def resolve(self, tasks: list[Task], failure: DispatchError | None) -> Callable[[], None]:
         keys = [*self._pending] if failure or not self._pending else [task.key for task in tasks]
         due = [self._pending.pop(key) for key in keys if key in self._pending]
 
@@ -95,16 +95,12 @@ class Results:
 
 
 class TaskFuture(futures.Future[Any], Promise):
-    """To its base class it is pending until it settles, so cancelling the run can cancel it."""
+    """A task's future. To its base class it is pending until it settles, so it can be cancelled."""
 
     def __init__(self, results: Results, task: Task) -> None:
-        super().__init__()
-        self._results = results
-        self._task = task
-        self._run_dir = results.session.directory.path
-
-    def _promised(self) -> Key:
-        return self._task.key
+        futures.Future.__init__(self)
+        Promise.__init__(self, task.key, results.connection.path)
+        self._results, self._task = results, task
 
     @property
     def key(self) -> str:
@@ -117,16 +113,16 @@ class TaskFuture(futures.Future[Any], Promise):
         return self._results.outcomes.params(self._task)
 
     def running(self) -> bool:
-        return not self.done() and self._task.key in self._results.session.state.running
+        return not self.done() and self._task.key in self._results.connection.state.table.running
 
     def cancel(self) -> bool:
         """Withdraw the task from the run, unless it is running or has finished."""
-        session = self._results.session
-        with session.lock:
+        connection = self._results.connection
+        with connection.lock:
             if self.done() or self.running() or self._task.status is not Status.OPEN:
                 return self.cancelled()
             withdrawn = [(self._task.key, self._task.round)]
-            session.write(Withdrawn(withdrawn, len(session.state.submissions)))
+            connection.append(Withdrawn(withdrawn, len(connection.state.submissions)))
             self._results._pending.pop(self._task.key, None)
         self._settle_as_cancelled()
         return True
@@ -170,12 +166,8 @@ class Sweep(Sequence[Any], Promise):
     """The results of a parameter sweep in grid order. Reading one waits for it."""
 
     def __init__(self, results: Results, keys: list[Key]) -> None:
-        self._results = results
-        self._keys = keys
-        self._run_dir = results.session.directory.path
-
-    def _promised(self) -> list[Key]:
-        return self._keys
+        Promise.__init__(self, keys, results.connection.path)
+        self._results, self._keys = results, keys
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -204,7 +196,7 @@ class Sweep(Sequence[Any], Promise):
 
     def _repr_html_(self) -> str:
         """It never waits."""
-        with self._results.session.lock:
-            tasks = [self._results.session.state.tasks[key] for key in self._keys]
+        with self._results.connection.lock:
+            tasks = [self._results.connection.state.table[key] for key in self._keys]
             rows = [self._results.outcomes.row(task) for task in tasks[: notebook.ROWS_SHOWN]]
             return notebook.sweep_html(Counter(task.status.value for task in tasks), rows)

@@ -32,16 +32,19 @@ class GraphNode(Promise):
         options: dict[str, Any],
     ) -> None:
         self.name = name
-        self._fn, self._args, self._kwargs = fn, args, kwargs
-        self._after, self._options = after, options
-        #: Its key in the run to which its graph was last given.
-        self._key = Key()
+        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.after, self.options = after, options
+        self.bind(Key())
 
-    def _promised(self) -> Key:
-        return self._key
+    def bind(self, key: Key) -> None:
+        """Give it its key in a run, while its graph is being submitted."""
+        Promise.__init__(self, key)
 
     def __repr__(self) -> str:
         return f"<node {self.name!r}>"
+
+
+Targets = Iterable[GraphNode | str] | GraphNode | str | None
 
 
 class TaskGraph:
@@ -94,13 +97,13 @@ class TaskGraph:
         return node
 
 
-class Plan:
+class GraphPlan:
     """The nodes that the targets need, each after its dependencies. Making one checks them."""
 
     def __init__(
         self,
         graph: TaskGraph,
-        targets: Iterable[GraphNode | str] | GraphNode | str | None,
+        targets: Targets,
         shared: TaskOptions,
     ) -> None:
         if not isinstance(graph, TaskGraph):
@@ -117,14 +120,14 @@ class Plan:
         self.futures: dict[GraphNode, list[Promise]] = {}
         self._needs: dict[GraphNode, list[GraphNode]] = {}
         self.options = {
-            node: changed(shared, **node._options) if node._options else shared
+            node: changed(shared, **node.options) if node.options else shared
             for node in graph._nodes.values()
         }
         self._add(graph, wanted)
         self._unmade_inputs: dict[GraphNode, list[str]] = {}
         if any(options.inputs for options in self.options.values()):
             self._link_files(graph)
-        labels = Counter(node._options.get("key") for node in self._needs)
+        labels = Counter(node.options.get("key") for node in self._needs)
         if repeated := [
             label for label, count in labels.items() if label is not None and count > 1
         ]:
@@ -174,13 +177,13 @@ class Plan:
     def _examine(self, graph: TaskGraph, node: GraphNode) -> None:
         where = f"{node.name!r} needs"
         try:
-            promises = promises_in((node._args, node._kwargs))
+            promises = promises_in((node.args, node.kwargs))
         except Exception as error:
             raise UsageTypeError(
                 f"The arguments of {node.name!r} cannot be pickled: {error}."
             ) from None
         self.after[node] = [
-            each if isinstance(each, Promise) else graph._find(each, where) for each in node._after
+            each if isinstance(each, Promise) else graph._find(each, where) for each in node.after
         ]
         promises = [*promises, *self.after[node]]
         self._needs[node] = [
@@ -215,7 +218,7 @@ class Plan:
 
 
 def _params(node: GraphNode) -> dict[str, Any]:
-    return name_arguments(parameters_of(node._fn), node._args, node._kwargs)
+    return name_arguments(parameters_of(node.fn), node.args, node.kwargs)
 
 
 class GraphFutures(dict[str, TaskFuture]):

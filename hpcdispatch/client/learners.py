@@ -15,12 +15,13 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from hpcdispatch.client.dispatcher import Dispatcher, calls_of
 from hpcdispatch.client.futures import TaskFuture, seconds_to_wait
 from hpcdispatch.client.submit.calls import Calls
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
-from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import checked, one_of, user_path
 from hpcdispatch.runner.learning import (
     FORMATS,
@@ -37,8 +38,8 @@ from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.tasks.keys import Format1Encoder
 from hpcdispatch.tasks.shell.placeholders import escape
 from hpcdispatch.tasks.values import Keyed
+from hpcdispatch.tasks.variables import THREAD_SETTINGS
 from hpcdispatch.units import Duration, parse_period
-from hpcdispatch.variables import THREAD_SETTINGS
 
 #: What tells one learner from another, whatever points it has.
 _DEFINITION = ("function", "bounds", "sequence", "atol", "rtol", "tol")
@@ -79,7 +80,7 @@ class Learners:
 
 
 def run_learners(
-    dispatcher: Calls,
+    dispatcher: Dispatcher,
     learners: Iterable[Learner],
     fnames: Iterable[Any],
     *,
@@ -95,7 +96,7 @@ def run_learners(
     """
     if find_spec("adaptive") is None:
         raise UsageError("run_learners needs adaptive. Run: pip install 'hpcdispatch[adaptive]'")
-    if not isinstance(dispatcher, Calls):
+    if not isinstance(dispatcher, Dispatcher):
         raise UsageTypeError(f"run_learners takes a Dispatcher first, not {dispatcher!r:.60}.")
     goal = checked("goal", _goal, goal)
     interval = checked("save_interval", parse_period, save_interval)
@@ -108,13 +109,14 @@ def run_learners(
         load(learner.new() if hasattr(learner, "new") else copy.deepcopy(learner), fname)
 
     # Each core has a process of its own, which must not start a thread for every core too.
-    env = {**dict.fromkeys(THREAD_SETTINGS, "1"), **dispatcher._options.env}
-    view = dispatcher.options(env=env, name=dispatcher._options.name or "learners")
+    given = calls_of(dispatcher).call_options.options
+    env = {**dict.fromkeys(THREAD_SETTINGS, "1"), **given.env}
+    view = dispatcher.options(env=env, name=given.name or "learners")
     calls: list[tuple[Any, ...]] = []
     for learner, fname in zip(learners, files, strict=True):
         settings = (Keyed(None, each) for each in (options, interval, frame_format))
         calls.append((fname, Keyed(_definition(learner), learner), goal, *settings))
-    _check_files(view, calls)
+    _check_files(calls_of(view), calls)
     tasks = [view.options(outputs=_literal(call[0])).submit(learn, *call) for call in calls]
     return Learners(learners, files, tasks)
 
@@ -203,36 +205,37 @@ def _definition(learner: Learner) -> object:
 
 def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
     """No file may have two writers, or hold the points of other code unless the user says so."""
-    session, submitter = view._session, view._submitter
-    stream = submitter.stream(learn, view._options)
+    connection, submitter = view.results.connection, view.submitter
+    template = submitter.template(learn, view.call_options.options)
     submitter.begin_batch()
-    guard, outcomes = submitter.guard, Outcomes(session.directory, session.state)
+    guard, outcomes = submitter.guard, Outcomes(connection)
     stale: dict[Task, list[Change]] = {}
     outdated: dict[str, Task] = {}
-    with session.lock:
-        prepared = [submitter.prepare(stream, view._terms, call, {}) for call in calls]
+    with connection.lock:
+        prepared = [submitter.prepare(template, view.call_options, call, {}) for call in calls]
         owns = list(map(submitter.task_for, prepared))
         for call, own in zip(calls, owns, strict=True):
             for path in _listed(call[0]):
                 if any(
-                    t.status is Status.OPEN and t is not own for t in session.state.makers_of(path)
+                    t.status is Status.OPEN and t is not own
+                    for t in connection.state.table.makers_of(path)
                 ):
                     raise UsageError(
                         f"An unfinished task with another goal or learner saves to {path}. Wait "
-                        f"for it, or run `hpcdispatch cancel {session.directory}` first."
+                        f"for it, or run `hpcdispatch cancel {connection}` first."
                     )
         for call, each, own in zip(calls, prepared, owns, strict=True):
-            draft = submitter.draft(stream, each, view._terms)
+            draft = submitter.draft(template, each, view.call_options)
             for path in filter(os.path.exists, _listed(call[0])):
-                if maker := session.state.newest_maker(path):
+                if maker := connection.state.table.newest_maker(path):
                     is_reused = maker is own and maker.status is Status.DONE
                     if is_reused and guard.policy != "rerun":
                         continue
                     changes = guard.changes_for(maker, draft, is_finished=False)
-                    if changes := changes or _other_function(outcomes, maker, call[1]._value):
+                    if changes := changes or _other_function(outcomes, maker, call[1].value):
                         stale[maker], outdated[path] = changes, maker
         if stale:
-            guard.resolve(stale, stream.name, files=stale)
+            guard.resolve(stale, template.name, files=stale)
     for path, maker in outdated.items() if guard.policy != "keep" else ():
         Path(path).rename(aside := f"{path}.{maker.key.hex()[:10]}.old")
         say(f"The points in {path} were made before the change, and are now in {aside}.")

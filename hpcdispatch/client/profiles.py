@@ -97,7 +97,7 @@ def usable_scheduler(scheduler: object) -> Scheduler:
             f"{scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
             "profile's name."
         )
-    scheduler._check_available()
+    scheduler.check_available()
     return scheduler
 
 

@@ -6,17 +6,16 @@ import os
 from concurrent import futures
 from typing import Any
 
-from hpcdispatch.client import control, leaving
+from hpcdispatch.client import control
+from hpcdispatch.client.client import open_client
 from hpcdispatch.client.futures import seconds_to_wait
-from hpcdispatch.client.selection import named_tasks
-from hpcdispatch.client.session import open_session
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.columns import to_dataframe
 from hpcdispatch.client.views.rows import Rows
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Closed
-from hpcdispatch.journal.state import Status
+from hpcdispatch.journal.task_table import Status
 from hpcdispatch.units import Duration
 
 
@@ -39,31 +38,35 @@ class Run:
 
     def wait(self, name: str | None = None, timeout: Duration | None = None) -> dict[str, Any]:
         """Wait for the tasks to settle, keeping a manager alive meanwhile. Returns the status."""
-        patience = seconds_to_wait(timeout)
-        with open_session(self._directory) as session:
-            with session.lock:
-                tasks = named_tasks(session.state, name)
+        seconds = seconds_to_wait(timeout)
+        with open_client(self._directory) as client:
+            with client.connection.lock:
+                tasks = client.state.table.named(name)
                 if any(task.status is Status.OPEN for task in tasks):
-                    session.write(Closed())  # A manager that stands in stays while someone waits.
-                session.follow(tasks)
-            if not session.wait_until(lambda: not (session.awaited or session.failure), patience):
+                    client.connection.append(
+                        Closed()
+                    )  # A manager that stands in stays while someone waits.
+                client.watcher.follow(tasks)
+            if not client.watcher.wait_until(
+                lambda: not (client.watcher.awaited or client.watcher.failure), seconds
+            ):
                 raise futures.TimeoutError
-            session.tidy()
+            client.watcher.wait_for_shutdown()
         return self.status(name)
 
     def resume(self, name: str | None = None) -> None:
         """Retry failed tasks, undo a cancel, or go on after a stop. Returns once a job is in."""
-        with open_session(self._directory) as session:
-            control.resume(session, name)
-            leaving.detach(session)
+        with open_client(self._directory) as client:
+            control.resume(client, name)
+            client.detach()
 
     def cancel(self, name: str | None = None, *, failed: bool = False) -> None:
         """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
 
         With `failed`, give up the failed tasks instead, so that `resume` passes them over.
         """
-        with open_session(self._directory) as session:
-            (control.cancel_failed if failed else control.cancel)(session, name)
+        with open_client(self._directory) as client:
+            (control.cancel_failed if failed else control.cancel)(client, name)
 
     def __repr__(self) -> str:
         return f"Run({str(self._directory.path)!r})"

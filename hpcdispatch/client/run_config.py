@@ -1,8 +1,12 @@
-"""A client's `Asked`: the pools and settings with which it wants the waiting work done."""
+"""A client's `RunConfig`: the pools and settings with which it wants the waiting work done."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +18,8 @@ from hpcdispatch.engines import check_installed
 from hpcdispatch.engines.addresses import interface_address
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import (
-    Asked,
-    Pool,
-)
+from hpcdispatch.journal.records import Pool, RunConfig
+from hpcdispatch.journal.state import RunState
 from hpcdispatch.options import changed, declared, restored, stored
 from hpcdispatch.schedulers import BY_NAME, default_scheduler, merge_pools, scheduler_of
 from hpcdispatch.schedulers.base import FOR_RUNNERS, Scheduler
@@ -25,17 +27,43 @@ from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.schedulers.quotes import shell
 from hpcdispatch.schedulers.ssh import join_hosts
 from hpcdispatch.settings import RunSettings
+from hpcdispatch.tasks import reads
+from hpcdispatch.tasks.inputs.named_files import Named
+from hpcdispatch.tasks.variables import is_compared
+from hpcdispatch.units import count_of
 
 #: Job options that a script does not show.
 _OF_THE_POOL = {"max_jobs", "poll_interval"}
 #: Job options that only the kind of scheduler for which they were written can read.
 _OF_ONE_KIND = {"directives", "skip_directives", "template"}
+#: Activating an environment sets these again, whatever the submitter had.
+_OF_AN_ACTIVATION = re.compile("CONDA_.*|VIRTUAL_ENV|EBROOT.*")
 
 
-def make_ask(directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings) -> Asked:
+def make_config(
+    directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings
+) -> RunConfig:
     check_settings(settings)
-    pools = (pool for each in schedulers for pool in each._pools(directory, settings, Path.cwd()))
-    return Asked(stored(settings), merge_pools(pools))
+    pools = (
+        pool for each in schedulers for pool in make_pools(each, directory, settings, Path.cwd())
+    )
+    return RunConfig(stored(settings), merge_pools(pools))
+
+
+def make_pools(
+    scheduler: Scheduler,
+    directory: RunDirectory,
+    settings: RunSettings,
+    cwd: Path,
+    **for_runners: Any,
+) -> list[Pool]:
+    """A pool's id also changes with what its `setup` reads."""
+    files, variables = _read_by_setup(scheduler.setup, scheduler.env, str(cwd))
+    pools = scheduler.pools(directory, settings, cwd, for_runners)
+    for pool in pools:
+        pool.id = Pool.id_of(pool.script, *files.values(), *variables.values())
+        pool.setup_files, pool.setup_variables = files, variables
+    return pools
 
 
 def check_settings(settings: RunSettings) -> None:
@@ -44,14 +72,35 @@ def check_settings(settings: RunSettings) -> None:
         interface_address(settings.head_interface, "head_interface")
 
 
-def ask_again(
+def check_live_jobs(run: str, state: RunState, config: RunConfig) -> None:
+    """Refuse a change that the run's live jobs, and their manager, cannot follow."""
+    if not (jobs := state.live_jobs()):
+        return
+    live = f"{run} has {count_of(len(jobs), 'live job')}"
+    ours, theirs = restored(RunSettings, config.settings).backend, state.settings.backend
+    if ours != theirs:
+        raise UsageError(
+            f"{live} on the backend {theirs!r}, so it cannot change to {ours!r} now. Wait, or "
+            "cancel the run."
+        )
+    for old, new in itertools.product({job.pool for job in jobs}, config.pools):
+        for name, value in state.pools[old].setup_variables.items():
+            if new.setup_variables.get(name, value) != value:
+                raise UsageError(
+                    f"{live} whose `setup` read another value of ${name} than yours, and later "
+                    "jobs would inherit that. Give yours in the jobs' `env`, or wait for the run "
+                    "to end."
+                )
+
+
+def update_config(
     directory: RunDirectory,
-    last: Asked,
+    last: RunConfig,
     kind: str | None,
     job_options: Mapping[str, Any],
     new_settings: Mapping[str, Any],
-) -> Asked:
-    """The last ask with changes. Each pool takes those of the options that it knows."""
+) -> RunConfig:
+    """The last configuration with changes. Each pool takes those of the options that it knows."""
     settings = changed(restored(RunSettings, last.settings), **new_settings)
     check_settings(settings)
     olds = join_hosts(last.pools) if kind or job_options else last.pools
@@ -65,8 +114,8 @@ def ask_again(
         scheduler = changed(
             scheduler, **{k: v for k, v in job_options.items() if k in own or k not in known}
         )
-        scheduler._check_available()
-        new = scheduler._pools(directory, settings, Path(old.directory))
+        scheduler.check_available()
+        new = make_pools(scheduler, directory, settings, Path(old.directory))
         if not is_reshaped and _script_still_serves(old, directory):
             new = [replace(old, options=new[0].options)]
         elif old.is_edited:
@@ -76,7 +125,7 @@ def ask_again(
                 "`hpcdispatch script`, and submit it by hand."
             )
         pools += new
-    return Asked(stored(settings), merge_pools(pools))
+    return RunConfig(stored(settings), merge_pools(pools))
 
 
 def _script_still_serves(pool: Pool, directory: RunDirectory) -> bool:
@@ -86,7 +135,7 @@ def _script_still_serves(pool: Pool, directory: RunDirectory) -> bool:
 
 
 def _scheduler_again(pool: Pool, kind: str | None) -> Scheduler:
-    if not kind and pool.scheduler in (*BY_NAME, Existing._kind):
+    if not kind and pool.scheduler in (*BY_NAME, Existing.kind):
         return scheduler_of(pool)
     new_kind, choice = (BY_NAME[kind], None) if kind else default_scheduler()
     if choice:  # The pool was an allocation, which ended with its job.
@@ -95,3 +144,24 @@ def _scheduler_again(pool: Pool, kind: str | None) -> Scheduler:
     if left_out := sorted(pool.options.keys() - usable):
         say(f"These do not carry over to {new_kind.__name__}: {', '.join(left_out)}.")
     return restored(new_kind, {k: v for k, v in pool.options.items() if k in usable})
+
+
+def _read_by_setup(
+    setup: Sequence[str], env: Mapping[str, str], directory: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Digests of the scripts that it sources or runs, and of the variables that its lines name."""
+    text = "\n".join(setup)
+    named = Named({**os.environ, **env}, directory).line(text)
+    files = {}
+    for path in sorted(named.code):
+        with suppress(OSError):
+            if status := reads.status_of(path):
+                name = ascii(os.path.relpath(path, directory))[1:-1]
+                files[name] = reads.content(reads.Kind.CODE, path, status).hex()
+    variables = {
+        name: reads.variable_value(os.environ.get(name)).hex()
+        for name in sorted(named.variables - env.keys())
+        if re.search(rf"\$\{{?{name}\b", text) and not re.search(rf"\b{name}=", text)
+        if is_compared(name) and not _OF_AN_ACTIVATION.fullmatch(name)
+    }
+    return files, variables

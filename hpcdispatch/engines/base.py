@@ -11,6 +11,7 @@ from typing import Protocol
 
 import msgspec
 
+from hpcdispatch.engines.messages import Survey
 from hpcdispatch.resources import Size
 
 #: Names the Unix socket on which a worker's runner listens.
@@ -59,14 +60,6 @@ class Head(Protocol):
     def close(self) -> None: ...
 
 
-class Survey(msgspec.Struct):
-    #: How many are connected from each job, and the jobs that run a task.
-    workers: dict[str, int] = {}
-    busy: set[str] = set()
-    #: How many workers the engine could use.
-    wanted: int = 0
-
-
 class ClusterHead(ABC):
     """The head of ordinary workers, which users' own clients connect to."""
 
@@ -78,7 +71,7 @@ class ClusterHead(ABC):
         """As of a moment ago. Raises EngineError if the head itself has died."""
 
     @abstractmethod
-    def retire(self, job: str, patience: float) -> None:
+    def retire(self, job: str, timeout: float) -> None:
         """Have its workers take no new task, finish theirs within so many seconds, and end."""
 
     @abstractmethod

@@ -54,7 +54,7 @@ class Request(Struct):
     number: tuple[int, int]
     offset: int
     #: For how long the runner may hold the request while it has no news.
-    patience: float
+    max_wait: float
     #: The least time between its replies while all its slots have work.
     interval: float
     submissions: list[Submission]
@@ -67,10 +67,20 @@ class Reply(Struct):
     journal: bytes
     #: For tasks that are to start at once, and how many more than those may wait on the node.
     room: Room
-    spare: int
+    prefetch: int
     #: Seconds until the node ends the tasks that still run.
     time_left: float | None
     #: Whether that is still nearly all the time that it had.
     is_early: bool
     #: An address and port that it keeps free for the next gang.
     rendezvous: tuple[str, int]
+
+
+class Survey(Struct):
+    """What the head of a `Cluster` knows of its workers."""
+
+    #: How many are connected from each job, and the jobs that run a task.
+    workers: dict[str, int] = {}
+    busy: set[str] = set()
+    #: How many workers the engine could use.
+    wanted: int = 0

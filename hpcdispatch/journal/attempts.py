@@ -5,21 +5,11 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 
+from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalReader
-from hpcdispatch.journal.records import (
-    KEY_BYTES,
-    Checkpointed,
-    Key,
-    NodeRecord,
-    Observed,
-    Outcome,
-    Returned,
-    Stored,
-    Took,
-    Verdict,
-)
+from hpcdispatch.journal.records import KEY_BYTES, Key, NodeRecord, Stored, Verdict
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import DONE, OPEN, Task
+from hpcdispatch.journal.task_table import DONE, OPEN, Task
 
 _FRESH_FOR = 0.5
 
@@ -33,7 +23,7 @@ class _Node:
 
 
 class Attempts:
-    """Journals are read only once a question needs them."""
+    """Answers questions about unfinished tasks. It reads a node's journal only when it must."""
 
     def __init__(self, replay: Replay) -> None:
         self._state, self._directory = replay.state, replay.directory
@@ -56,7 +46,7 @@ class Attempts:
         if task.status is not OPEN:
             return False
         self._read_live()
-        return task.key in self._state.running or self._held.get(task.key) is not None
+        return task.key in self._state.table.running or self._held.get(task.key) is not None
 
     def has_checkpoint(self, task: Task) -> bool:
         """Or anything else from which its next attempt would go on."""
@@ -103,21 +93,21 @@ class Attempts:
 
     def _observe(self, node: _Node, record: NodeRecord) -> None:
         match record:
-            case Outcome(attempt, verdict):
-                task = self._state.tasks.get(attempt.key[:KEY_BYTES])
+            case r.Outcome(attempt, verdict):
+                task = self._state.table.get(attempt.key[:KEY_BYTES])
                 node.held.pop(attempt.key, None)
                 if verdict is Verdict.DONE and task and task.status is not DONE:
                     node.held[attempt.key] = record.reads or []
-            case Took(attempts):
+            case r.Assigned(attempts):
                 node.held |= dict.fromkeys(attempt.key for attempt in attempts)
                 node.checkpointed.difference_update(attempt.key for attempt in attempts)
-            case Returned(keys):
+            case r.Returned(keys):
                 for key in keys:
                     node.held.pop(key, None)
-            case Observed(key, reads):
+            case r.Observed(key, reads):
                 node.held[key] = reads
                 if key in node.checkpointed:
                     self._checkpoint_reads[key[:KEY_BYTES]] += reads
-            case Checkpointed(key):
+            case r.Checkpointed(key):
                 node.checkpointed.add(key)
                 self._checkpoint_reads[key[:KEY_BYTES]] += node.held.get(key) or ()

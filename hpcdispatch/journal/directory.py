@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from xxhash import xxh3_128
 
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
-from hpcdispatch.files import Buffer, read_tail, write_whole
+from hpcdispatch.files import Buffer, write_whole
 from hpcdispatch.journal import pickles
-from hpcdispatch.journal.records import Blob, Job, Key, Stored
+from hpcdispatch.journal.records import Blob, JobFiles, Key, Stored
 from hpcdispatch.options import user_path
 
 FORMAT = 2
@@ -33,7 +33,18 @@ _MARKER = "hpcdispatch-format"
 _FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
 
 
+class Blobs(Protocol):
+    """Where values are stored: the part of a run that pickling needs."""
+
+    def store(self, *parts: Buffer) -> Stored: ...
+    def store_blob(self, *parts: Buffer) -> Blob: ...
+    def fetch(self, value: Stored, latency: float = 0) -> Buffer: ...
+    def unpickle(self, value: Stored, latency: float = 0) -> Any: ...
+
+
 class RunDirectory:
+    """The paths of one run, and its stored values."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise UsageTypeError(f'A folder for the run comes first, as in ("run", {path!r:.80}).')
@@ -101,7 +112,7 @@ class RunDirectory:
         """Refuse a path that is neither a run of ours nor free to become one."""
         if not str(self.path).isprintable():
             raise UsageError(f"{str(self.path)!r} holds a control character. Choose another name.")
-        if not self.path.exists():  # Asked first, since another client may be making it.
+        if not self.path.exists():  # Checked first, since another client may be making it.
             return
         if not self.path.is_dir():
             raise UsageError(f"{self} is a file. Name a new or empty folder for the run.")
@@ -138,15 +149,6 @@ class RunDirectory:
 
     def job(self, name: str) -> JobFolder:
         return JobFolder(self.jobs / name)
-
-    def job_log_tail(self, job: Job) -> str:
-        return "\n".join(filter(None, map(read_tail, self.job_logs(job))))
-
-    def job_logs(self, job: Job) -> list[Path]:
-        """What the job printed, then what the batch system said of it."""
-        name = "hpcdispatch" if job.name.startswith(BY_HAND) else job.name
-        spellings = f"{name}.o{job.number}", f"{job.id}.OU"  # The second is OpenPBS's.
-        return [self.job(job.name).log, *(self.scheduler_logs / each for each in spellings)]
 
     def task(self, key: Key) -> Path:
         return self.path / "tasks" / key.hex()
@@ -242,20 +244,8 @@ class NumberedFolders:
 
 
 @dataclass(frozen=True)
-class JobFiles:
-    """What one listing of a job's folder tells."""
-
-    nodes: frozenset[str] = frozenset()
-    #: The exit status of the job script, once it has ended in good order.
-    exit_status: int | None = None
-    #: The ranks, in a job of several nodes, whose part of the script has ended.
-    exited_ranks: frozenset[str] = frozenset()
-    is_cancelled: bool = False
-
-
-@dataclass(frozen=True)
 class JobFolder:
-    """The job script makes `log`, `script.sh` and the exit markers: see job_templates/."""
+    """The files of one job. Its script makes `log`, `script.sh` and the exit markers."""
 
     path: Path
 
@@ -291,6 +281,6 @@ class JobFolder:
         return JobFiles(
             nodes=frozenset(stem for stem, _, kind in names if kind == "journal"),
             exit_status=next((int(kind) for stem, _, kind in names if stem == "exit"), None),
-            exited_ranks=frozenset(stem for stem, _, kind in names if kind == "exited"),
+            exited_nodes=frozenset(stem for stem, _, kind in names if kind == "exited"),
             is_cancelled=any(stem == self.cancelled.name for stem, _, _ in names),
         )

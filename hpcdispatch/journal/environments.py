@@ -10,7 +10,7 @@ from hpcdispatch.files import sync_directory
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Blob
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import Status
+from hpcdispatch.journal.task_table import Status
 
 _NAME = "environment"
 
@@ -50,10 +50,11 @@ class EnvironmentCleaner:
         for lineage in state.lineages.values():
             # A node may hold a task under an earlier submission than the one that it has now.
             newest_open = max(
-                (each.id for each in lineage if state.counts[each.id, Status.OPEN]), default=(0, 0)
+                (each.id for each in lineage if state.table.counts[each.id, Status.OPEN]),
+                default=(0, 0),
             )
             for each in lineage:
-                may_resume = state.counts[each.id, Status.FAILED] or each.id in cancelled
+                may_resume = state.table.counts[each.id, Status.FAILED] or each.id in cancelled
                 if each.code.environment and (may_resume or each.id <= newest_open):
                     needed.add(int(each.code.environment.name.split("/")[1]))
         return needed

@@ -10,17 +10,17 @@ from typing import IO
 from hpcdispatch.errors import DispatchError, MaxRestartsReachedError
 from hpcdispatch.files import read_tail
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.lease import MATURE_AFTER, LeaseWatch
+from hpcdispatch.journal.lease import MATURE_AFTER, LeaseMonitor
 from hpcdispatch.processes import our_module
 
 #: Managers in a row that may end young and without progress.
 MAX_STARTS = 10
 
 
-class Succession:
+class ManagerLauncher:
     def __init__(self, directory: RunDirectory, node: str = "") -> None:
         """`node` is `job/rank` for a runner in a batch job, whose managers end with that job."""
-        self.watch = LeaseWatch(directory)
+        self.monitor = LeaseMonitor(directory)
         self.started: subprocess.Popen[bytes] | None = None
         self._directory = directory
         self._node = node
@@ -30,14 +30,14 @@ class Succession:
         self._starts_from: int | None = None
         self._own_starts: list[float] = []
 
-    def forgive(self) -> None:
+    def reset_starts(self) -> None:
         """Count starts afresh: a user has asked anew, or there was progress."""
-        self._starts_from = self.watch.lease.number
+        self._starts_from = self.monitor.lease.number
         self._own_starts.clear()
 
     def start_manager(self) -> None:
         """Start one for the lease after the watched one, unless we have. Rivals leave at once."""
-        if self.started and self._claiming > self.watch.lease.number:
+        if self.started and self._claiming > self.monitor.lease.number:
             if (status := self.started.poll()) is None:
                 return
             self.started = None
@@ -50,18 +50,18 @@ class Succession:
             return
         if time.monotonic() < self._next_start_at:
             return
-        holder, now = self.watch.holder, time.monotonic()
-        forgiven = self._starts_from == self.watch.lease.number
+        holder, now = self.monitor.holder, time.monotonic()
+        forgiven = self._starts_from == self.monitor.lease.number
         starts = holder.starts if holder and not forgiven else 0
         self._own_starts = [when for when in self._own_starts if now - when < MATURE_AFTER]
         if max(starts, len(self._own_starts)) >= MAX_STARTS:
-            log = self.watch.lease.log
+            log = self.monitor.lease.log
             raise MaxRestartsReachedError(
                 f"{MAX_STARTS} managers in a row ended without progress. If this host kills "
                 f"long processes, use `--manager job`. The end of {log}:\n{read_tail(log)}"
             )
         self._own_starts.append(now)
-        self._claiming = self.watch.lease.number + 1
+        self._claiming = self.monitor.lease.number + 1
         # Not our own stderr, which the manager would hold open for as long as it lives.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.started = subprocess.Popen(

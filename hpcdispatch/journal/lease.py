@@ -22,7 +22,7 @@ _LONGEST_GAP = 3
 MATURE_AFTER = 600
 
 
-class Contact(msgspec.Struct, frozen=True):
+class HeadAddress(msgspec.Struct, frozen=True):
     """Where a manager's head listens."""
 
     backend: str
@@ -31,22 +31,28 @@ class Contact(msgspec.Struct, frozen=True):
     dashboard: str | None = None
 
 
-class Holder(msgspec.Struct, frozen=True):
-    """The content of a lease, which its manager rewrites with each beat."""
+class LeaseHolder(msgspec.Struct, frozen=True):
+    """The content of a lease, which its manager rewrites with each heartbeat."""
 
     process: ProcessId
     #: Managers that died young and without progress, one after another, this one included.
     starts: int
     takeover_after: float
     beat: int = 0
-    contact: Contact | None = None
+    contact: HeadAddress | None = None
     #: It only submits jobs, and yields to the first of them that starts.
     stand_in: bool = False
     released: bool = False
 
+    def is_alive(self, silence: float = 0) -> bool:
+        """The one rule for whether a manager lives, given the seconds since its last heartbeat."""
+        return not (self.released or self.process.is_gone() or silence > self.takeover_after)
+
 
 @dataclass(frozen=True)
 class Lease:
+    """The folder of one manager. The highest number is in charge."""
+
     directory: RunDirectory
     number: int
 
@@ -70,16 +76,20 @@ class Lease:
     def credential(self) -> Path:
         return self.folder / "credential"
 
-    def holder(self) -> Holder | None:
+    def holder(self) -> LeaseHolder | None:
         try:
-            return msgspec.json.decode((self.folder / "holder.json").read_bytes(), type=Holder)
+            return msgspec.json.decode((self.folder / "holder.json").read_bytes(), type=LeaseHolder)
         except (OSError, msgspec.DecodeError):
             return None
 
-    def written_at(self) -> float:
-        return (self.folder / "holder.json").stat().st_mtime
+    def live_holder(self) -> LeaseHolder | None:
+        """For display. One look sees no heartbeat, so for another host the file's age counts."""
+        if not (holder := self.holder()):
+            return None
+        age = time.time() - (self.folder / "holder.json").stat().st_mtime
+        return holder if holder.is_alive(0 if holder.process.is_local else age) else None
 
-    def write(self, holder: Holder) -> None:
+    def write(self, holder: LeaseHolder) -> None:
         write_whole(self.folder / "holder.json", msgspec.json.encode(holder), durable=False)
 
     def is_superseded(self) -> bool:
@@ -102,12 +112,12 @@ class Lease:
             return None
 
 
-class LeaseWatch:
-    """Tells whether the latest manager lives, by the observer's own clock alone."""
+class LeaseMonitor:
+    """Follows the latest lease, and times its silence by the observer's own clock."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self.lease = Lease(directory, 0)
-        self.holder: Holder | None = None
+        self.holder: LeaseHolder | None = None
         #: Seconds for which the lease was seen to stand still.
         self.silence = 0.0
         self._looked_at = time.monotonic()
@@ -128,13 +138,12 @@ class LeaseWatch:
         if self.holder is None:
             # Its claimant writes the holder next thing, so there is no need to wait for long.
             return self.silence > min(takeover_after, 60)
-        if self.holder.released or self.holder.process.is_gone():
-            return True
-        # The holder's own setting gives the pace of its beats.
-        return self.silence > self.holder.takeover_after
+        return not self.holder.is_alive(self.silence)
 
 
 class HeldLease:
+    """A lease as its own manager has it, with a thread for the heartbeat."""
+
     @classmethod
     def claim(cls, directory: RunDirectory, number: int, starts: int) -> HeldLease | None:
         """None if a rival was quicker."""
@@ -142,7 +151,7 @@ class HeldLease:
 
     def __init__(self, lease: Lease, starts: int) -> None:
         self.lease = lease
-        self._holder = Holder(ProcessId.of(os.getpid()), starts, RunSettings().takeover_after)
+        self._holder = LeaseHolder(ProcessId.of(os.getpid()), starts, RunSettings().takeover_after)
         self._lock = threading.Lock()
         self._changed = threading.Event()
         try:

@@ -21,7 +21,7 @@ R = TypeVar("R")
 _MARKER = b"\xc1hd\n"  # MessagePack never begins a value with 0xc1.
 _HEADER = struct.Struct("<4sII")  # marker, length, checksum
 _READ_SIZE = 2**20
-SHED_FROM = 500
+OFFLOAD_FROM = 500
 
 
 def _checksum_seed(path: Path) -> int:
@@ -70,10 +70,10 @@ class JournalReader(Generic[R]):
     a write that has not shown yet, so they are remembered, and looked at again on each `read`.
     """
 
-    def __init__(self, path: Path, record_type: Any, *, sheds: bool = False) -> None:
-        """If it `sheds`, the larger results in its records are left in the file."""
+    def __init__(self, path: Path, record_type: Any, *, offloads: bool = False) -> None:
+        """If it `offloads`, the larger results in its records are left in the file."""
         self.path = path
-        self._sheds = sheds
+        self._offloads = offloads
         #: Ranges of unreadable bytes that have sound records after them.
         self.gaps: list[tuple[int, int]] = []
         #: Where the last sound record ends.
@@ -116,15 +116,15 @@ class JournalReader(Generic[R]):
     def _scan(self, data: bytes, base: int) -> tuple[list[R], int]:
         records: list[R] = []
         unpack, decode, seed, size = _HEADER.unpack_from, self._decode, self._seed, _HEADER.size
-        sound_until = start = 0
+        valid_until = start = 0
         last_start = len(data) - size
         while 0 <= start <= last_start:
             marker, length, checksum = unpack(data, start)
             body_start = start + size
             is_whole = marker == _MARKER and 0 < length <= last_start - start
             if is_whole and crc32(body := data[body_start : body_start + length], seed) == checksum:
-                if start > sound_until:
-                    self.gaps.append((base + sound_until, base + start))
+                if start > valid_until:
+                    self.gaps.append((base + valid_until, base + start))
                 try:
                     records.append(record := decode(body))
                 except msgspec.ValidationError as error:
@@ -132,22 +132,22 @@ class JournalReader(Generic[R]):
                         f"{self.path} holds a record that only a newer hpcdispatch reads "
                         f"({error}). Upgrade hpcdispatch to open the run."
                     ) from None
-                if length > SHED_FROM and self._sheds:
-                    shed([record], self.path, data, base, start)
-                sound_until = start = body_start + length
+                if length > OFFLOAD_FROM and self._offloads:
+                    offload([record], self.path, data, base, start)
+                valid_until = start = body_start + length
             else:
                 start = data.find(_MARKER, start + 1)
-        return records, sound_until
+        return records, valid_until
 
 
-def shed(records: Iterable[Record], path: Path, data: bytes, base: int, start: int = 0) -> None:
+def offload(records: Iterable[Record], path: Path, data: bytes, base: int, start: int = 0) -> None:
     """Have results point into the journal, whose bytes from `base` on are `data`, so that a run's
     state need not hold them in memory."""
     name = "/".join(path.parts[-3:])
 
     def locate(value: Stored) -> Stored:
         nonlocal start
-        if type(value) is not bytes or len(value) <= SHED_FROM:
+        if type(value) is not bytes or len(value) <= OFFLOAD_FROM:
             return value
         offset = data.index(value, start)
         start = offset + len(value)
@@ -155,7 +155,7 @@ def shed(records: Iterable[Record], path: Path, data: bytes, base: int, start: i
 
     for record in records:
         for outcome in record.outcomes if isinstance(record, Accepted) else ():
-            if type(value := outcome.value) is bytes and len(value) > SHED_FROM:
+            if type(value := outcome.value) is bytes and len(value) > OFFLOAD_FROM:
                 outcome.value = locate(value)
             if outcome.reads:
                 outcome.reads = list(map(locate, outcome.reads))

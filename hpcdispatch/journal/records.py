@@ -5,7 +5,7 @@ This file is the run format: add fields only at the end, with a default. See doc
 
 import hashlib
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -33,7 +33,7 @@ class Part(Struct, array_like=True, gc=False):
 
 
 class Record(Struct, array_like=True, gc=False, tag=True):
-    """One entry of a journal. The class name is its tag on disk."""
+    """One entry of a journal. Its tag on disk is its class name, unless it names another."""
 
 
 class Blob(Part):
@@ -54,11 +54,13 @@ Arguments = bytes | tuple[list[Stored], dict[str, Stored]]
 
 
 class Opened(Record):
+    """The first record of a client."""
+
     process: ProcessId
 
 
 class Pool(Part):
-    """Like jobs: how to make one, and how many there may be."""
+    """A set of identical jobs: how to make one, and how many there may be."""
 
     #: Changes when the jobs would differ.
     id: str
@@ -81,8 +83,8 @@ class Pool(Part):
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
-class Asked(Record):
-    """A client wants the waiting work done, in this way. It lifts a stop and the brake."""
+class RunConfig(Record, tag="Asked"):
+    """The pools and settings for the waiting work. It lifts a stop, and resets the breakers."""
 
     settings: dict[str, Any]
     pools: list[Pool]
@@ -92,7 +94,7 @@ class Code(Part):
     """All that a slot needs to call a function as its submitter would."""
 
     function: Stored
-    #: The user's own modules; see `tasks.modules`.
+    #: The user's own modules; see `tasks.code.modules`.
     modules: Stored
     directory: str
     path: list[str]
@@ -106,7 +108,7 @@ class Code(Part):
     #: Both point into its private file. Format 1 has neither.
     environment: Blob | None = None
     environment_changes: Blob | None = None
-    #: See `tasks.module_state` and `tasks.process_settings`.
+    #: See `tasks.code.module_state` and `tasks.process_settings`.
     module_state: Stored | None = None
     process_settings: Stored | None = None
     #: Variables and files that the code names, for where its reads cannot be seen.
@@ -141,7 +143,7 @@ class Submission(Record):
 
 
 class Details(Part):
-    """What most tasks do without."""
+    """A task's optional parts: its names, dependencies and files."""
 
     #: The `key=` that the user gave it, and its name in a graph.
     label: str | None = None
@@ -200,7 +202,7 @@ class Replaced(Record):
     keys: list[Key]
 
 
-class Feeding(Record):
+class InputProgress(Record, tag="Feeding"):
     """A `map` has begun, or has finished, reading its input."""
 
     name: str
@@ -223,7 +225,7 @@ class Closed(Record):
     """This client will add no more tasks."""
 
 
-class Departed(Record):
+class Disconnected(Record, tag="Departed"):
     """This client waits no longer, and its journal is complete."""
 
 
@@ -231,6 +233,8 @@ class Departed(Record):
 
 
 class Hello(Record):
+    """The first record of a runner."""
+
     process: ProcessId
     job_id: str
     size: Size
@@ -241,19 +245,21 @@ class Hello(Record):
 
 
 class Attempt(Part):
+    """One try at running a task."""
+
     key: Key
     round: int
     #: How many earlier attempts of this round have ended.
     number: int
 
 
-class Took(Record):
+class Assigned(Record, tag="Took"):
     """The node holds these tasks until it writes their outcome or returns them."""
 
     attempts: list[Attempt]
 
 
-class Began(Record):
+class BatchStarted(Record, tag="Began"):
     """A slot runs these tasks in order, so the first one still held is the one that runs."""
 
     slot: int
@@ -263,6 +269,8 @@ class Began(Record):
 
 
 class Returned(Record):
+    """Tasks that the node gives back unfinished."""
+
     keys: list[Key]
 
 
@@ -302,6 +310,8 @@ class Verdict(str, Enum):
 
 
 class Outcome(Record):
+    """The end of an attempt, with its result or its error."""
+
     attempt: Attempt
     verdict: Verdict
     #: The result, or the exception if it could be pickled.
@@ -322,7 +332,7 @@ class Outcome(Record):
     reads: list[Stored] | None = None
 
 
-class Beat(Record):
+class Heartbeat(Record, tag="Beat"):
     """A sign of life from a runner that hears from no manager."""
 
 
@@ -360,7 +370,7 @@ class Accepted(Record):
     outcomes: list[Outcome]
 
 
-class SetBack(Record):
+class Requeued(Record, tag="SetBack"):
     """Attempts that ended without settling their task, which waits again."""
 
     job: str
@@ -375,14 +385,16 @@ class Running(Record):
 
 
 class JobState(str, Enum):
+    """A job as `status` shows it. A manager tells more apart: see `lifecycle.Phase`."""
+
     SUBMITTING = "submitting"
     PENDING = "pending"
     RUNNING = "running"
     ENDED = "ended"
 
 
-class End(str, Enum):
-    """Why the queue says that a job ended, as far as blame and the brake care."""
+class JobEnd(str, Enum):
+    """Why the queue says that a job ended, as far as retries and the breaker care."""
 
     WALLTIME = "walltime"
     PREEMPTED = "preempted"
@@ -411,11 +423,11 @@ class Job(Record):
     settled: bool = False
     #: Whether the batch system is known to be done with it.
     gone: bool = False
-    end: End | None = None
+    end: JobEnd | None = None
     queued_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
-    #: Those of all its nodes that have greeted.
+    #: Those of all its nodes whose runners have started.
     cores: int = 0
     #: Those of a `Cluster` that are connected from it.
     workers: int = 0
@@ -426,32 +438,43 @@ class Job(Record):
         return (self.id or "").replace(";", ".").partition(".")[0]
 
 
-class Brake(Record):
-    """How far a pool's jobs are failing. Like `Stopped`, it holds until an `Asked`."""
+class JobFiles(NamedTuple):
+    """What one listing of a job's folder tells. It is not journalled."""
 
-    asks: int
+    #: The nodes that have a journal, and those whose part of the job script has ended.
+    nodes: frozenset[str] = frozenset()
+    exited_nodes: frozenset[str] = frozenset()
+    #: The exit status of the job script, once it has ended in good order.
+    exit_status: int | None = None
+    is_cancelled: bool = False
+
+
+class Breaker(Record, tag="Brake"):
+    """A pool's circuit breaker. Like `Stopped`, it holds until the next `RunConfig`."""
+
+    config_count: int
     pool: str
-    #: Seconds between a failure and the next probe; zero when the brake is off.
+    #: Seconds between a failure and the next probe; zero while jobs work.
     delay: float = 0
     failed_probes: int = 0
     #: The job that failed last.
     job: str = ""
-    #: Jobs since the last progress that did nothing but narrow down or fail a culprit.
-    trials: int = 0
+    #: Jobs since the last progress that only helped to find a task that kills jobs.
+    bisections: int = 0
 
 
 class Stopped(Record):
     """The run has stopped. Ctrl-C on a local run has the client write this."""
 
-    #: How many `Asked` records the writer had seen.
-    asks: int
+    #: How many `RunConfig` records the writer had seen.
+    config_count: int
     #: The name of the class in `errors` to raise.
     error: str
     message: str
 
     @classmethod
-    def by(cls, error: errors.DispatchError, asks: int) -> "Stopped":
-        return cls(asks, type(error).__name__, str(error))
+    def by(cls, error: errors.DispatchError, config_count: int) -> "Stopped":
+        return cls(config_count, type(error).__name__, str(error))
 
     def to_error(self) -> errors.DispatchError:
         kind: type[errors.DispatchError] = getattr(errors, self.error, errors.DispatchError)
@@ -467,22 +490,31 @@ class Notice(Record):
 
 
 NodeRecord = (
-    Hello | Took | Began | Returned | Checkpointed | Observed | Outcome | Beat | Leaving | Left
+    Hello
+    | Assigned
+    | BatchStarted
+    | Returned
+    | Checkpointed
+    | Observed
+    | Outcome
+    | Heartbeat
+    | Leaving
+    | Left
 )
 ClientRecord = (
     Opened
-    | Asked
+    | RunConfig
     | Submission
     | Added
     | Ordered
     | Withdrawn
     | Kept
     | Replaced
-    | Feeding
+    | InputProgress
     | Scaled
     | Closed
-    | Departed
+    | Disconnected
     | Job
     | Stopped
 )
-ManagerRecord = Accepted | SetBack | Running | Job | Brake | Stopped | Notice
+ManagerRecord = Accepted | Requeued | Running | Job | Breaker | Stopped | Notice

@@ -5,29 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.log import JournalReader
-from hpcdispatch.journal.records import (
-    KEY_BYTES,
-    Accepted,
-    ClientRecord,
-    Departed,
-    ManagerRecord,
-    NodeRecord,
-    Outcome,
-)
 from hpcdispatch.journal.state import RunState
 
 
 class Replay:
-    """Finished journals are read once, so a refresh touches only the few that still grow."""
+    """Keeps a `RunState` up to date. A refresh reads only the journals that still grow."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self.directory = directory
         self.state = RunState()
-        self._clients: dict[int, JournalReader[ClientRecord]] = {}
-        self._leases: dict[int, JournalReader[ManagerRecord]] = {}
+        self._clients: dict[int, JournalReader[r.ClientRecord]] = {}
+        self._leases: dict[int, JournalReader[r.ManagerRecord]] = {}
         self._complete: set[JournalReader[Any]] = set()
 
     def refresh(self) -> Replay:
@@ -42,23 +34,23 @@ class Replay:
             client = self.state.clients[number]
             if number not in self._clients:
                 self.read_client(number)  # To learn its process.
-            # Asked before reading, so that nothing written in its last moments is missed.
+            # Checked before reading, so that nothing written in its last moments is missed.
             was_gone = client.process is not None and client.process.is_gone()
             reader = self.read_client(number)
             if was_gone:
-                self.state.apply_client(number, Departed())
-            if client.departed and not reader.gaps:
+                self.state.apply_client(number, r.Disconnected())
+            if client.disconnected and not reader.gaps:
                 self._complete.add(reader)
 
-    def read_client(self, number: int) -> JournalReader[ClientRecord]:
+    def read_client(self, number: int) -> JournalReader[r.ClientRecord]:
         if number not in self._clients:
             path = self.directory.clients[number] / "journal"
-            self._clients[number] = JournalReader(path, ClientRecord)
+            self._clients[number] = JournalReader(path, r.ClientRecord)
         for record in self._clients[number].read():
             self.state.apply_client(number, record)
         return self._clients[number]
 
-    def take_own(self, number: int, records: Iterable[ClientRecord], length: int) -> None:
+    def take_own(self, number: int, records: Iterable[r.ClientRecord], length: int) -> None:
         """Records that this process has just written, in so many bytes, need not be read back."""
         if (reader := self._clients.get(number)) and not reader.tail:
             reader.offset += length
@@ -74,7 +66,7 @@ class Replay:
         for number in numbers:
             lease = Lease(self.directory, number)
             if number not in self._leases:
-                self._leases[number] = JournalReader(lease.journal, ManagerRecord, sheds=True)
+                self._leases[number] = JournalReader(lease.journal, r.ManagerRecord, offloads=True)
             if (reader := self._leases[number]) in self._complete:
                 continue
             length = lease.sealed_length() if number < latest else None
@@ -83,7 +75,7 @@ class Replay:
             if length is not None and reader.offset >= length and not reader.gaps:
                 self._complete.add(reader)
 
-    def unaccepted(self) -> Iterator[Accepted]:
+    def unaccepted(self) -> Iterator[r.Accepted]:
         """The successes that only their nodes' journals hold."""
         damaged = bool(self.damage())
         for job in list(self.state.jobs.values()):
@@ -91,14 +83,16 @@ class Replay:
                 continue
             folder = self.directory.job(job.name)
             for node in sorted(folder.look().nodes):
-                reader: JournalReader[NodeRecord] = JournalReader(folder.journal(node), NodeRecord)
+                reader: JournalReader[r.NodeRecord] = JournalReader(
+                    folder.journal(node), r.NodeRecord
+                )
                 outcomes = (
                     record
                     for record in reader.read()
-                    if isinstance(record, Outcome) and len(record.attempt.key) == KEY_BYTES
+                    if isinstance(record, r.Outcome) and len(record.attempt.key) == r.KEY_BYTES
                 )
-                if news := [each for each in outcomes if self.state.is_first_success(each)]:
-                    yield Accepted(job.name, news)
+                if news := [each for each in outcomes if self.state.table.is_first_success(each)]:
+                    yield r.Accepted(job.name, news)
 
     def read_unaccepted(self) -> None:
         """Show what the next manager will accept."""
@@ -129,9 +123,7 @@ class Replay:
             return process is not None and process.is_gone()
         lease = Lease(self.directory, number)
         holder = lease.holder()
-        return lease.is_superseded() or bool(
-            holder and (holder.released or holder.process.is_gone())
-        )
+        return lease.is_superseded() or bool(holder and not holder.is_alive())
 
 
 def describe_damage(reader: JournalReader[Any], start: int, end: int) -> str:

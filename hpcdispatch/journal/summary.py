@@ -12,14 +12,16 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Job
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import Status
 from hpcdispatch.journal.stats import FailureGroup
+from hpcdispatch.journal.task_table import Status
 from hpcdispatch.processes import ProcessId
 
 COUNTED = ("done", "failed", "running", "waiting", "cancelled")
 
 
 class Summary(msgspec.Struct):
+    """All that `status` needs. The names of its fields are those in summary.json."""
+
     #: For each name, the number of tasks under each word of `COUNTED`.
     counts: dict[str, dict[str, int]]
     jobs: list[Job]
@@ -47,9 +49,11 @@ def summarize(replay: Replay) -> Summary:
     names = {id_: submission.name for id_, submission in state.submissions.items()}
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for submission, name in names.items():
-        counts[name].update({status.value: state.counts[submission, status] for status in Status})
+        counts[name].update(
+            {status.value: state.table.counts[submission, status] for status in Status}
+        )
     for submission, count in Counter(
-        [state.tasks[k].origin.submission for k in state.running]
+        [state.table[k].origin.submission for k in state.table.running]
     ).items():
         counts[names[submission]].update(running=count, waiting=-count)
     cancelled = {task.submission for task in state.recently_cancelled()}
@@ -62,9 +66,9 @@ def summarize(replay: Replay) -> Summary:
             name: None if state.clients[number].closed else state.clients[number].process
             for name, number in state.unread_inputs().items()
         },
-        watchers=[c.process for c in state.clients.values() if c.process and not c.departed],
+        watchers=[c.process for c in state.clients.values() if c.process and not c.disconnected],
         damage=replay.damage(),
-        failures=state.failures.largest(),
+        failures=state.table.failures.largest(),
         rate=state.throughput.rate,
         client_lengths=replay.client_lengths(),
         serves_cluster=state.serves_cluster,
@@ -84,7 +88,18 @@ def stored_summary(directory: RunDirectory) -> Summary | None:
         return None
 
 
-def read_summary(directory: RunDirectory, *, is_managed: bool) -> Summary:
+def live_manager(directory: RunDirectory) -> ProcessId | None:
+    holder = Lease(directory, directory.leases.last()).live_holder()
+    return holder.process if holder else None
+
+
+def is_managed(directory: RunDirectory) -> bool:
+    """Whether a live manager has got as far as accepting what the nodes' journals held."""
+    summary = stored_summary(directory)
+    return bool(summary and summary.lease == directory.leases.last() and live_manager(directory))
+
+
+def read_summary(directory: RunDirectory, is_managed: bool) -> Summary:
     """The stored summary if it can be trusted, or else a new one from the journals."""
     with suppress(OSError):
         if (summary := stored_summary(directory)) and _is_current(summary, directory, is_managed):

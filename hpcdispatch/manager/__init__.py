@@ -1,1 +1,1 @@
-"""The JobManager. Its policies do no I/O and read no clock; `job_manager` is their shell."""
+"""The manager: `core` decides, `io` acts, and `loop` joins the two through the journal."""

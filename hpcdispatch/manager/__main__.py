@@ -23,7 +23,7 @@ if __name__ == "__main__":
         try:
             # Imported only now, so that a manager that dies of an import is counted and has a log.
             with without_colours():
-                from hpcdispatch.manager.job_manager import ManagerLoop
+                from hpcdispatch.manager.loop import ManagerLoop
 
             loop = ManagerLoop(held_lease, inside=node or None)
             if scaled := loop.state.scaled:  # A Cluster's head loads the graphs that it is sent.

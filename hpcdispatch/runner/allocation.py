@@ -17,8 +17,9 @@ import psutil
 from hpcdispatch.engines.addresses import head_hosts, interface_address, outward
 from hpcdispatch.journal.directory import BY_HAND
 from hpcdispatch.resources import Size, visible_gpus
+from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.settings import RunSettings
-from hpcdispatch.variables import INHERITED, with_marks
+from hpcdispatch.tasks.variables import INHERITED, with_marks
 
 _DEFAULTS = RunSettings()
 
@@ -49,9 +50,12 @@ class RunnerSettings(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Allocation:
+    """This node's share of its job: its cores, memory, GPUs and time."""
+
     job: str
     job_id: str
-    rank: str
+    #: Which of the job's nodes this is.
+    index: str
     size: Size
     gpus: list[str]
     shares_gpus: bool
@@ -76,8 +80,7 @@ class Allocation:
             warning = min(max(walltime / 10, 10), 300, walltime / 2)
         mebibytes = (
             int(environ.get("HPCDISPATCH_HOST_MEMORY", 0))
-            or int(environ.get("SLURM_MEM_PER_NODE", 0))
-            or int(environ.get("SLURM_MEM_PER_CPU", 0)) * cores
+            or max(batch.granted_memory(environ, cores) for batch in BATCH_SYSTEMS)
             or settings.memory
             or psutil.virtual_memory().total // 2**20
         )
@@ -87,7 +90,7 @@ class Allocation:
         return cls(
             job=Path(environ["HPCDISPATCH_JOB"]).name,
             job_id=environ["HPCDISPATCH_JOB_ID"],
-            rank=environ.get("HPCDISPATCH_RANK", "0"),
+            index=environ.get("HPCDISPATCH_RANK", "0"),  # So named in stored job scripts.
             size=Size(cores, mebibytes, len(gpus)),
             gpus=gpus,
             shares_gpus=settings.shares_gpus,
@@ -99,17 +102,19 @@ class Allocation:
 
     @property
     def node(self) -> str:
-        return f"{self.job}/{self.rank}"
+        return f"{self.job}/{self.index}"
 
 
 def mark_inherited(allocation: Allocation) -> None:
     """Note what the job has inherited, where no manager's marks have come with it."""
     if INHERITED in os.environ:
         return
-    if "PBS_O_PATH" in os.environ:
-        os.environ[INHERITED] = with_marks({"PATH": os.environ["PBS_O_PATH"]})[INHERITED]
+    if restored := next(
+        filter(None, (b.inherited_variables(os.environ) for b in BATCH_SYSTEMS)), None
+    ):
+        os.environ[INHERITED] = with_marks(restored)[INHERITED]
     elif allocation.job.startswith(BY_HAND):
-        with suppress(psutil.Error):  # Our parent is the script, as `sbatch` started it.
+        with suppress(psutil.Error):  # Our parent is the script, as the batch system started it.
             os.environ[INHERITED] = with_marks(psutil.Process(os.getppid()).environ())[INHERITED]
 
 

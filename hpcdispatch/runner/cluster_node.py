@@ -11,14 +11,15 @@ from pathlib import Path
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.files import private_scratch
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.lease import LeaseWatch
+from hpcdispatch.journal.lease import LeaseMonitor
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left, NodeRecord
-from hpcdispatch.processes import Child, ProcessId, describe_exit
+from hpcdispatch.journal.records import Cause, Heartbeat, Hello, Leaving, Left, NodeRecord
+from hpcdispatch.processes import Child, ProcessId
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.output import log
-from hpcdispatch.runner.worker import Pathfinder, start_worker
+from hpcdispatch.runner.worker import AddressProbe, start_worker
 from hpcdispatch.timers import Every
+from hpcdispatch.units import describe_exit
 
 
 class ClusterNode:
@@ -31,12 +32,12 @@ class ClusterNode:
         self._settings, self._allocation = settings, allocation
         self._parent = os.getppid()
         self._folder = directory.job(allocation.job)
-        self._journal = JournalWriter(self._folder.journal(allocation.rank))
+        self._journal = JournalWriter(self._folder.journal(allocation.index))
         self._scratch = private_scratch()
-        self._watch = LeaseWatch(directory)
-        self._pathfinder = Pathfinder()
+        self._monitor = LeaseMonitor(directory)
+        self._address_probe = AddressProbe()
         self._workers: Child | None = None
-        self._look_around, self._beat = Every(2), Every(settings.takeover_after / 6)
+        self._check_due, self._beat = Every(2), Every(settings.takeover_after / 6)
 
     def run(self) -> int:
         """Returns the job's exit status."""
@@ -70,14 +71,14 @@ class ClusterNode:
             self._signals.discard(signal.SIGUSR1)
             self._write(Leaving(Cause.WARNED))
         if self._beat(now):
-            self._write(Beat())
+            self._write(Heartbeat())
         if self._workers and (status := self._workers.process.poll()) is not None:
             if status:
                 raise DispatchError(f"The node's workers ended with {describe_exit(status)}.")
             return Cause.DISMISSED
-        if self._look_around(now) or not self._workers:
-            self._watch.look()
-            if self._watch.is_vacant(self._settings.takeover_after):
+        if self._check_due(now) or not self._workers:
+            self._monitor.look()
+            if self._monitor.is_vacant(self._settings.takeover_after):
                 return Cause.DISMISSED
             if self._folder.cancelled.exists():
                 return Cause.TERMINATED
@@ -85,15 +86,15 @@ class ClusterNode:
         return None
 
     def _attach(self) -> Child | None:
-        holder, settings = self._watch.holder, self._settings
+        holder, settings = self._monitor.holder, self._settings
         if not (holder and holder.contact):
             return None
-        if not (route := self._pathfinder.route(holder, holder.contact)):
+        if not (route := self._address_probe.route(holder, holder.contact)):
             return None
         path = os.pathsep.join(filter(None, [*settings.path, os.environ.get("PYTHONPATH")]))
         scratch, environment = Path(self._scratch.name, "1"), {**os.environ, "PYTHONPATH": path}
         return start_worker(
-            settings, self._allocation, self._watch.lease, route, scratch, environment
+            settings, self._allocation, self._monitor.lease, route, scratch, environment
         )
 
     def _write(self, *records: NodeRecord) -> None:

@@ -49,7 +49,7 @@ class Exchange:
                     caller.send_bytes(WAKE)
                 elif (request := _decode(message)).number >= self._latest:
                     self.held, self._caller = request, caller
-                    self.due = now if self._is_woken else now + request.patience
+                    self.due = now if self._is_woken else now + request.max_wait
                     is_new, self._latest = request.number > self._latest, request.number
                     self._is_woken = False
                     if is_new:

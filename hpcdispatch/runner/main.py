@@ -18,7 +18,7 @@ from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Asked, Departed, Job, JobState, Pool
+from hpcdispatch.journal.records import Disconnected, Job, JobState, Pool, RunConfig
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
 from hpcdispatch.runner.cluster_node import ClusterNode
@@ -37,7 +37,7 @@ def main(serialized_runner_kwargs: str) -> None:
         check_installed(settings.backend)
         allocation = Allocation.from_environment(os.environ, settings)
         mark_inherited(allocation)
-        if allocation.job.startswith(BY_HAND) and allocation.rank == "0":
+        if allocation.job.startswith(BY_HAND) and allocation.index == "0":
             register_job(directory, allocation)
         kind = ClusterNode if settings.for_cluster else Runner
         sys.exit(kind(directory, settings, allocation).run())
@@ -62,14 +62,14 @@ def register_job(directory: RunDirectory, allocation: Allocation) -> None:
     """Act as the client that asks for the work, and make this job's text that of all later ones."""
     replay = Replay(directory)
     replay.read_clients()
-    if (asked := replay.state.asked) is None:
+    if (config := replay.state.config) is None:
         raise UsageError(f"{directory} has no tasks. Store some with `hpcdispatch script`.")
     script = directory.job(allocation.job).script.read_text(errors="replace")
-    pool = asked.pools[0]
+    pool = config.pools[0]
     if script.strip() != pool.script.strip():
         pool = msgspec.structs.replace(pool, id=Pool.id_of(script), script=script, is_edited=True)
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
-    journal.append(Asked(asked.settings, [pool]), job, Departed())
+    journal.append(RunConfig(config.settings, [pool]), job, Disconnected())
     journal.sync()
     journal.close()

@@ -18,13 +18,13 @@ from hpcdispatch.events import event_log
 from hpcdispatch.files import private_scratch
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Beat, Cause, Hello, Leaving, Left
+from hpcdispatch.journal.records import Cause, Heartbeat, Hello, Leaving, Left
 from hpcdispatch.processes import ProcessId, kill_marked
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.exchange import Exchange
 from hpcdispatch.runner.output import TaskOutput, log
 from hpcdispatch.runner.slots.batch_size import reply_gap
-from hpcdispatch.runner.slots.binding import Seating
+from hpcdispatch.runner.slots.binding import Binder
 from hpcdispatch.runner.slots.handle import SLOT_MARK, Slot
 from hpcdispatch.runner.slots.messages import SlotSettings
 from hpcdispatch.runner.slots.pool import SlotPool
@@ -51,8 +51,8 @@ class Runner:
         self._leaving: Leaving | None = None
         self._parent = os.getppid()
         self._folder = directory.job(allocation.job)
-        self._events = event_log(self._folder.events(allocation.rank), node=allocation.node)
-        self._journal = JournalWriter(self._folder.journal(allocation.rank))
+        self._events = event_log(self._folder.events(allocation.index), node=allocation.node)
+        self._journal = JournalWriter(self._folder.journal(allocation.index))
         self._synced = 0
         self._scratch = private_scratch()
         self._uplink = Uplink(directory, settings, allocation, Path(self._scratch.name))
@@ -69,13 +69,13 @@ class Runner:
             str(self._folder.script),
             settings.queued,
         )
-        self._seating = Seating(allocation)
+        self._binder = Binder(allocation)
         self._slots = SlotPool(
-            self._seating,
+            self._binder,
             self._journal,
             lambda changes: Slot(for_slots, changes, self._output.sink),
         )
-        self._look_around = Every(min(2, settings.takeover_after / 6))
+        self._check_due = Every(min(2, settings.takeover_after / 6))
         self._look_for_manager = Every(0.2)
         self._beat = Every(settings.takeover_after / 6)
         self._report = Every(settings.log_interval)
@@ -104,7 +104,7 @@ class Runner:
         return self._leaving is not None and (self._slots.is_empty or now >= self._leave_at)
 
     def _step(self, now: float) -> None:
-        self._heed_warnings(now)
+        self._handle_warnings(now)
         self._receive(now)
         self._slots.step(now)
         if self._slots.fault:
@@ -112,8 +112,8 @@ class Runner:
         self._output.pump()
         if self._exchange.held and now >= self._reply_due():
             self._reply(now)
-        if self._look_around(now) or (not self._uplink.is_attached and self._look_for_manager(now)):
-            self._keep_in_touch(now)
+        if self._check_due(now) or (not self._uplink.is_attached and self._look_for_manager(now)):
+            self._check_manager(now)
         if self._report(now):
             self._report_progress()
         if not self._is_over(now):
@@ -121,7 +121,7 @@ class Runner:
             readables = [*self._slots.connections(), *self._exchange.readables()]
             wait([*readables, self._output.source], max(timeout, 0))
 
-    def _heed_warnings(self, now: float) -> None:
+    def _handle_warnings(self, now: float) -> None:
         while self._signals:
             if self._signals.pop(0) == signal.SIGTERM:
                 self._terminate(now)
@@ -183,10 +183,10 @@ class Runner:
         reply = Reply(
             data,
             self._slots.room(),
-            self._slots.spare,
+            self._slots.prefetch,
             left if left < math.inf else None,
             now < self._slots.early_until,
-            self._seating.rendezvous,
+            self._binder.rendezvous,
         )
         self._exchange.answer(reply, now)
 
@@ -195,11 +195,11 @@ class Runner:
             self._journal.sync()
             self._synced = length
 
-    def _keep_in_touch(self, now: float) -> None:
+    def _check_manager(self, now: float) -> None:
         if self._folder.cancelled.exists():
             self._terminate(now)
         if now - self._exchange.answered_at > self._beat.period and self._beat(now):
-            self._journal.append(Beat())
+            self._journal.append(Heartbeat())
         self._sync(self._journal.path.stat().st_size)
         if self._leaving and self._leaving.cause is Cause.TERMINATED:
             return
@@ -230,8 +230,8 @@ class Runner:
             advice = "If they were saving, raise warn_before."
             log(f"hpcdispatch: the job's time is up, so it kills {tasks}. {advice}\n".encode())
         self._slots.dismiss_idle(time.monotonic())
-        patience = max(self._leave_at, time.monotonic() + 1)
-        while self._slots.tend_exiting(now := time.monotonic()) and now < patience:
+        deadline = max(self._leave_at, time.monotonic() + 1)
+        while self._slots.reap_exiting(now := time.monotonic()) and now < deadline:
             wait([self._output.source], 0.01)
             self._output.pump()
         self._slots.kill()
@@ -241,8 +241,8 @@ class Runner:
         self._journal.sync()
         self._report_progress()
         # The manager would find all this on disk, but perhaps only after the file system's delay.
-        patience = time.monotonic() + 0.5
-        while self._uplink.is_attached and not self._exchange.held and time.monotonic() < patience:
+        deadline = time.monotonic() + 0.5
+        while self._uplink.is_attached and not self._exchange.held and time.monotonic() < deadline:
             wait(self._exchange.readables(), 0.05)
             list(self._exchange.receive(time.monotonic()))
         if self._exchange.held:

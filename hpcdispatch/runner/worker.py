@@ -12,7 +12,7 @@ import msgspec
 from hpcdispatch.engines.addresses import first_reachable
 from hpcdispatch.engines.base import Attachment
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.lease import Contact, Holder, Lease
+from hpcdispatch.journal.lease import HeadAddress, Lease, LeaseHolder
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.timers import in_background
@@ -24,14 +24,14 @@ _UNREACHABLE_BEATS = 2
 Route = tuple[tuple[str, int], str]
 
 
-class Pathfinder:
+class AddressProbe:
     """To one manager."""
 
     def __init__(self) -> None:
         self._probe: Future[Route | None] | None = None
         self._unreachable_at_beat: int | None = None
 
-    def route(self, holder: Holder, contact: Contact) -> Route | None:
+    def route(self, holder: LeaseHolder, contact: HeadAddress) -> Route | None:
         """None while it is not known. Raises DispatchError if there is none."""
         self._probe = self._probe or in_background(lambda: first_reachable(contact.addresses))
         if not wait([self._probe], timeout=0.05).done:

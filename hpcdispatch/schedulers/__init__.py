@@ -1,52 +1,48 @@
 """Schedulers: what a pool of jobs is like, and how to talk to the queue that runs them.
 
-A scheduler is a public set of options that renders a job script. Its queue is private, and only
-translates: it builds command lines and reads the replies.
-
-To add a batch system, follow slurm.py: write a `BatchScheduler`, its `Queue` and its template in
-job_templates/. Then list it in `BY_NAME`, and export it from the package.
+A scheduler only translates: it renders a job script, builds command lines and reads the replies.
+To add a batch system, write one module here and one template in job_templates/, as slurm.py and
+slurm.sh.j2 do. The module has a `BatchScheduler` and its `Queue`, and is found by itself.
 """
 
-from __future__ import annotations
-
 import os
+import pkgutil
 import shutil
 from collections.abc import Iterable, Mapping
+from importlib import import_module
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Pool
+from hpcdispatch.files import read_tail
+from hpcdispatch.journal.directory import BY_HAND, RunDirectory
+from hpcdispatch.journal.records import Job, Pool
 from hpcdispatch.options import restored
-from hpcdispatch.schedulers.allocation import PbsAllocation, SlurmAllocation
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.batch import BatchScheduler
-from hpcdispatch.schedulers.existing import Existing
 from hpcdispatch.schedulers.local import Local
-from hpcdispatch.schedulers.pbs import PBS
-from hpcdispatch.schedulers.queue import Queue
-from hpcdispatch.schedulers.slurm import SLURM
-from hpcdispatch.schedulers.ssh import SSH
+from hpcdispatch.schedulers.queue import PoolLimits, Queue
 
-#: The schedulers that a user can name.
-BY_NAME: dict[str, type[Scheduler]] = {kind._kind: kind for kind in (SLURM, PBS, Local, SSH)}
-_ALLOCATIONS: dict[str, type[Scheduler]] = {
-    "SLURM_JOB_ID": SlurmAllocation,
-    "PBS_JOBID": PbsAllocation,
+_KINDS = {
+    each.kind: each
+    for module in pkgutil.iter_modules(__path__)
+    for each in vars(import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(each, type) and "kind" in vars(each) and issubclass(each, Scheduler)
 }
-_KINDS = {**BY_NAME, Existing._kind: Existing, **{k._kind: k for k in _ALLOCATIONS.values()}}
+#: The schedulers that a user can name.
+BY_NAME = {k.kind: k for k in sorted(_KINDS.values(), key=lambda k: k.order or 0) if k.order}
+BATCH_SYSTEMS = [kind for kind in BY_NAME.values() if issubclass(kind, BatchScheduler)]
 
 
 def default_scheduler() -> tuple[type[Scheduler], str]:
     """What to use when the user names nothing, and a sentence that says so."""
-    for variable, allocation in _ALLOCATIONS.items():
-        if job := os.environ.get(variable):
-            return allocation, f"Using the allocation that this runs in, job {job}."
-    commands = {k._submit_command: k for k in BY_NAME.values() if issubclass(k, BatchScheduler)}
-    for command, batch in commands.items():
-        if shutil.which(command):
-            return batch, f"Using {batch.__name__}, since {command} is on PATH."
-    missing = " nor ".join(commands)
+    for batch in BATCH_SYSTEMS:
+        if batch.allocation and (job := os.environ.get(batch.job_id_variable)):
+            return batch.allocation, f"Using the allocation that this runs in, job {job}."
+    for batch in BATCH_SYSTEMS:
+        if shutil.which(batch.submit_command):
+            return batch, f"Using {batch.__name__}, since {batch.submit_command} is on PATH."
+    missing = " nor ".join(batch.submit_command for batch in BATCH_SYSTEMS)
     return Local, f"Using Local, this machine's cores, since neither {missing} is on PATH."
 
 
@@ -54,8 +50,13 @@ def scheduler_of(pool: Pool) -> Scheduler:
     return restored(_KINDS[pool.scheduler], pool.options)
 
 
+def limits_of(pool: Pool) -> PoolLimits:
+    found = scheduler_of(pool)
+    return PoolLimits(found.max_jobs, found.poll_interval, found.is_batch, found.is_loopback)
+
+
 def merge_pools(pools: Iterable[Pool]) -> list[Pool]:
-    """Pools of like jobs are one, with the places of all."""
+    """Pools of identical jobs are one, with the places of all."""
     merged: dict[str, Pool] = {}
     for pool in pools:
         if twin := merged.get(pool.id):
@@ -66,4 +67,15 @@ def merge_pools(pools: Iterable[Pool]) -> list[Pool]:
 
 
 def queue_of(pool: Pool, directory: RunDirectory, environ: Mapping[str, str] = os.environ) -> Queue:
-    return scheduler_of(pool)._queue(directory, environ)
+    return scheduler_of(pool).open_queue(directory, environ)
+
+
+def job_logs(directory: RunDirectory, job: Job) -> list[Path]:
+    """What the job printed, then what the batch system said of it."""
+    name = "hpcdispatch" if job.name.startswith(BY_HAND) else job.name
+    names = dict.fromkeys(each for batch in BATCH_SYSTEMS for each in batch.log_names(job, name))
+    return [directory.job(job.name).log, *(directory.scheduler_logs / each for each in names)]
+
+
+def job_log_tail(directory: RunDirectory, job: Job) -> str:
+    return "\n".join(filter(None, map(read_tail, job_logs(directory, job))))

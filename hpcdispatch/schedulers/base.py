@@ -26,7 +26,6 @@ from hpcdispatch.resources import Size
 from hpcdispatch.schedulers import script
 from hpcdispatch.schedulers.queue import Queue
 from hpcdispatch.schedulers.quotes import command_words
-from hpcdispatch.schedulers.setup_reads import read_by_setup
 from hpcdispatch.settings import OF_THE_RUN, RunSettings
 from hpcdispatch.units import (
     format_duration,
@@ -51,6 +50,8 @@ def _gpus(value: object) -> str:
 
 
 class Scheduler(Options):
+    """A kind of job, with its options. Of its methods, only `job_script` is for users."""
+
     cores = Option(at_least(1), 1, "Cores on each node of a job.")
     memory = Option(optional(parse_memory), None, "Memory on each node of a job, such as 64G.")
     gpus = Option(_gpus, 0, "GPUs on each node of a job.")
@@ -65,40 +66,43 @@ class Scheduler(Options):
     template = Option(optional(script.template_text), None, "A Jinja2 file for the job script.")
     poll_interval = Option(parse_period, "60s", "How often the queue is asked about jobs.")
 
-    _hints: ClassVar = {
+    hints: ClassVar = {
         **OF_THE_RUN,
         **dict.fromkeys(("cpus", "ncpus", "ppn", "cpus_per_task"), "Use cores."),
         "time": "Use walltime.",
     }
     #: Its name in the journal and on the command line.
-    _kind: ClassVar[str]
-    _base_template: ClassVar[str]
+    kind: ClassVar[str]
+    #: Its place among the schedulers that a user can name; None if it is not one of them.
+    order: ClassVar[int | None] = None
+    #: Its file in job_templates/.
+    base_template: ClassVar[str]
     #: Whether its jobs wait in a batch system's queue, to run on other hosts.
-    _is_batch: ClassVar[bool] = False
+    is_batch: ClassVar[bool] = False
     #: Whether all of its runners are on this host, so that nothing need listen beyond it.
-    _is_loopback: ClassVar[bool] = False
+    is_loopback: ClassVar[bool] = False
     #: Whether its jobs, unless set up otherwise, find the programs that the submitter finds.
-    _shares_programs: ClassVar[bool] = True
+    shares_programs: ClassVar[bool] = True
 
     def job_script(self, runner_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text of a job's script, with `runner_kwargs` laid over the runner's settings."""
         kwargs = {"run_dir": str(Path("run").absolute()), **(runner_kwargs or {})}
-        return self._render(RunDirectory(kwargs["run_dir"]), Path.cwd(), kwargs)
+        return self.render(RunDirectory(kwargs["run_dir"]), Path.cwd(), kwargs)
 
-    def _render(self, directory: RunDirectory, cwd: Path, runner_kwargs: Mapping[str, Any]) -> str:
+    def render(self, directory: RunDirectory, cwd: Path, runner_kwargs: Mapping[str, Any]) -> str:
         kwargs = {
             "version": hpcdispatch.__version__,
             "walltime": self.walltime,
             "warn_before": self.warn_before,
             "memory": self.memory,
-            "gpus": self._gpu_count,
-            **self._runner_kwargs(),
+            "gpus": self.gpu_count,
+            **self.extra_runner_kwargs(),
             **runner_kwargs,
         }
         context = {
             "scheduler": self,
-            "queued": self._is_batch,
-            "directives": self._directives(directory),
+            "queued": self.is_batch,
+            "directives": self.header(directory),
             "jobs": directory.jobs,
             "directory": cwd,
             "cores": self.cores,
@@ -107,59 +111,49 @@ class Scheduler(Options):
             "python": self.python or [sys.executable],
             "runner_kwargs": script.serialize(kwargs),
         }
-        return script.render(self._base_template, self.template, context)
+        return script.render(self.base_template, self.template, context)
 
-    def _pools(
+    def pools(
         self,
         directory: RunDirectory,
         settings: RunSettings,
         cwd: Path,
-        runner_kwargs: Mapping[str, Any] = {},
+        runner_kwargs: Mapping[str, Any],
     ) -> list[Pool]:
         kwargs = {name: getattr(settings, name) for name in FOR_RUNNERS}
         kwargs = {"run_dir": str(directory.path), **kwargs, **runner_kwargs}
-        return [part._pool(part._render(directory, cwd, kwargs), cwd) for part in self._parts()]
+        return [part.pool(part.render(directory, cwd, kwargs), cwd) for part in self.parts()]
 
-    def _parts(self) -> Sequence[Scheduler]:
+    def parts(self) -> Sequence[Scheduler]:
         """One for each pool."""
         return [self]
 
-    def _pool(self, text: str, cwd: Path) -> Pool:
-        files, variables = read_by_setup(self.setup, self.env, str(cwd))
-        return Pool(
-            Pool.id_of(text, *files.values(), *variables.values()),
-            self._kind,
-            stored(self),
-            text,
-            self._size(),
-            str(cwd),
-            hpcdispatch.__version__,
-            setup_files=files,
-            setup_variables=variables,
-        )
+    def pool(self, text: str, cwd: Path) -> Pool:
+        options, version = stored(self), hpcdispatch.__version__
+        return Pool(Pool.id_of(text), self.kind, options, text, self.size(), str(cwd), version)
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self.walltime and self.warn_before and self.warn_before >= self.walltime:
             raise UsageError(
                 f"warn_before ({format_duration(self.warn_before)}) leaves no time for tasks in a "
                 f"walltime of {format_duration(self.walltime)}. Make it shorter."
             )
 
-    def _check_available(self) -> None:
-        """Refuse to go on where this scheduler's commands are missing."""
+    def check_available(self) -> None:
+        """Raise UsageError if this scheduler's commands are missing here."""
 
-    def _size(self) -> Size:
-        return Size(self.cores, self.memory, self._gpu_count, 1, self.walltime)
+    def size(self) -> Size:
+        return Size(self.cores, self.memory, self.gpu_count, 1, self.walltime)
 
     @property
-    def _gpu_count(self) -> int:
+    def gpu_count(self) -> int:
         return int(self.gpus.rpartition(":")[2])
 
-    def _runner_kwargs(self) -> dict[str, Any]:
+    def extra_runner_kwargs(self) -> dict[str, Any]:
         return {}
 
-    def _directives(self, directory: RunDirectory) -> list[str]:
+    def header(self, directory: RunDirectory) -> list[str]:
         return []
 
-    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> Queue:
+    def open_queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> Queue:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""What SLURM and PBS share: their options, and merging our directives with the user's."""
+"""The interface of a batch system, and what all share: options, and merging directives."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import shutil
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import psutil
+
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.options import Option, at_least, line, list_of, optional
+from hpcdispatch.journal.records import Job
+from hpcdispatch.options import Option, at_least, line, list_of, optional, stored
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.quotes import command_words
@@ -29,6 +32,8 @@ def _directive(value: object) -> str:
 
 
 class BatchScheduler(Scheduler):
+    """A scheduler with a queue. The methods that raise NotImplementedError are required."""
+
     nodes = Option(at_least(1), 1, "Nodes in each job.")
     ranks_per_node = Option(optional(at_least(1)), None, "MPI ranks that share a node's cores.")
     queue = Option(optional(line), None, "The queue or partition.")
@@ -42,28 +47,55 @@ class BatchScheduler(Scheduler):
         optional(command_words), None, "Words to put before each scheduler command."
     )
 
-    _is_batch = True
-    _submit_command: ClassVar[str]
+    order, is_batch = 5, True
+    submit_command: ClassVar[str]
+    #: The scheduler for a client that runs inside one of its jobs, and the variable that shows it.
+    allocation: ClassVar[type[Scheduler] | None] = None
+    job_id_variable: ClassVar[str] = ""
+    #: Patterns for the variables that describe one of its jobs, and one of a job's steps.
+    job_variables: ClassVar[str] = ""
+    step_variables: ClassVar[str] = ""
     #: Flags that would break the manager's hold on jobs, each with the reason.
-    _reserved: ClassVar[Mapping[str, str]]
+    reserved_flags: ClassVar[Mapping[str, str]] = {}
 
-    def _own_directives(self, directory: RunDirectory) -> Iterable[Directive]:
+    def own_directives(self, directory: RunDirectory) -> Iterable[Directive]:
+        """The header lines that express the options."""
         raise NotImplementedError
 
     @staticmethod
-    def _settings_in(directive: str) -> set[str]:
+    def settings_in(directive: str) -> set[str]:
         """What a directive sets, named so that rivals and synonyms have one name."""
         raise NotImplementedError
 
-    def _directives(self, directory: RunDirectory) -> list[str]:
+    @staticmethod
+    def granted_memory(environ: Mapping[str, str], cores: int) -> int:
+        """On a node: the MiB that the job was given, or zero if its variables do not say."""
+        return 0
+
+    @staticmethod
+    def inherited_variables(environ: Mapping[str, str]) -> dict[str, str]:
+        """On a node: the submitter's variables that the job script puts back."""
+        return {}
+
+    @staticmethod
+    def forward_signal(process: psutil.Process, number: int) -> bool:
+        """On a node: if the process is its launcher, signal the tasks under it and return True."""
+        return False
+
+    @staticmethod
+    def log_names(job: Job, name: str) -> list[str]:
+        """The files that it may write into the run's logs/ for a job that it knows by `name`."""
+        return []
+
+    def header(self, directory: RunDirectory) -> list[str]:
         """A user's directive replaces one of our defaults, but never an option that they gave."""
         kept = []
-        for ours in self._own_directives(directory):
+        for ours in self.own_directives(directory):
             if any(_skips(pattern, ours.text) for pattern in self.skip_directives):
                 continue
-            settings = self._settings_in(ours.text)
-            rival = next((d for d in self.directives if settings & self._settings_in(d)), None)
-            given = next((name for name in ours.options if name in self._given), None)
+            settings = self.settings_in(ours.text)
+            rival = next((d for d in self.directives if settings & self.settings_in(d)), None)
+            given = next((name for name in ours.options if name in stored(self)), None)
             if rival and given:
                 raise UsageError(
                     f"The directive {rival!r} conflicts with the option {given}, which gives "
@@ -73,30 +105,32 @@ class BatchScheduler(Scheduler):
                 kept.append(ours.text)
         return [*kept, *self.directives]
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         if self.ranks_per_node and self.cores % self.ranks_per_node:
             raise UsageError(
                 f"cores={self.cores} cannot be shared evenly by ranks_per_node="
                 f"{self.ranks_per_node}. Make cores a multiple of it."
             )
         for directive in self.directives:
-            if flag := min(self._settings_in(directive) & self._reserved.keys(), default=None):
-                raise UsageError(f"Leave out the directive {directive!r}: {self._reserved[flag]}.")
-        self._directives(RunDirectory("/run"))
+            if flag := min(self.settings_in(directive) & self.reserved_flags.keys(), default=None):
+                raise UsageError(
+                    f"Leave out the directive {directive!r}: {self.reserved_flags[flag]}."
+                )
+        self.header(RunDirectory("/run"))
 
-    def _check_available(self) -> None:
-        program = self.command_prefix[0] if self.command_prefix else self._submit_command
+    def check_available(self) -> None:
+        program = self.command_prefix[0] if self.command_prefix else self.submit_command
         if not shutil.which(program):
             raise UsageError(
                 f"{program} is not on PATH, so no {type(self).__name__} job can be submitted from "
                 "here. Load the scheduler's module, go to a login node, or use the Local scheduler."
             )
 
-    def _size(self) -> Size:
-        return Size(self.cores, self.memory, self._gpu_count, self.nodes, self.walltime)
+    def size(self) -> Size:
+        return Size(self.cores, self.memory, self.gpu_count, self.nodes, self.walltime)
 
-    def _runner_kwargs(self) -> dict[str, Any]:
+    def extra_runner_kwargs(self) -> dict[str, Any]:
         return {"interface": self.interface, "queued": True}
 
 

@@ -18,7 +18,7 @@ import hpcdispatch
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import End, JobState
+from hpcdispatch.journal.records import JobEnd, JobState
 from hpcdispatch.options import Option, changed, line, one_of, text
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.resources import Size
@@ -60,29 +60,29 @@ class Existing(Scheduler):
     max_jobs = Scheduler.max_jobs.with_default(1)
     poll_interval = Scheduler.poll_interval.with_default("1s")
 
-    _kind = "existing"
-    _base_template = "existing.sh.j2"
-    _shares_programs = False
+    kind = "existing"
+    base_template = "existing.sh.j2"
+    shares_programs = False
 
     @classmethod
-    def _found_at(cls, address: str, engine: str, security: object, run: RunDirectory) -> Existing:
+    def found_at(cls, address: str, engine: str, security: object, run: RunDirectory) -> Existing:
         """Refuses a cluster that does not answer, or whose workers could not run tasks."""
         self = cls(address=address, engine=engine)
         check_installed(engine)
-        self._check_available()
+        self.check_available()
         run.create()
         if getattr(security, "require_encryption", False):
             blob = run.store_blob(_client_credentials(security))
             self = changed(self, credentials=run.path / "blobs" / blob.name)
         try:
-            with closing(self._queue(run, None)) as queue:
+            with closing(self.open_queue(run, None)) as queue:
                 largest = queue.largest_worker()
         except QueueError as error:
             raise UsageError(str(error)) from None
         memory = largest.memory and f"{largest.memory}M"
         return changed(self, cores=largest.cores, memory=memory, gpus=largest.gpus, max_jobs=10_000)
 
-    def _check_available(self) -> None:
+    def check_available(self) -> None:
         found = _ADDRESS.fullmatch(self.address)
         assert found
         try:
@@ -93,10 +93,12 @@ class Existing(Scheduler):
                 "and that the cluster is up."
             ) from None
 
-    def _runner_kwargs(self) -> dict[str, Any]:
-        return {"memory": None, "gpus": 0, "shares_gpus": not self._gpu_count}
+    def extra_runner_kwargs(self) -> dict[str, Any]:
+        return {"memory": None, "gpus": 0, "shares_gpus": not self.gpu_count}
 
-    def _queue(self, directory: RunDirectory, environ: Mapping[str, str] | None) -> ExistingQueue:
+    def open_queue(
+        self, directory: RunDirectory, environ: Mapping[str, str] | None
+    ) -> ExistingQueue:
         return ExistingQueue(self, directory, environ)
 
 
@@ -135,7 +137,7 @@ class ExistingQueue:
             self._start([name for name in ids if self._script(name).exists()])
             live = self._call("jobs")
         reports = dict.fromkeys(
-            ids, Report(JobState.ENDED, "its worker has let it go", End.OUTSIDE)
+            ids, Report(JobState.ENDED, "its worker has let it go", JobEnd.OUTSIDE)
         )
         reports |= dict.fromkeys(live.intersection(ids), Report(JobState.RUNNING))
         waiting = Report(JobState.PENDING, f"for a free worker at {self._cluster.address}")

@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 
@@ -34,21 +34,28 @@ class Local(Scheduler):
     max_jobs = Scheduler.max_jobs.with_default(1)
     poll_interval = Scheduler.poll_interval.with_default("0.5s")
 
-    _kind = "local"
-    _base_template = "job.sh.j2"
-    _is_loopback = True
+    kind = "local"
+    order: ClassVar[int | None] = 10
+    base_template = "job.sh.j2"
+    is_loopback = True
 
-    def _size(self) -> Size:
+    def size(self) -> Size:
         """What was not given is what this machine has."""
         memory = self.memory or psutil.virtual_memory().total // 2**20
-        gpus = len(visible_gpus({**os.environ, **self.env}, self._gpu_count, may_detect=True))
+        gpus = len(visible_gpus({**os.environ, **self.env}, self.gpu_count, may_detect=True))
         return Size(self.cores, memory, gpus, 1, self.walltime)
 
-    def _runner_kwargs(self) -> dict[str, Any]:
-        return {"shares_gpus": not self._gpu_count}
+    def extra_runner_kwargs(self) -> dict[str, Any]:
+        return {"shares_gpus": not self.gpu_count}
 
-    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> LocalQueue:
+    def open_queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> LocalQueue:
         return LocalQueue(directory, self.walltime, environ)
+
+
+class CurrentAllocation(Local):
+    """The batch job that the client itself runs in, with the nodes, cores and time that it has."""
+
+    order, is_loopback = None, False
 
 
 class LocalQueue:
@@ -94,14 +101,14 @@ class LocalQueue:
 
     def poll(self, ids: Collection[str]) -> dict[str, Report]:
         self._started = [process for process in self._started if process.poll() is None]
-        return {id_: self._check(id_) for id_ in ids}
+        return {id_: self._report(id_) for id_ in ids}
 
     def cancel(self, ids: Collection[str]) -> None:
         for id_ in ids:
             with suppress(psutil.Error, ProcessLookupError):
                 self._terminate(self._job(id_))
 
-    def _check(self, id_: str) -> Report:
+    def _report(self, id_: str) -> Report:
         try:
             job = self._job(id_)
             if (

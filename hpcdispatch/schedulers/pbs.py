@@ -11,20 +11,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import End, JobState, Pool
+from hpcdispatch.journal.records import Job, JobEnd, JobState, Pool
 from hpcdispatch.options import Option, checked, line, one_of, optional
+from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
-from hpcdispatch.schedulers.queue import (
-    FORGOTTEN,
-    SUBMIT_TIMEOUT,
-    Commands,
-    Output,
-    QueueError,
-    RefusedError,
-    Report,
-)
+from hpcdispatch.schedulers.commands import Commands, Output
+from hpcdispatch.schedulers.local import CurrentAllocation
+from hpcdispatch.schedulers.queue import FORGOTTEN, SUBMIT_TIMEOUT, QueueError, RefusedError, Report
 from hpcdispatch.schedulers.quotes import pbs_value
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
@@ -36,8 +33,20 @@ def _chunk(value: object) -> str:
     return chunk
 
 
+class PbsAllocation(CurrentAllocation):
+    kind = "pbs allocation"
+    base_template = "pbs.sh.j2"
+
+    def size(self) -> Size:
+        nodes = 1
+        with suppress(KeyError, OSError):
+            nodes = len({*Path(os.environ["PBS_NODEFILE"]).read_text().split()})
+        cores = int(os.environ.get("NCPUS") or self.cores)
+        return replace(super().size(), cores=cores, nodes=nodes)
+
+
 class PBS(BatchScheduler):
-    """A pool of like PBS jobs."""
+    """A pool of identical PBS jobs."""
 
     project = Option(optional(line), None, "The project, for -P (PBS).")
     dialect = Option(
@@ -52,11 +61,13 @@ class PBS(BatchScheduler):
     )
     chunk = Option(optional(_chunk), None, "More for each node, such as system=polaris (PBS).")
 
-    _kind = "pbs"
-    _base_template = "pbs.sh.j2"
-    _submit_command = "qsub"
-    _hints: ClassVar = {**BatchScheduler._hints, "partition": "Use queue."}
-    _reserved: ClassVar = {
+    kind, order = "pbs", 2
+    base_template = "pbs.sh.j2"
+    submit_command = "qsub"
+    allocation, job_id_variable = PbsAllocation, "PBS_JOBID"
+    job_variables = "PBS_.*|NCPUS"
+    hints: ClassVar = {**BatchScheduler.hints, "partition": "Use queue."}
+    reserved_flags: ClassVar = {
         **dict.fromkeys(("-J", "-t"), "hpcdispatch submits as many jobs as the work needs"),
         "-N": "each job gets a name of its own, by which it can be found again",
         "-r": "hpcdispatch restarts jobs itself",
@@ -64,10 +75,10 @@ class PBS(BatchScheduler):
         **dict.fromkeys(("-I", "block"), "qsub has to return at once"),
     }
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if foreign := [directive for directive in self.directives if directive.startswith("--")]:
             raise UsageError(f"qsub knows no {foreign[0]!r}. Its flags are like -l place=excl.")
-        super()._check()
+        super().check()
 
     def _commands(self, environ: Mapping[str, str]) -> Commands:
         # PBS_DPREFIX would make qsub overlook the header.
@@ -85,7 +96,7 @@ class PBS(BatchScheduler):
             return "pbs_version" not in said and bool(re.search(r"^Version: \d", said, re.M))
         return False
 
-    def _own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
+    def own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
         yield Directive("-N hpcdispatch")
         yield from self._size_directives()
         hours, seconds = divmod(math.ceil(self.walltime or 0), 3600)
@@ -133,7 +144,7 @@ class PBS(BatchScheduler):
             yield Directive(f"-l mem={self.memory * self.nodes}mb", ("memory",))
 
     @staticmethod
-    def _settings_in(directive: str) -> set[str]:
+    def settings_in(directive: str) -> set[str]:
         settings = set()
         unquoted = re.sub(r""""[^"]*"|'[^']*'""", "quoted", directive)
         for flag, value in re.findall(r"(?:^|\s)(-\w)\s*([^\s-]\S*)?", unquoted):
@@ -143,14 +154,22 @@ class PBS(BatchScheduler):
             settings |= {"nodes", "ncpus", "mem", "ngpus"}
         return settings
 
-    def _pool(self, text: str, cwd: Path) -> Pool:
-        pool = super()._pool(text, cwd)
+    def pool(self, text: str, cwd: Path) -> Pool:
+        pool = super().pool(text, cwd)
         if self._is_torque:  # So that no manager has to find it out again.
             pool.options["dialect"] = "torque"
         return pool
 
-    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> PbsQueue:
+    def open_queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> PbsQueue:
         return PbsQueue(self._commands(environ), is_torque=self._is_torque)
+
+    @staticmethod
+    def inherited_variables(environ: Mapping[str, str]) -> dict[str, str]:
+        return {"PATH": environ["PBS_O_PATH"]} if "PBS_O_PATH" in environ else {}
+
+    @staticmethod
+    def log_names(job: Job, name: str) -> list[str]:
+        return [f"{name}.o{job.number}", f"{job.id}.OU"]  # The second is OpenPBS's.
 
 
 def _log_folder(directory: RunDirectory) -> str:
@@ -169,10 +188,10 @@ _PASSING_TROUBLE = re.compile(
 )
 _GONE = re.compile(r"Unknown Job Id(?: Error)? (\d+)|: (\d+)\S* Job has finished")
 _OPENPBS_EXITS = {
-    -29: ("reached its walltime", End.WALLTIME),
-    -27: ("went over its memory", End.MEMORY),
-    -26: ("went over its virtual memory", End.MEMORY),
-    **dict.fromkeys((-20, -14, -4), ("lost a node", End.OUTSIDE)),
+    -29: ("reached its walltime", JobEnd.WALLTIME),
+    -27: ("went over its memory", JobEnd.MEMORY),
+    -26: ("went over its virtual memory", JobEnd.MEMORY),
+    **dict.fromkeys((-20, -14, -4), ("lost a node", JobEnd.OUTSIDE)),
 }
 _TORQUE_EXITS = {-11: _OPENPBS_EXITS[-29], -10: _OPENPBS_EXITS[-27]}
 
@@ -249,17 +268,18 @@ class PbsQueue:
             return Report(JobState.PENDING, reason, is_stuck=not chained)
         if state == "M":  # This server hears no more of it, until it has finished.
             if job.get("substate") == "92":
-                return Report(JobState.ENDED, "ended on another server", End.OTHER)
+                return Report(JobState.ENDED, "ended on another server", JobEnd.OTHER)
             return Report(JobState.PENDING, "moved to another server")
         if state not in ("F", "X", "C"):
-            return Report(JobState.RUNNING, "" if state == "R" else f"state {state}")
+            reason = "" if state == "R" else f"state {state}"
+            return Report(JobState.RUNNING, reason, is_suspended=state in ("S", "U"))
         status = job.get("exit_status" if self._is_torque else "Exit_status")
         exits = _TORQUE_EXITS if self._is_torque else _OPENPBS_EXITS
         if status and int(status) in exits:
             return Report(JobState.ENDED, *exits[int(status)])
         if job.get("substate") == "91":
-            return Report(JobState.ENDED, "deleted", End.OUTSIDE)
-        return Report(JobState.ENDED, f"exit status {status}" if status else comment, End.OTHER)
+            return Report(JobState.ENDED, "deleted", JobEnd.OUTSIDE)
+        return Report(JobState.ENDED, f"exit status {status}" if status else comment, JobEnd.OTHER)
 
 
 def _number(id_: str) -> str:

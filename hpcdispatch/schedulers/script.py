@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import jinja2
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import text, user_path
@@ -19,7 +18,9 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment() -> Any:
+    import jinja2  # Only here, since every slot imports the schedulers.
+
     environment = jinja2.Environment(
         # A wheel carries the templates inside the package, and a checkout beside it.
         loader=jinja2.FileSystemLoader(
@@ -49,12 +50,13 @@ def serialize(runner_kwargs: Mapping[str, Any]) -> str:
 
 def render(base: str, custom: str | None, context: Mapping[str, Any]) -> str:
     if custom is None:
-        return _environment().get_template(base).render(context)
+        return str(_environment().get_template(base).render(context))
     advice = f'Begin the template with {{% extends "{base}" %}} and fill in its blocks.'
     try:
-        script = _environment().from_string(custom).render(context)
+        script: str = _environment().from_string(custom).render(context)
     except Exception as error:  # A template is a program, and may raise anything.
-        where = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        line = getattr(error, "lineno", None)
+        where = f" in line {line}" if line else ""
         raise UsageError(f"The template has an error{where}: {error}. {advice}") from None
     if "HPCDISPATCH_JOB=" not in script or "--serialized-runner-kwargs" not in script:
         raise UsageError(f"The template's script starts no runner. {advice}")

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
+import os
 import re
+import signal
+import subprocess
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar
+from contextlib import suppress
+from typing import ClassVar
 
+import psutil
 from msgspec.structs import replace
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import End, JobState
+from hpcdispatch.journal.records import Job, JobEnd, JobState
 from hpcdispatch.options import Option, line, optional
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
-from hpcdispatch.schedulers.queue import (
-    FORGOTTEN,
-    SUBMIT_TIMEOUT,
-    Commands,
-    QueueError,
-    RefusedError,
-    Report,
-)
+from hpcdispatch.schedulers.commands import Commands
+from hpcdispatch.schedulers.local import CurrentAllocation
+from hpcdispatch.schedulers.queue import FORGOTTEN, SUBMIT_TIMEOUT, QueueError, RefusedError, Report
 from hpcdispatch.schedulers.quotes import slurm_value
 from hpcdispatch.units import parse_memory
 
@@ -53,18 +53,34 @@ _SYNONYMS = {
 }
 
 
+class SlurmAllocation(CurrentAllocation):
+    kind = "slurm allocation"
+    base_template = "slurm.sh.j2"
+
+    def size(self) -> Size:
+        # In a shell from salloc, only the second is set: 32(x2).
+        listed = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("SLURM_JOB_CPUS_PER_NODE")
+        cores = int(re.split(r"\D", listed or "")[0] or self.cores)
+        nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+        return replace(super().size(), cores=cores, nodes=nodes)
+
+
 class SLURM(BatchScheduler):
-    """A pool of like SLURM jobs."""
+    """A pool of identical SLURM jobs."""
 
     partition = Option(optional(line), None, "SLURM's word for the queue.")
     qos = Option(optional(line), None, "The quality of service (SLURM).")
     constraint = Option(optional(line), None, "Features that nodes must have (SLURM).")
     memory_per_core = Option(optional(parse_memory), None, "Memory for each core (SLURM).")
 
-    _kind = "slurm"
-    _base_template = "slurm.sh.j2"
-    _submit_command = "sbatch"
-    _reserved: ClassVar = {
+    kind, order = "slurm", 1
+    base_template = "slurm.sh.j2"
+    submit_command = "sbatch"
+    allocation, job_id_variable = SlurmAllocation, "SLURM_JOB_ID"
+    job_variables = "(SLURMD?|SBATCH|SRUN|SALLOC)_.*"
+    step_variables = "(?!SLURM_JWT$)(SLURM|SRUN_|PMIX?_).*"
+    rivals = ("queue", "partition"), ("memory", "memory_per_core")
+    reserved_flags: ClassVar = {
         "--array": "hpcdispatch submits as many jobs as the work needs, up to max_jobs",
         "--job-name": "each job gets a name of its own, by which it can be found again",
         "--requeue": "hpcdispatch restarts jobs itself",
@@ -73,17 +89,7 @@ class SLURM(BatchScheduler):
         "--wait": "sbatch has to return at once",
     }
 
-    def _update(self, options: Mapping[str, Any]) -> None:
-        """Of two rival options, a new one takes the place of the other."""
-        for rivals in (("queue", "partition"), ("memory", "memory_per_core")):
-            given = [name for name in rivals if options.get(name) is not None]
-            if len(given) > 1:
-                raise UsageError(f"SLURM takes {' or '.join(rivals)}, not both. Drop one of them.")
-            if given:
-                self._given = {k: v for k, v in self._given.items() if k not in rivals}
-        super()._update(options)
-
-    def _own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
+    def own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
         if "\\" in str(directory.path):
             raise UsageError(f"SLURM cannot log to {directory}. Choose a path with no backslash.")
         ranks = self.ranks_per_node or 1
@@ -116,24 +122,50 @@ class SLURM(BatchScheduler):
         if self.nodes > 1:
             yield Directive("--no-kill")
 
-    def _size(self) -> Size:
+    def size(self) -> Size:
         memory = self.memory_per_core * self.cores if self.memory_per_core else self.memory
-        return replace(super()._size(), memory=memory)
+        return replace(super().size(), memory=memory)
 
     @staticmethod
-    def _settings_in(directive: str) -> set[str]:
+    def settings_in(directive: str) -> set[str]:
         unquoted = re.sub(r'"(\\.|[^"\\])*"', "", directive)
         flags = re.findall(r"(?:^|\s)(--[\w-]+|-\w)", unquoted)
         if re.fullmatch(r"--gres[= ](?!.*gpu).*", directive):
             return {"--gres, not of GPUs"}
         return {_SYNONYMS.get(flag, flag) for flag in flags}
 
-    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> SlurmQueue:
-        header = self._directives(directory)
-        settings = {setting for directive in header for setting in self._settings_in(directive)}
+    def open_queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> SlurmQueue:
+        header = self.header(directory)
+        settings = {setting for directive in header for setting in self.settings_in(directive)}
         clusters = re.search(r"(?:^|\s)(?:--clusters?[= ]|-M ?)(\S+)", "\n".join(header))
         commands = Commands(self.command_prefix or [], _clean_environment(environ, settings))
         return SlurmQueue(commands, clusters[1] if clusters else None)
+
+    @staticmethod
+    def granted_memory(environ: Mapping[str, str], cores: int) -> int:
+        for_each_core = int(environ.get("SLURM_MEM_PER_CPU", 0))
+        return int(environ.get("SLURM_MEM_PER_NODE", 0)) or for_each_core * cores
+
+    @staticmethod
+    def forward_signal(process: psutil.Process, number: int) -> bool:
+        """srun answers most signals by killing its tasks, so they get it through scancel."""
+        if process.name() == "srun" and number not in (signal.SIGUSR1, signal.SIGUSR2):
+            with suppress(OSError, subprocess.SubprocessError, KeyError):
+                listing = _ask("scontrol", "--oneliner", "show", "step", os.environ["SLURM_JOB_ID"])
+                if steps := re.findall(
+                    rf"StepId=(\S+) .*SrunHost:Pid=\S+:{process.pid}\b", listing
+                ):
+                    _ask("scancel", f"--signal={int(number)}", *steps)
+                    return True
+        return False
+
+    @staticmethod
+    def log_names(job: Job, name: str) -> list[str]:
+        return [f"{name}.o{job.number}"]
+
+
+def _ask(*argv: str) -> str:
+    return subprocess.run(argv, capture_output=True, text=True, check=True, timeout=20).stdout
 
 
 def _time_limit(seconds: float) -> str:
@@ -165,11 +197,11 @@ _PASSING_TROUBLE = re.compile(
 _COLUMNS = "%i@%T@%r@%j"
 _ROW = re.compile(r"^(\d+)@([A-Z_]+)@([^@\n]*)@(.*)$", re.MULTILINE)
 _ENDS = {
-    "TIMEOUT": End.WALLTIME,
-    "PREEMPTED": End.PREEMPTED,
-    "OUT_OF_MEMORY": End.MEMORY,
-    **dict.fromkeys(("CANCELLED", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"), End.OUTSIDE),
-    **dict.fromkeys(("COMPLETED", "FAILED"), End.OTHER),
+    "TIMEOUT": JobEnd.WALLTIME,
+    "PREEMPTED": JobEnd.PREEMPTED,
+    "OUT_OF_MEMORY": JobEnd.MEMORY,
+    **dict.fromkeys(("CANCELLED", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"), JobEnd.OUTSIDE),
+    **dict.fromkeys(("COMPLETED", "FAILED"), JobEnd.OTHER),
 }
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _STUCK = re.compile(
@@ -179,7 +211,7 @@ _STUCK = re.compile(
 
 
 class SlurmQueue:
-    """A job on another cluster has the id `42;cluster`."""
+    """sbatch, squeue and scancel. A job on another cluster has the id `42;cluster`."""
 
     def __init__(self, commands: Commands, clusters: str | None) -> None:
         self._commands = commands
@@ -255,4 +287,5 @@ def _report(state: str, reason: str) -> Report:
         return Report(JobState.ENDED, f"{state} ({reason})" if reason else state, _ENDS[state])
     if state in _WAITING:
         return Report(JobState.PENDING, reason, is_stuck=bool(_STUCK.search(reason + state)))
-    return Report(JobState.RUNNING, "" if state == "RUNNING" else state)
+    is_suspended = state in ("SUSPENDED", "STOPPED")
+    return Report(JobState.RUNNING, "" if state == "RUNNING" else state, is_suspended=is_suspended)

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import JobState, Pool
-from hpcdispatch.options import Option, at_least, changed, line, list_of
+from hpcdispatch.options import Option, at_least, changed, line, list_of, stored
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.batch import BatchScheduler
+from hpcdispatch.schedulers.commands import Commands
 from hpcdispatch.schedulers.queue import (
     KILL_WAIT,
     PROCESS_GONE,
-    Commands,
     QueueError,
     RefusedError,
     Report,
@@ -36,7 +36,7 @@ def _host(value: object) -> str:
 
 
 def _jobs_on_host(value: object) -> int:
-    """For one host; see `_parts`."""
+    """For one host; see `parts`."""
     return 1 if value is None else at_least(1)(value)
 
 
@@ -48,34 +48,34 @@ class SSH(Scheduler):
     max_jobs = Option(_jobs_on_host, None, Scheduler.max_jobs.help)
     interface = BatchScheduler.interface.with_default(None)
 
-    _kind = "ssh"
-    _base_template = "ssh.sh.j2"
-    _shares_programs = False
+    kind, order = "ssh", 11
+    base_template = "ssh.sh.j2"
+    shares_programs = False
 
-    def _check_available(self) -> None:
+    def check_available(self) -> None:
         if not shutil.which("ssh"):
             raise UsageError("ssh is not on PATH. Install the OpenSSH client.")
 
-    def _runner_kwargs(self) -> dict[str, Any]:
+    def extra_runner_kwargs(self) -> dict[str, Any]:
         return {"interface": self.interface}
 
-    def _parts(self) -> list[SSH]:
+    def parts(self) -> list[SSH]:
         """Each host is a pool, so that one that is down holds up no other."""
         if not self.hosts:
             raise UsageError("SSH needs its machines. Give hosts=[...], or --host for each.")
-        jobs = Counter(islice(cycle(self.hosts), self._given.get("max_jobs", len(self.hosts))))
+        jobs = Counter(islice(cycle(self.hosts), stored(self).get("max_jobs", len(self.hosts))))
         return [changed(self, hosts=host, max_jobs=count) for host, count in jobs.items()]
 
-    def _queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> SshQueue:
+    def open_queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> SshQueue:
         return SshQueue(self.hosts[0], directory, self.walltime, environ)
 
 
 def join_hosts(pools: list[Pool]) -> list[Pool]:
-    """Undo `_parts`, so that options can apply to all hosts together. Their scripts are lost."""
+    """Undo `parts`, so that options can apply to all hosts together. Their scripts are lost."""
     joined: dict[str, Pool] = {}
     for pool in pools:
         shared = {k: v for k, v in pool.options.items() if k not in ("hosts", "max_jobs")}
-        like = repr(shared) if pool.scheduler == SSH._kind else pool.id
+        like = repr(shared) if pool.scheduler == SSH.kind else pool.id
         if earlier := joined.get(like):
             sums = {k: earlier.options[k] + pool.options[k] for k in ("hosts", "max_jobs")}
             pool = replace(pool, options=shared | sums, script="")
@@ -84,7 +84,7 @@ def join_hosts(pools: list[Pool]) -> list[Pool]:
 
 
 def _without_implied_max_jobs(pool: Pool) -> Pool:
-    if pool.scheduler != SSH._kind or pool.options["max_jobs"] != len(pool.options["hosts"]):
+    if pool.scheduler != SSH.kind or pool.options["max_jobs"] != len(pool.options["hosts"]):
         return pool
     return replace(pool, options={k: v for k, v in pool.options.items() if k != "max_jobs"})
 

@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,17 +18,17 @@ from hpcdispatch.errors import CommandError, UsageError, UsageTypeError, suggest
 from hpcdispatch.files import replacing
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import environment, list_of, text
-from hpcdispatch.processes import describe_exit
-from hpcdispatch.tasks.context import EndAttempt, current_task
+from hpcdispatch.tasks.context import EndAttempt, task_runtime
 from hpcdispatch.tasks.shell.placeholders import compile_line, fill_line, fill_word, names_in
 from hpcdispatch.tasks.shell.program import Program
-from hpcdispatch.tasks.shell.signals import ProgramWarning
+from hpcdispatch.tasks.shell.signals import SignalForwarder
+from hpcdispatch.units import describe_exit
 
 StrPath = str | os.PathLike[str]
 
 #: Batch systems signal a job's processes one by one, children first. So a command that ends may
 #: have had a signal that is still on its way to us, and we wait this long to see.
-_DOUBT_SHARE, _LONGEST_DOUBT = 0.02, 2.0
+_SIGNAL_WAIT_SHARE, _MAX_SIGNAL_WAIT = 0.02, 2.0
 _KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
 _NOT_RUNNABLE = (126, 127)
 _MAX_WORD_BYTES = 131_000
@@ -61,33 +62,36 @@ class Command:
         ok_codes: Iterable[int] = (0,),
     ) -> None:
         paths = {"cwd": cwd, "stdout": stdout, "stderr": stderr}
-        self._cmd: str | list[str] = _checked("cmd", _line_or_words, cmd)
-        self._paths = {k: _checked(k, text, path) for k, path in paths.items() if path is not None}
-        self._env: dict[str, str] = _checked("env", environment, env or {})
-        self._ok_codes: list[int] = _checked("ok_codes", list_of(_exit_code), ok_codes)
+        self._spec = CommandSpec(
+            _checked("cmd", _line_or_words, cmd),
+            {k: _checked(k, text, path) for k, path in paths.items() if path is not None},
+            _checked("env", environment, env or {}),
+            _checked("ok_codes", list_of(_exit_code), ok_codes),
+        )
 
     def __repr__(self) -> str:
-        return f"Command({self._cmd!r})"
+        return f"Command({self._spec.cmd!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         """Part of the run format."""
-        return {"cmd": self._cmd, "env": self._env, "ok_codes": self._ok_codes, **self._paths}
+        return self._spec.keywords()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Command.__init__(self, **state)
 
     def __call__(self, /, **keywords: object) -> CommandResult:
         """Run it to its end. A status that is not in `ok_codes` raises CommandError."""
-        values, task = self._values(keywords), current_task()
-        paths = {name: Path(fill_word(path, values)) for name, path in self._paths.items()}
+        spec, task = self._spec, task_runtime()
+        values = spec.values(keywords)
+        paths = {name: Path(fill_word(path, values)) for name, path in spec.paths.items()}
         cwd = paths.pop("cwd", None)
-        env = {name: fill_word(value, values) for name, value in self._env.items()}
+        env = {name: fill_word(value, values) for name, value in spec.env.items()}
         place = {"cwd": cwd, "env": {**os.environ, **env} if env else None}
         with ExitStack() as stack:
             files = _open_outputs(stack, {name: Path(cwd or "", p) for name, p in paths.items()})
-            result, was_warned = _run(self._argv(values), {**place, **files})
-            is_ok = result.returncode in self._ok_codes
-            if is_ok and (until := task._options.get("until")):
+            result, was_warned = _run(spec.argv(values), {**place, **files})
+            is_ok = result.returncode in spec.ok_codes
+            if is_ok and (until := task.options.get("until")):
                 test, _ = _run(fill_line(until, values), place, may_warn=False)
                 if test.returncode in _NOT_RUNNABLE:
                     raise _failure(until, test, None)
@@ -96,84 +100,101 @@ class Command:
             elif was_warned:
                 raise EndAttempt(Verdict.CONTINUED)
             if not is_ok:
-                raise _failure(self._shown(values), result, paths.get("stderr"))
+                raise _failure(spec.shown(values), result, paths.get("stderr"))
         return result
 
-    def _argv(self, values: Mapping[str, str]) -> list[str]:
-        if isinstance(self._cmd, str):
-            return fill_line(self._cmd, values)
-        return [fill_word(word, values) for word in self._cmd]
 
-    def _shown(self, values: Mapping[str, str]) -> str:
-        if isinstance(self._cmd, str):
-            return fill_word(self._cmd, {name: shlex.quote(v) for name, v in values.items()})
-        return shlex.join(self._argv(values))
+Command.__module__ = "hpcdispatch"
 
-    def _values(self, keywords: Mapping[str, object]) -> dict[str, str]:
+
+@dataclass
+class CommandSpec:
+    """What a `Command` is made of, and all that can be asked of it without running it."""
+
+    cmd: str | list[str]
+    paths: dict[str, str]
+    env: dict[str, str]
+    ok_codes: list[int]
+
+    def keywords(self) -> dict[str, Any]:
+        return {"cmd": self.cmd, "env": self.env, "ok_codes": self.ok_codes, **self.paths}
+
+    def argv(self, values: Mapping[str, str]) -> list[str]:
+        if isinstance(self.cmd, str):
+            return fill_line(self.cmd, values)
+        return [fill_word(word, values) for word in self.cmd]
+
+    def shown(self, values: Mapping[str, str]) -> str:
+        if isinstance(self.cmd, str):
+            return fill_word(self.cmd, {name: shlex.quote(v) for name, v in values.items()})
+        return shlex.join(self.argv(values))
+
+    def values(self, keywords: Mapping[str, object]) -> dict[str, str]:
         try:
             values = {name: _as_text(value) for name, value in keywords.items()}
         except ValueError as error:
             raise UsageError(
-                f"{self!r} cannot be given {dict(keywords)!r:.200}: {error}."
+                f"Command({self.cmd!r}) cannot be given {dict(keywords)!r:.200}: {error}."
             ) from None
-        if values and not values.keys() >= self._names:
-            self._check_names(values)
+        if values and not values.keys() >= self.names:
+            self.check_names(values)
         return values
 
     @functools.cached_property
-    def _names(self) -> set[str]:
-        cmd = self._cmd
-        words = [*self._paths.values(), *self._env.values(), *([] if isinstance(cmd, str) else cmd)]
+    def names(self) -> set[str]:
+        cmd = self.cmd
+        words = [*self.paths.values(), *self.env.values(), *([] if isinstance(cmd, str) else cmd)]
         in_line = compile_line(cmd)[1] if isinstance(cmd, str) else []
         return {*in_line, *(name for word in words for name in names_in(word))}
 
-    def _check_names(self, given: Collection[str], until: str | None = None) -> None:
+    def check_names(self, given: Collection[str], until: str | None = None) -> None:
         if not given:
             return
         for name in given:
-            if not name.isidentifier() and f"{{{name}}}" in repr(self.__getstate__()):
+            if not name.isidentifier() and f"{{{name}}}" in repr(self.keywords()):
                 raise UsageError(
                     f"{{{name}}} is no placeholder, as those have only letters, digits and _. "
                     "Rename the parameter."
                 )
-        if name := min({*self._names, *compile_line(until or "")[1]} - {*given}, default=""):
+        if name := min({*self.names, *compile_line(until or "")[1]} - {*given}, default=""):
             raise UsageError(
                 f"Nothing fills {{{name}}}: there is no parameter of that name. "
                 f"{suggest(name, given)} For the braces themselves, write {{{{{name}}}}}."
             )
 
     @property
-    def _name(self) -> str:
-        """The program's, as far as one look can tell."""
-        words = self._cmd.split() if isinstance(self._cmd, str) else self._cmd
+    def name(self) -> str:
+        """The program's name, as far as its first words tell."""
+        words = self.cmd.split() if isinstance(self.cmd, str) else self.cmd
         name = Path(next((word for word in words if "=" not in word), "")).name
         return name if re.fullmatch(r"[\w.+-]+", name) else "command"
 
-    def _program(self, keywords: Mapping[str, object]) -> str | None:
+    def program(self, keywords: Mapping[str, object]) -> str | None:
         """The program that it begins with, if that can be told without running it."""
-        values = self._values(keywords)
-        if isinstance(self._cmd, str):
-            first = _FIRST_WORD.match(self._cmd)
+        values = self.values(keywords)
+        if isinstance(self.cmd, str):
+            first = _FIRST_WORD.match(self.cmd)
             program = first and first[1]
         else:
-            program = fill_word(self._cmd[0], values)
-        if not program or "PATH" in self._env:
+            program = fill_word(self.cmd[0], values)
+        if not program or "PATH" in self.env:
             return None
-        cwd = fill_word(self._paths.get("cwd", ""), values)
+        cwd = fill_word(self.paths.get("cwd", ""), values)
         return str(Path(cwd, program).absolute()) if cwd and "/" in program else program
 
-    def _identity(self) -> tuple[object, ...]:
-        return "command", self._cmd, str(Path.cwd()), self._paths, self._env
+    def identity(self) -> tuple[object, ...]:
+        return "command", self.cmd, str(Path.cwd()), self.paths, self.env
 
-    def _as_argument(self) -> tuple[Callable[..., CommandResult], str | list[str]]:
+    def as_argument(self) -> tuple[Callable[..., CommandResult], str | list[str]]:
         """The same call as one of `run_as_it_is`, so that many commands can share a function."""
-        options = self.__getstate__()
+        options = self.keywords()
         options["cwd"] = str(Path(options.get("cwd", "")).absolute())
         cmd = options.pop("cmd")
         return functools.partial(run_as_it_is, **options), cmd
 
 
-Command.__module__ = "hpcdispatch"
+def spec_of(command: Command) -> CommandSpec:
+    return command._spec
 
 
 def run_as_it_is(command: str | list[str], **options: Any) -> CommandResult:
@@ -183,11 +204,11 @@ def run_as_it_is(command: str | list[str], **options: Any) -> CommandResult:
 
 def command_of(
     function: object, keywords: Mapping[str, Any]
-) -> tuple[Command, Mapping[str, Any]] | None:
+) -> tuple[CommandSpec, Mapping[str, Any]] | None:
     """The command that a call runs, if it is one, and the keywords that fill it."""
     if isinstance(function, functools.partial) and function.func is run_as_it_is:
-        return Command(keywords["command"], **function.keywords), {}
-    return (function, keywords) if isinstance(function, Command) else None
+        return Command(keywords["command"], **function.keywords)._spec, {}
+    return (function._spec, keywords) if isinstance(function, Command) else None
 
 
 def _checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
@@ -240,7 +261,7 @@ def _renamed_on_success(path: Path) -> Iterator[BinaryIO]:
             yield file
         return
     # Its attempts follow each other, and share a draft that outlives each of them.
-    draft = path.with_name(f".{path.name}.{current_task().seed:08x}")
+    draft = path.with_name(f".{path.name}.{task_runtime().seed:08x}")
     with draft.open("ab") as file:
         yield file
         os.fsync(file.fileno())
@@ -248,14 +269,14 @@ def _renamed_on_success(path: Path) -> Iterator[BinaryIO]:
 
 
 def _is_resumable() -> bool:
-    return bool(current_task()._options.get("resumable"))
+    return bool(task_runtime().options.get("resumable"))
 
 
 def _run(
     argv: list[str], popen: dict[str, Any], may_warn: bool = True
 ) -> tuple[CommandResult, bool]:
     """Its result, and whether it is to go on in another job, having been warned."""
-    task, began = current_task(), time.monotonic()
+    task, began = task_runtime(), time.monotonic()
     may_warn = may_warn and _is_resumable()
     if may_warn and task.stopping:
         raise EndAttempt(Verdict.INTERRUPTED)
@@ -265,22 +286,24 @@ def _run(
         message = f"{argv[0]} cannot be started: {error.strerror}: {error.filename}"
         raise _error(message, CommandResult(returncode=127, stdout="", stderr=message)) from None
 
-    warning: ProgramWarning | None = None
+    warning: SignalForwarder | None = None
 
     def pass_on_warning() -> None:
         nonlocal warning
         if warning:
             warning.step()
         elif task.stopping:
-            task._note_progress()
-            number = signal.Signals[f"SIG{task._options.get('signal', 'TERM')}"]
-            warning = ProgramWarning(program.pid, number, task._deliver)
+            task.note_progress()
+            number = signal.Signals[f"SIG{task.options.get('signal', 'TERM')}"]
+            warning = SignalForwarder(program.pid, number, task.deliver)
 
-    status = program.wait(task._echo, pass_on_warning if may_warn else None)
+    status = program.wait(task.echo, pass_on_warning if may_warn else None)
     was_warned = warning is not None
-    task._note_memory(program.peak_memory)
-    doubt = min(_DOUBT_SHARE * (time.monotonic() - began), _LONGEST_DOUBT)
-    if not was_warned and task._is_signalled_within(_LONGEST_DOUBT if status in _KILLED else doubt):
+    task.note_memory(program.peak_memory)
+    delay = min(_SIGNAL_WAIT_SHARE * (time.monotonic() - began), _MAX_SIGNAL_WAIT)
+    if not was_warned and task.is_signalled_within(
+        _MAX_SIGNAL_WAIT if status in _KILLED else delay
+    ):
         if not may_warn:
             raise EndAttempt(Verdict.INTERRUPTED)
         was_warned = True

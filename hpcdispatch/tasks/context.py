@@ -36,7 +36,6 @@ class CurrentTask:
     cores = 1
     rank = 0
     world_size = 1
-    _options: Mapping[str, Any] = {}
 
     @cached_property
     def dir(self) -> Path:
@@ -53,30 +52,36 @@ class CurrentTask:
         """Whether the job has been warned of its end."""
         return False
 
-    def _restore(self, default: Any) -> Any:
+
+class TaskRuntime(CurrentTask):
+    """What our own code may also ask of the running task. Outside a run, it does nothing."""
+
+    options: Mapping[str, Any] = {}
+
+    def restore(self, default: Any) -> Any:
         return default
 
-    def _checkpoint(self, state: Any, every: float) -> None:
+    def checkpoint(self, state: Any, every: float) -> None:
         pass
 
-    def _note_progress(self) -> None:
+    def note_progress(self) -> None:
         """Let the run know that the next attempt will not start from the beginning."""
 
-    def _is_signalled_within(self, seconds: float) -> bool:
+    def is_signalled_within(self, seconds: float) -> bool:
         """Whether a signal for the whole job has come during this attempt, or does so soon."""
         return False
 
-    def _note_memory(self, peak: int) -> None:
+    def note_memory(self, peak: int) -> None:
         """The most bytes that a program of this task has held."""
 
-    def _deliver(self, process: psutil.Process, number: int) -> None:
+    def deliver(self, process: psutil.Process, number: int) -> None:
         """Pass the job's warning on to a program."""
 
-    def _echo(self, output: bytes) -> None:
+    def echo(self, output: bytes) -> None:
         """Copy a program's output to the job's log."""
 
 
-_current: CurrentTask | None = None
+_current: TaskRuntime | None = None
 _last_call: tuple[FrameType, Path] | None = None
 
 
@@ -89,7 +94,7 @@ def _folder_of_call(caller: FrameType) -> Path:
     return _last_call[1]
 
 
-def set_current(task: CurrentTask | None) -> None:
+def set_current(task: TaskRuntime | None) -> None:
     global _current
     _current = task
 
@@ -99,9 +104,13 @@ def current_task() -> CurrentTask:
     return _current or CurrentTask()
 
 
+def task_runtime() -> TaskRuntime:
+    return _current or TaskRuntime()
+
+
 def restore(default: Any = None) -> Any:
     """The state of this task's last `checkpoint`, or `default` if it has none."""
-    return current_task()._restore(default)
+    return task_runtime().restore(default)
 
 
 def checkpoint(state: Any, every: Duration | None = None) -> None:
@@ -111,4 +120,4 @@ def checkpoint(state: Any, every: Duration | None = None) -> None:
     its end the state is always saved, and the call does not return: the task goes on in a new job.
     """
     interval = 0 if every is None else checked("every", parse_interval, every)
-    current_task()._checkpoint(state, interval)
+    task_runtime().checkpoint(state, interval)

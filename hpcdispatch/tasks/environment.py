@@ -9,7 +9,7 @@ import threading
 from typing import NamedTuple
 
 from hpcdispatch.files import Buffer
-from hpcdispatch.variables import travelling
+from hpcdispatch.tasks.variables import travelling
 
 _umask_lock = threading.Lock()
 

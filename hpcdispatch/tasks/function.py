@@ -15,17 +15,17 @@ import msgspec
 
 from hpcdispatch.errors import DispatchError, UsageTypeError
 from hpcdispatch.files import Buffer
-from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.directory import Blobs
 from hpcdispatch.journal.records import Arguments, Code, Details, Key, Stored
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.code.module_state import ModuleStates
 from hpcdispatch.tasks.code.modules import origin_of, own_import_path
 from hpcdispatch.tasks.code.snapshot import GlobalsSnapshot
-from hpcdispatch.tasks.command import Command, command_of
+from hpcdispatch.tasks.command import Command, command_of, spec_of
 from hpcdispatch.tasks.keys import Encoder, Format1Encoder, digest, encode_call, qualified_name
 from hpcdispatch.tasks.process_settings import dump_settings
-from hpcdispatch.variables import holds_credential
+from hpcdispatch.tasks.variables import holds_credential
 
 AnyCallable = Callable[..., Any]
 
@@ -52,7 +52,7 @@ def function_name(function: AnyCallable) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     if isinstance(function, Command):
-        return function._name
+        return spec_of(function).name
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
@@ -101,7 +101,7 @@ class Function:
 
     def call(
         self,
-        directory: RunDirectory,
+        blobs: Blobs,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         key: str | None,
@@ -110,7 +110,7 @@ class Function:
         if isinstance(self._function, Command):
             self._check_command(self._function, args, kwargs)
         try:
-            arguments, promises = values.dump_arguments(directory, args, kwargs)
+            arguments, promises = values.dump_arguments(blobs, args, kwargs)
         except OSError:
             raise
         except Exception as error:
@@ -150,7 +150,7 @@ class Function:
                 f"{command!r} takes keywords only. Use submit(command, name=value), or "
                 "parameter_sweep in place of map."
             )
-        command._argv(command._values(kwargs))
+        spec_of(command).argv(spec_of(command).values(kwargs))
 
     def _unpicklable(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
@@ -190,7 +190,7 @@ class Function:
 
     def save(
         self,
-        directory: RunDirectory,
+        blobs: Blobs,
         states: ModuleStates,
         compared: Collection[Any],
         uncompared: Collection[Any],
@@ -215,20 +215,20 @@ class Function:
             if is_private or any(map(holds_credential, parts)):
                 private[field] = b"".join(parts)
                 return b""
-            return directory.store(*parts)
+            return blobs.store(*parts)
 
         # With files that the imports read come globals that nobody has changed, such as passwords.
         has_backup = bool(reach.fresh.reads)
         code = Code(
             function=store("function", self.pickled),
-            modules=directory.store_blob(states.modules.save(reach.modules)),
+            modules=blobs.store_blob(states.modules.save(reach.modules)),
             directory=str(Path.cwd()),
             path=own_import_path(),
             python=python_version(),
             initializer=store("initializer", pickle_function(initializer)) if initializer else None,
             uploads=uploads,
             module_state=store("module_state", *state, is_private=has_backup) if state else None,
-            process_settings=directory.store(dump_settings()),
+            process_settings=blobs.store(dump_settings()),
             named_variables=reach.named_variables(),
             named_files=reach.named_files(),
             tracks_imports=reach.tracks_imports,
@@ -243,7 +243,8 @@ class Function:
             if parameter.default is not parameter.empty
         }
         if isinstance(self._function, Command):
-            return {"version": self._version, "command": ascii(self._function._shown({}))[1:-1]}
+            line = spec_of(self._function).shown({})
+            return {"version": self._version, "command": ascii(line)[1:-1]}
         return {
             name: value if _fits_a_cell(value) else reprlib.repr(value)
             for name, value in {"version": self._version, **defaults}.items()

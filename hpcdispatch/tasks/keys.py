@@ -23,8 +23,8 @@ from xxhash import xxh3_128_digest
 from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.code.bytecode import essence, globals_read
 from hpcdispatch.tasks.code.modules import is_own, is_users_code, origin_of
-from hpcdispatch.tasks.command import Command
-from hpcdispatch.tasks.values import Keyed, Promise, process_wide_name
+from hpcdispatch.tasks.command import Command, spec_of
+from hpcdispatch.tasks.values import Keyed, Promise, process_wide_name, promised_by
 
 digest = xxh3_128_digest
 
@@ -101,7 +101,7 @@ class Encoder:
         if kind in (set, frozenset):
             return b"<%b>" % self._unordered(value)
         if isinstance(value, Promise):
-            return b"p" + self.encode(value._promised())
+            return b"p" + self.encode(promised_by(value))
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biufcSU":
             number = value.item()
@@ -142,7 +142,7 @@ class Encoder:
             case Keyed():
                 return "keyed", value.identity
             case Command():
-                return value._identity()
+                return spec_of(value).identity()
             case ModuleType():
                 return "module", value.__name__
             case MappingProxyType():

@@ -19,7 +19,7 @@ import cloudpickle
 
 from hpcdispatch.files import Buffer
 from hpcdispatch.journal import pickles
-from hpcdispatch.journal.directory import INLINE_LIMIT, RunDirectory
+from hpcdispatch.journal.directory import INLINE_LIMIT, Blobs
 from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
 
 PROTOCOL = 5
@@ -44,21 +44,27 @@ def process_wide_name(value: object) -> str | None:
 class Promise:
     """Among a task's arguments, it stands for the result of another task, or a list of results."""
 
-    #: The run that it belongs to, if it does yet.
-    _run_dir: Path | None = None
+    def __init__(self, keys: Key | list[Key], run_dir: Path | None = None) -> None:
+        self._promised, self._run_dir = keys, run_dir
 
-    def _promised(self) -> Key | list[Key]:
-        raise NotImplementedError
+
+# Functions, so that a future shows users no more than its own methods.
+def promised_by(promise: Promise) -> Key | list[Key]:
+    return promise._promised
+
+
+def run_of(promise: Promise) -> Path | None:
+    return promise._run_dir
 
 
 class Keyed:
     """Among a task's arguments it becomes `value`, and in the key it counts as `identity`."""
 
     def __init__(self, identity: object, value: object) -> None:
-        self.identity, self._value = identity, value
+        self.identity, self.value = identity, value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self._value], 0)
+        return operator.getitem, ([self.value], 0)
 
 
 class Sources(NamedTuple):
@@ -83,7 +89,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self.promises is None:
                 raise TypeError("it holds a future, which can only be among a task's arguments")
             self.promises.append(value)
-            return result_of, (value._promised(),)
+            return result_of, (value._promised,)
         if isinstance(value, CodeType):
             # cloudpickle hides the file's name, without which a traceback shows no source.
             build, parts = self.dispatch_table[CodeType](value)
@@ -213,7 +219,7 @@ def promises_in(value: object) -> list[Promise]:
 
 
 def dump_arguments(
-    directory: RunDirectory, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    blobs: Blobs, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Arguments, list[Promise]]:
     """Also returns the promises among them."""
     promises: list[Promise] = []
@@ -225,8 +231,8 @@ def dump_arguments(
         return b"".join(parts), promises
     # One by one, so that an array given to many tasks is stored once.
     return (
-        [directory.store(*dump_parts(value, [])) for value in args],
-        {name: directory.store(*dump_parts(value, [])) for name, value in kwargs.items()},
+        [blobs.store(*dump_parts(value, [])) for value in args],
+        {name: blobs.store(*dump_parts(value, [])) for name, value in kwargs.items()},
     ), promises
 
 

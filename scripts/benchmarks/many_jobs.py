@@ -17,18 +17,18 @@ import msgspec
 import psutil
 
 import hpcdispatch as hd
-from hpcdispatch.client.run_config import make_ask
+from hpcdispatch.client.run_config import make_config
 from hpcdispatch.engines.messages import WAKE, Reply, Request
 from hpcdispatch.interpreter import allow_many_files, collect_rarely
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import HeldLease
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.manager import job_manager
-from hpcdispatch.manager.io.scheduler_client import Courier
+from hpcdispatch.manager import loop
+from hpcdispatch.manager.io.scheduler_client import SchedulerClient
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Room, Size
-from hpcdispatch.runner.slots.batch_size import Pace, reply_gap
+from hpcdispatch.runner.slots.batch_size import BatchSizer, reply_gap
 from hpcdispatch.schedulers.queue import Report
 from hpcdispatch.settings import RunSettings
 
@@ -41,7 +41,7 @@ class Node:
     def __init__(self, world, name, time_left):
         self.world, self.name, self.ends_at = world, name, world.now + time_left
         self.is_leaving = self.has_left = self.has_news = False
-        self.running, self.queue, self.pace = [], deque(), Pace()
+        self.running, self.queue, self.sizer = [], deque(), BatchSizer()
         self.free_slots = list(range(SLOTS))
         self.request, self.answered_at = None, 0
         self.folder = world.directory.job(name)
@@ -53,16 +53,16 @@ class Node:
             self.due = 0
         else:
             self.request, self.answer = msgspec.msgpack.decode(message, type=Request), answer
-            self.due = self.world.now + self.request.patience
+            self.due = self.world.now + self.request.max_wait
             if work := self.request.work:
-                self.journal.append(r.Took([each.attempt for each in work]))
+                self.journal.append(r.Assigned([each.attempt for each in work]))
                 self.queue += (each.attempt for each in work)
                 self._start(self.world.now)
 
     def _start(self, when):
         while self.queue and self.free_slots and not self.is_leaving:
             attempt, slot = self.queue.popleft(), self.free_slots.pop()
-            self.journal.append(r.Began(slot, [attempt.key], False))
+            self.journal.append(r.BatchStarted(slot, [attempt.key], False))
             seconds = self.world.random.uniform(0.5, 1.5) * TASK_SECONDS
             heapq.heappush(self.running, (when + seconds, slot, seconds, attempt))
 
@@ -71,7 +71,7 @@ class Node:
             when, slot, seconds, attempt = heapq.heappop(self.running)
             done = r.Outcome(attempt, r.Verdict.DONE, bytes(20), when - seconds, seconds, 10**8)
             self.journal.append(done)
-            self.pace.learn(1, seconds)
+            self.sizer.learn(1, seconds)
             self.free_slots.append(slot)
             self.has_news = True
             self._start(when)
@@ -95,9 +95,9 @@ class Node:
         with self.journal.path.open("rb") as file:
             file.seek(self.request.offset)
             news = file.read()
-        spare = self.pace.spare_tasks(SLOTS, self.request.interval) - len(self.queue)
-        spare = 0 if self.is_leaving else max(0, spare)
-        reply = Reply(news, Room(free), spare, self.ends_at - now, False, ("node", 1))
+        prefetch = self.sizer.prefetch_count(SLOTS, self.request.interval) - len(self.queue)
+        prefetch = 0 if self.is_leaving else max(0, prefetch)
+        reply = Reply(news, Room(free), prefetch, self.ends_at - now, False, ("node", 1))
         self.answer.set_result(msgspec.msgpack.encode(reply))
         self.request, self.answered_at, self.has_news = None, now, False
         self.world.tally["exchanges"] += 1
@@ -125,7 +125,7 @@ class World:
 
     def poll(self, ids):
         self.tally["polls"] += 1
-        ended = Report(r.JobState.ENDED, "COMPLETED", r.End.OTHER)
+        ended = Report(r.JobState.ENDED, "COMPLETED", r.JobEnd.OTHER)
         live = {*self.nodes, *self._submitted}
         return {id_: Report(r.JobState.RUNNING) if id_ in live else ended for id_ in ids}
 
@@ -151,11 +151,11 @@ class World:
                 self.tally["jobs that ended"] += 1
 
 
-class PromptCourier(Courier):
-    def send(self, errand):
+class PromptClient(SchedulerClient):
+    def send(self, request):
         answer = Future()
-        answer.set_result(self.run(errand))
-        self._under_way[answer] = errand
+        answer.set_result(self.run(request))
+        self._under_way[answer] = request
 
 
 def _add_tasks(directory, jobs, count):
@@ -164,11 +164,11 @@ def _add_tasks(directory, jobs, count):
     )
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     submission = r.Submission((1, 0), "f", r.Code(b"", b"", "", [], ""), {}, [], b"", {}, b"")
-    journal.append(make_ask(directory, [pool], RunSettings()), submission)
+    journal.append(make_config(directory, [pool], RunSettings()), submission)
     for _ in range(count // 2000 + 1):
         keys = [os.urandom(r.KEY_BYTES) for _ in range(2000)]
         journal.append(r.Added((1, 0), 0, keys, [bytes(20)] * len(keys)))
-    journal.append(r.Departed())
+    journal.append(r.Disconnected())
 
 
 def manage(jobs, minutes):
@@ -177,20 +177,20 @@ def manage(jobs, minutes):
     collect_rarely()
     world = World(jobs)
     _add_tasks(world.directory, jobs, jobs * SLOTS * (minutes + 5))
-    hosting = SimpleNamespace(head=lambda: world, is_outdated=False)
+    head_server = SimpleNamespace(head=lambda: world, is_outdated=False)
     with (
-        patch.multiple(job_manager, Courier=PromptCourier, Hosting=lambda *_, **__: hosting),
+        patch.multiple(loop, SchedulerClient=PromptClient, HeadServer=lambda *_, **__: head_server),
         patch("hpcdispatch.manager.io.scheduler_client.queue_of", lambda *_: world),
     ):
-        term = job_manager.ManagerLoop(HeldLease.claim(world.directory, 1, 1), inside=None)
+        manager = loop.ManagerLoop(HeldLease.claim(world.directory, 1, 1), inside=None)
 
         def run_until(condition):
             world.tally.clear()
             while not condition():
                 began, cpu = time.perf_counter(), time.process_time()
-                assert term._step(world.now)
+                assert manager.step(world.now)
                 world.tally["cpu"] += time.process_time() - cpu
-                rest = max(job_manager.rest_after_step(len(world.nodes), 0), 0.005)
+                rest = max(loop.rest_after_step(len(world.nodes), 0), 0.005)
                 world.now += (seconds := time.perf_counter() - began + rest)
                 world.tally["seconds"] += seconds
                 world.tally["busy"] += seconds * sum(len(n.running) for n in world.nodes.values())
@@ -200,7 +200,7 @@ def manage(jobs, minutes):
         ramp = run_until(lambda: len(world.nodes) == jobs)["seconds"]
         run_until(lambda: world.tally["seconds"] > 1.5 * TASK_SECONDS)
         tally = run_until(lambda: world.tally["seconds"] > 60 * minutes)
-    assert term.state.totals["waiting"] > jobs * SLOTS, "work did not wait to the end"
+    assert manager.state.table.totals["waiting"] > jobs * SLOTS, "work did not wait to the end"
     seconds = tally["seconds"]
     return {
         "seconds to submit all": ramp,
@@ -209,6 +209,6 @@ def manage(jobs, minutes):
         "polls an interval": tally["polls"] / (seconds / POLL_INTERVAL),
         "exchanges/s": tally["exchanges"] / seconds,
         "jobs that ended": tally["jobs that ended"],
-        "tasks": len(term.state.tasks),
+        "tasks": len(manager.state.table),
         "MiB": peak_mebibytes(psutil.Process()),
     }

@@ -17,7 +17,7 @@ from hpcdispatch.journal.records import Outcome, Verdict
 from hpcdispatch.resources import Demand
 from hpcdispatch.runner import main, runner
 from hpcdispatch.runner.exchange import Exchange
-from hpcdispatch.runner.slots.binding import Seat
+from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.handle import Slot
 from hpcdispatch.runner.slots.messages import BatchDone
 
@@ -32,15 +32,15 @@ class PretendSlot(Slot):
 
     child = SimpleNamespace(process=SimpleNamespace(poll=lambda: None), signal=lambda _: None)
     submission, started = None, 0
-    is_busy = is_spoilt = False
+    is_busy = needs_restart = False
 
     def __init__(self, settings, changes, output):
-        self.changes, self.batch, self.seat = changes, [], Seat(Demand(), [], [])
+        self.changes, self.batch, self.binding = changes, [], Binding(Demand(), [], [])
         self._journal = JournalWriter(Path(settings.journal))
         self.connection, self._silent_end = Pipe()
 
-    def run(self, submission, batch, seat, cores, now):
-        self.submission, self.batch, self.seat = submission, batch, seat
+    def run(self, submission, batch, binding, cores, now):
+        self.submission, self.batch, self.binding = submission, batch, binding
         self.is_busy, self.started, self.since = True, 1, now
         [self._seconds], _ = pickle.loads(batch[0].arguments)
 

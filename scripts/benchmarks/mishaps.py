@@ -31,7 +31,7 @@ class _Ordeal:
         lines = record.read_text().splitlines() if record.exists() else []
         return [int(line.split()[1]) for line in lines if line.startswith(event)]
 
-    def step(self, patience):
+    def step(self, timeout):
         seconds, ended = time.monotonic() - self._began, self._noted("end")
         if self._is_due and len(ended) >= self._count // 3:
             self._is_due = False
@@ -42,7 +42,7 @@ class _Ordeal:
             elif not self._trial.cancel_jobs():
                 self.verdict = "has no jobs"
         is_gone, right = self._trial.has_ended, self._noted("right")
-        if right or is_gone or seconds > patience:
+        if right or is_gone or seconds > timeout:
             redone = sum(times > 1 for times in Counter(ended).values())
             end = f"{right[0]} results" if right else "an error" if is_gone else "no end"
             undelivered = len({*ended}) - sum(right)
@@ -54,7 +54,7 @@ class _Ordeal:
         self._trial.end()
 
 
-def meet(mishap, tools, count, patience):
+def meet(mishap, tools, count, timeout):
     """The mishap comes a third of the way. Returns a verdict for each tool.
 
     Where each task is a job, there are a third as many.
@@ -64,18 +64,18 @@ def meet(mishap, tools, count, patience):
         for tool in tools:
             due = time.monotonic() + 4  # So that they do not all import at once.
             while ordeals and time.monotonic() < due:
-                _step(ordeals, patience)
+                _step(ordeals, timeout)
             ordeals.append(_Ordeal(tool, mishap, count // 3 if tool == "submitit" else count))
         while not all(ordeal.verdict for ordeal in ordeals):
-            _step(ordeals, patience)
+            _step(ordeals, timeout)
     finally:
         for ordeal in ordeals:
             ordeal.end()
     return [ordeal.verdict for ordeal in ordeals]
 
 
-def _step(ordeals, patience):
+def _step(ordeals, timeout):
     time.sleep(0.1)
     for ordeal in ordeals:
         if not ordeal.verdict:
-            ordeal.step(patience)
+            ordeal.step(timeout)

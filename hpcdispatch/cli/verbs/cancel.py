@@ -4,7 +4,7 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.client import control
-from hpcdispatch.client.session import open_session
+from hpcdispatch.client.client import open_client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.units import count_of
@@ -25,5 +25,5 @@ def command(run_dir: str, name: str | None, failed: bool) -> None:
     hpcdispatch cancel run --failed
     """
     cancel = control.cancel_failed if failed else control.cancel
-    with open_session(RunDirectory(run_dir)) as session:
-        say(f"{count_of(cancel(session, name), 'task')} cancelled.")
+    with open_client(RunDirectory(run_dir)) as client:
+        say(f"{count_of(cancel(client, name), 'task')} cancelled.")

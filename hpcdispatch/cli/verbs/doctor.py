@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import harmless
+from hpcdispatch.cli.output import printable
 from hpcdispatch.client.doctor import Doctor
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.options import checked
@@ -32,15 +32,15 @@ def command(
     \b
     hpcdispatch doctor --scheduler slurm --account ab12 --walltime 5m
     """
-    patience = checked("--timeout", parse_period, timeout)
+    seconds = checked("--timeout", parse_period, timeout)
     chosen = Profile(profile, scheduler)
     doctor = Doctor(
         chosen.scheduler({**flags.given(given, flags.JOB_OPTIONS), "max_jobs": 1}),
         chosen.settings({**flags.given(given, flags.RUN_OPTIONS), "max_failed_jobs": 0}),
     )
     has_failed = False
-    for mark, words in doctor.run(folder, patience):
+    for mark, words in doctor.run(folder, seconds):
         has_failed |= mark == "FAIL"
-        indented = harmless(words).replace("\n", "\n      ")
+        indented = printable(words).replace("\n", "\n      ")
         click.echo(f"{click.style(f'{mark:4}', _MARKS[mark], bold=True)}  {indented}")
     sys.exit(has_failed)

@@ -11,16 +11,16 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import harmless
-from hpcdispatch.client.selection import named_tasks
+from hpcdispatch.cli.output import printable
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
-from hpcdispatch.client.views.rows import read_replay
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, Verdict
-from hpcdispatch.journal.state import Status, Task
+from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.schedulers import job_logs
 from hpcdispatch.timers import Every
 
 _FOLLOW_PERIOD = 0.5
@@ -59,7 +59,7 @@ def command(
         time.sleep(_FOLLOW_PERIOD)
         if check_run(time.monotonic()):
             goes_on = read_status(logs.directory, name)["state"] == "running"
-        logs.replay.refresh()
+        logs.connection.refresh()
     if failed and not logs.printed:
         say("No task has failed.")
 
@@ -68,12 +68,12 @@ class _Logs:
     """Each way of showing prints what is new, and returns whether more may come."""
 
     def __init__(self, directory: RunDirectory, name: str | None) -> None:
-        self.directory, self.replay = directory, read_replay(directory)
+        self.directory, self.connection = directory, Connection(directory, with_unaccepted=True)
         self.printed: set[tuple[bytes, int, Status]] = set()
-        self._state = self.replay.state
-        self._tasks = named_tasks(self._state, name)
+        self._state = self.connection.state
+        self._tasks = self._state.table.named(name)
         self._name = name
-        self._outcomes = Outcomes(directory, self._state)
+        self._outcomes = Outcomes(self.connection)
         self._offsets: dict[Path, int] = {}
         self._heading: str | None = None
 
@@ -81,7 +81,7 @@ class _Logs:
         self.directory.check_private()
         found = [t for t in self._tasks if t.label == wanted or t.key.hex().startswith(wanted)]
         found = found or [
-            t for t in self._state.tasks_named(wanted) if self._name in (None, wanted)
+            t for t in self._tasks if self._state.submissions[t.submission].name == wanted
         ]
         if not found and "=" in wanted:
             pairs = {pair.strip() for pair in wanted.split(",")}
@@ -107,7 +107,7 @@ class _Logs:
                     Verdict.DONE,
                     Verdict.RAISED,
                 )
-                job = self._state.running.get(task.key) or task.job
+                job = self._state.table.running.get(task.key) or task.job
                 if job in self._state.jobs and (task.status is Status.OPEN or not kept_output):
                     self._print_job(self._state.jobs[job])
             return any(task.status is Status.OPEN for task in tasks)
@@ -116,7 +116,7 @@ class _Logs:
 
     def of_failures(self) -> bool:
         self.directory.check_private()
-        for task in self._state.take_changes():
+        for task in self._state.table.take_changes():
             is_named = self._name in (None, self._state.submissions[task.submission].name)
             if task.status is Status.FAILED and is_named:
                 self._print_task(task)
@@ -151,21 +151,22 @@ class _Logs:
     def _print_heading(self, heading: str) -> None:
         if heading != self._heading:
             self._heading = heading
-            click.secho(harmless(f"== {heading}"), bold=True)
+            click.secho(printable(f"== {heading}"), bold=True)
 
     def _print_task(self, task: Task) -> None:
         if (task.key, task.round, task.status) in self.printed:
             return
         self.printed.add((task.key, task.round, task.status))
         params = ", ".join(f"{name}={value!r:.200}" for name, value in self._params(task).items())
-        job = self._state.jobs.get(self._state.running.get(task.key) or task.job or "")
+        job = self._state.jobs.get(self._state.table.running.get(task.key) or task.job or "")
         status = self._outcomes.status(task)
         self._print_heading(
             f"task {task.key.hex()}: {self._state.submissions[task.submission].name}({params}), "
             + (f"{status} in job {job.id}" if job else status)
         )
         lines = [
-            f"attempt {s.attempt.number}: {s.verdict.value} {s.error or ''}" for s in task.setbacks
+            f"attempt {s.attempt.number}: {s.verdict.value} {s.error or ''}"
+            for s in task.past_attempts
         ]
         lines.append(self._outcomes.output(task))
         if task.outcome and task.status is Status.FAILED:
@@ -175,10 +176,10 @@ class _Logs:
                     f"For what it printed: hpcdispatch logs {self.directory} --job {job.id}"
                 )
         for line in filter(None, lines):
-            click.echo(harmless(line.rstrip()))
+            click.echo(printable(line.rstrip()))
 
     def _print_job(self, job: Job) -> None:
-        for path in self.directory.job_logs(job):
+        for path in job_logs(self.directory, job):
             is_first = path not in self._offsets and path.name == "log"
             offset = self._offsets.setdefault(path, 0)
             if is_first:

@@ -4,9 +4,9 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.output import output_file
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.report import render_report
-from hpcdispatch.client.views.rows import read_replay
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 
@@ -21,8 +21,8 @@ def command(run_dir: str, output: str) -> None:
     hpcdispatch report run -o report.html
     """
     directory = RunDirectory(run_dir).check()
-    state, status = read_replay(directory).state, read_status(directory, None)
-    page = render_report(directory.path.name, state, state.tasks_named(None), status)
+    state, status = Connection(directory, with_unaccepted=True).state, read_status(directory, None)
+    page = render_report(directory.path.name, state, state.table.named(None), status)
     with output_file(output) as file:
         file.write(page.encode(errors="backslashreplace"))
     if output != "-":

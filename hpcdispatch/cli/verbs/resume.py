@@ -6,8 +6,8 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.summary import follow
-from hpcdispatch.client import control, leaving
-from hpcdispatch.client.session import open_session
+from hpcdispatch.client import control
+from hpcdispatch.client.client import open_client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError
@@ -36,9 +36,9 @@ def command(
     \b
     hpcdispatch resume run --walltime 8h
     """
-    with open_session(RunDirectory(run_dir)) as session:
+    with open_client(directory := RunDirectory(run_dir)) as client:
         tasks = control.resume(
-            session,
+            client,
             name,
             scheduler=scheduler,
             job_options=flags.given(given, flags.JOB_OPTIONS),
@@ -47,8 +47,8 @@ def command(
             failed_only=failed,
         )
         if tasks:
-            follow(session, tasks, detach=detach)
-        leaving.finish(session)
-    if reason := read_status(session.directory, name)["reason"]:
+            follow(client, tasks, detach=detach)
+        client.finish()
+    if reason := read_status(directory, name)["reason"]:
         raise DispatchError(reason)
     say("Nothing is left to do.")

@@ -4,16 +4,16 @@ from typing import Any
 
 import click
 
-from hpcdispatch.cli.work import Work, WorkVerb, work_flags
-from hpcdispatch.client.session import Session
+from hpcdispatch.cli.workload import Workload, WorkloadVerb, work_flags
+from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.state import Status
+from hpcdispatch.journal.task_table import Status
 from hpcdispatch.schedulers.batch import BatchScheduler
 from hpcdispatch.units import count_of
 
 
-@click.command("script", cls=WorkVerb)
+@click.command("script", cls=WorkloadVerb)
 @work_flags
 def command(**given: Any) -> None:
     """Store the tasks as `submit` would, start nothing, and print a job script.
@@ -24,18 +24,18 @@ def command(**given: Any) -> None:
     \b
     hpcdispatch script run work.py:simulate --grid i=0:999:1 --scheduler slurm > job.sh
     """
-    work = Work({**given, "manager": given["manager"] or "job"})
+    work = Workload({**given, "manager": given["manager"] or "job"})
     if not isinstance(work.scheduler, BatchScheduler):
         raise UsageError(
             "A script is for a batch system. Add --scheduler slurm or --scheduler pbs."
         )
-    session = Session(work.directory.create(), progress=False, starts_managers=False)
-    work.store(session)
-    waiting, own = session.state.totals[Status.OPEN], len(session.awaited)
-    session.forget()
-    session.depart()
-    click.echo(work.asked.pools[0].script, nl=False)
-    submit = work.scheduler._submit_command
+    client = Client(work.directory, progress=False, starts_managers=False)
+    work.store(client)
+    waiting, own = client.state.table.totals[Status.OPEN], len(client.watcher.awaited)
+    client.watcher.forget()
+    client.disconnect()
+    click.echo(work.config.pools[0].script, nl=False)
+    submit = work.scheduler.submit_command
     say(
         f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}. Put any "
         f"flags for {submit} into its header, or they will hold for the first job only."

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import harmless, table
+from hpcdispatch.cli.output import printable, table
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.units import count_of, format_duration, format_rate
@@ -57,7 +57,7 @@ def _render(status: Status, directory: RunDirectory) -> str:
         "\n".join(_overview(status)),
         _jobs(status["jobs"]),
         "\n".join(_failures(status)),
-        *(harmless(remark) for remark in (status["reason"], *status["damage"]) if remark),
+        *(printable(remark) for remark in (status["reason"], *status["damage"]) if remark),
         _next_step(status, directory),
     ]
     return "\n\n".join(filter(None, sections))
@@ -103,16 +103,16 @@ def _jobs(jobs: list[Status]) -> str:
         for job in live[_JOBS_SHOWN["live"] :]
     )
     others["ended earlier"] = len(ended[: -_JOBS_SHOWN["ended"]])
-    rest = [harmless(f"and {count:,} {words}") for words, count in others.items() if count]
+    rest = [printable(f"and {count:,} {words}") for words, count in others.items() if count]
     return "\n".join([table(columns, max_cell=200), *rest])
 
 
 def _failures(status: Status) -> Iterator[str]:
     groups = status["failures"][:_FAILURES_SHOWN]
     for group in groups:
-        heading = f"{count_of(group['count'], 'failure')} of {harmless(group['name'])}"
+        heading = f"{count_of(group['count'], 'failure')} of {printable(group['name'])}"
         yield f"{click.style(heading, 'red')}, such as task {group['task'][:10]}:"
-        lines = harmless(group["error"]).splitlines()
+        lines = printable(group["error"]).splitlines()
         first, *rest = [line for line in lines if line.strip(" ^~")] or [""]
         yield from (f"  {line[:300]}" for line in [first, *rest[1 - _ERROR_LINES :]])
     if (others := status["tasks"]["failed"] - sum(group["count"] for group in groups)) > 0:

@@ -5,15 +5,15 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import harmless
+from hpcdispatch.cli.output import printable
 from hpcdispatch.cli.summary import follow
-from hpcdispatch.cli.work import Work, WorkVerb, work_flags
-from hpcdispatch.client.session import Session
+from hpcdispatch.cli.workload import Workload, WorkloadVerb, work_flags
+from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.units import count_of
 
 
-@click.command("submit", cls=WorkVerb)
+@click.command("submit", cls=WorkloadVerb)
 @work_flags
 @flags.detach_flag
 @click.option("--dry-run", is_flag=True, help="Print the job script, and submit nothing.")
@@ -30,13 +30,13 @@ def command(detach: bool, dry_run: bool, **given: Any) -> None:
     hpcdispatch submit run --commands commands.txt
     hpcdispatch submit run --walltime 24h --resumable -- ./long-simulation
     """
-    work = Work(given)
+    work = Workload(given)
     if dry_run:
-        click.echo(work.asked.pools[0].script, nl=False)
+        click.echo(work.config.pools[0].script, nl=False)
         say(f"This is the script for {count_of(len(work.points), 'task')}. Nothing was submitted.")
         if first := work.first_command():
-            say(f"The first would run: {harmless(first)}")
+            say(f"The first would run: {printable(first)}")
         return
-    work.scheduler._check_available()
-    session = Session(work.directory.create())
-    follow(session, work.store(session), detach=detach)
+    work.scheduler.check_available()
+    client = Client(work.directory)
+    follow(client, work.store(client), detach=detach)

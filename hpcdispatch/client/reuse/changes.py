@@ -7,26 +7,27 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from hpcdispatch.client.session import Session
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.submit.order import is_command
-from hpcdispatch.journal.attempts import Attempts
 from hpcdispatch.journal.directory import BadBlobError
 from hpcdispatch.journal.records import Key, Pool, Stored, Submission, SubmissionId, Verdict
-from hpcdispatch.journal.state import DONE, OPEN, Task
+from hpcdispatch.journal.task_table import DONE, OPEN, Task
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, differences
 from hpcdispatch.tasks.inputs.checker import Change, ReadChecker
 from hpcdispatch.tasks.reads import Kind, Reads, decode_reads
-from hpcdispatch.variables import is_credential
+from hpcdispatch.tasks.variables import is_credential
 
 #: For each file, the task of each client that wrote it, or None if several did.
 Writers = dict[bytes, dict[int, Task | None]]
 
 
 class Changes:
-    def __init__(self, session: Session, pools: Callable[[], list[Pool]]) -> None:
+    """Compares stored tasks with the code, files and variables of today."""
+
+    def __init__(self, connection: Connection, pools: Callable[[], list[Pool]]) -> None:
         """`pools` gives those that this client asks for."""
-        self._session, self._state, self._pools = session, session.state, pools
-        self.attempts = Attempts(session.replay)
+        self._connection, self._state, self._pools = connection, connection.state, pools
+        self.attempts = connection.attempts()
         self._fingerprints: dict[bytes, Fingerprint] = {}
         self._of_code: dict[tuple[bytes, bytes], list[str]] = {}
         self._written: dict[bytes, Writers] = {}
@@ -39,7 +40,7 @@ class Changes:
         self._of_reads: dict[object, list[Change]] = {}
         self._of_options: dict[tuple[SubmissionId, int, str | None], list[Change]] = {}
 
-    def introduce(self, new: Submission, fingerprint: Fingerprint) -> None:
+    def add_fingerprint(self, new: Submission, fingerprint: Fingerprint) -> None:
         self._fingerprints[new.code_id] = fingerprint
 
     def in_code(self, old: Submission, new: Submission) -> list[str]:
@@ -65,9 +66,9 @@ class Changes:
             if old.versions[name] != new.versions[name]
         ]
 
-    def beside_code(self, task: Task, new: Submission) -> list[Change]:
+    def in_inputs(self, task: Task, new: Submission) -> list[Change]:
         """In its options, its job's set-up, and the files and variables that it has read."""
-        job = task.job if task.status is DONE else self._state.running.get(task.key, task.job)
+        job = task.job if task.status is DONE else self._state.table.running.get(task.key, task.job)
         if (found := self._of_options.get(place := (task.origin.submission, id(new), job))) is None:
             old = self._state.submissions[task.submission]
             found = self._of_options[place] = [*_in_options(old, new), *self._in_setup(job)]
@@ -110,13 +111,15 @@ class Changes:
 
     def being_remade(self, task: Task) -> dict[str, Key]:
         """The files that it has read, each with the unfinished task that lists it as an output."""
-        if not (self._state.makers and task.reads and self._state.totals[OPEN]):
+        if not (self._state.table.makers and task.reads and self._state.table.totals[OPEN]):
             return {}
         directory = self._state.submissions[task.submission].code.directory
         seen = (read for part in task.reads for read in self._decode(part).seen)
         paths = (os.path.join(directory, os.fsdecode(r.name)) for r in seen if r.kind is Kind.FILE)  # noqa: PTH118
-        found = {p: m.key for p in paths if (m := self._state.newest_maker(p)) and m.status is OPEN}
-        later = self._state.with_dependants([task.key]) if found else ()
+        found = {
+            p: m.key for p in paths if (m := self._state.table.newest_maker(p)) and m.status is OPEN
+        }
+        later = self._state.table.with_dependants([task.key]) if found else ()
         return {path: key for path, key in found.items() if key not in later}
 
     def _in_setup(self, job: str | None) -> Iterator[Change]:
@@ -138,12 +141,12 @@ class Changes:
         place = origin, old.lineage, _place_of(part)
         if place not in self._of_reads:
             if self._checker is None:
-                run = str(self._session.directory.path)
+                run = str(self._connection.path)
                 self._checker = ReadChecker(os.getcwd(), os.environ, run)  # noqa: PTH109
             try:
                 changes = [
                     self._checker.change_in(read, origin, lambda: self._written_by(old.lineage))
-                    for read in decode_reads(self._session.directory.fetch(part)).seen
+                    for read in decode_reads(self._connection.blobs.fetch(part)).seen
                 ]
             except BadBlobError:
                 changes = [Change.of("what it read (the record of that is damaged)", place, None)]
@@ -152,7 +155,7 @@ class Changes:
 
     def _decode(self, part: Stored) -> Reads:
         try:
-            return decode_reads(self._session.directory.fetch(part))
+            return decode_reads(self._connection.blobs.fetch(part))
         except BadBlobError:
             return Reads()
 
@@ -167,7 +170,7 @@ class Changes:
         if lineage not in self._written:
             writers = self._written[lineage] = {}
             ids = {each.id for each in self._state.lineages[lineage]}
-            for task in (t for t in self._state.tasks.values() if t.submission in ids):
+            for task in self._state.table.of_submissions(ids):
                 for name in self._written_in(task.reads or []):
                     by_client, client = writers.setdefault(name, {}), task.submission[0]
                     by_client[client] = None if client in by_client else task

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.reuse.changes import Changes
-from hpcdispatch.client.session import Session
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import CodeChangedError
 from hpcdispatch.journal.records import Kept, Key, Replaced, Submission
-from hpcdispatch.journal.state import DONE, OPEN, Task
+from hpcdispatch.journal.task_table import DONE, OPEN, Task
 from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.units import count_of
 
@@ -22,12 +22,12 @@ class CodeChange(Change):
     """Its digests are those of the whole code."""
 
 
-class CodeGuard:
-    """It applies the user's `on_code_change`."""
+class ReuseGuard:
+    """Applies the user's `on_code_change` to each stored task that a call would reuse."""
 
-    def __init__(self, session: Session, policy: str, changes: Changes) -> None:
-        self._session = session
-        self._state = session.state
+    def __init__(self, connection: Connection, policy: str, changes: Changes) -> None:
+        self._connection = connection
+        self._state = connection.state
         self.policy = policy
         self._changes, self._attempts = changes, changes.attempts
         self._checked: set[bytes] = set()
@@ -42,7 +42,7 @@ class CodeGuard:
         """
         if new.lineage in self._checked:
             return
-        self._session.replay.refresh()
+        self._connection.refresh()
         lineage = {each.id: each for each in self._state.lineages[new.lineage]}
         directories = {each.code.directory for each in lineage.values()}
         if "command" in new.traits and directories and new.code.directory not in directories:
@@ -51,8 +51,7 @@ class CodeGuard:
                 "is part of what it is, so from here these are new tasks."
             )
         if any(self._changes.in_code(old, new) for old in lineage.values()):
-            tasks = [t for t in self._state.tasks.values() if t.submission in lineage]
-            tasks = [task for task in tasks if not task.is_replaced]
+            tasks = [t for t in self._state.table.of_submissions(lineage) if not t.is_replaced]
             worked_on = list(filter(self.has_work, tasks))
             if any(not self._changes.in_code(lineage[t.submission], new) for t in worked_on):
                 # This code has run beside the others before. They stay, unless they were only kept.
@@ -71,8 +70,8 @@ class CodeGuard:
 
     def changes_for(self, task: Task, new: Submission, *, is_finished: bool = True) -> list[Change]:
         """Short of those that the user has accepted. Unless `is_finished`, work goes on from it."""
-        if found := self._changes.beside_code(task, new):
-            if self._heeds_keep(task, is_finished):
+        if found := self._changes.in_inputs(task, new):
+            if self._keep_applies(task, is_finished):
                 found = [each for each in found if (each.old, each.new) not in self._state.kept]
         elif self._state.submissions[task.origin.submission].code_id == new.code_id:
             return found
@@ -81,11 +80,11 @@ class CodeGuard:
     def _in_code(self, task: Task, new: Submission, is_finished: bool = True) -> list[Change]:
         old = self._state.submissions[task.submission]
         names = self._changes.in_code(old, new)
-        if not names or (self._heeds_keep(task, is_finished) and self._was_kept(old, new)):
+        if not names or (self._keep_applies(task, is_finished) and self._was_kept(old, new)):
             return []
         return [CodeChange(name, old.code_id, new.code_id) for name in names]
 
-    def _heeds_keep(self, task: Task, is_finished: bool) -> bool:
+    def _keep_applies(self, task: Task, is_finished: bool) -> bool:
         is_result = is_finished and task.status is DONE
         return self.policy != "rerun" and (self.policy != "keep-results" or is_result)
 
@@ -113,7 +112,7 @@ class CodeGuard:
         """For the count: the calls yet to come are unknown, so all that rest on the same."""
         whats = {change.what for changes in stale.values() for change in changes}
         ids = {each.id for each in self._state.lineages[new.lineage]}
-        tasks = (t for t in self._state.tasks.values() if t.submission in ids and not t.is_replaced)
+        tasks = (t for t in self._state.table.of_submissions(ids) if not t.is_replaced)
         others = {
             task: [each for each in self.changes_for(task, new) if each.what in whats]
             for task in filter(self.has_work, tasks)
@@ -143,7 +142,7 @@ class CodeGuard:
         else:
             is_all_kept = self.policy == "keep"
             kept = {(c.old, c.new) for t in (stale if is_all_kept else finished) for c in stale[t]}
-            self._session.write(*(Kept(*pair) for pair in sorted(kept)))
+            self._connection.append(*(Kept(*pair) for pair in sorted(kept)))
             if not is_all_kept:
                 self.replace(task.key for task in stale if task.status is not DONE)
             consequence = _what_is_kept(is_all_kept, has_unfinished=len(stale) > len(finished))
@@ -154,7 +153,9 @@ class CodeGuard:
 
     def replace(self, keys: Iterable[Key]) -> None:
         if keys := list(keys):
-            self._session.write(Replaced(sorted(self._state.with_dependants(keys, self._spent))))
+            self._connection.append(
+                Replaced(sorted(self._state.table.with_dependants(keys, self._spent)))
+            )
 
 
 def _describe(name: str, changes: list[Change], counts: Mapping[str, int]) -> str:

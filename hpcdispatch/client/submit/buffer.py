@@ -9,7 +9,7 @@ _RECORD_BYTES = 2**18
 _NONE = Added((0, 0), -1, [], [])
 
 
-class Additions:
+class TaskBuffer:
     """The order is kept, so that no reader meets a task before its dependencies."""
 
     def __init__(self) -> None:

@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
-from concurrent.futures import CancelledError, Executor
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
-from hpcdispatch.client.graph import GraphFutures, GraphNode, Plan, TaskGraph
+from hpcdispatch.client.graph import GraphFutures, GraphPlan, Targets, TaskGraph
 from hpcdispatch.client.submit.checks import check_calls
-from hpcdispatch.client.submit.submitter import Stream, Submitter, Terms
+from hpcdispatch.client.submit.submitter import CallOptions, Submitter, TaskTemplate
 from hpcdispatch.errors import UsageError, UsageTypeError
-from hpcdispatch.journal.records import Feeding, Key
+from hpcdispatch.journal.records import InputProgress, Key
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
-from hpcdispatch.tasks.command import Command
+from hpcdispatch.tasks.command import Command, spec_of
 from hpcdispatch.tasks.function import AnyCallable, Call
 from hpcdispatch.tasks.grid import Grid, points
 from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")
-View = TypeVar("View", bound="Calls")
-Prepared = tuple[Stream, Terms, Call]
+Prepared = tuple[TaskTemplate, CallOptions, Call]
 _MAX_CHECKED_RANGE = 100_000
 
 
-class Calls(Executor):
-    def __init__(self, submitter: Submitter, results: Results, options: TaskOptions) -> None:
-        self._submitter = submitter
-        self._results = results
-        self._session = results.session
-        self._options = options
-        self._terms = Terms(options, [])
+class Calls:
+    """Submits calls with one set of options. `Dispatcher` documents the methods."""
 
-    def options(self: View, *, after: Iterable[Promise] | Promise = (), **options: Any) -> View:
-        """A view whose tasks wait for the futures in `after`, and have these options: see
-        docs/reference.md."""
+    def __init__(self, submitter: Submitter, results: Results, call_options: CallOptions) -> None:
+        self.submitter, self.results, self.call_options = submitter, results, call_options
+        self._connection, self._watcher = results.connection, results.watcher
+
+    def with_options(self, after: Iterable[Promise] | Promise = (), /, **options: Any) -> Calls:
         after = after.values() if isinstance(after, GraphFutures) else after
         earlier = (
             list(after)
@@ -52,77 +47,69 @@ class Calls(Executor):
                 raise UsageTypeError(
                     f"after takes futures and sweeps of this run, not {each!r:.60}."
                 )
-        keys = [*(self._terms.after or ()), *self._submitter.keys_of(earlier)]
-        view = copy.copy(self)
-        view._options = changed(self._options, **options)
-        view._terms = Terms(view._options, keys)
-        return view
+        keys = [*(self.call_options.after or ()), *self.submitter.keys_of(earlier)]
+        merged = CallOptions(changed(self.call_options.options, **options), keys)
+        return Calls(self.submitter, self.results, merged)
 
-    def submit(self, fn: AnyCallable, /, *args: Any, **kwargs: Any) -> TaskFuture:
-        """Have `fn(*args, **kwargs)` run, unless the run has its result already. A future among the
-        arguments is waited for, and replaced by its result."""
-        self._check_open()
-        options = self._options
+    def submit(self, fn: AnyCallable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture:
+        self.check_open()
+        options = self.call_options.options
         if isinstance(fn, Command):
-            self._submitter.check_programs(fn, [kwargs], options)
-            fn, kwargs, options = _lowered(fn, args, kwargs, options)
-        stream = self._submitter.stream(fn, options)
-        with self._session.mutex:
-            self._submitter.begin_batch(is_single=True)
-        call = self._submitter.prepare(stream, self._terms, args, kwargs)
-        with self._session.mutex:
-            key = self._submitter.add(stream, self._terms, call)
-            self._submitter.flush()
-            self._submitter.ordering.end_batch()
-            return self._results.future(self._session.state.tasks[key])
+            self.submitter.check_programs(fn, [kwargs], options)
+            fn, kwargs, options = _as_shared_function(fn, args, kwargs, options)
+        template = self.submitter.template(fn, options)
+        with self._connection.mutex:
+            self.submitter.begin_batch(is_single=True)
+        call = self.submitter.prepare(template, self.call_options, args, kwargs)
+        with self._connection.mutex:
+            key = self.submitter.add(template, self.call_options, call)
+            self.submitter.flush()
+            self.submitter.order.end_batch()
+            return self.results.future(self._connection.state.table[key])
 
-    def run_graph(
-        self,
-        graph: TaskGraph,
-        *,
-        targets: Iterable[GraphNode | str] | GraphNode | str | None = None,
-        keep_going: bool = True,
-    ) -> GraphFutures:
-        """Submit the targets and all that they need, or else every node. Without `keep_going`, no
-        task starts after one has failed."""
+    def run_graph(self, graph: TaskGraph, targets: Targets, keep_going: bool) -> GraphFutures:
         self._check_open_for_many()
-        plan, submitter = Plan(graph, targets, self._options), self._submitter
+        plan, submitter = GraphPlan(graph, targets, self.call_options.options), self.submitter
         halt_group = "" if keep_going else os.urandom(8).hex()
-        streams: dict[tuple[int, str], Stream] = {}
+        templates: dict[tuple[int, str], TaskTemplate] = {}
         options = plan.options
         calls = []
         for node in plan.nodes:
             try:
                 submitter.keys_of(plan.futures.get(node, ()))
-                fn, kwargs, shared = node._fn, node._kwargs, options[node]
+                fn, kwargs, shared = node.fn, node.kwargs, options[node]
                 if isinstance(fn, Command):
                     if plan.is_root(node):
                         submitter.check_programs(fn, [kwargs], shared)
-                    fn, kwargs, shared = _lowered(fn, node._args, kwargs, shared)
-                if (like := (id(fn), repr(node._options))) not in streams or fn is not node._fn:
-                    streams[like] = submitter.stream(fn, shared, halt_group=halt_group)
+                    fn, kwargs, shared = _as_shared_function(fn, node.args, kwargs, shared)
+                if (like := (id(fn), repr(node.options))) not in templates or fn is not node.fn:
+                    templates[like] = submitter.template(fn, shared, halt_group=halt_group)
             except UsageError as error:
                 raise type(error)(f"In the node {node.name!r}: {error}") from None
-            calls.append((node, streams[like], kwargs))
+            calls.append((node, templates[like], kwargs))
         submitter.begin_batch()
-        plan.check_inputs(submitter.ordering.is_made)
+        plan.check_inputs(submitter.order.is_made)
 
         def prepared() -> Iterator[Prepared]:
-            for node, stream, kwargs in calls:
-                after = [*(self._terms.after or ()), *submitter.keys_of(plan.after[node])]
-                terms = Terms(options[node], after, node.name)
-                yield stream, terms, submitter.prepare(stream, terms, node._args, kwargs)
+            for node, template, kwargs in calls:
+                after = [*(self.call_options.after or ()), *submitter.keys_of(plan.after[node])]
+                call_options = CallOptions(options[node], after, node.name)
+                yield (
+                    template,
+                    call_options,
+                    submitter.prepare(template, call_options, node.args, kwargs),
+                )
 
         keys = []
         try:
-            for place, key in enumerate(self._feed(prepared())):
-                plan.nodes[place]._key = key
+            for place, key in enumerate(self._add_all(prepared())):
+                plan.nodes[place].bind(key)
                 keys.append(key)
         finally:
             submitter.flush()
             for node in plan.nodes:
-                node._key = Key()
-        tasks, future = self._session.state.tasks, self._results.future
+                node.bind(Key())
+        tasks, future = self._connection.state.table, self.results.future
         return GraphFutures(
             (n.name, future(tasks[k])) for n, k in zip(plan.nodes, keys, strict=True)
         )
@@ -130,110 +117,105 @@ class Calls(Executor):
     def map(
         self,
         fn: Callable[..., T],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
+        iterables: Sequence[Iterable[Any]],
+        timeout: float | None,
+        buffersize: int | None,
     ) -> Iterator[T]:
-        """The results of `fn` over the inputs, in order. Work starts while the inputs are read.
-
-        With `buffersize`, only that many calls are submitted ahead of the results taken.
-        `chunksize` is ignored, since tasks are batched by how long they take.
-        """
         if buffersize is not None and (not isinstance(buffersize, int) or buffersize < 1):
             kind = UsageError if isinstance(buffersize, int) else UsageTypeError
             raise kind(f"buffersize={buffersize!r} must be None, or a whole number above 0.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        stream = self._open_stream(fn)
-        prepare, terms = self._submitter.prepare, self._terms
+        template = self._open_template(fn)
+        prepare, call_options = self.submitter.prepare, self.call_options
         calls: Iterable[Prepared] = (
-            (stream, terms, prepare(stream, terms, args, {}))
+            (template, call_options, prepare(template, call_options, args, {}))
             for args in zip(*iterables, strict=False)
         )
         # What is in memory anyway is checked whole, so that a bad item submits nothing.
         if not buffersize and any(map(self._is_checked_whole, iterables)):
             calls = list(calls)
-            self._submitter.check_batch(calls)
-        feed = self._feed(calls)
-        ahead = self._take(feed, buffersize)
+            self.submitter.check_batch(calls)
+        keys = self._add_all(calls)
+        ahead = self._take(keys, buffersize)
 
         def results() -> Iterator[T]:
-            settled, result = self._results.settled, self._results.outcomes.result
+            settled, result = self.results.settled, self.results.outcomes.result
             while ahead:
                 task = settled(ahead.popleft(), deadline)
                 if buffersize:
-                    ahead.extend(self._take(feed, 1))
+                    ahead.extend(self._take(keys, 1))
                 yield result(task)
 
         return results()
 
     def _is_checked_whole(self, iterable: object) -> bool:
         if isinstance(iterable, range):  # No item is bad, but a stored task may be outdated.
-            return bool(self._session.state.tasks) and not iterable[_MAX_CHECKED_RANGE:]
+            return bool(self._connection.state.table) and not iterable[_MAX_CHECKED_RANGE:]
         return isinstance(iterable, Sized)
 
     def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
-        """Call `fn` with the keywords of each point: of a dict of lists, a list of dicts, or
-        a DataFrame."""
-        stream, rows, terms = self._open_stream(fn), points(grid), self._terms
-        check_calls(fn, rows, self._options)
-        self._submitter.check_programs(fn, rows, self._options)
-        calls = [(stream, terms, self._submitter.prepare(stream, terms, (), row)) for row in rows]
-        self._submitter.check_batch(calls)
-        return Sweep(self._results, list(self._take(self._feed(calls), None)))
+        template, rows, call_options = self._open_template(fn), points(grid), self.call_options
+        check_calls(fn, rows, self.call_options.options)
+        self.submitter.check_programs(fn, rows, self.call_options.options)
+        calls = [
+            (template, call_options, self.submitter.prepare(template, call_options, (), row))
+            for row in rows
+        ]
+        self.submitter.check_batch(calls)
+        return Sweep(self.results, list(self._take(self._add_all(calls), None)))
 
-    def _check_open(self) -> None:
-        if self._session.is_closed:
+    def check_open(self) -> None:
+        if self._connection.is_closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
     def _check_open_for_many(self) -> None:
-        self._check_open()
-        if self._options.key is not None:
+        self.check_open()
+        if self.call_options.options.key is not None:
             raise UsageError("options(key=...) names one task, so use it with submit only.")
 
-    def _open_stream(self, fn: AnyCallable) -> Stream:
+    def _open_template(self, fn: AnyCallable) -> TaskTemplate:
         self._check_open_for_many()
-        stream = self._submitter.stream(fn, self._options, anew=True)
-        self._submitter.begin_batch()
-        return stream
+        template = self.submitter.template(fn, self.call_options.options, anew=True)
+        self.submitter.begin_batch()
+        return template
 
-    def _feed(self, calls: Iterable[Prepared]) -> Iterator[Key]:
+    def _add_all(self, calls: Iterable[Prepared]) -> Iterator[Key]:
         """The journal shows when an input begins and ends, so one that is cut off is never done."""
-        session, name = self._session, None
-        failure, cancels = session.failure, session.state.cancels
-        state, add = session.state, self._submitter.add
-        for stream, terms, call in calls:
-            if session.is_closed:
-                self._check_open()
-            if session.failure and session.failure is not failure:
-                self._results.wait_until(lambda: False, 0)
+        connection, watcher, name = self._connection, self._watcher, None
+        failure, cancels = watcher.failure, connection.state.cancels
+        state, add = connection.state, self.submitter.add
+        for template, call_options, call in calls:
+            if connection.is_closed:
+                self.check_open()
+            if watcher.failure and watcher.failure is not failure:
+                self.results.wait_until(lambda: False, 0)
             if state.cancels > cancels:
                 raise CancelledError("The run was cancelled while `map` read its input.")
-            key = add(stream, terms, call)
+            key = add(template, call_options, call)
             if name is None:
-                name = stream.name
-                session.write(Feeding(name, finished=False))
-                self._submitter.flush()
-                session.wake()
+                name = template.name
+                connection.append(InputProgress(name, finished=False))
+                self.submitter.flush()
+                watcher.wake()
             yield key
         if name is not None:
-            self._submitter.flush()
-            self._submitter.ordering.end_batch()
-            session.write(Feeding(name, finished=True))
+            self.submitter.flush()
+            self.submitter.order.end_batch()
+            connection.append(InputProgress(name, finished=True))
 
-    def _take(self, feed: Iterator[Key], count: int | None) -> deque[Key]:
+    def _take(self, keys: Iterator[Key], count: int | None) -> deque[Key]:
         try:
-            return deque(itertools.islice(feed, count))
+            return deque(itertools.islice(keys, count))
         finally:
-            self._submitter.flush()
+            self.submitter.flush()
 
 
-def _lowered(
+def _as_shared_function(
     command: Command, args: tuple[Any, ...], kwargs: dict[str, Any], options: TaskOptions
 ) -> tuple[AnyCallable, dict[str, Any], TaskOptions]:
     """Commands that take no keywords share one function, so that they can be batched."""
     check_calls(command, [kwargs], options)
     if args or kwargs:
         return command, kwargs, options
-    function, text = command._as_argument()
-    return function, {"command": text}, changed(options, name=options.name or command._name)
+    function, text = spec_of(command).as_argument()
+    return function, {"command": text}, changed(options, name=options.name or spec_of(command).name)

@@ -15,7 +15,7 @@ from hpcdispatch.options import stored
 from hpcdispatch.resources import Demand
 from hpcdispatch.schedulers import scheduler_of
 from hpcdispatch.settings import TaskOptions
-from hpcdispatch.tasks.command import Command, command_of
+from hpcdispatch.tasks.command import Command, command_of, spec_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, signature_of
 from hpcdispatch.tasks.values import Promise
 
@@ -43,7 +43,7 @@ def check_calls(function: AnyCallable, points: Points, options: TaskOptions) -> 
 
 def _check_keywords(function: AnyCallable, names: Collection[str], until: str | None) -> None:
     if isinstance(function, Command):
-        function._check_names(names, until)
+        spec_of(function).check_names(names, until)
         return
     # A decorator may supply or consume any argument, so only the outermost signature counts.
     if not (signature := signature_of(function, follow_wrapped=False)):
@@ -68,7 +68,7 @@ def check_programs(
     """Refuse a command whose program is missing, unless jobs are set up to find others."""
     for each in map(scheduler_of, pools):
         is_set_up = each.setup or each.template or each.python or "PATH" in each.env | options.env
-        if is_set_up or not each._shares_programs:
+        if is_set_up or not each.shares_programs:
             return
     programs: set[str | None] = set()
     for point in points:
@@ -76,7 +76,7 @@ def check_programs(
             return
         if any(isinstance(value, Promise) for value in point.values()):
             continue
-        programs.add(found[0]._program(found[1]))
+        programs.add(found[0].program(found[1]))
     for program in sorted(filter(None, programs)):
         if shutil.which(program) or program in _words_of_bash():
             continue

@@ -10,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcdispatch.client.session import Session
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.submit.task_files import with_folders
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.records import Key, Ordered, Submission, SubmissionId, Withdrawn
-from hpcdispatch.journal.state import DONE, OPEN, RunState, Status, Task
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.units import count_of
 
@@ -33,12 +34,14 @@ def is_command(submission: Submission) -> bool:
 
 def makers_of(state: RunState, path: str) -> list[Task]:
     """The tasks that make this file or folder, a folder that holds it, or something in it."""
-    outputs = [place for place in with_folders(path) if place in state.makers]
-    if state.makers and not outputs and not Path(path).is_file():
-        outputs = [output for output in state.makers if output.startswith(f"{path}/")]
+    outputs = [place for place in with_folders(path) if place in state.table.makers]
+    if state.table.makers and not outputs and not Path(path).is_file():
+        outputs = [output for output in state.table.makers if output.startswith(f"{path}/")]
     found = []
     for output in outputs:
-        standing = [t for t in state.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)]
+        standing = [
+            t for t in state.table.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)
+        ]
         is_shared = Path(output).is_dir() or (output != path and path.startswith(output))
         newest = standing[-1].submission[0] if standing else 0
         found += [t for t in standing if t.submission[0] == newest] if is_shared else standing[-1:]
@@ -46,11 +49,11 @@ def makers_of(state: RunState, path: str) -> list[Task]:
     return finished[-_MAX_FINISHED_MAKERS:] + [task for task in found if task.status is not DONE]
 
 
-class Ordering:
+class TaskOrder:
     """A batch is one `submit`, `map`, sweep or graph. Its tasks are all equally new."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, self._state = session, session.state
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._state = connection, connection.state
         #: Submissions that were there before this script or cell began.
         self._before = set(self._state.submissions)
         self._commands: dict[str, defaultdict[bytes, list[Task]]] = {}
@@ -86,7 +89,7 @@ class Ordering:
             say(
                 f"{count_of(self._waiting[name], 'task')} of {name} will wait for unfinished ones "
                 "with the same parameters and another command, which may write the same files. If "
-                f"those were a mistake, run `hpcdispatch cancel {self._session.directory} --name "
+                f"those were a mistake, run `hpcdispatch cancel {self._connection} --name "
                 f"{shlex.quote(name)}` and then submit these again. If they are unrelated, give "
                 "each command a name of its own."
             )
@@ -128,9 +131,9 @@ class Ordering:
         for path in inputs:
             in_batch = [self._outputs[p] for p in with_folders(path) if p in self._outputs]
             found += in_batch[:1] or (task.key for task in self._known_makers(path))
-        own = self._state.tasks.get(key)
+        own = self._state.table.get(key)
         is_known = {*found} <= {*(own.details.makers if own and own.details else ())}
-        later = () if is_known else self._state.with_dependants([key])
+        later = () if is_known else self._state.table.with_dependants([key])
         return [each for each in dict.fromkeys(found) if each not in later]
 
     # Outputs
@@ -141,13 +144,13 @@ class Ordering:
         self._outputs |= dict.fromkeys(outputs, key)
 
     def withdraw_older(self, key: Key, outputs: list[str], needs: list[Key]) -> None:
-        own = self._state.tasks.get(key)
+        own = self._state.table.get(key)
         # Tasks that were submitted side by side stay so when they are joined.
         peer = own.submission[0] if own and own.status is OPEN else None
         for path in outputs:
             older = self._older_writers(path, peer)
             if older and (needs or own):
-                later = self._state.with_dependants([key])
+                later = self._state.table.with_dependants([key])
                 older = [e for e in older if e[0] not in later and not self._feeds(e[0], needs)]
             if older:
                 self._withdraw(older, path)
@@ -158,7 +161,7 @@ class Ordering:
         if (path, peer) not in self._writers:
             self._writers[path, peer] = [
                 (task.key, task.round)
-                for task in self._state.makers_of(path)
+                for task in self._state.table.makers_of(path)
                 if task.status is OPEN and task.key not in self.batch
                 if task.submission[0] != peer
                 if task.submission in self._before or not Path(path).is_dir()
@@ -166,7 +169,7 @@ class Ordering:
         return self._writers[path, peer]
 
     def _feeds(self, older: Key, needs: list[Key]) -> bool:
-        return bool(needs) and not self._state.with_dependants([older]).isdisjoint(needs)
+        return bool(needs) and not self._state.table.with_dependants([older]).isdisjoint(needs)
 
     def _withdraw(self, older: Earlier, path: str) -> None:
         if self._records and self._records[-1].earlier is older:
@@ -215,8 +218,8 @@ class Ordering:
             ids = {each.id for each in self._earlier_commands(new)} - self._indexed_as_earlier
             self._indexed.add(new.id)
             self._indexed_as_earlier |= ids
-            for task in self._state.tasks.values() if ids else ():
-                if task.status is OPEN and task.submission in ids:
+            for task in self._state.table.of_submissions(ids) if ids else ():
+                if task.status is OPEN:
                     old = self._state.submissions[task.submission]
                     index[_parameters_of(old, self._keywords(task))].append(task)
         return index
@@ -225,13 +228,13 @@ class Ordering:
         """One script's commands without parameters are its own business."""
         for old in self._state.submissions.values():
             is_earlier = old.id != new.id and ("command" in old.traits or old.id in self._before)
-            is_unfinished = old.name == new.name and self._state.counts[old.id, OPEN]
+            is_unfinished = old.name == new.name and self._state.table.counts[old.id, OPEN]
             if is_earlier and is_unfinished and is_command(old):
                 yield old
 
     def _keywords(self, task: Task) -> Mapping[str, Any]:
         with suppress(Exception):  # Then it is like no other.
-            return Outcomes(self._session.directory, self._state).params(task)
+            return Outcomes(self._connection).params(task)
         return {"": task.key}
 
 

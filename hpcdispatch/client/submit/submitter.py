@@ -12,19 +12,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdispatch.client.environments import Environments
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.reuse.changes import Changes
-from hpcdispatch.client.reuse.guard import CodeGuard
-from hpcdispatch.client.session import Session
-from hpcdispatch.client.submit.buffer import Additions
+from hpcdispatch.client.reuse.guard import ReuseGuard
+from hpcdispatch.client.run_config import check_live_jobs
+from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import Points, check_fit, check_programs
-from hpcdispatch.client.submit.order import Ordering
+from hpcdispatch.client.submit.order import TaskOrder
 from hpcdispatch.client.submit.task_files import fill_paths, is_outdated, stamp_inputs
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
+from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.records import Asked, Details, Key, Pool, Submission
-from hpcdispatch.journal.state import DONE, OPEN, Status, Task
+from hpcdispatch.journal.records import Details, Key, Pool, RunConfig, Submission
+from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
 from hpcdispatch.options import restored, stored
 from hpcdispatch.schedulers import merge_pools
 from hpcdispatch.settings import RunSettings, TaskOptions
@@ -44,14 +45,14 @@ from hpcdispatch.tasks.function import (
 from hpcdispatch.tasks.keys import Encoder, digest, next_generation, repeat_key
 from hpcdispatch.tasks.process_settings import current_settings
 from hpcdispatch.tasks.reads import variable_value
-from hpcdispatch.tasks.values import Promise
+from hpcdispatch.tasks.values import Promise, promised_by, run_of
 from hpcdispatch.units import count_of
 
 _PER_CALL = ("key", "inputs", "outputs", "force")
 _UNWRITTEN = 0, 0
 
 
-class Stream:
+class TaskTemplate:
     """The calls of one function with one set of options."""
 
     def __init__(self, function: Function, options: TaskOptions, halt_group: str) -> None:
@@ -67,7 +68,7 @@ class Stream:
         self.environment = Environment.current()
 
 
-class Terms:
+class CallOptions:
     """What may differ between calls that share a submission."""
 
     def __init__(self, options: TaskOptions, after: list[Key], node: str | None = None) -> None:
@@ -81,93 +82,95 @@ class Terms:
 
 
 class Submitter:
-    def __init__(self, session: Session, asked: Asked, setup: SlotSetup | None = None) -> None:
-        if session.state.scaled:
-            raise UsageError(f"{session.directory} is a Cluster's folder. Give tasks another.")
-        self._session = session
-        self._state = session.state
-        self.asked = asked
-        self._setup = setup or SlotSetup()
-        self._settings = restored(RunSettings, asked.settings)
-        self._start_afresh()
+    """Gives each call its key, finds the stored task that it may reuse, or journals a new one."""
+
+    def __init__(
+        self, connection: Connection, watcher: Watcher, config: RunConfig, setup: SlotSetup
+    ) -> None:
+        if connection.state.scaled:
+            raise UsageError(f"{connection} is a Cluster's folder. Give tasks another.")
+        self._connection, self._watcher, self._state = connection, watcher, connection.state
+        self.config, self._setup = config, setup
+        self.settings = restored(RunSettings, config.settings)
+        self._reset()
         self._states: ModuleStates | None = None
-        self._environments = Environments(session)
+        #: That of its first call, under which slots start and import.
+        self._base_environment: Environment | None = None
         self._surroundings: object = None
         self._has_format_1 = not all(each.versions for each in self._state.submissions.values())
-        self._streams: dict[Hashable, Stream] = {}
-        self._last: tuple[object, Snapshot, Stream] | None = None
+        self._templates: dict[Hashable, TaskTemplate] = {}
+        self._last: tuple[object, Snapshot, TaskTemplate] | None = None
         self._numbers = itertools.count()
         self._calls_made: dict[Key, int] = {}
         self._called_once: list[Key] = []
-        self._unwritten = Additions()
+        self._unwritten = TaskBuffer()
         #: Those of the unwritten tasks that the run does not have yet.
         self._new_keys: set[Key] = set()
-        self._is_rerun = bool(self._state.tasks)
+        self._is_rerun = bool(self._state.table)
         self._jobs_found = len(self._state.live_jobs())
         self._tally: Counter[Status] = Counter()
         self._tallied, self._tallied_at = 0, 0.0
         self._cell = 0
         self._told_of_gpus = False
-        session.on_tick = self._on_tick
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         forget_packages()
-        self._changes = Changes(self._session, lambda: self.asked.pools)
-        self.guard = CodeGuard(self._session, self._settings.on_code_change, self._changes)
-        self.ordering = Ordering(self._session)
+        self._changes = Changes(self._connection, lambda: self.config.pools)
+        self.guard = ReuseGuard(self._connection, self.settings.on_code_change, self._changes)
+        self.order = TaskOrder(self._connection)
 
     def add_pools(self, pools: list[Pool]) -> None:
-        with self._session.lock:
-            self.asked = replace(self.asked, pools=merge_pools([*self.asked.pools, *pools]))
-            if self._session.has_asked or self._session.awaited:
-                self._session.ask(self.asked)
+        with self._connection.lock:
+            self.config = replace(self.config, pools=merge_pools([*self.config.pools, *pools]))
+            if self._watcher.has_configured or self._watcher.awaited:
+                self._watcher.configure(self.config)
 
     def _notice_new_cell(self) -> None:
         """In a notebook each cell is like another run of a script."""
         if (cell := notebook.cell_number()) != self._cell:
             notebook.after_cell(self._end_cell)
-            self._cell, self._is_rerun = cell, bool(self._state.tasks)
+            self._cell, self._is_rerun = cell, bool(self._state.table)
             self._jobs_found = len(self._state.live_jobs())
-            self._start_afresh()
+            self._reset()
             self._calls_made.clear()
             self._called_once.clear()
-            self._streams.clear()
+            self._templates.clear()
             self._last = None
 
     def _end_cell(self) -> None:
         self.flush()
         self.report()
 
-    def stream(
+    def template(
         self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False, halt_group: str = ""
-    ) -> Stream:
-        """A script's globals travel inside its functions, so a change to them makes a new stream.
+    ) -> TaskTemplate:
+        """A script's globals travel inside its functions, so a change to them makes a new template.
         So does one to its variables, its settings, or the globals of its modules."""
         self._notice_new_cell()
         if (
             surroundings := (quick_state(), current_settings(), logging.root.level)
         ) != self._surroundings:
             self._surroundings, self._last = surroundings, None
-            self._streams.clear()
+            self._templates.clear()
         place = options, halt_group, os.getcwd()  # noqa: PTH109
         if self._last and not anew:
-            last_place, snapshot, stream = self._last
-            if place == last_place and snapshot.matches(fn) and stream.function.is_current():
-                return stream
+            last_place, snapshot, template = self._last
+            if place == last_place and snapshot.matches(fn) and template.function.is_current():
+                return template
         pickled = pickle_function(fn)
         shared = {name: value for name, value in stored(options).items() if name not in _PER_CALL}
         like = digest(pickled), getattr(fn, "__code__", None), repr(shared), place[1:]
-        if anew or like not in self._streams or not self._streams[like].function.is_current():
-            options = restored(TaskOptions, {"max_retries": self._settings.max_retries, **shared})
+        if anew or like not in self._templates or not self._templates[like].function.is_current():
+            options = restored(TaskOptions, {"max_retries": self.settings.max_retries, **shared})
             function = Function(fn, pickled, options.version, self._setup)
-            check_fit(options.name or function.name, options, self.asked.pools)
-            self._mind_unused_gpus(options)
-            self._streams[like] = Stream(function, options, halt_group)
-        self._last = place, Snapshot(fn), self._streams[like]
-        return self._streams[like]
+            check_fit(options.name or function.name, options, self.config.pools)
+            self._warn_of_unused_gpus(options)
+            self._templates[like] = TaskTemplate(function, options, halt_group)
+        self._last = place, Snapshot(fn), self._templates[like]
+        return self._templates[like]
 
-    def _mind_unused_gpus(self, options: TaskOptions) -> None:
-        if all(pool.options.get("gpus", "0") != "0" for pool in self.asked.pools):
+    def _warn_of_unused_gpus(self, options: TaskOptions) -> None:
+        if all(pool.options.get("gpus", "0") != "0" for pool in self.config.pools):
             if not (self._told_of_gpus or options.whole_job or "gpus" in stored(options)):
                 say(
                     "Jobs have GPUs, but a task sees only those it asks for: gpus=1, or "
@@ -177,83 +180,93 @@ class Submitter:
 
     def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
         """An unfinished task may be the one that builds the program."""
-        if not (self._state.totals[Status.OPEN] or self._new_keys):
-            check_programs(fn, points, options, self.asked.pools)
+        if not (self._state.table.totals[Status.OPEN] or self._new_keys):
+            check_programs(fn, points, options, self.config.pools)
 
     def keys_of(self, promises: Iterable[Promise]) -> list[Key]:
         keys: list[Key] = []
         for promise in promises:
-            if promise._run_dir not in (None, self._session.directory.path):
+            if run_of(promise) not in (None, self._connection.path):
                 raise UsageError(
-                    f"A future of the run {promise._run_dir} cannot be a dependency in "
-                    f"{self._session.directory}. Pass its .result(), or submit both to one run."
+                    f"A future of the run {run_of(promise)} cannot be a dependency in "
+                    f"{self._connection}. Pass its .result(), or submit both to one run."
                 )
-            promised = promise._promised()
+            promised = promised_by(promise)
             keys += promised if isinstance(promised, list) else [promised]
         if not all(keys):
             raise UsageError("A node of a TaskGraph is for run_graph. Pass its future instead.")
         return list(dict.fromkeys(keys))
 
     def prepare(
-        self, stream: Stream, terms: Terms, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        template: TaskTemplate,
+        call_options: CallOptions,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Call:
         """Everything that may refuse a call, short of changed code. Nothing is submitted yet."""
-        call = stream.function.call(self._session.directory, args, kwargs, terms.label, terms.salt)
-        if self._has_format_1 and terms.label is None:
+        call = template.function.call(
+            self._connection.blobs, args, kwargs, call_options.label, call_options.salt
+        )
+        if self._has_format_1 and call_options.label is None:
             self._use_format_1_key(
-                stream.function, call, stream.function.format_1_key(call, args, kwargs, terms.salt)
+                template.function,
+                call,
+                template.function.format_1_key(call, args, kwargs, call_options.salt),
             )
-        if stream.function.is_command:
+        if template.function.is_command:
             call.keywords = kwargs
-        if not (terms.has_details or call.promises):
+        if not (call_options.has_details or call.promises):
             return call
-        details = call.details = Details(terms.label, terms.node, self.keys_of(call.promises))
-        if terms.inputs or terms.outputs:
-            params = name_arguments(stream.function.parameters, args, kwargs)
-            details.inputs = fill_paths(terms.inputs, params)
-            details.outputs = fill_paths(terms.outputs, params)
+        details = call.details = Details(
+            call_options.label, call_options.node, self.keys_of(call.promises)
+        )
+        if call_options.inputs or call_options.outputs:
+            params = name_arguments(template.function.parameters, args, kwargs)
+            details.inputs = fill_paths(call_options.inputs, params)
+            details.outputs = fill_paths(call_options.outputs, params)
         if details.inputs:
-            with self._session.lock:
-                given = [path for path in details.inputs if not self.ordering.is_made(path)]
-            details.stamp = stamp_inputs(terms.node or stream.name, given)
-        self.ordering.planned.update(details.outputs)
+            with self._connection.lock:
+                given = [path for path in details.inputs if not self.order.is_made(path)]
+            details.stamp = stamp_inputs(call_options.node or template.name, given)
+        self.order.planned.update(details.outputs)
         return call
 
     def _use_format_1_key(self, function: Function, call: Call, key: Key) -> None:
         """Other code may share that key, so only if the task there is this very call."""
-        if key != call.key and (task := self._state.tasks.get(key)):
+        if key != call.key and (task := self._state.table.get(key)):
             old = self._state.submissions[task.submission].code.function
-            is_same_function = self._session.directory.fetch(old) == function.pickled
+            is_same_function = self._connection.blobs.fetch(old) == function.pickled
             if is_same_function and task.arguments == call.arguments:
                 call.key = key
 
     def begin_batch(self, *, is_single: bool = False) -> None:
         """Before the calls of one `submit`, `map`, sweep or graph."""
-        self.ordering.end_batch()
+        self.order.end_batch()
         self._changes.look_again()
         if not is_single:
-            with self._session.lock:
-                self._session.replay.refresh()
+            with self._connection.lock:
+                self._connection.refresh()
             self._changes.attempts.look_again()
 
-    def check_batch(self, calls: Sequence[tuple[Stream, Terms, Call]]) -> None:
+    def check_batch(self, calls: Sequence[tuple[TaskTemplate, CallOptions, Call]]) -> None:
         """Compare all the stored tasks that these calls would reuse, before any is submitted."""
-        if not (self._state.tasks and calls):
+        if not (self._state.table and calls):
             return
-        with self._session.mutex:
+        with self._connection.mutex:
             repeats: Counter[Key] = Counter()
             stale = {}
-            for stream, terms, call in calls:
-                draft = self.draft(stream, call, terms)
-                if call.key not in self._state.tasks:
+            for template, call_options, call in calls:
+                draft = self.draft(template, call, call_options)
+                if call.key not in self._state.table:
                     continue
                 task = self._task_at(call.key, repeats[call.key])
                 repeats[call.key] += 1
                 if task and (task.status is OPEN and (call.details or call.keywords)):
-                    self.ordering.batch.add(task.key)
+                    self.order.batch.add(task.key)
                 if task and task.status is not Status.UNKNOWN and self.guard.has_work(task):
                     changes = self.guard.changes_for(task, draft)
-                    if changes and not self._is_redone(task, terms, call.details):
+                    if changes and not self._is_redone(task, call_options, call.details):
                         stale[task] = changes
             if stale:
                 self.guard.resolve(stale, calls[0][0].name)
@@ -266,25 +279,27 @@ class Submitter:
         key = (
             repeat_key(key, earlier) if (earlier := self._times_called(key) + calls_ahead) else key
         )
-        while (task := self._state.tasks.get(key)) and task.is_replaced:
+        while (task := self._state.table.get(key)) and task.is_replaced:
             key = next_generation(key)
         return task
 
-    def add(self, stream: Stream, terms: Terms, call: Call) -> Key:
+    def add(self, template: TaskTemplate, call_options: CallOptions, call: Call) -> Key:
         """Submit a call. It reaches the journal at the next `flush`, which comes by itself."""
-        with self._session.mutex:
-            if call.own_code or (submission := stream.drafts.get(())) is None:
-                submission = self.draft(stream, call, terms)
+        with self._connection.mutex:
+            if call.own_code or (submission := template.drafts.get(())) is None:
+                submission = self.draft(template, call, call_options)
             key, round_, task, details = call.key, 0, None, call.details
-            if key in self._state.tasks or key in self._new_keys:
-                key = self._current_key(self._counted(key, terms), submission, terms, call)
-                task, details = self._state.tasks.get(key), call.details
+            if key in self._state.table or key in self._new_keys:
+                key = self._current_key(
+                    self._counted(key, call_options), submission, call_options, call
+                )
+                task, details = self._state.table.get(key), call.details
             elif details and details.inputs:
-                details.makers = self.ordering.makers_for(key, details.inputs)
+                details.makers = self.order.makers_for(key, details.inputs)
             if details and details.outputs:
-                self.ordering.add(key, details.outputs)
+                self.order.add(key, details.outputs)
             if submission.id is _UNWRITTEN:
-                self._write(submission, stream)
+                self._write(submission, template)
             if task:
                 self._tally[task.status] += 1
                 if task.status is DONE and self._is_named(task, submission.name):
@@ -293,30 +308,33 @@ class Submitter:
             else:
                 self._new_keys.add(key)
             if details or call.keywords:
-                self._order(key, task, submission, terms, call)
+                self._order_task(key, task, submission, call_options, call)
             if self._unwritten.add(
-                submission.id, round_, terms.after, key, call.arguments, details
+                submission.id, round_, call_options.after, key, call.arguments, details
             ):
                 self.flush()
             return key
 
-    def _order(
-        self, key: Key, task: Task | None, submission: Submission, terms: Terms, call: Call
+    def _order_task(
+        self,
+        key: Key,
+        task: Task | None,
+        submission: Submission,
+        call_options: CallOptions,
+        call: Call,
     ) -> None:
         if task and task.status is DONE:
             return
         details = call.details or Details()
         if details.outputs:
-            needs = [*details.needs, *details.makers, *(terms.after or ())]
-            self.ordering.withdraw_older(key, details.outputs, needs)
+            needs = [*details.needs, *details.makers, *(call_options.after or ())]
+            self.order.withdraw_older(key, details.outputs, needs)
         if call.keywords and not (task and task.status is OPEN):
-            self.ordering.follow_older_command(
-                key, submission, call.keywords, bool(details.outputs)
-            )
+            self.order.follow_older_command(key, submission, call.keywords, bool(details.outputs))
 
-    def _counted(self, key: Key, terms: Terms) -> Key:
+    def _counted(self, key: Key, call_options: CallOptions) -> Key:
         """Equal calls are different tasks, unless the user has named them."""
-        if terms.label is not None or terms.node is not None:
+        if call_options.label is not None or call_options.node is not None:
             self.flush()
             return key
         earlier = self._times_called(key)
@@ -329,15 +347,17 @@ class Submitter:
             self._calls_made.setdefault(self._called_once.pop(), 1)
         return self._calls_made.get(key) or int(key in self._new_keys)
 
-    def _current_key(self, key: Key, submission: Submission, terms: Terms, call: Call) -> Key:
+    def _current_key(
+        self, key: Key, submission: Submission, call_options: CallOptions, call: Call
+    ) -> Key:
         """The generation of the key under which this call belongs, now that its code and its files
         are what they are."""
         remaking: dict[str, Key] = {}
         replaced = None
-        while task := self._state.tasks.get(key):
-            if not task.is_replaced and (call.details or terms.force):
-                self._check_wiring(task, terms, call.details)
-                if self._is_redone(task, terms, call.details):
+        while task := self._state.table.get(key):
+            if not task.is_replaced and (call.details or call_options.force):
+                self._check_wiring(task, call_options, call.details)
+                if self._is_redone(task, call_options, call.details):
                     self.guard.replace([key])
             if not task.is_replaced and task.status is not Status.UNKNOWN:
                 self.guard.check_task(task, submission)
@@ -347,99 +367,102 @@ class Submitter:
             key = next_generation(key)
         if call.details or remaking:
             details = call.details = call.details or Details()
-            details.makers = [*self.ordering.makers_for(key, details.inputs), *remaking.values()]
+            details.makers = [*self.order.makers_for(key, details.inputs), *remaking.values()]
             if replaced:
                 details.makers = [k for k in details.makers if not self._is_replaced(k)]
         if replaced and not replaced.outcome and self._changes.attempts.is_held(replaced):
-            self.ordering.wait_for(key, [(replaced.key, replaced.round)])
+            self.order.wait_for(key, [(replaced.key, replaced.round)])
         return key
 
     def _is_replaced(self, key: Key) -> bool:
-        return key in self._state.tasks and self._state.tasks[key].is_replaced
+        return key in self._state.table and self._state.table[key].is_replaced
 
-    def _check_wiring(self, task: Task, terms: Terms, details: Details | None) -> None:
-        needs = [*(details.needs if details else ()), *(terms.after or ())]
-        is_rewired = terms.label is not None and {*needs} != {*task.dependencies}
-        if is_rewired and not self._state.with_dependants([task.key]).isdisjoint(needs):
+    def _check_wiring(self, task: Task, call_options: CallOptions, details: Details | None) -> None:
+        needs = [*(details.needs if details else ()), *(call_options.after or ())]
+        is_rewired = call_options.label is not None and {*needs} != {*task.dependencies}
+        if is_rewired and not self._state.table.with_dependants([task.key]).isdisjoint(needs):
             raise UsageError(
-                f"The task with key={terms.label!r} would depend on itself. Give it another."
+                f"The task with key={call_options.label!r} would depend on itself. Give it another."
             )
 
-    def _is_redone(self, task: Task, terms: Terms, details: Details | None) -> bool:
+    def _is_redone(self, task: Task, call_options: CallOptions, details: Details | None) -> bool:
         """Without asking: for `force`, or for its declared files."""
         if details and details.inputs:
-            details.makers = self.ordering.makers_for(task.key, details.inputs)
-        is_forced = terms.force and task.status is not OPEN
+            details.makers = self.order.makers_for(task.key, details.inputs)
+        is_forced = call_options.force and task.status is not OPEN
         return is_forced or bool(details and is_outdated(self._state, task, details))
 
-    def draft(self, stream: Stream, call: Call, terms: Terms) -> Submission:
+    def draft(self, template: TaskTemplate, call: Call, call_options: CallOptions) -> Submission:
         """The submission that the call belongs to. Making one compares its code."""
-        is_named = terms.label is not None
+        is_named = call_options.label is not None
         variants = call.own_code and (is_named, *map(variant_of, call.own_code))
-        if variants not in stream.drafts:
+        if variants not in template.drafts:
             compared, uncompared = ((), call.own_code) if is_named else (call.own_code, ())
-            stream.drafts[variants] = self._make_draft(stream, compared, uncompared)
-        return stream.drafts[variants]
+            template.drafts[variants] = self._make_draft(template, compared, uncompared)
+        return template.drafts[variants]
 
     def _make_draft(
-        self, stream: Stream, compared: tuple[Any, ...], uncompared: tuple[Any, ...]
+        self, template: TaskTemplate, compared: tuple[Any, ...], uncompared: tuple[Any, ...]
     ) -> Submission:
-        session, function = self._session, stream.function
+        connection, function = self._connection, template.function
         if not self._states:  # Slots import under the same variables as its fresh import does.
-            self._states, self._environments.base = (
-                ModuleStates(OwnModules(), say),
-                stream.environment,
-            )
+            self._states = ModuleStates(OwnModules(), say)
+            self._base_environment = template.environment
         code, fingerprint, private = function.save(
-            session.directory, self._states, compared, uncompared
+            connection.blobs, self._states, compared, uncompared
         )
         digests, versions = fingerprint.digests(), fingerprint.versions()
-        variables = stream.environment.variables
+        variables = template.environment.variables
         draft = Submission(
             id=_UNWRITTEN,
-            name=stream.name,
+            name=template.name,
             code=code,
-            options=stored(stream.options),
+            options=stored(template.options),
             parameters=function.parameters,
             lineage=function.lineage(compared),
             fingerprint=digests,
             traits=function.traits(),
             code_id=digest(Encoder().encode((digests, versions))),
-            halt_group=stream.halt_group,
+            halt_group=template.halt_group,
             versions=versions,
             variables={name: variable_value(variables.get(name)) for name in code.named_variables},
         )
-        session.check_live_jobs(self.asked)
-        self._changes.introduce(draft, fingerprint)
+        check_live_jobs(str(connection), self._state, self.config)
+        self._changes.add_fingerprint(draft, fingerprint)
         self.guard.check_function(draft)
-        stream.private[id(draft)] = private
+        template.private[id(draft)] = private
         return draft
 
-    def _write(self, submission: Submission, stream: Stream) -> None:
-        code = submission.code
-        code.environment, code.environment_changes = self._environments.store(stream.environment)
-        for field, data in stream.private.pop(id(submission)).items():
-            setattr(code, field, self._environments.store_private(data))
-        submission.id = self._session.number, next(self._numbers)
-        self._session.write(submission)
+    def _write(self, submission: Submission, template: TaskTemplate) -> None:
+        code, store = submission.code, self._connection.store_private
+        base = self._base_environment or template.environment
+        code.environment = store(base.dump())
+        if template.environment != base:
+            code.environment_changes = store(template.environment.dump(base))
+        for field, data in template.private.pop(id(submission)).items():
+            setattr(code, field, store(data))
+        submission.id = self._connection.register(), next(self._numbers)
+        self._connection.append(submission)
 
     def flush(self) -> None:
-        with self._session.mutex:
+        with self._connection.mutex:
             if not (records := self._unwritten.take()):
                 return
             new_keys, self._new_keys = self._new_keys, set()
             self._called_once += new_keys
             self._tally[Status.UNKNOWN] += len(new_keys)
-            if self._session.needs_to_ask and self._tally.total() > self._tally[DONE]:
-                self._session.ask(self.asked)
-            self._session.write(*self.ordering.take_records(), *records)
-            tasks = self._state.tasks
-            self._session.follow([tasks[key] for added in records for key in added.keys])
+            is_configured = self._watcher.has_configured and not self._watcher.failure
+            if not is_configured and self._tally.total() > self._tally[DONE]:
+                self._watcher.configure(self.config)
+            self._connection.append(*self.order.take_records(), *records)
+            tasks = self._state.table
+            self._watcher.follow([tasks[key] for added in records for key in added.keys])
 
     def _is_named(self, task: Task, name: str) -> bool:
         return self._state.submissions[task.submission].name == name
 
-    def _on_tick(self) -> None:
+    def tick(self) -> None:
+        """Called now and then, so that no call waits long in the buffer."""
         self.flush()
         # Reused tasks pass through no flush, so the count tells whether calls still come.
         if self._tally.total() != self._tallied:
@@ -449,13 +472,13 @@ class Submitter:
 
     def report(self) -> None:
         """Say what became of the calls since the last report, if the run had a past."""
-        with self._session.lock:
+        with self._connection.lock:
             tally, self._tally = self._tally, Counter()
             if not (self._is_rerun and tally):
                 return
             # A later stage of the script is worth another report only if this one met old tasks.
             self._is_rerun = tally.total() > tally[Status.UNKNOWN]
-            earlier = self._state.totals[Status.OPEN] - len(self._session.awaited)
+            earlier = self._state.table.totals[Status.OPEN] - len(self._watcher.awaited)
             retried = tally[Status.FAILED] + tally[Status.CANCELLED]
             say(
                 f"{count_of(tally[Status.DONE], 'finished task')} reused, "

@@ -10,7 +10,8 @@ from typing import Any
 
 from hpcdispatch.errors import UsageError, suggest
 from hpcdispatch.journal.records import Details
-from hpcdispatch.journal.state import RunState, Status, Task
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import user_path
 from hpcdispatch.tasks.inputs.declared import stamp
 from hpcdispatch.tasks.shell.placeholders import fill_word, names_in
@@ -54,7 +55,7 @@ def with_folders(path: str) -> list[str]:
 def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     old = task.details or Details()
     known = {*old.makers, *task.dependencies}
-    makers = (state.tasks.get(key) for key in details.makers if key not in known)
+    makers = (state.table.get(key) for key in details.makers if key not in known)
     if task.status in (Status.DONE, Status.OPEN) and not all(
         maker and maker.status is Status.DONE for maker in makers
     ):
@@ -75,6 +76,6 @@ def _is_lost(state: RunState, task: Task, output: str) -> bool:
 
 def is_taken_over(state: RunState, task: Task, output: str) -> bool:
     """Whether the file has been made again, by a later task that does not build on this one."""
-    if not (newest := state.newest_maker(output)) or newest.submission <= task.submission:
+    if not (newest := state.table.newest_maker(output)) or newest.submission <= task.submission:
         return False
-    return Path(output).is_file() and newest.key not in state.with_dependants([task.key])
+    return Path(output).is_file() and newest.key not in state.table.with_dependants([task.key])

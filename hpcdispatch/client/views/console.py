@@ -3,17 +3,51 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
 
 from hpcdispatch.client.views import notebook
-from hpcdispatch.client.views.bar import Bar
+from hpcdispatch.client.views.pages import render_page
 from hpcdispatch.journal.records import Notice
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task_table import Status
 from hpcdispatch.timers import Every
 
 _LINE_PERIOD = 60
 _MAX_ROUTINE_AT_ONCE = 5
+
+
+class Bar(tqdm):  # type: ignore[type-arg]
+    """A progress bar with a lock of its own. tqdm's would fix multiprocessing's start method."""
+
+
+Bar.set_lock(threading.RLock())
+
+
+class CellBar(Bar):
+    """A bar for a notebook, with no widget. It stays in its cell, and moves while others run."""
+
+    _handle: Any = None
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import display
+
+        words = self.format_meter(**{**self.format_dict, "ncols": 0})
+        page = render_page("bar.html", done=self.n, total=self.total, words=words)
+        content = {"text/html": page, "text/plain": words}
+        if self._handle:
+            self._handle.update(content, raw=True)
+        else:
+            self._handle = display(content, raw=True, display_id=True)
+
+    def clear(self, nolock: bool = False) -> None:
+        """Messages go to another output, so there is no need to make way for them."""
 
 
 def say(message: str) -> None:
@@ -22,8 +56,9 @@ def say(message: str) -> None:
 
 
 class Console:
+    """Shows progress: by default a bar in a terminal or a notebook, and else a line each minute."""
+
     def __init__(self, progress: bool | None) -> None:
-        """By default a terminal or a notebook gets a bar, and anything else a line each minute."""
         self._is_quiet = progress is False
         self._in_kernel = notebook.is_in_kernel()
         self._has_bar = (self._in_kernel or sys.stderr.isatty()) if progress is None else progress
@@ -37,13 +72,19 @@ class Console:
             if not (notice.is_routine and (self._is_quiet or is_flood)):
                 say(notice.message)
 
-    def show(self, settled: int, total: int, detail: str) -> None:
+    def show(self, settled: int, total: int, state: RunState) -> None:
+        jobs, failed = (
+            Counter(job.state.value for job in state.live_jobs()),
+            state.table.totals[Status.FAILED],
+        )
+        detail = ", ".join(f"{count} {word}" for word, count in jobs.items()) or "none"
+        detail = f"jobs: {detail}" + (f"; {failed:,} failed" if failed else "")
         if not self._has_bar:
             if not self._is_quiet and settled < total and self._line(time.monotonic()):
                 say(f"{settled:,} of {total:,} tasks finished; {detail}.")
             return
         if self._bar is None and settled < total:
-            kind = notebook.CellBar if self._in_kernel else Bar
+            kind = CellBar if self._in_kernel else Bar
             self._bar = kind(
                 total=total, initial=settled, unit="task", dynamic_ncols=True, miniters=0
             )

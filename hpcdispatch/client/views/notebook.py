@@ -1,4 +1,4 @@
-"""What differs under IPython: cells, a progress bar that needs no widgets, and rich displays."""
+"""What differs under IPython: cells, and rich displays."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hpcdispatch.client.views.bar import Bar
 from hpcdispatch.client.views.columns import Columns
 from hpcdispatch.client.views.pages import render_page
 
@@ -48,26 +47,6 @@ def after_cell(callback: Callable[[], None]) -> None:
 def _end_cell(*_: object) -> None:
     while _due_after_cell:
         _due_after_cell.pop(0)()
-
-
-class CellBar(Bar):
-    """It stays in the cell where it first appeared, and goes on moving while others run."""
-
-    _handle: Any = None
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        from IPython.display import display
-
-        words = self.format_meter(**{**self.format_dict, "ncols": 0})
-        page = render_page("bar.html", done=self.n, total=self.total, words=words)
-        content = {"text/html": page, "text/plain": words}
-        if self._handle:
-            self._handle.update(content, raw=True)
-        else:
-            self._handle = display(content, raw=True, display_id=True)
-
-    def clear(self, nolock: bool = False) -> None:
-        """Messages go to another output, so there is no need to make way for them."""
 
 
 def status_html(title: str, status: Mapping[str, Any]) -> str:

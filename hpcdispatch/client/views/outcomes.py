@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError
 from contextlib import redirect_stdout, suppress
 from typing import Any, TypeVar
 
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.columns import OUTCOME_COLUMNS, renamed
 from hpcdispatch.errors import (
     CommandError,
@@ -18,9 +19,8 @@ from hpcdispatch.errors import (
     TaskTimeoutError,
     WalltimeError,
 )
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Verdict
-from hpcdispatch.journal.state import DONE, RunState, Status, Task
+from hpcdispatch.journal.task_table import DONE, Status, Task
 from hpcdispatch.tasks.code.modules import SavedModules
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
@@ -44,11 +44,11 @@ class RemoteTraceback(Exception):
 
 
 class Outcomes:
-    def __init__(self, directory: RunDirectory, state: RunState, latency: float = 0) -> None:
-        self._directory = directory
-        self._state = state
-        self._latency = latency
-        unpickle = functools.partial(directory.unpickle, latency=latency)
+    """Loads tasks' arguments and results. `latency` is how long to wait for a file to show."""
+
+    def __init__(self, connection: Connection, latency: float = 0) -> None:
+        self._blobs, self._state, self._latency = connection.blobs, connection.state, latency
+        unpickle = functools.partial(self._blobs.unpickle, latency=latency)
         self._sources = Sources(unpickle, lambda key: f"<task {key.hex()[:10]}>")
 
     def result(self, task: Task) -> Any:
@@ -73,7 +73,7 @@ class Outcomes:
         """As a row gives it, where a replaced task is what it was before."""
         if task.is_replaced and task.outcome:
             return "done" if task.outcome.verdict is Verdict.DONE else "failed"
-        return "running" if task.key in self._state.running else task.status.value
+        return "running" if task.key in self._state.table.running else task.status.value
 
     def row(
         self, task: Task, traits: Mapping[str, Any] = {}, extra: Mapping[str, Any] = {}
@@ -100,7 +100,7 @@ class Outcomes:
 
     def output(self, task: Task) -> str:
         """The end of what its last attempt printed."""
-        attempt = task.outcome or (task.setbacks[-1] if task.setbacks else None)
+        attempt = task.outcome or (task.past_attempts[-1] if task.past_attempts else None)
         printed = (attempt and attempt.output) or ""
         with suppress(Exception):
             if isinstance(value := self._load_value(task), CommandResult | CommandError):
@@ -127,7 +127,7 @@ class Outcomes:
             return loader(stored, self._sources)
         except ModuleNotFoundError:
             code = self._state.submissions[task.submission].code
-            saved = SavedModules(self._directory.fetch(code.modules, self._latency))
+            saved = SavedModules(self._blobs.fetch(code.modules, self._latency))
             sys.meta_path.append(saved)
             try:
                 with redirect_stdout(sys.stderr):  # What a module prints is not data.

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from hpcdispatch.client.views.pages import render_page
 from hpcdispatch.journal.records import Job, JobState, Verdict
-from hpcdispatch.journal.state import RunState, Task
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task_table import Task
 from hpcdispatch.resources import Demand
 from hpcdispatch.units import count_of, format_duration, format_memory
 
 _TIME_BINS, _SIZE_BINS = 445, 60
-_MAX_LANES, _MAX_TASKS_DRAWN = 300, 100
+_MAX_ROWS, _MAX_TASKS_DRAWN = 300, 100
 _TIME_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
 
 #: Positions along an axis, from 0 to 1, with their words.
@@ -36,7 +37,7 @@ class _Span(NamedTuple):
 
 
 @dataclass
-class _Lane:
+class _JobRow:
     job: Job
     spans: list[_Span]
 
@@ -52,9 +53,9 @@ class _Lane:
 
 
 class _Timeline:
-    def __init__(self, lanes: Sequence[_Lane]) -> None:
-        self.start = min((lane.queued for lane in lanes), default=0.0)
-        self.seconds = max(max((lane.ended for lane in lanes), default=0) - self.start, 1e-3)
+    def __init__(self, rows: Sequence[_JobRow]) -> None:
+        self.start = min((row.queued for row in rows), default=0.0)
+        self.seconds = max(max((row.ended for row in rows), default=0) - self.start, 1e-3)
 
     def share(self, when: float) -> float:
         return min(max((when - self.start) / self.seconds, 0), 1)
@@ -66,32 +67,30 @@ class _Timeline:
             (at / self.seconds, format_duration(at)) for at in range(0, int(self.seconds) + 1, step)
         ]
 
-    def busy(self, lane: _Lane) -> list[float]:
+    def busy(self, row: _JobRow) -> list[float]:
         """The share of its cores that ran tasks, in each bin."""
         changes = [0.0] * (_TIME_BINS + 2)
-        for span in lane.spans:
+        for span in row.spans:
             for when, cores in ((span.start, span.cores), (span.end, -span.cores)):
                 place, part = divmod(self.share(when) * _TIME_BINS, 1)
                 changes[int(place)] += cores * (1 - part)
                 changes[int(place) + 1] += cores * part
-        return [cores / lane.cores for cores in itertools.accumulate(changes[:_TIME_BINS])]
+        return [cores / row.cores for cores in itertools.accumulate(changes[:_TIME_BINS])]
 
     def progress(self, spans: Iterable[_Span], total: int) -> list[float]:
         ends = sorted(span.end for span in spans)
         edges = (self.start + self.seconds * (n + 1) / _TIME_BINS for n in range(_TIME_BINS))
         return [bisect.bisect(ends, edge) / max(total, 1) for edge in edges]
 
-    def draw(self, lane: _Lane) -> dict[str, Any]:
-        failed = (s.end for s in lane.spans if s.is_final and s.verdict is not Verdict.DONE)
-        few = lane.spans if len(lane.spans) <= _MAX_TASKS_DRAWN else []
-        words = (
-            f"{count_of(len(lane.spans), 'task')} in {format_duration(lane.ended - lane.started)}"
-        )
+    def draw(self, row: _JobRow) -> dict[str, Any]:
+        failed = (s.end for s in row.spans if s.is_final and s.verdict is not Verdict.DONE)
+        few = row.spans if len(row.spans) <= _MAX_TASKS_DRAWN else []
+        words = f"{count_of(len(row.spans), 'task')} in {format_duration(row.ended - row.started)}"
         return {
-            "id": lane.job.number,
-            "words": f"{words}; {lane.job.reason or lane.job.state.value}",
-            **{edge: self.share(getattr(lane, edge)) for edge in ("queued", "started", "ended")},
-            "busy": self.busy(lane),
+            "id": row.job.number,
+            "words": f"{words}; {row.job.reason or row.job.state.value}",
+            **{edge: self.share(getattr(row, edge)) for edge in ("queued", "started", "ended")},
+            "busy": self.busy(row),
             "task_ends": [self.share(span.end) for span in few],
             "failures": sorted({round(self.share(end) * 300) / 300 for end in failed}),
         }
@@ -103,30 +102,30 @@ def render_report(
     spans: defaultdict[str, list[_Span]] = defaultdict(list)
     for job, span in _spans(state, tasks):
         spans[job].append(span)
-    lanes = [_Lane(job, spans[job.name]) for job in state.jobs.values() if job.id]
-    lanes = [lane for lane in lanes if lane.ended]
-    timeline, counts = _Timeline(lanes), status["tasks"]
-    longest = sorted(lanes, key=lambda lane: lane.started - lane.ended)[:_MAX_LANES]
-    final = [span for lane in lanes for span in lane.spans if span.is_final]
+    rows = [_JobRow(job, spans[job.name]) for job in state.jobs.values() if job.id]
+    rows = [row for row in rows if row.ended]
+    timeline, counts = _Timeline(rows), status["tasks"]
+    longest = sorted(rows, key=lambda row: row.started - row.ended)[:_MAX_ROWS]
+    final = [span for row in rows for span in row.spans if span.is_final]
     outcomes = [task.outcome for task in tasks if task.outcome]
-    used = sum((span.end - span.start) * span.cores for lane in lanes for span in lane.spans) / 3600
-    held = sum((lane.ended - lane.started) * lane.cores for lane in lanes) / 3600
+    used = sum((span.end - span.start) * span.cores for row in rows for span in row.spans) / 3600
+    held = sum((row.ended - row.started) * row.cores for row in rows) / 3600
     times, sizes = _asked_for(state, tasks)
     return render_page(
         "report.html",
         title=title,
         status=status,
-        began=lanes and time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(timeline.start)),
+        began=rows and time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(timeline.start)),
         figures={
             "tasks done": f"{counts['done']:,} of {counts['total']:,}",
             "failed": f"{counts['failed']:,}",
-            "jobs": f"{len(lanes):,}",
-            "elapsed": format_duration(timeline.seconds if lanes else 0),
+            "jobs": f"{len(rows):,}",
+            "elapsed": format_duration(timeline.seconds if rows else 0),
             "core-hours used": _hours(used),
             "core-hours idle or cut off": _hours(max(0, held - used)),
         },
-        lanes=[timeline.draw(lane) for lane in sorted(longest, key=lambda lane: lane.queued)],
-        jobs_left_out=len(lanes) - len(longest),
+        rows=[timeline.draw(row) for row in sorted(longest, key=lambda row: row.queued)],
+        jobs_left_out=len(rows) - len(longest),
         time_ticks=timeline.ticks(),
         settled=timeline.progress(final, counts["total"]),
         done=timeline.progress((s for s in final if s.verdict is Verdict.DONE), counts["total"]),
@@ -156,8 +155,8 @@ def _spans(state: RunState, tasks: Iterable[Task]) -> Iterator[tuple[str, _Span]
 def _asked_for(state: RunState, tasks: Iterable[Task]) -> tuple[dict[str, float], dict[str, float]]:
     """The times and the bytes that a task was given, by the words for them."""
     times, sizes = {}, {}
-    if state.asked:
-        jobs = [pool.size for pool in state.asked.pools]
+    if state.config:
+        jobs = [pool.size for pool in state.config.pools]
         times["Walltime"] = max(job.walltime or 0 for job in jobs)
         sizes["Memory for each core"] = max((job.memory or 0) / job.cores for job in jobs) * 2**20
     for id_ in sorted({task.submission for task in tasks}):

@@ -6,27 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from hpcdispatch.client.selection import named_tasks
-from hpcdispatch.client.views.console import say
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.outcomes import Outcomes
-from hpcdispatch.client.views.status import is_managed
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Submission, SubmissionId
-from hpcdispatch.journal.replay import Replay
-
-
-def read_replay(directory: RunDirectory) -> Replay:
-    is_complete = is_managed(directory)
-    replay = Replay(directory).refresh()
-    if not is_complete:
-        replay.read_unaccepted()
-    for damage in replay.damage():
-        say(damage)
-    return replay
 
 
 class Rows:
-    """The rows as they stood when this was made. Each pass loads the values anew, one at a time.
+    """The rows as they stood when this was made. Each pass loads the values again, one at a time.
 
     With `old`, also the results of code that was replaced, and a column that says which.
     """
@@ -40,13 +27,14 @@ class Rows:
         status: str | None = None,
     ) -> None:
         directory.check_private()
-        state = read_replay(directory).state
-        self._old, self._outcomes = old, Outcomes(directory, state)
-        self._tasks = named_tasks(state, name, old=old)
+        connection = Connection(directory, with_unaccepted=True)
+        state = connection.state
+        self._old, self._outcomes = old, Outcomes(connection)
+        self._tasks = state.table.named(name, old=old)
         if status:
             self._tasks = [task for task in self._tasks if self._outcomes.status(task) == status]
         used = {task.submission for task in self._tasks}
-        self._traits = _telling_traits([state.submissions[id_] for id_ in used])
+        self._traits = _distinct_traits([state.submissions[id_] for id_ in used])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for task in self._tasks:
@@ -54,7 +42,7 @@ class Rows:
             yield self._outcomes.row(task, self._traits[task.submission], extra)
 
 
-def _telling_traits(submissions: list[Submission]) -> dict[SubmissionId, dict[str, Any]]:
+def _distinct_traits(submissions: list[Submission]) -> dict[SubmissionId, dict[str, Any]]:
     """For each submission, what tells its rows from the others': its name, and those of its traits
     in which tasks of that name differ."""
     seen = defaultdict(set)

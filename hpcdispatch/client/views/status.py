@@ -11,16 +11,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hpcdispatch.client.selection import check_name
 from hpcdispatch.errors import UsageError
 from hpcdispatch.files import read_tail, write_whole
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
-from hpcdispatch.journal.lease import Lease
-from hpcdispatch.journal.log import JournalReader
-from hpcdispatch.journal.records import Hello, Job, JobState, NodeRecord
+from hpcdispatch.journal.records import Job, JobState
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.summary import COUNTED, Summary, read_summary, stored_summary
-from hpcdispatch.processes import ProcessId
+from hpcdispatch.journal.summary import COUNTED, Summary, is_managed, live_manager, read_summary
+from hpcdispatch.journal.task_table import check_name
+from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.schedulers import queue_of, scheduler_of
 from hpcdispatch.schedulers.queue import QueueError
 
@@ -33,7 +31,7 @@ _MAYBE_BY_HAND = (
 
 def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
     manager = live_manager(directory)
-    summary = read_summary(directory, is_managed=is_managed(directory))
+    summary = read_summary(directory, is_managed(directory))
     check_name(name, set(summary.counts))
     names = [each for each in summary.counts if name in (None, each)]
     counts: Counter[str] = Counter()
@@ -44,7 +42,7 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
     if not (manager or has_jobs):
         counts.update(waiting=counts["running"], running=-counts["running"])
     goes_on = manager or has_jobs or any(p.is_local and not p.is_gone() for p in summary.watchers)
-    state, reason = _judge(summary, names, counts, bool(goes_on))
+    state, reason = _state_of(summary, names, counts, bool(goes_on))
     if reason == _UNATTENDED and not jobs:
         reason = f"{reason} {_MAYBE_BY_HAND}{_unknown_jobs_words(directory)}"
     is_busy = state == "running" and any(job.state is JobState.RUNNING for job in jobs)
@@ -84,65 +82,38 @@ def _age(job: Job) -> float | None:
     return since and max(0.0, time.time() - since)
 
 
-def _judge(
+def _state_of(
     summary: Summary, names: list[str], counts: Counter[str], goes_on: bool
 ) -> tuple[str, str | None]:
     if counts["waiting"] + counts["running"] or summary.serves_cluster:
         if summary.stopped:
             return "stopped", summary.stopped
         return ("running", None) if goes_on else ("stopped", _UNATTENDED)
-    feeders = {name: summary.unread_inputs[name] for name in names if name in summary.unread_inputs}
+    readers = {name: summary.unread_inputs[name] for name in names if name in summary.unread_inputs}
     if any(name in summary.cancelled for name in names):
         return "cancelled", None
-    if any(p and not p.is_gone() and (p.is_local or goes_on) for p in feeders.values()):
+    if any(p and not p.is_gone() and (p.is_local or goes_on) for p in readers.values()):
         return "running", None
-    if feeders:
-        return "stopped", f"The input of {', '.join(feeders)} was cut off. Run its script again."
+    if readers:
+        return "stopped", f"The input of {', '.join(readers)} was cut off. Run its script again."
     if summary.damage and not counts.total():
         return "stopped", "No task can be read."
     return "failed" if counts["failed"] else "done", None
 
 
-def live_manager(directory: RunDirectory) -> ProcessId | None:
-    lease = Lease(directory, directory.leases.last())
-    holder = lease.holder()
-    if not holder or holder.released or holder.process.is_gone():
-        return None
-    # One look cannot see a counter move, so for display alone the file's age has to do.
-    is_stale = time.time() - lease.written_at() > holder.takeover_after
-    return None if is_stale and not holder.process.is_local else holder.process
+def _without_manager(directory: RunDirectory, records: list[Job]) -> list[Job]:
+    """Nobody has kept the jobs' records up to date, so see which have ended as a manager would."""
+    jobs = [TrackedJob(r, {}, 0, lambda _: None) for r in records if r.state is not JobState.ENDED]
+    for job in jobs:
+        job.observe_folder(directory.job(job.name).look(), 0)
+    ended = {job.name for job in jobs if not job.is_live}
+    if live := [job for job in jobs if job.is_live]:
+        ended |= _gone_from_queue(directory, live)
+    unwatched = {"state": JobState.ENDED, "reason": "ended unwatched"}
+    return [replace(job, **unwatched) if job.name in ended else job for job in records]
 
 
-def is_managed(directory: RunDirectory) -> bool:
-    """Whether a live manager has got as far as accepting what the nodes' journals held."""
-    summary = stored_summary(directory)
-    return bool(summary and summary.lease == directory.leases.last() and live_manager(directory))
-
-
-def _without_manager(directory: RunDirectory, jobs: list[Job]) -> list[Job]:
-    """Nobody has kept the jobs' records up to date, so look for signs that they have ended."""
-    ended = {
-        job.name for job in jobs if job.state is not JobState.ENDED and _has_ended(directory, job)
-    }
-    doubtful = [job for job in jobs if job.state is not JobState.ENDED and job.name not in ended]
-    if doubtful:
-        ended |= _gone_from_queue(directory, doubtful)
-    return [
-        replace(job, state=JobState.ENDED, reason="ended unwatched") if job.name in ended else job
-        for job in jobs
-    ]
-
-
-def _has_ended(directory: RunDirectory, job: Job) -> bool:
-    folder = directory.job(job.name)
-    files = folder.look()
-    readers = (JournalReader[NodeRecord](folder.journal(rank), NodeRecord) for rank in files.nodes)
-    greetings = [next(iter(reader.read(limit=4096)), None) for reader in readers]
-    are_gone = [isinstance(hello, Hello) and hello.process.is_gone() for hello in greetings]
-    return files.exit_status is not None or (bool(are_gone) and all(are_gone))
-
-
-def _gone_from_queue(directory: RunDirectory, jobs: list[Job]) -> set[str]:
+def _gone_from_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> set[str]:
     """Asks the queue at most once in each poll interval, however often status is read."""
     with suppress(OSError, msgspec.DecodeError):
         due, gone = msgspec.json.decode(
@@ -150,18 +121,17 @@ def _gone_from_queue(directory: RunDirectory, jobs: list[Job]) -> set[str]:
         )
         if time.time() < due:
             return gone
-    gone, interval = set(), 0.0
+    interval = 0.0
     with suppress(UsageError, QueueError, OSError):
         directory.check_private()  # The pool says which command to run.
         replay = Replay(directory)
         replay.read_clients()
         for pool in replay.state.pools.values():
-            if names := {job.id: job.name for job in jobs if job.id and job.pool == pool.id}:
+            if ids := {id_: job for job in jobs if (id_ := job.record.id) and job.pool == pool.id}:
                 interval = scheduler_of(pool).poll_interval
-                reports = queue_of(pool, directory).poll(names)
-                gone |= {
-                    names[id_] for id_, report in reports.items() if report.state is JobState.ENDED
-                }
+                for id_, report in queue_of(pool, directory).poll(ids).items():
+                    ids[id_].observe_report(report, polled_at=math.inf, now=0)
+    gone = {job.name for job in jobs if not job.is_live}
     with suppress(OSError):
         write_whole(
             directory.queue_seen, msgspec.json.encode((time.time() + interval, gone)), durable=False

@@ -14,9 +14,10 @@ from distributed import Client, Nanny, Scheduler, Status
 from distributed.scheduler import TaskState, WorkerState
 
 from hpcdispatch.engines.addresses import LOOPBACK
-from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, Survey, job_of
+from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, job_of
 from hpcdispatch.engines.dask.common import HostedScheduler, worker_options
 from hpcdispatch.engines.dask.tls import security
+from hpcdispatch.engines.messages import Survey
 
 _SURVEY_PERIOD = 0.25
 
@@ -64,8 +65,8 @@ class DaskClusterHead(HostedScheduler, ClusterHead):
             )
             await asyncio.sleep(max(_SURVEY_PERIOD, len(workers) / 1000))
 
-    def retire(self, job: str, patience: float) -> None:
-        self._run(self._retire(job, time.monotonic() + patience))
+    def retire(self, job: str, timeout: float) -> None:
+        self._run(self._retire(job, time.monotonic() + timeout))
 
     async def _retire(self, job: str, deadline: float) -> None:
         """Dask's own retiring would start the running tasks afresh elsewhere."""

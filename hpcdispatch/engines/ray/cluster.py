@@ -19,7 +19,8 @@ from unittest.mock import patch
 import psutil
 
 from hpcdispatch.engines.addresses import LOOPBACK
-from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, Survey, job_of
+from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, job_of
+from hpcdispatch.engines.messages import Survey
 from hpcdispatch.engines.ray.common import MEMBER, HostedHead, become_node, closed_environment
 from hpcdispatch.errors import UsageError
 
@@ -51,7 +52,7 @@ class RayClusterHead(HostedHead, ClusterHead):
         self._check_alive()
         return self._survey
 
-    def retire(self, job: str, patience: float) -> None:
+    def retire(self, job: str, timeout: float) -> None:
         self._retired.add(job)
 
     def _keep_surveying(self) -> None:

@@ -16,7 +16,7 @@ _NAMESPACE = "hpcdispatch"
 _TIMEOUT = 45
 
 
-class _Holder:
+class _JobActor:
     def start(self, script: str, job: str, size: Size) -> None:
         import ray
 
@@ -67,7 +67,7 @@ class Hosts:
         return self._ray.get(remote.remote(), timeout=_TIMEOUT)
 
     def start(self, worker: str, job: str, script: str, size: Size) -> None:
-        holder = self._ray.remote(_Holder).options(
+        holder = self._ray.remote(_JobActor).options(
             name=f"{job}@{worker}",
             lifetime="detached",
             num_cpus=size.cores,

@@ -1,31 +1,114 @@
-"""What the job policy asks of a queue. Each errand is answered later, by a call to the roster."""
+"""What goes into the core and what comes out: observations, and requests."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from hpcdispatch.journal.records import Job
+from hpcdispatch.engines.messages import Reply, Survey, Work
+from hpcdispatch.journal import records as r
+
+# Requests. Those to the queue are answered in a later step.
 
 
-@dataclass(frozen=True)
-class Submit:
-    job: Job
+class Submit(NamedTuple):
+    job: r.Job
     after_id: str | None
 
 
-@dataclass(frozen=True)
-class Find:
-    job: Job
+class Find(NamedTuple):
+    """Look a job up by its name, since its submission gave no id."""
+
+    job: r.Job
 
 
-@dataclass(frozen=True)
-class Poll:
-    #: All of one pool.
-    jobs: list[Job]
+class Poll(NamedTuple):
+    #: All of one pool, as for `Cancel`.
+    jobs: list[r.Job]
     began: float
 
 
-@dataclass(frozen=True)
-class Cancel:
-    jobs: list[Job]
+class Cancel(NamedTuple):
+    jobs: list[r.Job]
 
 
-Errand = Submit | Find | Poll | Cancel
+class ReadLog(NamedTuple):
+    """Read the end of a job's log, for the very next step."""
+
+    job: r.Job
+
+
+class Exchange(NamedTuple):
+    """Send this to a node until a `NodeReply` comes. A node has one exchange at a time."""
+
+    job: str
+    #: The node's index in its job, here and below.
+    node: str
+    work: list[Work]
+    drop: list[r.Key]
+    dismiss: bool
+
+
+class Wake(NamedTuple):
+    """Have a node reply now, since there is more to send."""
+
+    job: str
+    node: str
+
+
+class Retire(NamedTuple):
+    """Have a job's workers leave a `Cluster`, giving their running tasks so many seconds."""
+
+    job: str
+    timeout: float
+
+
+QueueRequest = Submit | Find | Poll | Cancel
+Request = QueueRequest | ReadLog | Exchange | Wake | Retire
+
+
+# Observations
+
+
+class Answer(NamedTuple):
+    request: QueueRequest | ReadLog
+    #: What the queue's method returned or the QueueError that it raised; or the log's text.
+    value: Any
+
+
+class NodeRecords(NamedTuple):
+    """The next records of a node's journal. Seeing them again later does no harm."""
+
+    job: str
+    node: str
+    records: Iterable[r.NodeRecord]
+
+
+class NodeReply(NamedTuple):
+    """The end of an exchange. The records in it come first, as `NodeRecords`."""
+
+    job: str
+    node: str
+    reply: Reply
+
+
+class FolderListing(NamedTuple):
+    """A job's folder. The journals that it lists come first, as `NodeRecords`."""
+
+    job: str
+    files: r.JobFiles
+
+
+class Shutdown:
+    """This manager must leave, so it is to record what it has seen and start nothing."""
+
+
+#: A record among them is journalled as it is.
+Observation = Answer | NodeRecords | NodeReply | FolderListing | Survey | Shutdown | r.ManagerRecord
+
+
+class Decisions(NamedTuple):
+    """The result of a step. The records must be on disk before any request is carried out."""
+
+    records: list[r.ManagerRecord]
+    requests: list[Request]
+    #: Whether this manager has nothing more to do.
+    is_over: bool

@@ -1,59 +1,54 @@
-"""The run's state as a manager changes it."""
+"""What all parts of the core share: the run's state, and the output of the current step."""
 
 from collections.abc import Callable
 
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import ManagerRecord, Notice, Pool, Stopped
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.manager.core.jobs.breaker import has_tripped
-from hpcdispatch.schedulers import scheduler_of
+from hpcdispatch.manager.core.messages import Decisions, Request
+from hpcdispatch.schedulers.queue import PoolLimits
 
 
-class Books:
-    """Decisions take effect here at once. The shell journals them before it acts on any."""
+class Recorder:
+    """Collects a step's records and requests. Each record changes the state at once."""
 
-    def __init__(self, state: RunState, calendar: Callable[[], float]) -> None:
-        """`calendar` gives the time of day, which is recorded for people and decides nothing."""
-        self.state = state
-        self.calendar = calendar
-        self._unwritten: list[ManagerRecord] = []
-        self._told: set[str] = set()
+    def __init__(self, state: RunState, limits_of: Callable[[Pool], PoolLimits]) -> None:
+        self.state, self.limits_of = state, limits_of
+        #: It is recorded for people, and decides nothing.
+        self.time_of_day = 0.0
+        self.records: list[ManagerRecord] = []
+        self.requests: list[Request] = []
+        self._told: set[tuple[int, str]] = set()
 
-    @property
-    def pools(self) -> list[Pool]:
-        """What new jobs should be like."""
-        return self.state.asked.pools if self.state.asked else []
-
-    @property
-    def is_loopback(self) -> bool:
-        return all(scheduler_of(pool)._is_loopback for pool in self.pools)
+    def end_step(self, is_over: bool) -> Decisions:
+        decisions = Decisions(self.records, self.requests, is_over)
+        self.records, self.requests = [], []
+        return decisions
 
     def poll_interval(self, pool: str) -> float:
-        return scheduler_of(self.state.pools[pool]).poll_interval
-
-    def has_given_up_on(self, pool: str) -> bool:
-        return has_tripped(self.state.brake(pool), self.state.settings)
+        return self.limits_of(self.state.pools[pool]).poll_interval
 
     @property
     def file_latency(self) -> float:
-        return 0 if self.is_loopback else self.state.settings.file_latency
+        is_one_host = all(self.limits_of(pool).is_loopback for pool in self.state.current_pools)
+        return 0 if is_one_host else self.state.settings.file_latency
 
     def record(self, record: ManagerRecord) -> None:
         self.state.apply_manager(record)
-        self._unwritten.append(record)
+        self.records.append(record)
 
-    def tell(self, message: str, *, topic: str | None = None, routine: bool = False) -> None:
-        """Tell whoever waits. Of messages on one topic, only the first since the last ask."""
-        if topic:
-            if (topic := f"{self.state.asks} {topic}") in self._told:
-                return
-            self._told.add(topic)
-        self.record(Notice(message, routine))
+    def request(self, request: Request) -> None:
+        self.requests.append(request)
+
+    def has_told(self, topic: str) -> bool:
+        return (self.state.config_count, topic) in self._told
+
+    def tell(self, message: str, *, topic: str = "", routine: bool = False) -> None:
+        """Tell the waiting user: of each topic, once for each configuration of the run."""
+        if not (topic and self.has_told(topic)):
+            self._told.add((self.state.config_count, topic))
+            self.record(Notice(message, routine))
 
     def stop(self, error: DispatchError) -> None:
         if not self.state.stopped:
-            self.record(Stopped.by(error, self.state.asks))
-
-    def take_unwritten(self) -> list[ManagerRecord]:
-        unwritten, self._unwritten = self._unwritten, []
-        return unwritten
+            self.record(Stopped.by(error, self.state.config_count))

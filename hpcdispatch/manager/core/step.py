@@ -1,105 +1,154 @@
-"""One round of decisions about jobs: judge those that ended, place tasks, then resize the pool."""
-
-from __future__ import annotations
+"""The core's one entry point. The manager's loop and the simulator both call `ManagerCore.step`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
-from hpcdispatch.journal.records import Job, JobState
-from hpcdispatch.manager.core.jobs.autoscale import Capacity
-from hpcdispatch.manager.core.jobs.cluster_autoscale import ClusterCapacity
-from hpcdispatch.manager.core.jobs.exits import Endings
-from hpcdispatch.manager.core.jobs.throttle import Hiring
-from hpcdispatch.manager.core.jobs.tracker import Roster
-from hpcdispatch.manager.core.messages import Errand
-from hpcdispatch.manager.core.recorder import Books
-from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
+from hpcdispatch.engines.messages import Survey
+from hpcdispatch.journal.records import JobState, Pool
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.manager.core import messages as m
+from hpcdispatch.manager.core.jobs.autoscale import Autoscaler
+from hpcdispatch.manager.core.jobs.cluster_autoscale import ClusterAutoscaler
+from hpcdispatch.manager.core.jobs.exits import JobExitHandler
+from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
+from hpcdispatch.manager.core.jobs.tracker import JobTracker
+from hpcdispatch.manager.core.recorder import Recorder
+from hpcdispatch.manager.core.tasks.admission import Admission
+from hpcdispatch.manager.core.tasks.assignments import Assignments
+from hpcdispatch.manager.core.tasks.nodes import Nodes
+from hpcdispatch.manager.core.tasks.outcomes import OutcomeHandler
 from hpcdispatch.manager.core.tasks.placement import Placement
+from hpcdispatch.schedulers.queue import PoolLimits
 
-_WIND_DOWN_PATIENCE = 90.0
+#: How long an ended run waits for its jobs to leave the queue.
+_WIND_DOWN_TIMEOUT = 90.0
 
 
-class JobPolicy:
+class ManagerCore:
+    """All of a manager's decisions. Only `step` changes anything; the rest are queries."""
+
     def __init__(
         self,
-        books: Books,
-        tasks: TaskPolicy,
+        state: RunState,
         now: float,
         *,
-        new_name: Callable[[], str],
-        log_tail: Callable[[Job], str],
-        own_job: str | None = None,
+        limits_of: Callable[[Pool], PoolLimits],
+        token: str,
+        own_node: tuple[str, str] | None = None,
     ) -> None:
-        """`own_job` is the job in which this manager runs, if any."""
-        self.roster = Roster(books, tasks, now, own_job)
-        self._placement = Placement(books, tasks)
-        hiring = Hiring(books, self.roster, new_name)
-        self.cluster = (
-            ClusterCapacity(books, tasks, self.roster, hiring) if books.state.scaled else None
+        """The caller keeps `state` up to date with the clients' journals. `token` makes job names
+        unique. `own_node` is the job and index of the node that this manager runs on, if any."""
+        self._state, self._own_node = state, own_node
+        self._recorder = recorder = Recorder(state, limits_of)
+        self._nodes = nodes = Nodes()
+        assignments = Assignments(recorder, nodes)
+        self._admission = admission = Admission(recorder, assignments)
+        self._outcomes = outcomes = OutcomeHandler(recorder, assignments, admission)
+        self._placement = Placement(recorder, assignments)
+        self._tracker = tracker = JobTracker(recorder, nodes, now, token, own_node and own_node[0])
+        self._scaler = (
+            ClusterAutoscaler(recorder, tracker, outcomes)
+            if state.scaled
+            else Autoscaler(recorder, tracker, assignments.ready, self._placement)
         )
-        self._capacity = self.cluster or Capacity(
-            books, tasks, self._placement, self.roster, hiring
+        self._exits = JobExitHandler(
+            recorder, tracker, outcomes, admission, self._scaler.needed_pools, now
         )
-        self.endings = Endings(
-            books, tasks, self.roster, self._capacity.needed_pools, log_tail, now
-        )
-        self._books, self._state, self._tasks = books, books.state, tasks
-        self._asks = self._state.asks
-        self._winding_down_since: float | None = None
         self._inherited = [
-            w for w in self.roster if w.job.id and w.job.state is not JobState.PENDING
+            j for j in tracker if j.record.id and j.record.state is not JobState.PENDING
         ]
         self._began = self._stepped_at = now
+        self._winding_down_since: float | None = None
+        self._is_shut_down = self._has_own_node_left = False
 
-    def step(self, now: float) -> list[Errand]:
-        if now - self._stepped_at > _WIND_DOWN_PATIENCE / 3:
+    def step(
+        self, observations: Iterable[m.Observation], now: float, time_of_day: float
+    ) -> m.Decisions:
+        """Each observation is applied before the next is taken, so none need wait in memory."""
+        recorder = self._recorder
+        recorder.time_of_day = time_of_day
+        self._exits.logs.clear()
+        for observation in observations:
+            self._observe(observation, now)
+        own = self._own_node and self._nodes.of(self._own_node[0]).get(self._own_node[1])
+        self._has_own_node_left |= bool(own and own.has_left)
+        if self._has_own_node_left:
+            self._exits.handle_own_exit(now)
+            return recorder.end_step(is_over=not recorder.requests)
+        return recorder.end_step(is_over=self._is_shut_down or self._decide(now))
+
+    @property
+    def jobs(self) -> Mapping[str, TrackedJob]:
+        return self._tracker.jobs
+
+    @property
+    def has_idle_core(self) -> bool:
+        return any(node.room.cores > 0 for node in self._nodes)
+
+    @property
+    def has_made_progress(self) -> bool:
+        return self._exits.has_seen_progress
+
+    def _observe(self, observation: m.Observation, now: float) -> None:
+        match observation:
+            case m.NodeRecords(job, index, records):
+                self._outcomes.observe(self._nodes.add(job, index, now), records, now)
+            case m.NodeReply(job, index, reply):
+                self._nodes.of(job)[index].observe_reply(reply, now)
+            case m.FolderListing(job, files):
+                self._tracker.observe_folder(job, files, now)
+            case m.Answer(m.ReadLog(job), text):
+                self._exits.logs[job.name] = text
+            case m.Answer():
+                self._tracker.observe_answer(observation, now)
+            case Survey():
+                if isinstance(self._scaler, ClusterAutoscaler):
+                    self._scaler.observe(observation)
+            case m.Shutdown():
+                self._is_shut_down = True
+            case _:
+                self._recorder.record(observation)
+
+    def _decide(self, now: float) -> bool:
+        """Handle the jobs that ended, place tasks, then resize the pools. True if all is over."""
+        if now - self._stepped_at > _WIND_DOWN_TIMEOUT / 3:
             self._winding_down_since = None  # We were held up, so start the wait again.
-        self._stepped_at = now
-        if self._asks != self._state.asks:
-            self._asks = self._state.asks
-            self.roster.try_again()
-        self.roster.adopt(now)
-        self.roster.note_greetings(now)
-        if self._may_overlook_assignments(now):
-            return self.roster.errands(now, self._hurried_interval(now))
-        self.endings.judge(now)
-        self._tasks.step(now)
-        self._placement.assign(now)
-        submission = self._capacity.step(now)
-        if self._state.has_work or self._capacity.keeps_jobs():
-            self._winding_down_since = None
-        elif self._winding_down_since is None:
-            self._winding_down_since = now
-        errands = self.roster.errands(now, self._hurried_interval(now))
-        return [submission, *errands] if submission else errands
+        self._stepped_at, nodes = now, list(self._nodes)
+        self._tracker.update(now)
+        if not self._awaits_inherited_nodes(now):
+            self._exits.step(now)
+            self._outcomes.abort_partial_gangs()
+            self._admission.step(now)
+            self._placement.assign(now)
+            self._scaler.step(now)
+            if self._state.has_work or self._scaler.keeps_jobs():
+                self._winding_down_since = None
+            elif self._winding_down_since is None:
+                self._winding_down_since = now
+        self._tracker.ask_queues(now, self._longest_poll_interval(now))
+        self._outcomes.record_running(now)
+        for request in filter(None, (node.next_request() for node in nodes)):
+            self._recorder.request(request)
+        return self._wind_down(now)
 
-    def _may_overlook_assignments(self, now: float) -> bool:
+    def _awaits_inherited_nodes(self, now: float) -> bool:
         """What a node took from the last manager may not show in its journal yet."""
-        self._inherited = [
-            watch
-            for watch in self._inherited
-            if not (watch.job.settled or (watch.exit_status is not None and not watch.nodes))
-            and not (watch.nodes and all(n.has_replied or n.has_left for n in watch.nodes.values()))
-        ]
-        return (
-            bool(self._inherited and self._state.has_work)
-            and now < self._began + self._books.file_latency
-        )
+        self._inherited = [job for job in self._inherited if not job.is_fully_known]
+        is_early = now < self._began + self._recorder.file_latency
+        return bool(self._inherited and self._state.has_work and is_early)
 
-    def is_over(self, now: float) -> bool:
-        if self._winding_down_since is None:
-            return False
-        if self.roster.watches and now - self._winding_down_since > _WIND_DOWN_PATIENCE:
-            ids = " ".join(watch.job.id or watch.job.name for watch in self.roster)
-            self._books.tell(f"These jobs may still be in the queue; cancel them by hand: {ids}")
-            return True
-        return not self.roster.watches
-
-    def _hurried_interval(self, now: float) -> float:
+    def _longest_poll_interval(self, now: float) -> float:
         """At the very end a few quick polls make sure that no job is left behind."""
-        is_awaited = (
-            w.is_live and not w.is_cancelled and not self.roster.is_own(w) for w in self.roster
-        )
+        is_awaited = (job.is_active and job is not self._tracker.own for job in self._tracker)
         if self._winding_down_since is None or any(is_awaited):
             return math.inf
         return max(0.5, (now - self._winding_down_since) / 2)
+
+    def _wind_down(self, now: float) -> bool:
+        if self._winding_down_since is None:
+            return False
+        if self.jobs and now - self._winding_down_since > _WIND_DOWN_TIMEOUT:
+            ids = " ".join(job.record.id or job.name for job in self._tracker)
+            self._recorder.tell(f"These jobs may still be in the queue; cancel them by hand: {ids}")
+            return True
+        return not self.jobs

@@ -1,9 +1,7 @@
 """Reading each node's journal: through the engine while the node answers, and else from disk."""
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -11,186 +9,155 @@ import msgspec
 
 from hpcdispatch.engines.base import Head
 from hpcdispatch.engines.messages import WAKE, Reply, Request, exchange_interval
-from hpcdispatch.journal.directory import BY_HAND, RunDirectory
+from hpcdispatch.journal.directory import BY_HAND
+from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.log import JournalReader
-from hpcdispatch.journal.records import NodeRecord, SubmissionId
+from hpcdispatch.journal.records import NodeRecord, Notice, SubmissionId
 from hpcdispatch.journal.replay import describe_damage
-from hpcdispatch.manager.core.jobs.tracker import Roster, Watch
-from hpcdispatch.manager.core.recorder import Books
-from hpcdispatch.manager.core.tasks.nodes import Node
-from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.manager.core import messages as m
+from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 
 _RETRY_DELAY = 0.5
 
 
 @dataclass
-class _Link:
-    node: Node
+class _Channel:
     reader: JournalReader[NodeRecord]
+    #: The name of the node's engine worker, while one is attached.
     member: str | None = None
-    #: The request that has not been answered, and the call that carries it now.
+    #: What waits to be sent, the request that has not been answered, and the call that has it now.
+    exchange: m.Exchange | None = None
     request: Request | None = None
     call: Future[bytes] | None = None
     called_at: float = 0
+    needs_wake: bool = False
     is_woken: bool = False
-    is_dismissed: bool = False
+    has_replied: bool = False
     sent: set[SubmissionId] = field(default_factory=set)
 
-    @property
-    def has_mail(self) -> bool:
-        node = self.node
-        return bool(
-            node.outbox
-            or node.drops
-            or (node.is_dismissed or node.is_written_off) > self.is_dismissed
-        )
 
+class NodeChannels:
+    """A channel to each node: the core's exchanges go out, and the node's records come back."""
 
-class Links:
     def __init__(
         self,
-        directory: RunDirectory,
-        lease: int,
-        books: Books,
-        tasks: TaskPolicy,
-        roster: Roster,
+        lease: Lease,
+        state: RunState,
+        jobs: Mapping[str, TrackedJob],
         wake: Callable[[], None],
     ) -> None:
-        self._directory = directory
-        self._numbers = zip(itertools.repeat(lease), itertools.count())
-        self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
+        self._directory, self._state, self._jobs, self._wake = lease.directory, state, jobs, wake
+        self._numbers = zip(itertools.repeat(lease.number), itertools.count())
         self._strays: set[str] = set()
-        self._wake = wake
-        self._links: dict[tuple[str, str], _Link] = {}
+        self._channels: dict[tuple[str, str], _Channel] = {}
 
-    def _link(self, job: str, rank: str, now: float) -> _Link:
-        if (job, rank) not in self._links:
-            reader: JournalReader[NodeRecord] = JournalReader(
-                self._directory.job(job).journal(rank), NodeRecord
-            )
-            self._links[job, rank] = _Link(self._tasks.node(job, rank, now), reader)
-        return self._links[job, rank]
+    def __len__(self) -> int:
+        return len(self._channels)
+
+    def _channel(self, job: str, index: str) -> _Channel:
+        if (job, index) not in self._channels:
+            path = self._directory.job(job).journal(index)
+            self._channels[job, index] = _Channel(JournalReader(path, NodeRecord))
+        return self._channels[job, index]
 
     def _is_followed(self, job: str) -> bool:
-        return job in self._roster.watches and not self._roster.watches[job].job.settled
+        return job in self._jobs and not self._jobs[job].is_settled
 
-    def receive(self, head: Head | None, now: float) -> None:
-        for key in [key for key in self._links if not self._is_followed(key[0])]:
-            reader = self._links.pop(key).reader
-            for gap in reader.gaps:
-                self._books.tell(describe_damage(reader, *gap))
+    def receive(self, head: Head | None) -> Iterator[m.Observation]:
+        for key in [key for key in self._channels if not self._is_followed(key[0])]:
+            reader = self._channels.pop(key).reader
+            yield from (Notice(describe_damage(reader, *gap)) for gap in reader.gaps)
         attached = self._attached(head.members() if head else set())
-        for job, rank in attached:
-            self._link(job, rank, now)
-        for key, link in self._links.items():
-            if link.call and link.call.done():
-                self._take_reply(link, link.call, now)
-            if link.member != attached.get(key):
-                link.member, link.call = attached.get(key), None
+        for key in attached:
+            if key not in self._channels:
+                self._channel(*key)
+                yield m.NodeRecords(*key, ())
+        for key, channel in self._channels.items():
+            if (call := channel.call) and call.done():
+                channel.call = None
+                if channel.request and not (call.cancelled() or call.exception()):
+                    reply = msgspec.msgpack.decode(call.result(), type=Reply)
+                    # The file may have been read meanwhile.
+                    if (known := channel.reader.position - channel.request.offset) >= 0:
+                        yield m.NodeRecords(*key, channel.reader.feed(reply.journal[known:]))
+                    channel.request, channel.needs_wake, channel.has_replied = None, False, True
+                    yield m.NodeReply(*key, reply)
+            if channel.member != attached.get(key):
+                channel.member, channel.call = attached.get(key), None
 
     def _attached(self, members: set[str]) -> dict[tuple[str, str], str]:
         attached = {}
         # A node whose worker was replaced may be listed twice for a moment; the newer one counts.
         for member in sorted(members, key=lambda name: int(name.rpartition("/")[2])):
-            job, rank, _ = member.split("/")
+            job, index, _ = member.split("/")
             if self._is_followed(job):
-                attached[job, rank] = member
-            elif (
-                job not in self._state.jobs
-                and not job.startswith(BY_HAND)
-                and job not in self._strays
-            ):
+                attached[job, index] = member
+            elif not (job in self._state.jobs or job.startswith(BY_HAND) or job in self._strays):
                 self._strays.add(job)  # A deposed manager submitted it.
                 self._directory.job(job).mark_cancelled()
         return attached
 
-    def _take_reply(self, link: _Link, call: Future[bytes], now: float) -> None:
-        link.call = None
-        if call.cancelled() or call.exception() or not link.request:
-            return
-        reply = msgspec.msgpack.decode(call.result(), type=Reply)
-        # The file may have been read meanwhile.
-        known = link.reader.position - link.request.offset
-        if known >= 0:
-            self._tasks.observe(link.node, link.reader.feed(reply.journal[known:]), now)
-        self._tasks.observe_reply(link.node, reply, now)
-        link.request = None
-
-    def read_files(self, now: float, *, everything: bool = False) -> None:
+    def read_files(self, now: float) -> Iterator[m.Observation]:
         """Look at the jobs that do not answer: about a hundred of them a second at most."""
-        silent = [
-            w
-            for w in self._roster.watches.values()
-            if not w.job.settled and (everything or not self._answers(w, now))
-        ]
+        silent = [j for j in self._jobs.values() if not (j.is_settled or self._answers(j, now))]
         period = max(1, len(silent) / 10) if self._state.scaled else max(0.2, len(silent) / 100)
-        for watch in silent:
-            if (
-                everything
-                or now - watch.looked_at >= period
-                or watch.looked_at < (watch.ended_at or 0)
-            ):
-                folder = self._directory.job(watch.job.name)
-                files = folder.look()
-                for rank in sorted(files.nodes):
-                    link = self._link(watch.job.name, rank, now)
-                    self._tasks.observe(link.node, link.reader.read(), now)
-                    link.reader.tail = b""  # It may be zeros that stand for bytes yet to show.
-                self._roster.looked(watch, files, now)
+        for job in silent:
+            if now - job.looked_at >= period or job.looked_at < job.ended_at <= now:
+                files = self._directory.job(job.name).look()
+                for index in sorted(files.nodes):
+                    reader = self._channel(job.name, index).reader
+                    yield m.NodeRecords(job.name, index, reader.read())
+                    reader.tail = b""  # It may be zeros that stand for bytes yet to show.
+                yield m.FolderListing(job.name, files)
 
-    def _answers(self, watch: Watch, now: float) -> bool:
-        links = [
-            self._links.get((watch.job.name, rank)) for rank in self._tasks.nodes[watch.job.name]
-        ]
-        quiet = 2 * self._patience
-        return (
-            watch.is_live
-            and bool(links)
-            and all(
-                link
-                and link.member
-                and not (link.node.ended_at or link.reader.gaps)
-                and now - link.node.heard_at < quiet
-                for link in links
-            )
+    def _answers(self, job: TrackedJob, now: float) -> bool:
+        return bool(job.is_live and job.nodes) and all(
+            (channel := self._channels.get((job.name, index)))
+            and channel.member
+            and not (node.ended_at or channel.reader.gaps)
+            and now - node.heard_at < 2 * self._max_wait
+            for index, node in job.nodes.items()
         )
 
     @property
-    def _patience(self) -> float:
-        longest = max(5, 2 * exchange_interval(len(self._links)))
+    def _max_wait(self) -> float:
+        longest = max(5, 2 * exchange_interval(len(self)))
         return min(longest, self._state.settings.takeover_after / 6)
 
-    def __len__(self) -> int:
-        return len(self._links)
+    def put(self, request: m.Exchange | m.Wake) -> None:
+        channel = self._channel(request.job, request.node)
+        if isinstance(request, m.Exchange):
+            channel.exchange = request
+        else:
+            channel.needs_wake = True
 
     def send(self, head: Head, now: float) -> None:
-        for link in self._links.values():
-            if not link.member or link.node.has_left:
+        for channel in self._channels.values():
+            if not channel.member:
                 continue
-            if link.call:
-                if link.has_mail and not link.is_woken:
-                    link.is_woken = True
-                    head.call(link.member, WAKE)
-            elif not link.request or now - link.called_at > _RETRY_DELAY:
-                link.request = link.request or self._next_request(link)
-                link.call = head.call(link.member, msgspec.msgpack.encode(link.request))
-                link.call.add_done_callback(lambda _: self._wake())
-                link.called_at, link.is_woken = now, False
+            if channel.exchange:
+                channel.request = self._request(channel, channel.exchange)
+                channel.exchange, channel.called_at = None, -_RETRY_DELAY
+            if channel.call:
+                if channel.needs_wake and not channel.is_woken:
+                    channel.is_woken = True
+                    head.call(channel.member, WAKE)
+            elif channel.request and now - channel.called_at > _RETRY_DELAY:
+                channel.call = head.call(channel.member, msgspec.msgpack.encode(channel.request))
+                channel.call.add_done_callback(lambda _: self._wake())
+                channel.called_at, channel.is_woken = now, False
 
-    def _next_request(self, link: _Link) -> Request:
-        node = link.node
-        unsent = {work.submission for work in node.outbox} - link.sent
-        link.sent |= unsent
-        link.is_dismissed = node.is_dismissed or node.is_written_off
-        request = Request(
+    def _request(self, channel: _Channel, exchange: m.Exchange) -> Request:
+        unsent = {work.submission for work in exchange.work} - channel.sent
+        channel.sent |= unsent
+        return Request(
             number=next(self._numbers),
-            offset=link.reader.position,
-            patience=self._patience if node.has_replied else 0,
-            interval=exchange_interval(len(self._links)),
+            offset=channel.reader.position,
+            max_wait=self._max_wait if channel.has_replied else 0,
+            interval=exchange_interval(len(self)),
             submissions=[self._state.submissions[id_] for id_ in unsent],
-            work=node.outbox,
-            drop=node.drops,
-            dismiss=link.is_dismissed,
+            work=exchange.work,
+            drop=exchange.drop,
+            dismiss=exchange.dismiss,
         )
-        node.outbox, node.drops = [], []
-        return request

@@ -1,4 +1,4 @@
-"""Hosting the engine's head, which starts in the background while the first jobs are submitted."""
+"""The engine's head, which starts in the background while the first jobs are submitted."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import NamedTuple
 from hpcdispatch.engines import load_engine
 from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
 from hpcdispatch.engines.base import ClusterHead, Head, HeadPlan
-from hpcdispatch.errors import UsageError
 from hpcdispatch.events import EventLog
-from hpcdispatch.journal.lease import Contact, HeldLease
-from hpcdispatch.manager.core.recorder import Books
+from hpcdispatch.journal.lease import HeadAddress, HeldLease
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.schedulers import limits_of
 from hpcdispatch.timers import in_background
 
 
@@ -22,27 +22,30 @@ class _Plan(NamedTuple):
     is_loopback: bool
 
 
-class Hosting:
+class HeadServer:
+    """The head of Dask or Ray, in the manager's process or as its child."""
+
     def __init__(
         self,
         held_lease: HeldLease,
-        books: Books,
+        state: RunState,
         events: EventLog,
         wake: Callable[[], None],
         *,
         is_in_job: bool,
     ) -> None:
-        self._held_lease, self._books, self._events, self._wake = held_lease, books, events, wake
+        self._held_lease, self._state, self._events, self._wake = held_lease, state, events, wake
         self._is_in_job = is_in_job
         self._head: Future[Head | ClusterHead] | None = None
         self._plan: _Plan | None = None
 
     def _wanted(self) -> _Plan:
-        settings = self._books.state.settings
+        settings = self._state.settings
         # After a takeover we are on a compute node, and the option was meant for the login node.
         is_displaced = self._is_in_job and settings.manager == "here"
         interface = None if is_displaced else settings.head_interface
-        return _Plan(settings.backend, interface, self._books.is_loopback)
+        is_loopback = all(limits_of(pool).is_loopback for pool in self._state.current_pools)
+        return _Plan(settings.backend, interface, is_loopback)
 
     @property
     def has_head(self) -> bool:
@@ -54,31 +57,29 @@ class Hosting:
         return self.has_head and self._plan != self._wanted()
 
     def head(self) -> Head | ClusterHead | None:
-        """None until there is work for one, and while it starts."""
-        if not self._head and self._books.state.has_work:
+        """None until there is work for one, and while it starts. Raises what its start did."""
+        if not self._head and self._state.has_work:
             self._plan = plan = self._wanted()
             self._head = in_background(lambda: self._start(plan), self._wake)
         if not (self._head and self._head.done()):
             return None
-        # Any other error ends this manager, and the next may fare better.
-        if isinstance(error := self._head.exception(), UsageError):
-            self._books.stop(error)
+        started = self._head
+        if started.exception():
             self._head = None
-            return None
-        return self._head.result()
+        return started.result()
 
     def _start(self, plan: _Plan) -> Head | ClusterHead:
         hosts = (
             [LOOPBACK] if plan.is_loopback and not plan.interface else head_hosts(plan.interface)
         )
-        scaled, size = self._books.state.scaled, self._books.pools[0].size
+        scaled, size = self._state.scaled, self._state.current_pools[0].size
         head = load_engine(plan.backend, for_cluster=bool(scaled)).start_head(
             HeadPlan(
                 hosts, self._held_lease.lease.credential, size, bool(scaled and scaled.dashboard)
             )
         )
         dashboard = head.dashboard if isinstance(head, ClusterHead) else None
-        self._held_lease.announce(contact=Contact(plan.backend, head.addresses, dashboard))
+        self._held_lease.announce(contact=HeadAddress(plan.backend, head.addresses, dashboard))
         self._events.info("head started", backend=plan.backend, addresses=head.addresses)
         return head
 

@@ -1,6 +1,4 @@
-"""Carrying errands to the queues, and bringing their answers back."""
-
-from __future__ import annotations
+"""Carrying out the core's requests to the queues."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -9,14 +7,16 @@ from contextlib import suppress
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
-from hpcdispatch.manager.core.messages import Cancel, Errand, Find, Poll, Submit
+from hpcdispatch.manager.core.messages import Answer, Cancel, Find, Poll, QueueRequest, Submit
 from hpcdispatch.schedulers import queue_of
 from hpcdispatch.schedulers.queue import Queue, QueueError
+from hpcdispatch.tasks.variables import with_marks
 from hpcdispatch.timers import in_background
-from hpcdispatch.variables import with_marks
 
 
-class Courier:
+class SchedulerClient:
+    """Runs each request in a thread of its own, so that one that hangs holds up nothing."""
+
     def __init__(
         self, directory: RunDirectory, pools: Mapping[str, Pool], wake: Callable[[], None]
     ) -> None:
@@ -24,28 +24,28 @@ class Courier:
         # Jobs inherit this, and should not see what an engine adds later.
         self._environ = with_marks(os.environ)
         self._queues: dict[str, Queue] = {}
-        self._under_way: dict[Future[object], Errand] = {}
+        self._under_way: dict[Future[object], QueueRequest] = {}
 
     @property
     def is_idle(self) -> bool:
         return not self._under_way
 
-    def send(self, errand: Errand) -> None:
-        self._under_way[in_background(lambda: self.run(errand), self._wake)] = errand
+    def send(self, request: QueueRequest) -> None:
+        self._under_way[in_background(lambda: self.run(request), self._wake)] = request
 
-    def answers(self) -> Iterator[tuple[Errand, object]]:
+    def answers(self) -> Iterator[Answer]:
         for answer in [each for each in self._under_way if each.done()]:
-            yield self._under_way.pop(answer), answer.result()
+            yield Answer(self._under_way.pop(answer), answer.result())
 
-    def run(self, errand: Errand) -> object:
+    def run(self, request: QueueRequest) -> object:
         """What the queue's method returned, or the QueueError that it raised."""
-        jobs = errand.jobs if isinstance(errand, Poll | Cancel) else [errand.job]
+        jobs = request.jobs if isinstance(request, Poll | Cancel) else [request.job]
         pool, ids = self._pools[jobs[0].pool], [job.id for job in jobs if job.id]
         if pool.id not in self._queues:
             self._queues[pool.id] = queue_of(pool, self._directory, self._environ)
         queue = self._queues[pool.id]
         try:
-            match errand:
+            match request:
                 case Submit(job, after_id):
                     with suppress(OSError):  # The job would make it, but NFS would show that late.
                         self._directory.job(job.name).path.mkdir(mode=0o700)

@@ -8,12 +8,12 @@ from hpcdispatch.runner.slots.handle import MAX_BATCH
 #: The time that a batch should take.
 BATCH_SECONDS = 0.1
 #: Intervals between exchanges that the tasks in store should bridge.
-_BRIDGED = 3
+_PREFETCH_INTERVALS = 3
 _MEMORY = 0.7
 _TOLERATED_IDLENESS = 0.02
 
 
-class Pace:
+class BatchSizer:
     def __init__(self) -> None:
         self.batch_size = 1
         self._task_seconds = math.inf
@@ -30,9 +30,11 @@ class Pace:
         fitting = int(BATCH_SECONDS / latest)
         self.batch_size = max(1, min(fitting, 8 * max(tasks, self.batch_size // 8), MAX_BATCH))
 
-    def spare_tasks(self, slots: int, interval: float) -> int:
+    def prefetch_count(self, slots: int, interval: float) -> int:
         """How many tasks should wait on the node. Long ones are better left to other nodes."""
-        return int(slots * min(interval / self._task_seconds, self.batch_size) * _BRIDGED)
+        return int(
+            slots * min(interval / self._task_seconds, self.batch_size) * _PREFETCH_INTERVALS
+        )
 
 
 def reply_gap(interval: float, idle_share: float) -> float:

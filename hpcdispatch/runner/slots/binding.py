@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import re
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,18 +14,20 @@ from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.messages import Rank
 from hpcdispatch.resources import GPU_VARIABLES, Demand, Room, own_cpus
 from hpcdispatch.runner.allocation import Allocation
-from hpcdispatch.variables import THREAD_SETTINGS
+from hpcdispatch.schedulers import BATCH_SYSTEMS
+from hpcdispatch.tasks.variables import THREAD_SETTINGS
 
-#: Set by the job script, before it starts runners under `srun` or `pbsdsh`.
+#: Set by the job script, before it starts a runner on each node.
 _BATCH = "HPCDISPATCH_BATCH_"
-_OF_A_STEP = ("SLURM", "SRUN_", "PMI_", "PMIX_")
-
+_OF_A_STEP = re.compile("|".join(batch.step_variables for batch in BATCH_SYSTEMS))
 
 #: Variables to set or, with None, to take away.
 Changes = dict[str, str | None]
 
 
-class Seat(NamedTuple):
+class Binding(NamedTuple):
+    """The CPUs and GPUs of one running task."""
+
     demand: Demand
     #: Empty where tasks are not pinned.
     cpus: list[int]
@@ -32,7 +35,9 @@ class Seat(NamedTuple):
     gpus: list[int]
 
 
-class Seating:
+class Binder:
+    """Hands out the node's CPUs and GPUs."""
+
     def __init__(self, allocation: Allocation) -> None:
         self._allocation = allocation
         self.cores = allocation.size.cores
@@ -47,20 +52,20 @@ class Seating:
     def capacity(self, demand: Demand) -> int:
         return self._allocation.size.room().count(demand)
 
-    def vacancy(self, taken: Iterable[Seat]) -> tuple[Room, list[int]]:
+    def vacancy(self, taken: Iterable[Binding]) -> tuple[Room, list[int]]:
         room, busy = self._allocation.size.room(), set()
-        for seat in taken:
-            room.take(seat.demand, seat.gpus)
-            busy.update(seat.cpus)
+        for binding in taken:
+            room.take(binding.demand, binding.gpus)
+            busy.update(binding.cpus)
         return room, [cpu for cpu in self._cpus if cpu not in busy]
 
-    def take(self, demand: Demand, room: Room, cpus: list[int]) -> Seat:
+    def take(self, demand: Demand, room: Room, cpus: list[int]) -> Binding:
         """From the room and the CPUs that `vacancy` gave."""
         count = len(cpus) if demand.whole_job else demand.cores
-        seat = Seat(demand, cpus[:count], room.choose_gpus(demand))
-        room.take(demand, seat.gpus)
+        binding = Binding(demand, cpus[:count], room.choose_gpus(demand))
+        room.take(demand, binding.gpus)
         del cpus[:count]
-        return seat
+        return binding
 
     @property
     def rendezvous(self) -> tuple[str, int]:
@@ -72,17 +77,19 @@ class Seating:
             held.close()
 
     def changes(
-        self, options: Mapping[str, Any], seats: Sequence[Seat], rank: Rank | None
+        self, options: Mapping[str, Any], bindings: Sequence[Binding], rank: Rank | None
     ) -> Changes:
-        """How a slot's environment differs from ours. `seats` are the task's on this node."""
-        demand = seats[0].demand
+        """How a slot's environment differs from ours. `bindings` are the task's on this node."""
+        demand = bindings[0].demand
         if demand.whole_job:
             return {**_batch_environment(), **options.get("env", {})}
         changes: Changes = {}
         if demand.cores > 1:
             changes |= dict.fromkeys(THREAD_SETTINGS, str(demand.cores))
         if demand.gpus or (self._allocation.gpus and not self._allocation.shares_gpus):
-            changes |= self._show_only(sorted({index for seat in seats for index in seat.gpus}))
+            changes |= self._show_only(
+                sorted({index for binding in bindings for index in binding.gpus})
+            )
         if rank:
             numbers = {"RANK": rank.rank, "WORLD_SIZE": demand.ranks, "MASTER_PORT": rank.port}
             numbers |= {"LOCAL_RANK": rank.local, "LOCAL_WORLD_SIZE": rank.local_size}
@@ -95,7 +102,7 @@ class Seating:
         cuda, rocr = GPU_VARIABLES
         if rocr not in os.environ:
             return {cuda: devices}
-        # Slurm sets both. AMD's runtime applies one filter after the other, so it gets only one.
+        # A job may have both. AMD's runtime applies one after the other, so it gets only one.
         return {rocr: devices, cuda: None if Path("/dev/kfd").exists() else devices}
 
 
@@ -103,9 +110,7 @@ def _batch_environment() -> Changes:
     saved = {k.removeprefix(_BATCH): v for k, v in os.environ.items() if k.startswith(_BATCH)}
     if not saved:
         return {}
-    stale = {
-        name: None for name in os.environ if name.startswith(_OF_A_STEP) and name != "SLURM_JWT"
-    }
+    stale = dict.fromkeys(filter(_OF_A_STEP.fullmatch, os.environ))
     return stale | {k: v for k, v in saved.items() if k in stale or k not in os.environ}
 
 

@@ -33,7 +33,7 @@ _NO_DATA = (
 )
 
 
-class KeptValues:
+class CachedValues:
     """It holds no reference to the values, which a task may want to free."""
 
     def __init__(self, script: list[dict[str, Any]]) -> None:

@@ -27,12 +27,12 @@ from hpcdispatch.tasks.process_settings import (
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
 
-class Leftovers:
+class Cleanup:
     """What is quick to look at is compared after each task. Of the rest, each change is noted."""
 
-    def __init__(self, is_for_good: Callable[[], bool]) -> None:
-        """`is_for_good` tells code that runs once in a process, such as an import."""
-        self._is_for_good = is_for_good
+    def __init__(self, runs_once: Callable[[], bool]) -> None:
+        """`runs_once` tells code that runs once in a process, such as an import."""
+        self._runs_once = runs_once
         self._is_watching = self._is_importing = False
         self._undo: dict[object, Callable[[], object]] = {}
         self._directory: weakref.finalize[..., Any] | None = None
@@ -73,7 +73,7 @@ class Leftovers:
         SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
 
     def _is_new(self, what: object) -> bool:
-        return self._is_watching and what not in self._undo and not self._is_for_good()
+        return self._is_watching and what not in self._undo and not self._runs_once()
 
     def _on_handler(self, number: int, *_: object, **__: object) -> None:
         is_ours = sys._getframe(2).f_globals.get("__name__", "").startswith("hpcdispatch.")

@@ -23,9 +23,9 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
 from hpcdispatch.runner.output import log
-from hpcdispatch.runner.srun_signals import deliver
+from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import values
-from hpcdispatch.tasks.context import CurrentTask, EndAttempt
+from hpcdispatch.tasks.context import EndAttempt, TaskRuntime
 from hpcdispatch.tasks.keys import digest
 
 _SHORTEST_SLEEP = 0.001
@@ -48,8 +48,10 @@ class NodeContext:
     publish_reads: Callable[[], None]
 
 
-class TaskInSlot(CurrentTask):
-    _programs_peak = 0
+class SlotTask(TaskRuntime):
+    """The task that a slot is running."""
+
+    programs_peak = 0
     _saved: bytes | None = None
     _has_pickled = False
 
@@ -58,7 +60,7 @@ class TaskInSlot(CurrentTask):
     ) -> None:
         self._node = node
         self._attempt = attempt
-        self._options = options
+        self.options = options
         self._began = self._saved_at = time.monotonic()
         self._earlier_signals = signals.count
         self.attempt, self.cores = attempt.number, cores
@@ -80,7 +82,7 @@ class TaskInSlot(CurrentTask):
 
     @property
     def time_left(self) -> float:
-        ends_at = min(self._node.leave_at, self._began + self._options.get("time_limit", math.inf))
+        ends_at = min(self._node.leave_at, self._began + self.options.get("time_limit", math.inf))
         return max(0.0, ends_at - time.monotonic())
 
     @property
@@ -88,29 +90,30 @@ class TaskInSlot(CurrentTask):
         signals.outlive_termination()
         return bool(wait([self._node.warning], 0))
 
-    def _is_signalled_within(self, seconds: float) -> bool:
+    def is_signalled_within(self, seconds: float) -> bool:
         if signals.count == self._earlier_signals and seconds > _SHORTEST_SLEEP:
             time.sleep(seconds)
         return signals.count > self._earlier_signals
 
-    def _note_progress(self) -> None:
+    def note_progress(self) -> None:
         self._node.publish_reads()
         self._node.journal.append(Checkpointed(self._attempt.key))
 
-    def _note_memory(self, peak: int) -> None:
-        self._programs_peak = max(self._programs_peak, peak)
+    def note_memory(self, peak: int) -> None:
+        self.programs_peak = max(self.programs_peak, peak)
 
-    def _deliver(self, process: psutil.Process, number: int) -> None:
-        deliver(process, number)
+    def deliver(self, process: psutil.Process, number: int) -> None:
+        if not any(batch.forward_signal(process, number) for batch in BATCH_SYSTEMS):
+            process.send_signal(number)
 
-    def _echo(self, output: bytes) -> None:
+    def echo(self, output: bytes) -> None:
         log(output)
 
     def _checkpoints(self) -> list[Path]:
         """Newest first. Each attempt has its own file, since a "dead" one may still be running."""
         return sorted(self._folder.glob("checkpoint-*"), reverse=True)
 
-    def _restore(self, default: Any) -> Any:
+    def restore(self, default: Any) -> Any:
         signals.outlive_termination()
         paths = self._checkpoints()
         if self.world_size > 1:  # Rank 0 may have gone on and saved, before this rank has begun.
@@ -129,7 +132,7 @@ class TaskInSlot(CurrentTask):
             )
         return default
 
-    def _checkpoint(self, state: Any, every: float) -> None:
+    def checkpoint(self, state: Any, every: float) -> None:
         stopping = self.stopping
         if self.rank:  # It must go on until rank 0 has saved, which may need it to.
             return
@@ -159,7 +162,7 @@ class TaskInSlot(CurrentTask):
         write_whole(path, content)
         if is_first:
             sync_directory(self._folder.parent)
-            self._note_progress()
+            self.note_progress()
             for outdated in self._checkpoints()[2:]:
                 outdated.unlink(missing_ok=True)
 

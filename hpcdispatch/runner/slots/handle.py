@@ -22,7 +22,7 @@ from hpcdispatch.engines.messages import Work
 from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.resources import Demand
-from hpcdispatch.runner.slots.binding import Changes, Seat
+from hpcdispatch.runner.slots.binding import Binding, Changes
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
 
 #: Every pipe holds at least this many tickets.
@@ -61,9 +61,9 @@ class Slot:
         self.submission: Submission | None = None
         #: The tasks that it has started or may start. Empty when it is idle.
         self.batch: list[Work] = []
-        self.is_busy = self.is_spoilt = False
+        self.is_busy = self.needs_restart = False
         #: Its latest, which it keeps only while it is busy.
-        self.seat = Seat(Demand(), [], [])
+        self.binding = Binding(Demand(), [], [])
         #: How many of the batch it had started at the last `observe`, and since when.
         self.started = 0
         self.since = 0.0
@@ -73,12 +73,12 @@ class Slot:
         return changes == self.changes and (not loaded or _imports(loaded) == _imports(code))
 
     def run(
-        self, submission: Submission, batch: list[Work], seat: Seat, cores: int, now: float
+        self, submission: Submission, batch: list[Work], binding: Binding, cores: int, now: float
     ) -> None:
         message = Batch(
-            None if submission is self.submission else submission, batch, cores, seat.cpus
+            None if submission is self.submission else submission, batch, cores, binding.cpus
         )
-        self.seat = seat
+        self.binding = binding
         self.submission, self.batch, self.is_busy = submission, batch, True
         self.started, self.since = 0, now
         os.write(self._ticket_roll, bytes(len(batch)))

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from hpcdispatch.variables import (
+from hpcdispatch.tasks.variables import (
     INHERITED,
     SEARCH_PATHS,
     describes_job,
@@ -77,7 +77,7 @@ class JobVariables:
         return ":".join([ours, *(folder for folder in theirs if folder and folder not in known)])
 
 
-def needs_restart(variables: Mapping[str, str]) -> bool:
+def needs_new_process(variables: Mapping[str, str]) -> bool:
     names = filter(_READ_AT_START.fullmatch, {*variables, *os.environ})
     return any(variables.get(name) != os.environ.get(name) for name in names)
 

@@ -18,14 +18,14 @@ from hpcdispatch.files import Buffer
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.records import Code, Stored, Submission
 from hpcdispatch.processes import our_module
-from hpcdispatch.runner.slots.cleanup import Leftovers
+from hpcdispatch.runner.slots.cleanup import Cleanup
 from hpcdispatch.runner.slots.functions import (
     import_as_submitted,
     initialize,
     load_function,
     script_globals,
 )
-from hpcdispatch.runner.slots.job_variables import JobVariables, needs_restart
+from hpcdispatch.runner.slots.job_variables import JobVariables, needs_new_process
 from hpcdispatch.runner.slots.messages import SlotSettings
 from hpcdispatch.runner.slots.task_reads import TaskReads
 from hpcdispatch.tasks.code.module_state import apply_changes, apply_format_1_changes
@@ -33,7 +33,7 @@ from hpcdispatch.tasks.environment import Environment
 from hpcdispatch.tasks.inputs.listeners import Listeners
 from hpcdispatch.tasks.inputs.tracker import Tracker
 from hpcdispatch.tasks.process_settings import apply_settings
-from hpcdispatch.variables import INHERITED, THREAD_SETTINGS
+from hpcdispatch.tasks.variables import INHERITED, THREAD_SETTINGS
 
 
 class Loader:
@@ -52,7 +52,7 @@ class Loader:
         Listeners(self.tracker).install()
         self.tracker.jobs_own = self._job_variables
         self.reads = TaskReads(self.tracker, directory)
-        self.leftovers = Leftovers(self.reads.is_for_good)
+        self.cleanup = Cleanup(self.reads.runs_once)
         #: What may name files for any task of the loaded function.
         self.named: list[object] = []
         self._initialized: dict[str, Any] | None = None
@@ -69,7 +69,7 @@ class Loader:
     def load(self, submission: Submission, message: bytes) -> Callable[..., Any]:
         """`message` is the batch that brought it, to be handed over if the slot must restart."""
         code = submission.code
-        self.leftovers.pause()
+        self.cleanup.pause()
         if self._initialized is None:
             self._start(submission, message)
         self.tracker.begin(code.directory)
@@ -87,7 +87,7 @@ class Loader:
         bound = getattr(function, "args", ()), getattr(function, "keywords", {})
         self.named = [each for each in (*code.named_files, *bound) if each]
         self.reads.loaded(script_globals(function))
-        self.leftovers.begin(code.directory)
+        self.cleanup.begin(code.directory)
         return function
 
     def _start(self, submission: Submission, message: bytes) -> None:
@@ -95,7 +95,7 @@ class Loader:
         if code.environment:
             self._base = Environment.load(self._private(code.environment))
             variables = self._job_variables.over(self._base.variables)
-            if self._settings.handover < 0 and needs_restart(variables):
+            if self._settings.handover < 0 and needs_new_process(variables):
                 self._restart(variables, message)
             self._adopt(self._base, code.directory)
         else:

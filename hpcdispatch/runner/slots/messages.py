@@ -38,7 +38,7 @@ class BatchDone(Struct, array_like=True, tag=True):
     tasks: int
     seconds: float
     #: Whether the slot should be given no more.
-    is_spoilt: bool = False
+    needs_restart: bool = False
 
 
 class Broken(Struct, array_like=True, tag=True):

@@ -13,29 +13,28 @@ from subprocess import TimeoutExpired
 from hpcdispatch.engines.messages import SHORTEST_INTERVAL, Work
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import (
-    Began,
+    Assigned,
+    BatchStarted,
     Key,
     Outcome,
     Returned,
     Submission,
     SubmissionId,
-    Took,
     Verdict,
 )
-from hpcdispatch.processes import describe_exit
 from hpcdispatch.resources import Demand, Room
-from hpcdispatch.runner.slots.batch_size import BATCH_SECONDS, Pace
-from hpcdispatch.runner.slots.binding import Changes, Seat, Seating
+from hpcdispatch.runner.slots.batch_size import BATCH_SECONDS, BatchSizer
+from hpcdispatch.runner.slots.binding import Binder, Binding, Changes
 from hpcdispatch.runner.slots.handle import Slot
 from hpcdispatch.runner.slots.messages import BatchDone, Broken
-from hpcdispatch.units import format_duration
+from hpcdispatch.units import describe_exit, format_duration
 
 #: A task that runs this long gives the tasks behind it to other slots, and then to other nodes.
 _STALLED_AFTER = 3 * BATCH_SECONDS
-_HOARDED_AFTER = 1.0
+_RETURN_AFTER = 1.0
 #: Batch systems signal a job's processes one by one, so a task may fail just before its runner
 #: hears why. A failure is charged only after this wait, which is longer for a death by signal.
-_DOUBT_FAILURE, _DOUBT_KILL = 0.5, 2.0
+_CONFIRM_FAILURE, _CONFIRM_KILL = 0.5, 2.0
 _MAX_DEATHS_WHILE_LOADING = 3
 #: Seconds for a slot's exit handlers, and for those of one whose GPU another task waits for.
 _EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
@@ -43,7 +42,7 @@ _EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
 
 class SlotPool:
     def __init__(
-        self, seating: Seating, journal: JournalWriter, start_slot: Callable[[Changes], Slot]
+        self, binder: Binder, journal: JournalWriter, start_slot: Callable[[Changes], Slot]
     ) -> None:
         #: Whether the manager should hear of something soon. Whoever tells it resets this.
         self.has_news = False
@@ -54,18 +53,18 @@ class SlotPool:
         self.early_until = math.inf
         #: Why this node cannot run tasks, once that is known.
         self.fault: str | None = None
-        self._seating, self._size = seating, seating.cores
+        self._binder, self._size = binder, binder.cores
         self._journal = journal
         self._start_slot = start_slot
         # One starts while the engine attaches; the rest only when there is work for them.
-        self._slots = {0: start_slot(seating.changes({}, [Seat(Demand(), [], [])], None))}
+        self._slots = {0: start_slot(binder.changes({}, [Binding(Demand(), [], [])], None))}
         self._submissions: dict[SubmissionId, Submission] = {}
         self._queue: deque[Work] = deque()
         self._queue_moved_at = 0.0
         #: Dismissed slots, each with the time at which it is killed.
         self._exiting: dict[Slot, float] = {}
-        self._doubted: list[tuple[float, Outcome]] = []
-        self._pace = Pace()
+        self._unconfirmed: list[tuple[float, Outcome]] = []
+        self._sizer = BatchSizer()
         #: How many tasks like the latest the node can run together.
         self._at_once = self._size
         self._is_open = True
@@ -78,27 +77,27 @@ class SlotPool:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.running or self._queue or self._doubted)
+        return not (self.running or self._queue or self._unconfirmed)
 
     @property
     def idle_share(self) -> float:
         return max(0, self.room().cores) / self._size
 
     def _vacancy(self) -> tuple[Room, list[int]]:
-        return self._seating.vacancy(slot.seat for slot in self._slots.values() if slot.is_busy)
+        return self._binder.vacancy(slot.binding for slot in self._slots.values() if slot.is_busy)
 
     def room(self) -> Room:
         """For tasks that are to start at once, which none can while others wait here."""
         return self._vacancy()[0] if self._is_open and not self._queue else Room()
 
     @property
-    def spare(self) -> int:
+    def prefetch(self) -> int:
         """How many more tasks may wait here."""
-        return max(0, self._store_size - len(self._queue)) if self._is_open else 0
+        return max(0, self._prefetch_size - len(self._queue)) if self._is_open else 0
 
     @property
-    def _store_size(self) -> int:
-        return self._pace.spare_tasks(self._at_once, self.interval)
+    def _prefetch_size(self) -> int:
+        return self._sizer.prefetch_count(self._at_once, self.interval)
 
     def connections(self) -> list[Connection]:
         return [slot.connection for slot in self._slots.values()]
@@ -107,14 +106,14 @@ class SlotPool:
         for submission in submissions:
             self._submissions.setdefault(submission.id, submission)
         if work:
-            self._journal.append(Took([each.attempt for each in work]))
+            self._journal.append(Assigned([each.attempt for each in work]))
             self._queue += work
             self._queue_moved_at = now
 
     def drop(self, keys: Collection[Key], now: float) -> None:
         """Give up these tasks, running or not. One that has failed already is reported as that."""
-        self._tend_slots(now)
-        keys = {*keys} - {outcome.attempt.key for _, outcome in self._doubted}
+        self._check_slots(now)
+        keys = {*keys} - {outcome.attempt.key for _, outcome in self._unconfirmed}
         for number, slot in list(self._slots.items()):
             if any(work.attempt.key in keys for work in slot.batch):
                 self._requeue(slot.revoke(now))
@@ -142,7 +141,7 @@ class SlotPool:
         for number in [number for number, slot in self._slots.items() if not slot.is_busy]:
             self._dismiss(number, now)
 
-    def tend_exiting(self, now: float) -> bool:
+    def reap_exiting(self, now: float) -> bool:
         """Returns whether any dismissed slot has yet to end."""
         for slot, deadline in list(self._exiting.items()):
             if slot.child.process.poll() is not None or now >= deadline:
@@ -159,17 +158,17 @@ class SlotPool:
         """End the slots. The manager works out from the journal which tasks that cut off."""
         while self._slots:
             self._slots.popitem()[1].kill()
-        self.tend_exiting(math.inf)
+        self.reap_exiting(math.inf)
 
     def charge_failures(self, now: float) -> None:
-        due = [outcome for when, outcome in self._doubted if when <= now]
-        self._doubted = [entry for entry in self._doubted if entry[0] > now]
+        due = [outcome for when, outcome in self._unconfirmed if when <= now]
+        self._unconfirmed = [entry for entry in self._unconfirmed if entry[0] > now]
         if self._is_signalled:
-            self._doubted.clear()
+            self._unconfirmed.clear()
         elif due:
             self._write(*due)
 
-    def _tend_slots(self, now: float) -> None:
+    def _check_slots(self, now: float) -> None:
         for number, slot in list(self._slots.items()):
             status = slot.child.process.poll()
             if fault := self._listen(slot, now):
@@ -177,25 +176,25 @@ class SlotPool:
                 self.close(now, signalled=False)
                 self._slots.pop(number).kill()
             elif status is not None:
-                self._bury(number, status, now)
+                self._handle_exit(number, status, now)
             elif slot.is_busy:
                 self._watch(number, now)
-            elif slot.is_spoilt:
+            elif slot.needs_restart:
                 self._dismiss(number, now)
-        self.tend_exiting(now)
+        self.reap_exiting(now)
 
     def step(self, now: float) -> None:
-        self._tend_slots(now)
+        self._check_slots(now)
         self.charge_failures(now)
         if self._is_open:
             self._start_batches(now)
-        if now - self._queue_moved_at > max(_HOARDED_AFTER, 2 * self.interval) and self._queue:
-            self._pace = Pace()
+        if now - self._queue_moved_at > max(_RETURN_AFTER, 2 * self.interval) and self._queue:
+            self._sizer = BatchSizer()
             self._give_back(keep=0)
         elif not self._is_open:
             self._give_back(keep=0)
-        elif len(self._queue) > 2 * self._store_size + self._at_once:  # They have slowed down.
-            self._give_back(keep=self._store_size)
+        elif len(self._queue) > 2 * self._prefetch_size + self._at_once:  # They have slowed down.
+            self._give_back(keep=self._prefetch_size)
 
     def _give_back(self, keep: int) -> None:
         if surplus := [self._queue.pop().attempt.key for _ in range(len(self._queue) - keep)]:
@@ -204,17 +203,17 @@ class SlotPool:
     def _listen(self, slot: Slot, now: float) -> str | None:
         for message in slot.messages():
             match message:
-                case BatchDone(tasks, seconds, is_spoilt):
+                case BatchDone(tasks, seconds, needs_restart):
                     self._requeue(slot.revoke(now))
                     slot.finish_batch()
                     # No other task will have a rank's environment.
-                    slot.is_spoilt = is_spoilt or slot.seat.demand.ranks > 0
-                    self._pace.learn(tasks, seconds)
+                    slot.needs_restart = needs_restart or slot.binding.demand.ranks > 0
+                    self._sizer.learn(tasks, seconds)
                     self._deaths_while_loading = 0
                     self.finished += tasks
                     self.has_news = True
                 case Outcome():
-                    self._doubted.append((now + _DOUBT_FAILURE, message))
+                    self._unconfirmed.append((now + _CONFIRM_FAILURE, message))
                 case Broken(text):
                     return text
         return None
@@ -228,14 +227,14 @@ class SlotPool:
         if now - slot.since > min(_STALLED_AFTER, limit or _STALLED_AFTER):
             if revoked := slot.revoke(now):
                 self._requeue(revoked)
-                self._pace = Pace()
+                self._sizer = BatchSizer()
             if limit and now - slot.since > limit:
                 error = f"The task ran past its time_limit of {format_duration(limit)}."
                 outcome = slot.ended(Verdict.TIMED_OUT, error, now)
                 self._slots.pop(number).kill()
                 self._write(outcome)
 
-    def _bury(self, number: int, status: int, now: float) -> None:
+    def _handle_exit(self, number: int, status: int, now: float) -> None:
         slot = self._slots.pop(number)
         self._requeue(slot.revoke(now))
         slot.kill()
@@ -244,8 +243,10 @@ class SlotPool:
             error = f"The task's process ended with {how}."
             if status == -signal.SIGKILL:
                 error += " That is most often the kernel's answer to running out of memory."
-            doubt = _DOUBT_KILL if -status in (signal.SIGTERM, signal.SIGKILL) else _DOUBT_FAILURE
-            self._doubted.append((now + doubt, slot.ended(Verdict.CRASHED, error, now)))
+            delay = (
+                _CONFIRM_KILL if -status in (signal.SIGTERM, signal.SIGKILL) else _CONFIRM_FAILURE
+            )
+            self._unconfirmed.append((now + delay, slot.ended(Verdict.CRASHED, error, now)))
         elif slot.is_busy and self._is_open:
             self._deaths_while_loading += 1
             if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:
@@ -264,39 +265,41 @@ class SlotPool:
             if fitting < (first.rank.local_size if first.rank else 1):
                 return
             if first.rank:
-                self._seating.free_port(first.rank.port)
+                self._binder.free_port(first.rank.port)
                 batches = [
                     [self._queue.popleft()] for _ in range(first.rank.local_size) if self._queue
                 ]
             else:
                 batches = [
-                    self._next_batch(min(self._pace.batch_size, len(self._queue) // fitting))
+                    self._next_batch(min(self._sizer.batch_size, len(self._queue) // fitting))
                 ]
-            self._at_once = self._seating.capacity(demand)
-            seats = [self._seating.take(demand, room, cpus) for _ in batches]
-            for batch, seat in zip(batches, seats, strict=True):
-                changes = self._seating.changes(submission.options, seats, batch[0].rank)
-                number = self._find_slot(submission, seat, changes, now)
+            self._at_once = self._binder.capacity(demand)
+            bindings = [self._binder.take(demand, room, cpus) for _ in batches]
+            for batch, binding in zip(batches, bindings, strict=True):
+                changes = self._binder.changes(submission.options, bindings, batch[0].rank)
+                number = self._find_slot(submission, binding, changes, now)
                 keys = [work.attempt.key for work in batch]
-                self._journal.append(Began(number, keys, now < self.early_until))
+                self._journal.append(BatchStarted(number, keys, now < self.early_until))
                 cores = self._size if demand.whole_job else demand.cores
-                self._slots[number].run(submission, batch, seat, cores, now)
+                self._slots[number].run(submission, batch, binding, cores, now)
             self._queue_moved_at = now
 
-    def _find_slot(self, submission: Submission, seat: Seat, changes: Changes, now: float) -> int:
+    def _find_slot(
+        self, submission: Submission, binding: Binding, changes: Changes, now: float
+    ) -> int:
         idle = {number: slot for number, slot in self._slots.items() if not slot.is_busy}
         suitable = (n for n, slot in idle.items() if slot.suits(submission.code, changes))
         if (found := next(suitable, None)) is not None:
             return found
         for number, slot in idle.items():  # An idle one may still hold the device's memory.
-            if not {*seat.gpus}.isdisjoint(slot.seat.gpus):
+            if not {*binding.gpus}.isdisjoint(slot.binding.gpus):
                 self._dismiss(number, now)
         for slot in self._exiting:
-            if not {*seat.gpus}.isdisjoint(slot.seat.gpus):
+            if not {*binding.gpus}.isdisjoint(slot.binding.gpus):
                 with suppress(TimeoutExpired):
                     slot.child.process.wait(_GPU_EXIT_GRACE)
                 self._exiting[slot] = now
-        self.tend_exiting(now)
+        self.reap_exiting(now)
         number = min({*range(self._size)} - self._slots.keys() or idle)
         if number in self._slots:
             self._dismiss(number, now)

@@ -29,7 +29,7 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Key, Observed, Outcome, Stored, Submission, Verdict
 from hpcdispatch.resources import visible_gpus
 from hpcdispatch.runner.slots import streams
-from hpcdispatch.runner.slots.context import NodeContext, StorageFailed, TaskInSlot, signals
+from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
 from hpcdispatch.runner.slots.loader import Loader
 from hpcdispatch.runner.slots.messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
 from hpcdispatch.tasks import values
@@ -57,9 +57,9 @@ class SlotProcess:
         self._sources = values.Sources(unpickle, self._result_of)
         self._needed: dict[Key, Stored] = {}
         self._sees_gpus = bool(visible_gpus(os.environ, 0, may_detect=True))
-        self._is_spoilt = False
+        self._needs_restart = False
         self._loader = Loader(settings, self._directory, self._fetch)
-        self._reads, self._leftovers = self._loader.reads, self._loader.leftovers
+        self._reads, self._cleanup = self._loader.reads, self._loader.cleanup
         leave_at = settings.leave_at or math.inf
         self._node = NodeContext(
             self._directory, self._journal, settings.warning, leave_at, self._reads.publish_so_far
@@ -79,11 +79,11 @@ class SlotProcess:
                 self._load(batch.submission, message)
             began, count = time.perf_counter(), 0
             for work in batch.work:
-                if self._is_spoilt or not self._take_ticket():
+                if self._needs_restart or not self._take_ticket():
                     break
                 self._attempt(work)
                 count += 1
-            self._tell(BatchDone(count, time.perf_counter() - began, self._is_spoilt))
+            self._tell(BatchDone(count, time.perf_counter() - began, self._needs_restart))
 
     def _pin(self, cpus: list[int]) -> None:
         self._cpus = cpus
@@ -118,7 +118,7 @@ class SlotProcess:
         started, began = time.time(), time.perf_counter()
         verdict, error, trace, stamped, ended = _DONE, None, None, None, None
         parts: list[Buffer] = []
-        set_current(task := TaskInSlot(self._node, work.attempt, self._options, self._cores))
+        set_current(task := SlotTask(self._node, work.attempt, self._options, self._cores))
         try:
             if details := work.details:
                 self._needed = dict(zip(details.needs, work.values or (), strict=True))
@@ -151,10 +151,10 @@ class SlotProcess:
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
         set_current(None)
-        self._leftovers.remove()
+        self._cleanup.remove()
         signals.restore_termination()
         output = streams.take_output()
-        peak = max(_take_peak_memory(), task._programs_peak) if seconds >= _MEASURED_FROM else 0
+        peak = max(_take_peak_memory(), task.programs_peak) if seconds >= _MEASURED_FROM else 0
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
         outcome.output, outcome.stamp = output, stamped
         self._report(outcome, parts, seconds)
@@ -179,7 +179,7 @@ class SlotProcess:
             self._running = None
             if reads := self._reads.end(seconds):
                 outcome.reads = reads
-                self._is_spoilt = self._reads.is_full
+                self._needs_restart = self._reads.is_full
             if value:
                 outcome.value = self._directory.store(*value)
             if outcome.error is None:
@@ -187,7 +187,7 @@ class SlotProcess:
             else:
                 self._tell(outcome)
                 # After an error in a kernel, every later CUDA call of this process would fail.
-                self._is_spoilt |= self._sees_gpus
+                self._needs_restart |= self._sees_gpus
         except OSError as error:
             self._storage_failed(error)
 

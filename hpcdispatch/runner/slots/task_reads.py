@@ -12,7 +12,7 @@ from typing import Any
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Stored
-from hpcdispatch.runner.slots.cached_values import KeptValues
+from hpcdispatch.runner.slots.cached_values import CachedValues
 from hpcdispatch.tasks.inputs.tracker import Tracker
 from hpcdispatch.tasks.reads import SYSTEM, Read, Reads, encode_reads
 
@@ -34,7 +34,7 @@ class TaskReads:
         self._known: set[Read] = set()
         self._kept: list[Read] = []
         self._script: list[dict[str, Any]] = []
-        self._values = KeptValues([])
+        self._values = CachedValues([])
         self._news, self._last_published = 0, b""
         self._is_short = False
         self._previous: set[Read] = set()
@@ -54,9 +54,9 @@ class TaskReads:
     def loaded(self, script: Iterable[dict[str, Any]]) -> None:
         """A function is ready, with these globals of the user's script."""
         self._script, self._is_short = list(script), False
-        self._values = KeptValues(self._script)
+        self._values = CachedValues(self._script)
 
-    def is_for_good(self) -> bool:
+    def runs_once(self) -> bool:
         """Whether the running code will not run again in this process: an import, or a cache."""
         frame: FrameType | None = sys._getframe(1)
         while frame:
@@ -66,7 +66,7 @@ class TaskReads:
         return False
 
     def _on_read(self, read: Read) -> None:
-        if read not in self._known and self.is_for_good():
+        if read not in self._known and self.runs_once():
             self._kept.append(read)
 
     def _on_news(self, is_program: bool) -> None:
@@ -94,7 +94,7 @@ class TaskReads:
             return self._lasting or None
         kept, self._kept = set(self._kept), []
         if any(read.value != SYSTEM for read in reads.seen) and self._values.have_changed():
-            kept, self._values = set(reads.seen), KeptValues(self._script)
+            kept, self._values = set(reads.seen), CachedValues(self._script)
         self.keep(read for read in reads.seen if read in kept)
         seen = [read for read in reads.seen if read not in self._known]
         previous, self._previous = self._previous, set(seen)

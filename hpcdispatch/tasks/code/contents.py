@@ -21,7 +21,7 @@ from uuid import UUID
 from hpcdispatch.tasks.code.modules import is_users_code, script_source
 from hpcdispatch.tasks.code.statements import top_level
 from hpcdispatch.tasks.keys import Encoder, bound_values, digest, qualified_name
-from hpcdispatch.variables import credentials
+from hpcdispatch.tasks.variables import credentials
 
 #: Of the classes of libraries, by the name of any base.
 _RESOURCE = re.compile(

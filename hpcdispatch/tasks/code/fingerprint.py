@@ -27,7 +27,7 @@ from hpcdispatch.tasks.code.statements import statements_reached, strings_of
 from hpcdispatch.tasks.keys import Format1Encoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.patches import BOOKKEEPING, Attribute, Patch, spell
 from hpcdispatch.tasks.process_settings import compared_settings
-from hpcdispatch.variables import is_compared
+from hpcdispatch.tasks.variables import is_compared
 
 #: Where dataclasses, attrs, pydantic, msgspec and their like keep a class's fields and defaults.
 _FIELDS = re.compile(r"__\w*(fields|attrs|private_attributes|defaults)__")

@@ -38,7 +38,7 @@ from hpcdispatch.tasks.patches import (
     spell,
 )
 from hpcdispatch.tasks.reads import Read
-from hpcdispatch.variables import is_compared, is_credential
+from hpcdispatch.tasks.variables import is_compared, is_credential
 
 #: Functions whose answer differs from one process to the next, and from one host to the next.
 _OF_THE_PROCESS = {"getpid", "getppid", "time", "time_ns", "monotonic", "perf_counter", "strftime"}

@@ -18,7 +18,7 @@ from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.inputs.child_channel import ChildChannel, Report
 from hpcdispatch.tasks.inputs.named_files import Named
 from hpcdispatch.tasks.reads import ABSENT, Kind, Read, Reads, Status, status_of
-from hpcdispatch.variables import is_compared
+from hpcdispatch.tasks.variables import is_compared
 
 _MAX_ARGUMENT_PARTS = 10_000
 #: A folder that is named as a whole is compared if it holds up to so many files.

@@ -16,7 +16,7 @@ _SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh")
 _DRAIN = 2.0
 
 
-class ProgramWarning:
+class SignalForwarder:
     """The signal goes to the outermost processes that handle it or, if none does, to all.
 
     So a `tee` is spared, and the ranks under `mpiexec` hear it only once. The shells around those

@@ -1,7 +1,5 @@
 """How many jobs each pool should have: no more than the waiting work can fill."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,223 +7,196 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Pool
-from hpcdispatch.manager.core.jobs.throttle import Hiring
-from hpcdispatch.manager.core.jobs.tracker import Roster, Watch
-from hpcdispatch.manager.core.messages import Submit
-from hpcdispatch.manager.core.recorder import Books
-from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
+from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
+from hpcdispatch.manager.core.jobs.tracker import JobTracker
+from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.placement import Placement
-from hpcdispatch.manager.core.tasks.ready import cost
+from hpcdispatch.manager.core.tasks.ready import ReadyQueues
 from hpcdispatch.resources import Demand, Size
-from hpcdispatch.schedulers import scheduler_of
 
 #: How long a job is kept for tasks that other nodes may yet give back.
 _SPARE_GRACE = 5.0
 _PENDING_GRACE = 30.0
-_DISMISSAL_PATIENCE = 30.0
 #: For a job that asks for tasks and gets none, while those that wait may need its place.
 _MISFIT_GRACE = 1.0
+#: How long a draining job may stay without a task before it is cancelled.
+_DRAIN_TIMEOUT = 30.0
 
 
 @dataclass
-class _Outlook:
-    """One pool, as it stands in one round. Work is counted in jobs' worth."""
+class _PoolLoad:
+    """One pool's jobs and work, in one step. Work is counted in the jobs that it would fill."""
 
     pool: Pool
     size: Size
     #: Its jobs, apart from successors that wait to take a place.
-    jobs: list[Watch] = field(default_factory=list)
+    jobs: list[TrackedJob]
     #: The jobs that are yet to ask for their first tasks, oldest first.
-    coming: list[Watch] = field(default_factory=list)
-    #: What nodes that have yet to attach to a job under way will take.
+    starting: list[TrackedJob] = field(default_factory=list)
+    #: The work that will go to nodes of running jobs that have yet to attach.
     late: float = 0
-    #: The most that it could be given, and what it has been.
-    room: float = 0
+    #: How much work it can take, and how much it has been given.
+    capacity: float = 0
     load: float = 0
     #: Whether any waiting task could run here, whichever pool is to get it.
     is_eligible: bool = False
 
     @property
-    def lacking(self) -> int:
-        """Below zero if more are coming than the work can fill."""
-        return math.ceil(max(0, self.load - self.late) - 1e-9) - len(self.coming)
+    def shortfall(self) -> int:
+        """How many more jobs it needs. Below zero if more are starting than the work can fill."""
+        return math.ceil(max(0, self.load - self.late) - 1e-9) - len(self.starting)
 
 
-def _is_coming(watch: Watch, pool: Pool) -> bool:
-    nodes = watch.nodes.values()
+def _is_starting(job: TrackedJob, pool: Pool) -> bool:
+    nodes = job.nodes.values()
     is_attaching = sum(node.has_replied for node in nodes) < pool.size.nodes
-    return watch.is_wanted and is_attaching and all(n.is_open and not n.has_taken for n in nodes)
+    return job.is_wanted and is_attaching and all(n.is_open and not n.has_taken for n in nodes)
 
 
-class Capacity:
+class Autoscaler:
+    """Submits jobs while tasks wait for them, and drains those that have nothing to do."""
+
     def __init__(
-        self,
-        books: Books,
-        tasks: TaskPolicy,
-        placement: Placement,
-        roster: Roster,
-        hiring: Hiring,
+        self, recorder: Recorder, tracker: JobTracker, ready: ReadyQueues, placement: Placement
     ) -> None:
-        self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
-        self._placement, self._hiring = placement, hiring
+        self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
+        self._ready, self._placement, self._throttle = ready, placement, tracker.throttle
+        self._idle_since: dict[TrackedJob, float] = {}
 
-    def step(self, now: float) -> Submit | None:
-        """Give spare jobs back, and submit one at a time, so that a refusal is met only once."""
-        outlooks = self._plan(now)
-        self._give_back(outlooks, now)
+    def step(self, now: float) -> None:
+        loads = self._share_work(now)
+        self._scale_down(loads, now)
         if not self._state.has_work:
-            return None
+            return
         pool = self._successors_pool() if self._lacks_successor() else None
-        if pool and self._hiring.can_submit(pool, now):
-            return self._hiring.submit(pool, now, after=self._roster.own_job)
-        for outlook in outlooks.values():
-            if outlook.lacking > 0 and self._hiring.has_place(outlook.pool, outlook.jobs, now):
-                return self._hiring.submit(outlook.pool, now)
-        return None
+        if pool and self._throttle.can_submit(pool, now):
+            self._tracker.submit(pool, now, after=self._tracker.own_job)
+        for load in loads.values():
+            if load.shortfall > 0 and self._throttle.has_place(load.pool, load.jobs, now):
+                self._tracker.submit(load.pool, now)
 
     def needed_pools(self) -> set[str]:
         """Those in which a waiting task could start."""
-        self._tasks.catch_up()
-        return {pool.id for lane in self._tasks.lanes for pool in lane.pools}
+        return {pool.id for queue in self._ready for pool in queue.pools}
 
     def keeps_jobs(self) -> bool:
         """Whether any job is being kept for work that may yet come."""
-        return self._state.may_get_work and any(watch.is_wanted for watch in self._roster)
+        return self._state.may_get_work and any(job.is_wanted for job in self._tracker)
 
-    def _plan(self, now: float) -> dict[str, _Outlook]:
-        lanes = list(self._tasks.lanes) if self._state.has_work else []
-        pools = {pool.id: pool for pool in self._books.pools}
-        pools |= {pool.id: pool for lane in lanes for pool in lane.pools}
-        watches: defaultdict[str, list[Watch]] = defaultdict(list)
-        for watch in self._roster:
-            if not self._roster.is_chained(watch):
-                watches[watch.job.pool].append(watch)
-        outlooks = {id_: self._survey(pool, watches[id_], now) for id_, pool in pools.items()}
-        for lane in sorted(lanes, key=lambda lane: len(lane.pools)):
-            left: float = self._tasks.lanes.startable(lane)
-            for outlook in (outlooks[pool.id] for pool in lane.pools):
-                each = max(outlook.size.count(lane.kind.demand), 1)
-                each = min(each, lane.kind.company_limit or each)
-                share = min(left / each, max(0, outlook.room - outlook.load))
-                outlook.load, outlook.is_eligible = outlook.load + share, True
+    def _share_work(self, now: float) -> dict[str, _PoolLoad]:
+        queues = list(self._ready) if self._state.has_work else []
+        pools = {pool.id: pool for pool in self._state.current_pools}
+        pools |= {pool.id: pool for queue in queues for pool in queue.pools}
+        jobs: defaultdict[str, list[TrackedJob]] = defaultdict(list)
+        for job in self._tracker:
+            if not self._tracker.is_chained(job):
+                jobs[job.pool].append(job)
+        loads = {id_: self._measure(pool, jobs[id_], now) for id_, pool in pools.items()}
+        for queue in sorted(queues, key=lambda queue: len(queue.pools)):
+            left: float = self._ready.startable(queue)
+            for load in (loads[pool.id] for pool in queue.pools):
+                each = max(load.size.count(queue.kind.demand), 1)
+                each = min(each, queue.kind.isolation_limit or each)
+                share = min(left / each, max(0, load.capacity - load.load))
+                load.load, load.is_eligible = load.load + share, True
                 left = max(0, left - share * each)
-        return outlooks
+        return loads
 
-    def _survey(self, pool: Pool, jobs: list[Watch], now: float) -> _Outlook:
+    def _measure(self, pool: Pool, jobs: list[TrackedJob], now: float) -> _PoolLoad:
         # Sites that hand out whole nodes, and scripts edited by hand, give more than was asked for.
         given = (
-            replace(n.size, nodes=len(w.nodes)) for w in jobs for n in w.nodes.values() if n.hello
+            replace(n.size, nodes=len(j.nodes)) for j in jobs for n in j.nodes.values() if n.hello
         )
         size = max([pool.size, *given], key=lambda size: size.count(Demand()))
-        outlook, cores = _Outlook(pool, size, jobs), size.count(Demand())
-        for watch in jobs:
-            if _is_coming(watch, pool):
-                outlook.coming.append(watch)
+        load, cores = _PoolLoad(pool, size, jobs), size.count(Demand())
+        for job in jobs:
+            if _is_starting(job, pool):
+                load.starting.append(job)
                 continue
-            for node in filter(lambda node: node.is_open, watch.nodes.values()):
+            for node in filter(lambda node: node.is_open, job.nodes.values()):
                 unused = (node.size.cores - len(node.held)) / cores
-                outlook.late += 0 if node.has_replied else max(0, unused)
-                outlook.load += max(0, -unused) if self._state.has_work else 0
-        if not (self._books.has_given_up_on(pool.id) or self._roster.is_shut(pool.id, now)):
-            taken = sum(watch.is_live for watch in jobs) - len(outlook.coming)
-            outlook.room = outlook.late + max(
-                len(outlook.coming), scheduler_of(pool).max_jobs - taken
-            )
-        else:
-            # Work is not kept for a job that may not exist, unless no other pool could take it.
-            if len(self._books.pools) > 1:
-                outlook.coming = [watch for watch in outlook.coming if not watch.doubt]
-            outlook.room = outlook.late + len(outlook.coming)
-        return outlook
+                load.late += 0 if node.has_replied else max(0, unused)
+                load.load += max(0, -unused) if self._state.has_work else 0
+        places = 0
+        if not self._throttle.is_closed(pool.id, now):
+            taken = sum(job.is_live for job in jobs) - len(load.starting)
+            places = self._recorder.limits_of(pool).max_jobs - taken
+        elif len(self._state.current_pools) > 1:  # Work is not kept for a job that may not exist.
+            load.starting = [job for job in load.starting if not job.submit_error]
+        load.capacity = load.late + max(len(load.starting), places)
+        return load
 
     def _lacks_successor(self) -> bool:
-        own = self._roster.own
-        successors = (
-            w for w in self._roster if w.is_wanted and w.job.after == self._roster.own_job
-        )
-        return bool(own and own.is_live and own.job.id) and not any(successors)
+        own = self._tracker.own
+        if not (own and own.is_live and own.record.id):
+            return False
+        return not any(job.is_wanted and job.record.after == own.name for job in self._tracker)
 
     def _successors_pool(self) -> Pool | None:
         """The cheapest that can wait for the end of the job in which this manager runs."""
-        own = self._roster.own
-        kind = own and self._state.pools[own.job.pool].scheduler
-        return min((p for p in self._books.pools if p.scheduler == kind), key=cost, default=None)
+        own = self._tracker.own
+        kind = own and self._state.pools[own.pool].scheduler
+        pools = (pool for pool in self._state.current_pools if pool.scheduler == kind)
+        return min(pools, key=self._ready.cost, default=None)
 
-    def _give_back(self, outlooks: dict[str, _Outlook], now: float) -> None:
-        if not self._roster.watches:
-            return
+    def _scale_down(self, loads: dict[str, _PoolLoad], now: float) -> None:
         grace = self._state.settings.idle_timeout
         if not self._state.may_get_work:
             grace = min(grace, _SPARE_GRACE) if self._state.has_work else 0
-        surplus = {w for o in outlooks.values() if o.lacking < 0 for w in o.coming[o.lacking :]}
-        for watch in self._roster:
-            if not watch.is_live or watch.is_cancelled:
-                continue
-            outlook = outlooks.get(watch.job.pool)
-            patience = self._patience(watch, outlook, grace, watch in surplus)
-            if patience is None:
-                watch.spare_since = math.inf
-            else:
-                watch.spare_since = min(watch.spare_since, now)
-                if now - watch.spare_since >= patience:
-                    self._dismiss(watch, bool(outlook and outlook.is_eligible), now)
+        surplus = {j for x in loads.values() if x.shortfall < 0 for j in x.starting[x.shortfall :]}
+        earlier, self._idle_since = self._idle_since, {}
+        for job in filter(lambda job: job.is_active, self._tracker):
+            load = loads.get(job.pool)
+            if (timeout := self._idle_timeout(job, load, grace, job in surplus)) is not None:
+                self._idle_since[job] = earlier.get(job, now)
+                if now - self._idle_since[job] >= timeout:
+                    self._drain(job, bool(load and load.is_eligible), now)
 
-    def _patience(
-        self, watch: Watch, outlook: _Outlook | None, grace: float, is_surplus: bool
+    def _idle_timeout(
+        self, job: TrackedJob, load: _PoolLoad | None, grace: float, is_surplus: bool
     ) -> float | None:
         """For how long a job that is of no use now is kept, or None if it is of use."""
-        has_work, is_own, nodes = (
-            self._state.has_work,
-            self._roster.is_own(watch),
-            watch.nodes.values(),
-        )
-        if is_own and not has_work and len(self._roster.watches) > 1:
+        has_work, is_own, nodes = self._state.has_work, job is self._tracker.own, job.nodes.values()
+        if is_own and not has_work and len(self._tracker.jobs) > 1:
             return None  # It goes last, since this manager goes with it.
-        if self._state.stopped or not watch.is_wanted or not outlook:
+        if self._state.stopped or not job.is_wanted or not load:
             return 0
-        if self._roster.is_chained(watch):
-            return None if has_work and watch.job.after == self._roster.own_job else 0
+        if self._tracker.is_chained(job):
+            return None if has_work and job.record.after == self._tracker.own_job else 0
         if has_work and any(node.held for node in nodes):
             return None
         if not any(node.has_replied for node in nodes):
             return min(grace, _PENDING_GRACE) if is_surplus or not has_work else None
-        if outlook.is_eligible:
-            if self._placement.is_reserved(watch.job.name):  # Its other nodes may yet attach.
+        if load.is_eligible:
+            if self._placement.is_reserved(job.name):  # Its other nodes may yet attach.
                 return self._state.settings.takeover_after
             return _MISFIT_GRACE if any(node.room.cores > 0 for node in nodes) else None
-        hosts_manager = is_own and has_work and self._successors_pool() in (outlook.pool, None)
-        if outlook.load or hosts_manager:
+        hosts_manager = is_own and has_work and self._successors_pool() in (load.pool, None)
+        if load.load or hosts_manager:
             return None
-        # GPUs are too dear to keep for tasks that may never come.
-        return (
-            min(grace, _SPARE_GRACE)
-            if has_work and outlook.size.gpus and len(self._books.pools) > 1
-            else grace
-        )
+        # GPUs are too expensive to keep for tasks that may never come.
+        wastes_gpus = has_work and load.size.gpus and len(self._state.current_pools) > 1
+        return min(grace, _SPARE_GRACE) if wastes_gpus else grace
 
-    def _dismiss(self, watch: Watch, is_eligible: bool, now: float) -> None:
-        """Runners that can hear it leave by themselves, once their running tasks have ended."""
-        nodes = watch.nodes.values()
-        if watch.dismissed_at is None:
-            watch.dismissed_at = now
-            could_not_help = is_eligible and any(node.has_replied for node in nodes)
-            watch.is_excused |= not could_not_help
-            if could_not_help:
-                self._explain_misfit(watch)
+    def _drain(self, job: TrackedJob, is_eligible: bool, now: float) -> None:
+        nodes = job.nodes.values()
+        has_replied, is_busy = any(n.has_replied for n in nodes), any(n.held for n in nodes)
+        if job.is_wanted:
+            is_unfit = is_eligible and has_replied
+            job.drain(now, is_excused=not is_unfit, misfit=self._misfit(job) if is_unfit else "")
         for node in nodes:
-            node.is_dismissed = True
-        is_busy = any(node.held for node in nodes)
+            node.dismiss()
         if is_busy and self._state.has_work:
-            watch.dismissed_at = now
+            job.drain(now)
         elif (
             (is_busy and self._state.stopped)
-            or not (any(node.has_replied for node in nodes) or self._roster.is_own(watch))
-            or now - watch.dismissed_at > _DISMISSAL_PATIENCE
+            or not (has_replied or job is self._tracker.own)
+            or now - job.draining_at > _DRAIN_TIMEOUT
         ):
-            self._roster.cancel(watch)
+            job.cancel()
 
-    def _explain_misfit(self, watch: Watch) -> None:
-        size = replace(next(iter(watch.nodes.values())).size, nodes=len(watch.nodes))
-        for lane in self._tasks.lanes:
-            if lane.is_for(watch.job.pool) and (misfit := size.misfit(lane.kind.demand)):
-                watch.misfit = f"a task does not fit what it was given: {misfit}"
+    def _misfit(self, job: TrackedJob) -> str:
+        size = replace(next(iter(job.nodes.values())).size, nodes=len(job.nodes))
+        queues = (queue for queue in self._ready if any(p.id == job.pool for p in queue.pools))
+        reasons = [reason for queue in queues if (reason := size.misfit(queue.kind.demand))]
+        return f"a task does not fit what it was given: {reasons[-1]}" if reasons else ""

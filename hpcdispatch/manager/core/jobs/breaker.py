@@ -1,60 +1,57 @@
-"""When jobs are replaced: which ends count as failures, the back-off, probes, and giving up."""
-
-from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+"""The circuit breaker: when a pool's jobs keep failing, back off, probe, and in the end give up."""
 
 from msgspec.structs import replace
 
-from hpcdispatch.journal.records import Brake, End, Job
-from hpcdispatch.settings import RunSettings
-
-if TYPE_CHECKING:
-    from hpcdispatch.manager.core.jobs.tracker import Watch
+from hpcdispatch.journal.records import Breaker, Job
+from hpcdispatch.manager.core.recorder import Recorder
 
 _FIRST_DELAY, _LONGEST_DELAY = 5.0, 300.0
-#: If every task takes its job down, convicting them one by one would cost two jobs a core.
-_MAX_TRIALS = 100
+#: If every task kills its job, finding that out task by task would cost two jobs a core.
+_MAX_BISECTIONS = 100
 
 
 def next_delay(delay: float) -> float:
-    """After a failed job, and after a submission that did not go through."""
+    """The back-off after a failed job, and after a submission that did not go through."""
     return min(max(2 * delay, _FIRST_DELAY), _LONGEST_DELAY)
 
 
-def is_failure(watch: Watch) -> bool:
-    """Of a job that has ended while work waited for it."""
-    return not (watch.made_progress or watch.is_excused or watch.job.end is End.PREEMPTED)
+class CircuitBreaker:
+    """The breakers of all pools. Their state is in the journal, so it outlives a manager."""
 
+    def __init__(self, recorder: Recorder, now: float) -> None:
+        self._recorder, self._state = recorder, recorder.state
+        #: When each pool's last job failed. Of an earlier manager's, we know only our own start.
+        self._failed_at: dict[str, float] = {}
+        self._began = now
 
-def is_forgiven_as_trial(brake: Brake, watch: Watch) -> bool:
-    return watch.was_trial and brake.trials < _MAX_TRIALS
+    def has_tripped(self, pool: str) -> bool:
+        breaker = self._state.breaker(pool)
+        return bool(breaker.delay) and breaker.failed_probes >= self._state.settings.max_failed_jobs
 
+    def holds_back(self, pool: str, is_probing: bool, now: float) -> bool:
+        """After a failure, jobs go as probes: one at a time, each after the delay."""
+        delay, failed_at = self._state.breaker(pool).delay, self._failed_at.get(pool, self._began)
+        return bool(delay) and (is_probing or now - failed_at < delay)
 
-def holds_back(brake: Brake, jobs: Iterable[Watch], since_failure: float) -> bool:
-    """While it is on, jobs go as probes: one at a time, each after the delay."""
-    is_probing = any(watch.is_live and watch.is_probing for watch in jobs)
-    return bool(brake.delay) and (is_probing or since_failure < brake.delay)
+    def note_failure(self, job: Job, now: float) -> None:
+        self._failed_at[job.pool], old = now, self._state.breaker(job.pool)
+        if job.probe or not old.delay:  # Any other was sent before the first failure.
+            failed = old.failed_probes + 1 if old.delay else 0
+            self._set(replace(old, delay=next_delay(old.delay), failed_probes=failed, job=job.name))
 
+    def allow_bisection(self, pool: str) -> bool:
+        """Count a job that only helped to find a task that kills jobs. False at the limit."""
+        old = self._state.breaker(pool)
+        if is_allowed := old.bisections < _MAX_BISECTIONS:
+            self._set(replace(old, bisections=old.bisections + 1))
+        return is_allowed
 
-def after_failure(brake: Brake, job: Job) -> Brake:
-    delay = next_delay(brake.delay)
-    if not brake.delay:
-        return replace(brake, delay=delay, failed_probes=0, job=job.name)
-    if job.probe:
-        return replace(brake, delay=delay, failed_probes=brake.failed_probes + 1, job=job.name)
-    return brake  # It was sent before the first failure, and tells nothing new.
+    def note_progress(self, pool: str, *, of_probe: bool) -> None:
+        """Only a probe shows that new jobs work. An older job shows that the run can go on."""
+        old = self._state.breaker(pool)
+        reset = Breaker(old.config_count, pool)
+        self._set(reset if of_probe else replace(old, failed_probes=0, bisections=0))
 
-
-def after_trial(brake: Brake) -> Brake:
-    return replace(brake, trials=brake.trials + 1)
-
-
-def after_progress(brake: Brake, *, of_probe: bool) -> Brake:
-    """Only a probe shows that new jobs work. An older job shows that the run is worth going on."""
-    return Brake(brake.asks, brake.pool) if of_probe else replace(brake, failed_probes=0, trials=0)
-
-
-def has_tripped(brake: Brake, settings: RunSettings) -> bool:
-    return bool(brake.delay) and brake.failed_probes >= settings.max_failed_jobs
+    def _set(self, new: Breaker) -> None:
+        if new != self._state.breaker(new.pool):
+            self._recorder.record(new)

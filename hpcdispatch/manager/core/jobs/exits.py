@@ -1,17 +1,17 @@
-"""What the end of a node or a job means: for its tasks, for the brake, and for the run."""
-
-from __future__ import annotations
+"""What the end of a node or a job means: for its tasks, for its pool's breaker, and for the run."""
 
 from collections.abc import Callable
 
 from hpcdispatch.errors import MaxRestartsReachedError, SubmitError
-from hpcdispatch.journal.records import Brake, Cause, End, Job, JobState
-from hpcdispatch.manager.core.jobs import breaker
-from hpcdispatch.manager.core.jobs.tracker import Roster, Watch
-from hpcdispatch.manager.core.recorder import Books
+from hpcdispatch.journal.records import Cause, Job, JobEnd, JobState
+from hpcdispatch.manager.core.jobs.lifecycle import Phase, TrackedJob
+from hpcdispatch.manager.core.jobs.tracker import JobTracker
+from hpcdispatch.manager.core.messages import ReadLog
+from hpcdispatch.manager.core.recorder import Recorder
+from hpcdispatch.manager.core.tasks.admission import Admission
 from hpcdispatch.manager.core.tasks.nodes import Node
-from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
-from hpcdispatch.units import count_of, format_duration
+from hpcdispatch.manager.core.tasks.outcomes import OutcomeHandler
+from hpcdispatch.units import count_of
 
 _REASONS = {
     Cause.DISMISSED: "no longer needed",
@@ -22,182 +22,185 @@ _REASONS = {
 }
 
 
-def _was_warned(node: Node) -> bool:
-    return bool(node.leaving and node.leaving.cause in (Cause.WALLTIME, Cause.WARNED))
+class JobExitHandler:
+    """Takes the tasks from dead nodes, settles ended jobs, and stops a run that cannot go on."""
 
-
-class Endings:
     def __init__(
         self,
-        books: Books,
-        tasks: TaskPolicy,
-        roster: Roster,
+        recorder: Recorder,
+        tracker: JobTracker,
+        outcomes: OutcomeHandler,
+        admission: Admission,
         needed_pools: Callable[[], set[str]],
-        log_tail: Callable[[Job], str],
         now: float,
     ) -> None:
-        self.saw_progress = False
-        self._books, self._state, self._tasks, self._roster = books, books.state, tasks, roster
-        self._needed_pools, self._log_tail = needed_pools, log_tail
-        self._judged_at = now
+        self.has_seen_progress = False
+        #: By their jobs, the ends of the logs that were read for this step.
+        self.logs: dict[str, str] = {}
+        self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
+        self._outcomes, self._admission, self._needed_pools = outcomes, admission, needed_pools
+        self._breaker = tracker.throttle.breaker
+        self._stepped_at = now
 
-    def judge(self, now: float) -> None:
-        self._forgive_absence(now)
+    def step(self, now: float) -> None:
+        absence, self._stepped_at = now - self._stepped_at, now
+        if absence > self._state.settings.takeover_after / 3:
+            # Silence counts only while we listen: what held us up may have held up the nodes too.
+            for node in self._tracker.nodes:
+                node.hear(min(now, node.heard_at + absence))
         self._note_progress()
-        for watch in self._roster:
-            if not watch.job.settled:
-                for node in watch.nodes.values():
-                    if not node.is_written_off:
-                        self._judge_node(watch, node, now)
-                if watch.ended_at is None:
-                    self._judge_live_job(watch, now)
-                elif self._can_settle(watch, watch.ended_at, now):
-                    self._settle(watch, now)
+        for job in self._tracker:
+            for node in () if job.is_settled else job.nodes.values():
+                if not node.is_written_off:
+                    self._check_node(job, node, now)
+            if job.is_live:
+                self._check_live_job(job, now)
+            elif job.phase is Phase.ENDED and self._can_settle(job, now):
+                self._settle(job, now)
         self._stop_if_stuck()
 
-    def judge_own_job(self, now: float) -> None:
+    def handle_own_exit(self, now: float) -> None:
         """The job that this manager runs in is ending, and no other manager may come."""
         self._note_progress()
-        if (own := self._roster.own) and all(node.has_left for node in own.nodes.values()):
-            causes = (node.leaving.cause for node in own.nodes.values() if node.leaving)
-            self._roster.end(own, _REASONS[next(causes, Cause.TERMINATED)], now)
+        if (own := self._tracker.own) and all(node.has_left for node in own.nodes.values()):
+            causes = (node.cause for node in own.nodes.values() if node.cause)
+            own.end(_REASONS[next(causes, Cause.TERMINATED)], now)
             if not any(node.was_signalled for node in own.nodes.values()):
+                if not self._fetch_log(own.record):
+                    return
                 self._settle(own, now)
-                self._roster.update(own, gone=True)
+                own.leave_queue()
         self._stop_if_stuck()
 
-    def _forgive_absence(self, now: float) -> None:
-        """Silence counts only while we listen: what held us up may have held up the nodes too."""
-        absence, self._judged_at = now - self._judged_at, now
-        if absence > self._state.settings.takeover_after / 3:
-            for node in self._tasks.all_nodes():
-                node.heard_at = min(now, node.heard_at + absence)
-
-    def _set_brake(self, new: Brake) -> None:
-        if new != self._state.brake(new.pool):
-            self._books.record(new)
+    def _fetch_log(self, job: Job) -> bool:
+        """Whether its log is at hand. If not, it is requested for the next step."""
+        if job.name not in self.logs:
+            self._recorder.request(ReadLog(job))
+        return job.name in self.logs
 
     def _note_progress(self) -> None:
-        for name, is_news in self._tasks.take_progress().items():
-            self.saw_progress |= is_news
-            if watch := self._roster.watches.get(name):
-                is_probe, watch.made_progress = watch.is_probing, True
+        for name, is_news in self._outcomes.take_progress().items():
+            self.has_seen_progress |= is_news
+            if job := self._tracker.jobs.get(name):
                 if is_news:
-                    self._set_brake(
-                        breaker.after_progress(self._state.brake(watch.job.pool), of_probe=is_probe)
-                    )
+                    self._breaker.note_progress(job.pool, of_probe=job.is_probing)
+                job.note_progress()
 
-    def _judge_node(self, watch: Watch, node: Node, now: float) -> None:
-        ended_at, settings = node.ended_at or watch.ended_at, self._state.settings
-        if ended_at is None:
-            if watch.looked_at - node.heard_at > settings.takeover_after:
-                self._write_off(watch, node, "its node fell silent", End.OUTSIDE)
+    def _check_node(self, job: TrackedJob, node: Node, now: float) -> None:
+        ended_at = node.ended_at or job.ended_at
+        if job.is_live and not node.ended_at:
+            if job.looked_at - node.heard_at > self._state.settings.takeover_after:
+                self._write_off(job, node, "its node fell silent", JobEnd.OUTSIDE)
         elif node.has_left:
             # Only the queue knows whether the signal came for using too much memory.
-            in_doubt = node.was_signalled and self._tasks.has_history(node)
-            if not (in_doubt and self._awaits_poll(watch, ended_at, now)):
-                self._write_off(watch, node, watch.job.reason)
-        elif watch.looked_at >= ended_at + (self._books.file_latency if node.held else 0):
-            self._write_off(watch, node, watch.job.reason or "its runner died")
+            needs_poll = node.was_signalled and self._outcomes.runs_retried_task(node)
+            if not (needs_poll and self._awaits_poll(job, ended_at, now)):
+                self._write_off(job, node, job.record.reason)
+        elif job.looked_at >= ended_at + (self._recorder.file_latency if node.held else 0):
+            self._write_off(job, node, job.record.reason or "its runner died")
 
-    def _judge_live_job(self, watch: Watch, now: float) -> None:
-        nodes, patience = watch.nodes.values(), self._state.settings.takeover_after
-        if not nodes:
-            if watch.job.state is JobState.RUNNING and now - watch.running_since > patience:
-                self._books.tell(
-                    f"{watch.label} is running, but its runner has not started. Is `setup` stuck? "
-                    f"Its log ends:\n{self._log_tail(watch.job) or '(nothing)'}",
-                    topic="no runner",
-                )
-                watch.running_since = now
-        elif all(node.is_written_off and now - node.heard_at > patience for node in nodes):
-            self._roster.end(watch, f"given up after {format_duration(patience)} of silence", now)
-            self._roster.cancel(watch)
+    def _check_live_job(self, job: TrackedJob, now: float) -> None:
+        timeout = self._state.settings.takeover_after
+        job.check_silence(now, timeout)
+        is_late = job.record.state is JobState.RUNNING and now - job.running_at > timeout
+        is_news = is_late and not (job.nodes or self._recorder.has_told("no runner"))
+        if is_news and self._fetch_log(job.record):
+            self._recorder.tell(
+                f"{job} is running, but its runner has not started. Is `setup` stuck? "
+                f"Its log ends:\n{self.logs[job.name] or '(nothing)'}",
+                topic="no runner",
+            )
 
-    def _can_settle(self, watch: Watch, ended_at: float, now: float) -> bool:
-        nodes = watch.nodes.values()
-        # Only the queue knows whether the signal was a preemption, which the brake forgives.
-        in_doubt = not watch.made_progress and any(node.was_signalled for node in nodes)
+    def _can_settle(self, job: TrackedJob, now: float) -> bool:
+        nodes = job.nodes.values()
+        # Only the queue knows whether the signal was a preemption, which is no failure.
+        needs_poll = not job.made_progress and any(node.was_signalled for node in nodes)
         return (
-            watch.looked_at >= ended_at
+            job.looked_at >= job.ended_at
             and all(node.is_written_off for node in nodes)
-            and not (in_doubt and self._awaits_poll(watch, ended_at, now))
+            and not (needs_poll and self._awaits_poll(job, job.ended_at, now))
+            and (not (job.is_failure and self._state.has_work) or self._fetch_log(job.record))
         )
 
-    def _awaits_poll(self, watch: Watch, ended_at: float, now: float) -> bool:
-        is_overdue = now > ended_at + 2 * self._books.poll_interval(watch.job.pool) + 10
-        return self._state.has_work and not (watch.job.gone or watch.is_cancelled or is_overdue)
+    def _awaits_poll(self, job: TrackedJob, ended_at: float, now: float) -> bool:
+        is_overdue = now > ended_at + 2 * self._recorder.poll_interval(job.pool) + 10
+        return self._state.has_work and not (job.record.gone or job.was_cancelled or is_overdue)
 
-    def _write_off(self, watch: Watch, node: Node, reason: str, end: End | None = None) -> None:
-        watch.was_trial |= self._tasks.write_off(node, end or watch.job.end, reason)
+    def _write_off(
+        self, job: TrackedJob, node: Node, reason: str, end: JobEnd | None = None
+    ) -> None:
+        if self._outcomes.write_off(node, end or job.record.end, reason):
+            job.note_bisection()
 
-    def _settle(self, watch: Watch, now: float) -> None:
-        reason = watch.job.reason
-        for node in watch.nodes.values():
+    def _settle(self, job: TrackedJob, now: float) -> None:
+        reason, nodes = job.record.reason, job.nodes.values()
+        for node in nodes:
             if not node.is_written_off:
-                self._write_off(watch, node, reason)
-            if node.leaving and watch.job.end in (None, End.OTHER, End.FORGOTTEN):
-                reason = watch.misfit or _REASONS[node.leaving.cause]
-        if killed := sum(node.died_saving for node in watch.nodes.values() if _was_warned(node)):
+                self._write_off(job, node, reason)
+            if node.cause and job.record.end in (None, JobEnd.OTHER, JobEnd.FORGOTTEN):
+                reason = job.misfit or _REASONS[node.cause]
+        warned = (node for node in nodes if node.cause in (Cause.WALLTIME, Cause.WARNED))
+        if killed := sum(node.died_saving for node in warned):
             reason += f", and killed {count_of(killed, 'task')} yet to save: raise warn_before"
-        self._roster.settle(watch, reason)
-        if not self._state.has_work or (watch.is_excused and not watch.nodes):
+        self._tracker.settle(job, reason)
+        if not self._state.has_work or (job.is_excused and not nodes):
             return
-        is_needed = watch.job.pool in self._needed_pools()
-        is_harmless = not (is_needed and breaker.is_failure(watch))
-        so_far = self._state.brake(watch.job.pool)
-        if not is_harmless and breaker.is_forgiven_as_trial(so_far, watch):
-            self._set_brake(breaker.after_trial(so_far))
-            is_harmless = True
-        if is_harmless:
+        self._admission.update()
+        is_failure = job.is_failure and job.pool in self._needed_pools()
+        if not is_failure or (job.was_bisection and self._breaker.allow_bisection(job.pool)):
             is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
-            self._books.tell(f"{watch.label} ended: {reason}.", routine=is_routine)
+            self._recorder.tell(f"{job} ended: {reason}.", routine=is_routine)
             return
-        self._roster.failed_at[watch.job.pool] = now
-        self._set_brake(breaker.after_failure(so_far, watch.job))
-        last_words = "\n".join(self._log_tail(watch.job).splitlines()[-2:])
-        said = f" Its log ends:\n{last_words}" if last_words else ""
-        self._books.tell(f"{watch.label} ended without progress: {reason}.{said}")
+        self._breaker.note_failure(job.record, now)
+        last_lines = "\n".join(self.logs[job.name].splitlines()[-2:])
+        said = f" Its log ends:\n{last_lines}" if last_lines else ""
+        self._recorder.tell(f"{job} ended without progress: {reason}.{said}")
 
     def _stop_if_stuck(self) -> None:
         """The run stops only when no pool is left for any task that could start."""
-        refusals, has_given_up_on = self._roster.refusals, self._books.has_given_up_on
-        troubled = {pool for pool in self._state.pools if pool in refusals or has_given_up_on(pool)}
+        refusals, has_tripped = self._tracker.throttle.refusals, self._breaker.has_tripped
+        troubled = {pool for pool in self._state.pools if pool in refusals or has_tripped(pool)}
         if not (self._state.has_work and troubled):
             return
+        self._admission.update()
         needed = self._needed_pools()
         is_stuck = bool(needed) and needed <= troubled
-        is_busy = any(node.held for node in self._tasks.all_nodes())
-        is_busy |= any(watch.is_live and watch.job.workers for watch in self._roster)
+        is_busy = any(node.held for node in self._tracker.nodes)
+        is_busy |= any(job.is_live and job.record.workers for job in self._tracker)
         for pool in sorted(troubled, key=lambda pool: pool not in needed):
             if pool in refusals:
-                self._heed_refusal(refusals[pool], is_stuck)
-            elif is_stuck and not is_busy:
-                message = (
-                    f"The run stopped, since its jobs end without progress. "
-                    f"{self._last_words(pool)}\nMend the cause or the options, then submit again. "
-                    f"No result is lost."
-                )
-                self._books.stop(MaxRestartsReachedError(message))
-            elif len(self._books.pools) > 1:
-                message = "A pool's jobs keep failing; going on with the others."
-                self._books.tell(f"{message} {self._last_words(pool)}", topic=f"brake {pool}")
+                self._handle_refusal(refusals[pool], is_stuck)
+            elif not self._handle_tripped_breaker(pool, is_final=is_stuck and not is_busy):
+                return
 
-    def _last_words(self, pool: str) -> str:
-        job = self._state.jobs[self._state.brake(pool).job]
-        tail = self._log_tail(job) or "(nothing)"
-        return f"The last was job {job.id or job.name}: {job.reason}. The end of its log:\n{tail}"
+    def _handle_tripped_breaker(self, pool: str, *, is_final: bool) -> bool:
+        """Returns False while it waits for a log."""
+        topic, job = f"breaker {pool}", self._state.jobs[self._state.breaker(pool).job]
+        if not is_final and (len(self._state.current_pools) < 2 or self._recorder.has_told(topic)):
+            return True
+        if not self._fetch_log(job):
+            return False
+        tail = self.logs[job.name] or "(nothing)"
+        last = f"The last was job {job.id or job.name}: {job.reason}. The end of its log:\n{tail}"
+        if is_final:
+            advice = "Fix the cause or the options, then submit again. No result is lost."
+            message = f"The run stopped, since its jobs end without progress. {last}\n{advice}"
+            self._recorder.stop(MaxRestartsReachedError(message))
+        else:
+            message = f"A pool's jobs keep failing; going on with the others. {last}"
+            self._recorder.tell(message, topic=topic)
+        return True
 
-    def _heed_refusal(self, refusal: str, is_stuck: bool) -> None:
-        if self._roster.own_job:
+    def _handle_refusal(self, refusal: str, is_stuck: bool) -> None:
+        own_job = self._tracker.own_job
+        if own_job:
             advice = "If compute nodes may not submit, run `hpcdispatch resume` on a login node."
         else:
             advice = "Change the options, or the scheduler, to suit. Then submit again."
         # Our own job takes this manager along, so nobody would be left to stop the run after it.
-        jobs = (w.job for w in self._roster if w.is_live or not self._roster.is_own(w))
-        has_jobs = any(job.id and not job.settled for job in jobs)
-        if has_jobs or not (is_stuck or self._roster.own_job):
+        jobs = (job for job in self._tracker if job.is_live or job.name != own_job)
+        if any(job.record.id and not job.is_settled for job in jobs) or not (is_stuck or own_job):
             message = f"A job was refused; going on with those that there are. {refusal}\n{advice}"
-            self._books.tell(message, topic="refusal")
+            self._recorder.tell(message, topic="refusal")
         else:
-            self._books.stop(SubmitError(f"The job was refused. {refusal}\n{advice}"))
+            self._recorder.stop(SubmitError(f"The job was refused. {refusal}\n{advice}"))

@@ -1,4 +1,4 @@
-"""Gangs. To its node, each rank is a task with a key of its own. Here they become one again."""
+"""Gangs: tasks with several `ranks`. To its node each rank is a task, and here they are joined."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CONSEQUENCE = re.compile(r"Connection ?(reset|closed|Reset|Refused|Aborted)|Bro
 
 @dataclass(eq=False)
 class Gang:
-    """One attempt."""
+    """The ranks of one attempt."""
 
     attempt: Attempt
     job: str
@@ -34,7 +34,7 @@ class Gang:
             self.seen.add(key)
             self.held[key] = node
             if self.is_aborted:
-                node.drops.append(key)
+                node.drop(key)
 
     def end(self, key: Key, outcome: Outcome | None, *, ranks_save_alone: bool) -> None:
         """`outcome` is None for a rank that was given back."""
@@ -49,10 +49,10 @@ class Gang:
         if not self.is_aborted:
             self.is_aborted = True
             for key, node in self.held.items():
-                node.drops.append(key)
+                node.drop(key)
 
     def outcome(self) -> Outcome:
-        """Of the whole, once no rank is held."""
+        """The outcome of the whole task, once no rank is held."""
         if unfinished := [
             item for item in self.outcomes.items() if item[1].verdict is not Verdict.DONE
         ]:

@@ -1,88 +1,195 @@
-"""What a manager knows of one node of one job."""
-
-from __future__ import annotations
+"""What a manager knows of each node of each job."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 
-from hpcdispatch.engines.messages import Work
-from hpcdispatch.journal.records import Attempt, Cause, Hello, Key, Leaving
-from hpcdispatch.manager.core.tasks.ready import Kind
+from hpcdispatch.engines.messages import Reply, Work
+from hpcdispatch.journal import records as r
+from hpcdispatch.journal.records import Attempt, Cause, Key
+from hpcdispatch.manager.core.messages import Exchange, Wake
+from hpcdispatch.manager.core.tasks.ready import TaskClass
 from hpcdispatch.resources import Demand, Room, Size
 
 
-@dataclass(eq=False)
 class Node:
-    job: str
-    rank: str
-    heard_at: float
+    """One node of one job. Only these methods write its fields."""
 
-    # From its journal, so a new manager knows these too.
-    hello: Hello | None = None
-    held: dict[Key, Attempt] = field(default_factory=dict)
-    #: The kind of each held task that is not plain, and how many there are of each.
-    kinds: dict[Key, Kind] = field(default_factory=dict)
-    tally: Counter[Kind] = field(default_factory=Counter)
-    batches: dict[int, list[Key]] = field(default_factory=dict)
-    #: The slots that may have moved on to another task since `newly_running`.
-    moving: set[int] = field(default_factory=set)
-    #: The tasks that had the whole job: each began early, and first in its slot.
-    openers: set[Key] = field(default_factory=set)
-    checkpointed: set[Key] = field(default_factory=set)
-    has_taken: bool = False
-    leaving: Leaving | None = None
-    has_left: bool = False
-    left_at: float | None = None
+    def __init__(self, job: str, index: str, now: float) -> None:
+        self.job, self.index, self.heard_at = job, index, now
 
-    # From its last reply, less what it has been assigned since.
-    has_replied: bool = False
-    room: Room = field(default_factory=Room)
-    spare: int = 0
-    rendezvous: tuple[str, int] | None = None
-    ends_at: float = math.inf
-    is_early: bool = False
-    #: Whether it had all its time and no task when this round began.
-    is_fresh: bool = False
+        # From its journal, so a new manager knows these too.
+        self.hello: r.Hello | None = None
+        self.held: dict[Key, Attempt] = {}
+        #: The class of each held task that is not plain, and how many there are of each.
+        self.kinds: dict[Key, TaskClass] = {}
+        self.kind_counts: Counter[TaskClass] = Counter()
+        #: The tasks that had the whole job: each began early, and first in its slot.
+        self.first_tasks: set[Key] = set()
+        self.checkpointed: set[Key] = set()
+        #: Why its runner starts no more tasks.
+        self.cause: Cause | None = None
+        self.has_taken = self.has_left = False
+        self.left_at: float | None = None
+        self._batches: dict[int, list[Key]] = {}
+        #: The slots that may have moved on to another task since `take_started`.
+        self._moving: set[int] = set()
 
-    # For its next request.
-    outbox: list[Work] = field(default_factory=list)
-    drops: list[Key] = field(default_factory=list)
-    is_dismissed: bool = False
+        # From its last reply, less what it has been assigned since.
+        self.has_replied = self.is_early = False
+        self.room, self.prefetch, self.deadline = Room(), 0, math.inf
+        self.rendezvous: tuple[str, int] | None = None
 
-    #: When its runner was known to have ended, in good order or not.
-    ended_at: float | None = None
-    #: Its tasks have been taken from it.
-    is_written_off: bool = False
-    died_running: list[Key] = field(default_factory=list)
-    #: How many of those go on from a saved state, which may be older than they meant.
-    died_saving: int = 0
+        # For its next exchange.
+        self._outbox: list[Work] = []
+        self._drops: list[Key] = []
+        self._is_dismissed = self._is_woken = False
+        self._unanswered: Exchange | None = None
+
+        #: When its runner was known to have ended, in good order or not.
+        self.ended_at: float | None = None
+        #: Its tasks have been taken from it.
+        self.is_written_off = False
+        #: The tasks that were running then, and how many of them had saved a checkpoint.
+        self.died_running: list[Key] = []
+        self.died_saving = 0
 
     @property
     def size(self) -> Size:
         return self.hello.size if self.hello else Size(cores=0)
 
-    def occupy(self, demand: Demand, count: int = 1) -> None:
-        """Tasks beyond its room wait on the node, and leave no room for any that come later."""
-        self.spare -= max(0, count - self.room.count(demand))
-        for _ in range(min(count, self.size.cores + 1)):
-            self.room.take(demand, self.room.choose_gpus(demand))
-
     @property
     def is_open(self) -> bool:
-        return not (self.leaving or self.is_dismissed or self.is_written_off or self.ended_at)
+        return not (self.cause or self._is_dismissed or self.is_written_off or self.ended_at)
 
     @property
     def was_signalled(self) -> bool:
-        return self.leaving is not None and self.leaving.cause in (Cause.WARNED, Cause.TERMINATED)
+        return self.cause in (Cause.WARNED, Cause.TERMINATED)
 
     def running(self) -> list[Key]:
-        return list(dict.fromkeys(filter(None, map(self._current, self.batches))))
-
-    def newly_running(self) -> list[Key]:
-        current = {slot: key for slot in self.moving if (key := self._current(slot))}
-        self.moving = {slot for slot, key in current.items() if key != self.batches[slot][-1]}
-        return list(current.values())
+        return list(dict.fromkeys(filter(None, map(self._current, self._batches))))
 
     def _current(self, slot: int) -> Key | None:
-        return next(filter(self.held.__contains__, self.batches[slot]), None)
+        return next(filter(self.held.__contains__, self._batches[slot]), None)
+
+    # What it tells
+
+    def hear(self, when: float) -> None:
+        self.heard_at = when
+
+    def observe(self, record: r.NodeRecord, now: float) -> None:
+        match record:
+            case r.BatchStarted(slot, keys, is_early):
+                if is_early and slot not in self._batches:
+                    self.first_tasks.add(keys[0])
+                self._batches[slot] = keys
+                self._moving.add(slot)
+            case r.Checkpointed(key):
+                self.checkpointed.add(key)
+            case r.Hello():
+                self.hello = record
+            case r.Leaving(cause):
+                self.cause = cause
+            case r.Left(at):
+                self.has_left, self.left_at = True, at
+                self.end(now)
+
+    def observe_reply(self, reply: Reply, now: float) -> None:
+        self.has_replied, self.heard_at, self._unanswered = True, now, None
+        self.room, self.prefetch, self.is_early = reply.room, reply.prefetch, reply.is_early
+        self.deadline = math.inf if reply.time_left is None else now + reply.time_left
+        is_port_taken = any(work.rank for work in self._outbox)
+        self.rendezvous = None if is_port_taken else reply.rendezvous
+        for work in self._outbox:
+            kind = self.kinds.get(work.attempt.key)
+            self._occupy(kind.demand if kind else Demand(), 1)
+
+    def take_started(self) -> list[Key]:
+        """The tasks that may have started since the last call."""
+        current = {slot: key for slot in self._moving if (key := self._current(slot))}
+        self._moving = {slot for slot, key in current.items() if key != self._batches[slot][-1]}
+        return list(current.values())
+
+    # Its tasks
+
+    def send(self, work: list[Work], demand: Demand) -> None:
+        self._outbox += work
+        self._occupy(demand, len(work))
+
+    def _occupy(self, demand: Demand, count: int) -> None:
+        """Tasks beyond its room wait on the node, and leave no room for any that come later."""
+        self.prefetch -= max(0, count - self.room.count(demand))
+        for _ in range(min(count, self.size.cores + 1)):
+            self.room.take(demand, self.room.choose_gpus(demand))
+
+    def hold(self, attempts: dict[Key, Attempt], kind: TaskClass | None = None) -> None:
+        self.held |= attempts
+        self.has_taken = True
+        if kind:
+            self.kinds |= dict.fromkeys(attempts, kind)
+            self.kind_counts[kind] += len(attempts)
+
+    def release(self, key: Key) -> TaskClass | None:
+        del self.held[key]
+        if kind := self.kinds.pop(key, None):
+            self.kind_counts -= Counter([kind])
+        return kind
+
+    def drop(self, key: Key) -> None:
+        """Ask it to give the task back, running or not."""
+        self._drops.append(key)
+
+    def use_rendezvous(self) -> None:
+        self.rendezvous = None
+
+    def next_request(self) -> Exchange | Wake | None:
+        if self.has_left:
+            return None
+        dismiss = self._is_dismissed or self.is_written_off
+        if not self._unanswered:
+            self._unanswered = Exchange(self.job, self.index, self._outbox, self._drops, dismiss)
+            self._outbox, self._drops, self._is_woken = [], [], False
+            return self._unanswered
+        if not self._is_woken and (
+            self._outbox or self._drops or dismiss > self._unanswered.dismiss
+        ):
+            self._is_woken = True
+            return Wake(self.job, self.index)
+        return None
+
+    # Its end
+
+    def dismiss(self) -> None:
+        self._is_dismissed = True
+
+    def end(self, now: float) -> None:
+        self.ended_at = self.ended_at or now
+
+    def write_off(self) -> None:
+        self.is_written_off, self.died_running, self._outbox = True, self.running(), []
+        self.died_saving = sum(key in self.checkpointed for key in self.died_running)
+
+
+class Nodes:
+    """The nodes of all jobs that are not settled."""
+
+    def __init__(self) -> None:
+        self.by_job: dict[str, dict[str, Node]] = {}
+
+    def __iter__(self) -> Iterator[Node]:
+        return (node for nodes in self.by_job.values() for node in nodes.values())
+
+    def of(self, job: str) -> Mapping[str, Node]:
+        return self.by_job.get(job, {})
+
+    def open_job(self, job: str) -> dict[str, Node]:
+        return self.by_job.setdefault(job, {})
+
+    def close_job(self, job: str) -> None:
+        del self.by_job[job]
+
+    def add(self, job: str, index: str, now: float) -> Node:
+        """The node, which may be known already."""
+        if index not in (nodes := self.by_job[job]):
+            nodes[index] = Node(job, index, now)
+        return nodes[index]

@@ -13,151 +13,160 @@ from collections.abc import Callable, Iterator
 
 from hpcdispatch.engines.messages import Rank
 from hpcdispatch.journal.records import split_key
-from hpcdispatch.manager.core.recorder import Books
+from hpcdispatch.manager.core.recorder import Recorder
+from hpcdispatch.manager.core.tasks.assignments import Assignments
 from hpcdispatch.manager.core.tasks.nodes import Node
-from hpcdispatch.manager.core.tasks.outcomes import TaskPolicy
-from hpcdispatch.manager.core.tasks.ready import Kind, Lane
+from hpcdispatch.manager.core.tasks.ready import ReadyQueue, TaskClass
 from hpcdispatch.resources import Demand
 
 #: The nodes of a job, for a task that spans one; else a single node.
-Site = list[Node]
+NodeGroup = list[Node]
 
 
 class Placement:
-    def __init__(self, books: Books, tasks: TaskPolicy) -> None:
-        self._books, self._state, self._tasks, self._lanes = books, books.state, tasks, tasks.lanes
-        self._reservations: dict[Lane, Node] = {}
-        #: The nodes that take no further task in this round.
+    """Chooses a node for each ready task."""
+
+    def __init__(self, recorder: Recorder, assignments: Assignments) -> None:
+        self._state, self._assignments = recorder.state, assignments
+        self._nodes, self._queues = assignments.nodes, assignments.ready
+        self._reservations: dict[ReadyQueue, Node] = {}
+        #: The nodes that had all their time and no task when this step began.
+        self._fresh: set[Node] = set()
+        #: The nodes that take no further task in this step.
         self._closed: set[Node] = set()
-        #: A reserved node takes only the kinds that sort above its bar.
-        self._bars: dict[Node, tuple[object, ...]] = {}
+        #: A reserved node takes only the classes that sort above its threshold.
+        self._thresholds: dict[Node, tuple[object, ...]] = {}
 
     def is_reserved(self, job: str) -> bool:
         return any(node.job == job for node in self._reservations.values())
 
     def assign(self, now: float) -> None:
-        """Fill the nodes' outboxes: first with what can start at once, then with spare tasks."""
-        lanes = [] if self._state.stopped else list(self._lanes)
+        """Give the nodes what can start at once, and then tasks to prefetch."""
+        queues = [] if self._state.stopped else list(self._queues)
         earlier, self._reservations = self._reservations, {}
-        if not lanes:
+        if not queues:
             return
-        jobs_by_pool: defaultdict[str, list[Site]] = defaultdict(list)
-        for job, by_rank in self._tasks.nodes.items():
-            nodes = [node for node in by_rank.values() if node.has_replied and node.is_open]
-            for node in nodes:
-                node.is_fresh = node.is_early and not node.has_taken
+        jobs_by_pool: defaultdict[str, list[NodeGroup]] = defaultdict(list)
+        self._fresh = {node for node in self._nodes if node.is_early and not node.has_taken}
+        for job, by_index in self._nodes.by_job.items():
+            nodes = [node for node in by_index.values() if node.has_replied and node.is_open]
             if nodes and not self._holds(job, lambda kind: kind.demand.whole_job):
-                jobs_by_pool[self._state.jobs[job].pool].append(sorted(nodes, key=_rank))
-        self._closed, self._bars = set(), {}
-        lowest = min(lane.kind.priority for lane in lanes)
-        for lane in lanes:
-            sites = list(self._sites(lane, jobs_by_pool, now))
-            for site in sites:
-                if lane.count:
-                    self._fill(lane, site)
-            is_choosy = lane.kind.demand != Demand() or not lane.kind.may_wait_on_node
-            if is_choosy and self._lanes.startable(lane):
-                has_its_share = _is_filled_by if lane.kind.priority > lowest else _runs
-                lacking = [site for site in sites if not has_its_share(site, lane.kind)]
-                self._reserve(lane, lacking, earlier.get(lane))
-        for lane in lanes:
-            if lane.count and lane.kind.may_wait_on_node:
-                for [node] in self._sites(lane, jobs_by_pool, now):
-                    self._give(lane, node, node.spare)
+                jobs_by_pool[self._state.jobs[job].pool].append(sorted(nodes, key=_index))
+        self._closed, self._thresholds = set(), {}
+        lowest = min(queue.kind.priority for queue in queues)
+        for queue in queues:
+            groups = list(self._groups(queue, jobs_by_pool, now))
+            for group in groups:
+                if queue.count:
+                    self._fill(queue, group)
+            has_needs = queue.kind.demand != Demand() or not queue.kind.may_wait_on_node
+            if has_needs and self._queues.startable(queue):
+                has_its_share = _is_filled_by if queue.kind.priority > lowest else _runs
+                lacking = [group for group in groups if not has_its_share(group, queue.kind)]
+                self._reserve(queue, lacking, earlier.get(queue))
+        for queue in queues:
+            if queue.count and queue.kind.may_wait_on_node:
+                for [node] in self._groups(queue, jobs_by_pool, now):
+                    self._give(queue, node, node.prefetch)
 
-    def _holds(self, job: str, test: Callable[[Kind], object]) -> bool:
-        return any(test(kind) for node in self._tasks.nodes[job].values() for kind in node.tally)
+    def _holds(self, job: str, test: Callable[[TaskClass], object]) -> bool:
+        return any(test(kind) for node in self._nodes.of(job).values() for kind in node.kind_counts)
 
-    def _sites(self, lane: Lane, jobs_by_pool: dict[str, list[Site]], now: float) -> Iterator[Site]:
+    def _groups(
+        self, queue: ReadyQueue, jobs_by_pool: dict[str, list[NodeGroup]], now: float
+    ) -> Iterator[NodeGroup]:
         """Where its tasks could run, if there were room."""
-        kind = lane.kind
-        for job in (job for pool in lane.pools for job in jobs_by_pool[pool.id]):
-            if kind.company_limit or not self._holds(job[0].job, lambda kind: kind.company_limit):
+        kind = queue.kind
+        for job in (job for pool in queue.pools for job in jobs_by_pool[pool.id]):
+            if kind.isolation_limit or not self._holds(
+                job[0].job, lambda kind: kind.isolation_limit
+            ):
                 suitable = [
-                    node for node in job if self._admits(node, kind) and _suits(node, kind, now)
+                    node
+                    for node in job
+                    if self._admits(node, kind) and self._suits(node, kind, now)
                 ]
                 if not kind.demand.spans_job:
                     yield from ([node] for node in suitable)
                 elif suitable:
                     yield suitable
 
-    def _admits(self, node: Node, kind: Kind) -> bool:
-        return node not in self._closed and kind > self._bars.get(node, ())
+    def _admits(self, node: Node, kind: TaskClass) -> bool:
+        return node not in self._closed and kind > self._thresholds.get(node, ())
 
-    def _fill(self, lane: Lane, site: Site) -> None:
-        demand, job = lane.kind.demand, self._tasks.nodes[site[0].job].values()
+    def _suits(self, node: Node, kind: TaskClass, now: float) -> bool:
+        has_time = not kind.needs_fresh_job and kind.expected_time <= max(0, node.deadline - now)
+        return bool(node.size.room().count(kind.demand)) and (node in self._fresh or has_time)
+
+    def _fill(self, queue: ReadyQueue, group: NodeGroup) -> None:
+        demand, job = queue.kind.demand, self._nodes.of(group[0].job).values()
         if not (
-            allowed := min(self._lanes.startable(lane), self._company_allowed(lane, site[0].job))
+            allowed := min(self._queues.startable(queue), self._isolation_room(queue, group[0].job))
         ):
             return
         if demand.whole_job:
-            if site[0].rank == "0" and not any(node.held for node in job):
-                self._give(lane, site[0], 1)
+            if group[0].index == "0" and not any(node.held for node in job):
+                self._give(queue, group[0], 1)
                 self._closed.update(job)
         elif demand.ranks:
-            while allowed and self._give_gang(lane, site):
+            while allowed and self._give_gang(queue, group):
                 allowed -= 1
-        elif count := min(allowed, site[0].room.count(demand)):
-            self._give(lane, site[0], count)
+        elif count := min(allowed, group[0].room.count(demand)):
+            self._give(queue, group[0], count)
 
-    def _company_allowed(self, lane: Lane, job: str) -> float:
-        """A suspect shares its job only with other suspects, and only with so many."""
-        if not lane.kind.company_limit:
+    def _isolation_room(self, queue: ReadyQueue, job: str) -> float:
+        """A task that may kill jobs shares one only with other such tasks, and with so many."""
+        if not queue.kind.isolation_limit:
             return math.inf
-        nodes = self._tasks.nodes[job].values()
+        nodes = self._nodes.of(job).values()
         kinds = {split_key(key)[0]: node.kinds.get(key) for node in nodes for key in node.held}
-        limits = [kind.company_limit if kind else 0 for kind in kinds.values()]
-        return max(0, min([lane.kind.company_limit, *limits]) - len(limits))
+        limits = [kind.isolation_limit if kind else 0 for kind in kinds.values()]
+        return max(0, min([queue.kind.isolation_limit, *limits]) - len(limits))
 
-    def _give(self, lane: Lane, node: Node, count: float) -> None:
-        if count > 0 and not self._tasks.give(node, lane, int(count)):
+    def _give(self, queue: ReadyQueue, node: Node, count: float) -> None:
+        if count > 0 and not self._assignments.give(node, queue, int(count)):
             self._closed.add(node)
 
-    def _give_gang(self, lane: Lane, site: Site) -> bool:
-        demand, counts = lane.kind.demand, dict[Node, int]()
-        for node in sorted(site, key=lambda node: -node.room.count(demand)):
+    def _give_gang(self, queue: ReadyQueue, group: NodeGroup) -> bool:
+        demand, counts = queue.kind.demand, dict[Node, int]()
+        for node in sorted(group, key=lambda node: -node.room.count(demand)):
             if count := min(node.room.count(demand), demand.ranks - sum(counts.values())):
                 counts[node] = count
-        master = min(counts, key=_rank, default=None)
+        master = min(counts, key=_index, default=None)
         if sum(counts.values()) < demand.ranks or not (master and master.rendezvous):
             return False
-        (host, port), master.rendezvous = master.rendezvous, None
-        [task], ranks = self._lanes.take(lane, 1), iter(range(demand.ranks))
-        for node in sorted(counts, key=_rank):
+        host, port = master.rendezvous
+        master.use_rendezvous()
+        [task], ranks = self._queues.take(queue, 1), iter(range(demand.ranks))
+        for node in sorted(counts, key=_index):
             for local in range(counts[node]):
                 rank = Rank(
                     next(ranks), local, counts[node], host if len(counts) > 1 else None, port
                 )
-                self._tasks.give_rank(node, task, lane.kind, rank)
+                self._assignments.give_rank(node, task, queue.kind, rank)
         return True
 
-    def _reserve(self, lane: Lane, sites: list[Site], earlier: Node | None) -> None:
-        """A site that already runs its kind stays open to tasks that are as urgent."""
-        kind = lane.kind
-        if sites and not kind.company_limit:
-            best = max(sites, key=lambda site: (earlier in site, sum(n.room.cores for n in site)))
-            self._reservations[lane] = best[0]
-            self._bars |= dict.fromkeys(best, kind.urgency if _runs(best, kind) else kind)
+    def _reserve(self, queue: ReadyQueue, groups: list[NodeGroup], earlier: Node | None) -> None:
+        """A group that already runs its kind stays open to tasks that are as urgent."""
+        kind = queue.kind
+        if groups and not kind.isolation_limit:
+            best = max(
+                groups, key=lambda group: (earlier in group, sum(n.room.cores for n in group))
+            )
+            self._reservations[queue] = best[0]
+            self._thresholds |= dict.fromkeys(best, kind.urgency if _runs(best, kind) else kind)
 
 
-def _rank(node: Node) -> int:
-    return int(node.rank)
+def _index(node: Node) -> int:
+    return int(node.index)
 
 
-def _runs(site: Site, kind: Kind) -> bool:
+def _runs(group: NodeGroup, kind: TaskClass) -> bool:
     """Where a task of a kind runs, the next gets its turn when that one ends."""
-    return any(kind in node.tally for node in site)
+    return any(kind in node.kind_counts for node in group)
 
 
-def _is_filled_by(site: Site, kind: Kind) -> bool:
+def _is_filled_by(group: NodeGroup, kind: TaskClass) -> bool:
     """Whether no more of this kind would fit, even if all other tasks were to end."""
-    places = sum(node.size.room().count(kind.demand) - node.tally[kind] for node in site)
+    places = sum(node.size.room().count(kind.demand) - node.kind_counts[kind] for node in group)
     return places < max(kind.demand.ranks, 1)
-
-
-def _suits(node: Node, kind: Kind, now: float) -> bool:
-    if not node.size.room().count(kind.demand):
-        return False
-    if node.is_fresh:
-        return True
-    return not kind.needs_fresh_job and kind.expected_time <= max(0, node.ends_at - now)

@@ -1,4 +1,4 @@
-"""The tasks that could start now, in one queue for each kind of need."""
+"""The tasks that could start now, in one queue for each class of task."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hpcdispatch.journal.records import Key, Pool, SubmissionId
-from hpcdispatch.journal.state import RunState, Task
+from hpcdispatch.journal.task_table import Task
+from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks import retry
 from hpcdispatch.resources import Demand
-from hpcdispatch.schedulers import scheduler_of
 
 
-class Kind(NamedTuple):
-    """All that decides when and where a task may run. The greater kind goes first."""
+class TaskClass(NamedTuple):
+    """All that decides when and where a task may run. The greater class goes first."""
 
-    #: For a task under suspicion, the most tasks that its job may run at once.
-    company_limit: int
+    #: For a task that may kill jobs, the most tasks that its job may run at once.
+    isolation_limit: int
     needs_fresh_job: bool
     priority: int
     client: int
@@ -30,64 +30,68 @@ class Kind(NamedTuple):
 
     @property
     def urgency(self) -> tuple[int, bool, int]:
-        """Sorts below every kind that is as urgent, and above every kind that is less so."""
+        """A prefix of it, which sorts below the classes that are as urgent and above the rest."""
         return self[:3]
 
     @property
     def is_plain(self) -> bool:
         """Whether nothing need be known of such tasks while they run."""
-        return self.demand == Demand() and not (self.company_limit or self.max_running)
+        return self.demand == Demand() and not (self.isolation_limit or self.max_running)
 
     @property
     def may_wait_on_node(self) -> bool:
-        choosy = self.company_limit or self.needs_fresh_job or self.expected_time
-        return not (choosy or self.max_running or self.demand.spans_job)
+        has_needs = self.isolation_limit or self.needs_fresh_job or self.expected_time
+        return not (has_needs or self.max_running or self.demand.spans_job)
 
 
 @dataclass(eq=False)
-class Lane:
-    kind: Kind
+class ReadyQueue:
+    """The ready tasks of one class."""
+
+    kind: TaskClass
     #: Those that may run it, in the order in which to ask them for jobs.
     pools: list[Pool]
     count: int = 0
-    #: Also tasks that have left the lane, which are skipped when their turn comes.
+    #: Also tasks that have left the queue, which are skipped when their turn comes.
     entries: deque[Task] = field(default_factory=deque)
 
-    def is_for(self, pool: str) -> bool:
-        return any(each.id == pool for each in self.pools)
 
+class ReadyQueues:
+    """All ready tasks. `Admission` adds them, and `Assignments` takes them."""
 
-class Lanes:
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         #: How many tasks of each limited name the nodes hold.
         self.running: Counter[str] = Counter()
-        self._state = state
-        self._lanes: dict[Kind, Lane] = {}
-        self.places: dict[Key, Lane] = {}
-        self._kinds: dict[SubmissionId, Kind] = {}
-        self._asks = state.asks
+        self._state, self._limits_of = recorder.state, recorder.limits_of
+        self._queues: dict[TaskClass, ReadyQueue] = {}
+        self.places: dict[Key, ReadyQueue] = {}
+        self._kinds: dict[SubmissionId, TaskClass] = {}
+        self._config_count = self._state.config_count
 
-    def __iter__(self) -> Iterator[Lane]:
+    def __iter__(self) -> Iterator[ReadyQueue]:
         """Those with a task that may start, the most urgent first."""
-        self._lanes = {kind: lane for kind, lane in self._lanes.items() if lane.count}
-        if self._asks != self._state.asks:
-            self._asks = self._state.asks
-            for lane in self._lanes.values():
-                lane.pools = self._pools_for(lane.kind)
-        lanes = sorted(self._lanes.values(), key=lambda lane: lane.kind, reverse=True)
-        return filter(self.startable, lanes)
+        queues = sorted(self._queues.values(), key=lambda queue: queue.kind, reverse=True)
+        return filter(self.startable, queues)
 
-    def startable(self, lane: Lane) -> int:
-        if not (limit := lane.kind.max_running):
-            return lane.count
-        return max(0, min(lane.count, limit - self.running[lane.kind.name]))
+    def refresh(self) -> None:
+        """Forget the empty queues, and follow a change of pools."""
+        self._queues = {kind: queue for kind, queue in self._queues.items() if queue.count}
+        if self._config_count != self._state.config_count:
+            self._config_count = self._state.config_count
+            for queue in self._queues.values():
+                queue.pools = self._pools_for(queue.kind)
 
-    def kind_of(self, task: Task) -> Kind:
+    def startable(self, queue: ReadyQueue) -> int:
+        if not (limit := queue.kind.max_running):
+            return queue.count
+        return max(0, min(queue.count, limit - self.running[queue.kind.name]))
+
+    def kind_of(self, task: Task) -> TaskClass:
         if (kind := self._kinds.get(task.submission)) is None:
             submission = self._state.submissions[task.submission]
             options = submission.options
-            kind = self._kinds[task.submission] = Kind(
-                company_limit=0,
+            kind = self._kinds[task.submission] = TaskClass(
+                isolation_limit=0,
                 needs_fresh_job=False,
                 priority=options.get("priority", 0),
                 client=task.submission[0],
@@ -99,38 +103,38 @@ class Lanes:
         if not task.past.history:
             return kind
         return kind._replace(
-            company_limit=retry.company_limit(task.setbacks) or 0,
-            needs_fresh_job=retry.needs_fresh_job(task.setbacks),
+            isolation_limit=retry.isolation_limit(task.past_attempts) or 0,
+            needs_fresh_job=retry.needs_fresh_job(task.past_attempts),
         )
 
     def add(self, tasks: list[Task], *, first: bool) -> None:
         """All of one kind."""
         kind = self.kind_of(tasks[0])
-        if (lane := self._lanes.get(kind)) is None:
-            lane = self._lanes[kind] = Lane(kind, self._pools_for(kind))
+        if (queue := self._queues.get(kind)) is None:
+            queue = self._queues[kind] = ReadyQueue(kind, self._pools_for(kind))
         before = len(self.places)
-        self.places |= dict.fromkeys([task.key for task in tasks], lane)
-        lane.count += len(self.places) - before
-        (lane.entries.extendleft if first else lane.entries.extend)(tasks)
+        self.places |= dict.fromkeys([task.key for task in tasks], queue)
+        queue.count += len(self.places) - before
+        (queue.entries.extendleft if first else queue.entries.extend)(tasks)
 
     def discard(self, key: Key) -> None:
-        if lane := self.places.pop(key, None):
-            lane.count -= 1
+        if queue := self.places.pop(key, None):
+            queue.count -= 1
 
-    def take(self, lane: Lane, count: int) -> Iterator[Task]:
-        """Up to so many. Each leaves the lane only as it is yielded."""
-        places, next_entry, end = self.places, lane.entries.popleft, max(0, lane.count - count)
-        while lane.count > end:
-            if places.get((task := next_entry()).key) is lane:
+    def take(self, queue: ReadyQueue, count: int) -> Iterator[Task]:
+        """Up to so many. Each leaves the queue only as it is yielded."""
+        places, next_entry, end = self.places, queue.entries.popleft, max(0, queue.count - count)
+        while queue.count > end:
+            if places.get((task := next_entry()).key) is queue:
                 del places[task.key]
-                lane.count -= 1
+                queue.count -= 1
                 yield task
 
-    def _pools_for(self, kind: Kind) -> list[Pool]:
+    def _pools_for(self, kind: TaskClass) -> list[Pool]:
         def fits(pool: Pool) -> bool:
             return not pool.size.misfit(kind.demand, kind.expected_time)
 
-        pools = list(filter(fits, self._state.asked.pools if self._state.asked else []))
+        pools = list(filter(fits, self._state.current_pools))
         if not pools:  # Another client has asked for other jobs since.
             return [*filter(fits, self._state.pools.values())][-1:]
         if kind.demand.whole_job:
@@ -138,10 +142,9 @@ class Lanes:
             pools = for_mpi or pools
         if any(not pool.size.gpus for pool in pools):
             pools = [pool for pool in pools if not pool.size.gpus]
-        return sorted(pools, key=cost)
+        return sorted(pools, key=self.cost)
 
-
-def cost(pool: Pool) -> tuple[bool, int, int, int]:
-    """Machines that need no waiting come first, and then the smallest jobs."""
-    size = pool.size
-    return scheduler_of(pool)._is_batch, size.gpus, size.cores * size.nodes, size.memory or 0
+    def cost(self, pool: Pool) -> tuple[bool, int, int, int]:
+        """Machines that need no waiting come first, and then the smallest jobs."""
+        size = pool.size
+        return self._limits_of(pool).is_batch, size.gpus, size.cores * size.nodes, size.memory or 0

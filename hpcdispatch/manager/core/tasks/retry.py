@@ -1,32 +1,35 @@
-"""Whose fault it is when an attempt ends without a result, and what follows for the task."""
+"""Whether a task is retried after an attempt that brought no result, and on what conditions."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from hpcdispatch.journal.records import Cause, End, Outcome, Verdict
+from hpcdispatch.journal.records import Cause, JobEnd, Outcome, Verdict
 from hpcdispatch.settings import TaskOptions
 
+#: The verdicts that cost a task one of its retries.
 CHARGED = (Verdict.RAISED, Verdict.CRASHED, Verdict.TIMED_OUT)
 _GOING_ON = (Verdict.CONTINUED, Verdict.UNFINISHED)
 
 
 def verdict_on_cut(
-    cause: Cause | None, end: End | None, *, saved: bool, had_whole_job: bool
+    cause: Cause | None, end: JobEnd | None, *, saved: bool, had_whole_job: bool
 ) -> Verdict:
-    """For a task that was running when its node ended: `cause` is what the runner said, if
-    anything, and `end` what the scheduler did."""
+    """How the attempt ended of a task that was running when its node did. `cause` is what the
+    runner said, if anything, and `end` what the scheduler said."""
     if saved:
         return Verdict.CONTINUED
-    if cause is Cause.WALLTIME or end is End.WALLTIME:
+    if cause is Cause.WALLTIME or end is JobEnd.WALLTIME:
         return Verdict.OUTGREW_JOB if had_whole_job else Verdict.CUT_OFF
-    if end is End.MEMORY or (cause is None and end not in (End.PREEMPTED, End.OUTSIDE)):
+    if end is JobEnd.MEMORY or (cause is None and end not in (JobEnd.PREEMPTED, JobEnd.OUTSIDE)):
         return Verdict.JOB_DIED
     return Verdict.INTERRUPTED
 
 
-def final_error(outcome: Outcome, earlier: Sequence[Outcome], options: TaskOptions) -> str | None:
+def reason_not_to_retry(
+    outcome: Outcome, earlier: Sequence[Outcome], options: TaskOptions
+) -> str | None:
     """Why the task has now failed for good, or None if it is to be tried again."""
 
     def count(*verdicts: Verdict) -> int:
@@ -47,7 +50,7 @@ def final_error(outcome: Outcome, earlier: Sequence[Outcome], options: TaskOptio
                 "checkpoint. Resume with a longer --walltime, call hpcdispatch.checkpoint, "
                 "or make a command --resumable."
             )
-        case Verdict.JOB_DIED if outcome.suspects == 1 and company_limit(earlier):
+        case Verdict.JOB_DIED if outcome.suspects == 1 and isolation_limit(earlier):
             return (
                 f"The task took its job down {count(Verdict.JOB_DIED)} times, the last time with "
                 f"no other task running ({outcome.error}). It may need more memory."
@@ -55,22 +58,22 @@ def final_error(outcome: Outcome, earlier: Sequence[Outcome], options: TaskOptio
     return None
 
 
-def _since_checkpoint(setbacks: Sequence[Outcome]) -> list[Verdict]:
+def _since_checkpoint(past_attempts: Sequence[Outcome]) -> list[Verdict]:
     verdicts: list[Verdict] = []
-    for setback in setbacks:
-        verdicts = [] if setback.verdict in _GOING_ON else [*verdicts, setback.verdict]
+    for attempt in past_attempts:
+        verdicts = [] if attempt.verdict in _GOING_ON else [*verdicts, attempt.verdict]
     return verdicts
 
 
-def company_limit(setbacks: Sequence[Outcome]) -> int | None:
-    """For a suspect, the most tasks that its next job may run at once: half of the last time's."""
-    deaths = [setback for setback in setbacks if setback.verdict is Verdict.JOB_DIED]
+def isolation_limit(past_attempts: Sequence[Outcome]) -> int | None:
+    """The most tasks that its next job may run, if it may kill jobs: half as many as last time."""
+    deaths = [attempt for attempt in past_attempts if attempt.verdict is Verdict.JOB_DIED]
     return math.ceil(deaths[-1].suspects / 2) if len(deaths) >= 2 else None
 
 
-def went_with_its_job(setbacks: Sequence[Outcome]) -> bool:
-    return bool(setbacks) and setbacks[-1].verdict not in (*CHARGED, Verdict.UNFINISHED)
+def ended_with_its_job(past_attempts: Sequence[Outcome]) -> bool:
+    return bool(past_attempts) and past_attempts[-1].verdict not in (*CHARGED, Verdict.UNFINISHED)
 
 
-def needs_fresh_job(setbacks: Sequence[Outcome]) -> bool:
-    return not {Verdict.CUT_OFF, Verdict.OUTGREW_JOB}.isdisjoint(_since_checkpoint(setbacks))
+def needs_fresh_job(past_attempts: Sequence[Outcome]) -> bool:
+    return not {Verdict.CUT_OFF, Verdict.OUTGREW_JOB}.isdisjoint(_since_checkpoint(past_attempts))

@@ -6,33 +6,31 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.target import load_target
-from hpcdispatch.client.futures import Results
-from hpcdispatch.client.leaving import leaving_on_interrupt
+from hpcdispatch.client.client import Client
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.profiles import Profile
-from hpcdispatch.client.run_config import make_ask
-from hpcdispatch.client.session import Session
-from hpcdispatch.client.submit.calls import Calls
+from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.submit.checks import check_calls, check_fit, check_programs
 from hpcdispatch.client.submit.order import makers_of
-from hpcdispatch.client.submit.submitter import Submitter
 from hpcdispatch.client.submit.task_files import fill_paths, stamp_inputs
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.state import DONE, Task
+from hpcdispatch.journal.records import Key
+from hpcdispatch.journal.task_table import DONE, Task
 from hpcdispatch.options import changed
-from hpcdispatch.tasks.command import Command, command_of
+from hpcdispatch.tasks.command import Command, CommandSpec, command_of, spec_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function
 from hpcdispatch.tasks.grid import cross
 from hpcdispatch.tasks.params.files import read_commands, read_parameters
 from hpcdispatch.tasks.shell.placeholders import names_in
+from hpcdispatch.tasks.values import promised_by
 from hpcdispatch.units import count_of
 
 _WAYS = "FILE.py:FUNCTION, `-- PROGRAM ARGUMENTS`, `--shell LINE` or `--commands FILE`"
@@ -40,7 +38,7 @@ _MAX_LISTED = 20
 _UNMISTAKABLY_OURS = {"--scheduler", "--walltime", "--max-jobs", "--grid", "--dry-run", "--detach"}
 
 
-class WorkVerb(flags.SectionedVerb):
+class WorkloadVerb(flags.SectionedVerb):
     """Keeps the words after `--` apart from a function's name."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -71,8 +69,8 @@ def work_flags(command: flags.F) -> flags.F:
     return command
 
 
-class Work:
-    """Making one checks all the input, and writes nothing."""
+class Workload:
+    """The tasks that a command line names. Making one checks all the input, and writes nothing."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         _check_one_way(given)
@@ -89,13 +87,13 @@ class Work:
         if given["params"] is not None:
             self.points = read_parameters(given["params"], verbatim=verbatim, tell=say)
         self.points = cross(self.points, given["grid"], verbatim=verbatim)
-        self.asked = make_ask(self.directory, [self.scheduler], settings)
+        self.config = make_config(self.directory, [self.scheduler], settings)
         self._function = self._find_function(given)
         check_calls(self._function, self.points, self._options)
         if not self.directory.exists():
-            check_programs(self._function, self.points, self._options, self.asked.pools)
+            check_programs(self._function, self.points, self._options, self.config.pools)
         name = self._options.name or function_name(self._function)
-        check_fit(name, self._options, self.asked.pools)
+        check_fit(name, self._options, self.config.pools)
         if self._options.inputs or self._options.outputs:
             self._check_files(name)
         pickle_function(self._function)
@@ -109,7 +107,7 @@ class Work:
         absent = {path for path in inputs if not Path(path).exists()}
         missing = [path for path in dict.fromkeys(inputs) if path in absent]
         if missing and self.directory.exists():
-            state = Replay(self.directory).refresh().state
+            state = Connection(self.directory).state
             missing = [p for p in missing if all(t.status is DONE for t in makers_of(state, p))]
         if missing:
             raise UsageError(
@@ -120,7 +118,7 @@ class Work:
 
     def first_command(self) -> str | None:
         found = self.points and command_of(self._function, self.points[0])
-        return found[0]._shown(found[0]._values(found[1])) if found else None
+        return found[0].shown(found[0].values(found[1])) if found else None
 
     def _find_function(self, given: Mapping[str, Any]) -> AnyCallable:
         if given["target"]:
@@ -133,34 +131,38 @@ class Work:
                 list(map(Command, read_commands(given["commands"]))), "commands"
             )
         command = Command(given["argv"] or given["shell"])
-        _mind_likely_slips(command, given["argv"], self.points[0] if self.points else {})
-        return self._as_they_are([command], command._name) if self.points == [{}] else command
+        _warn_of_likely_mistakes(
+            spec_of(command), given["argv"], self.points[0] if self.points else {}
+        )
+        is_plain = self.points == [{}]
+        return self._as_they_are([command], spec_of(command).name) if is_plain else command
 
     def _as_they_are(self, commands: list[Command], name: str) -> AnyCallable:
         self._options = changed(self._options, name=self._options.name or name)
-        self.points = [{"command": command._cmd} for command in commands]
-        return commands[0]._as_argument()[0]
+        self.points = [{"command": spec_of(command).cmd} for command in commands]
+        return spec_of(commands[0]).as_argument()[0]
 
-    def store(self, session: Session) -> list[Task]:
-        submitter = Submitter(session, self.asked)
-        with leaving_on_interrupt(session):
-            calls = Calls(submitter, Results(session, latency=0), self._options)
+    def store(self, client: Client) -> list[Task]:
+        calls = client.calls(self.config, self._options)
+        with client.leave_on_interrupt():
             try:
                 sweep = calls.parameter_sweep(self._function, self.points)
             except Exception:
-                session.depart()  # Or every later job would wait for more tasks from here.
+                client.disconnect()  # Or every later job would wait for more tasks from here.
                 raise
-            submitter.report()
-            return [session.state.tasks[key] for key in sweep._keys]
+            calls.submitter.report()
+            return [client.state.table[key] for key in cast(list[Key], promised_by(sweep))]
 
 
-def _mind_likely_slips(command: Command, argv: list[str], point: Mapping[str, Any]) -> None:
+def _warn_of_likely_mistakes(
+    command: CommandSpec, argv: list[str], point: Mapping[str, Any]
+) -> None:
     """Each of these may be meant, so none is refused."""
     if flag := min(_UNMISTAKABLY_OURS.intersection(argv), default=None):
         say(f"{flag} comes after --, so it goes to the program. Ours go before the --.")
-    if not point and (names := names_in(command._shown({}))):
+    if not point and (names := names_in(command.shown({}))):
         say(f"There is no --params or --grid, so {{{names[0]}}} stays as it is.")
-    if point and not command._names:
+    if point and not command.names:
         say(f"The command uses no parameter. To pass one, write {{{next(iter(point))}}}.")
 
 

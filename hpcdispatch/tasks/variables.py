@@ -10,8 +10,11 @@ from collections.abc import Mapping
 from typing import Any
 from zlib import crc32
 
+from hpcdispatch.schedulers import BATCH_SYSTEMS
+
 _OF_A_JOB = re.compile(
-    r"_?HPCDISPATCH_.*|SLURMD?_.*|(SBATCH|SRUN|SALLOC|PBS|PMIX?|PALS|OMPI_COMM_WORLD)_.*|NCPUS"
+    "".join(f"{batch.job_variables}|" for batch in BATCH_SYSTEMS if batch.job_variables)
+    + r"_?HPCDISPATCH_.*|(PMIX?|PALS|OMPI_COMM_WORLD)_.*"
     r"|(CUDA|ROCR|HIP|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
     r"|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TMPDIR|HOSTNAME|KRB5CCNAME|PWD"
 )

@@ -1,0 +1,216 @@
+"""A client's one way to its run: append, follow, store values, and ensure a manager."""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal import records as r
+from hpcdispatch.journal.attempts import Attempts
+from hpcdispatch.journal.directory import Blobs, RunDirectory
+from hpcdispatch.journal.environments import EnvironmentCleaner, store_environment
+from hpcdispatch.journal.launcher import ManagerLauncher
+from hpcdispatch.journal.log import JournalWriter
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.summary import is_managed, stored_summary, write_summary
+from hpcdispatch.processes import ProcessId
+from hpcdispatch.schedulers import queue_of
+from hpcdispatch.schedulers.queue import QueueError
+from hpcdispatch.tasks.inputs.declared import upload
+from hpcdispatch.units import format_duration
+
+_SILENCE_WORTH_TELLING = 20
+
+
+class Connection:
+    """One client's access to a run directory. Hold `lock` while using `state`.
+
+    It takes a client's number at its first write, so one that only reads leaves no trace.
+    """
+
+    def __init__(self, directory: RunDirectory, *, with_unaccepted: bool = False) -> None:
+        """`with_unaccepted` is for a reader, who should also see results that await a manager."""
+        self._directory, self.path = directory, directory.path
+        self.blobs: Blobs = directory
+        #: The same lock as `lock`, but quicker to take.
+        self.mutex = threading.RLock()
+        self.lock = threading.Condition(self.mutex)
+        with_unaccepted = with_unaccepted and not is_managed(directory)
+        self._replay = Replay(directory).refresh()
+        if with_unaccepted:
+            self._replay.read_unaccepted()
+        self.state, self.manager = self._replay.state, ManagerSupervisor(self._replay)
+        #: Zero until `register`.
+        self.number = 0
+        self.is_closed = self.is_disconnected = False
+        self.written_at = time.monotonic()
+        self._journal: JournalWriter | None = None
+        self._is_synced = True
+        self._private: dict[bytes, r.Blob] = {}
+        for damage in self._replay.damage():
+            say(damage)
+
+    def __str__(self) -> str:
+        return str(self._directory)
+
+    # Append
+
+    def register(self) -> int:
+        """Become one of the run's clients, which any `append` also does. Returns our number."""
+        if not self._journal:
+            self.append()
+        return self.number
+
+    def append(self, *records: r.ClientRecord) -> None:
+        with self.mutex:
+            try:
+                journal = self._journal = self._journal or self._open_journal()
+                self._is_synced = False
+                self._replay.take_own(self.number, records, len(journal.append(*records)))
+                if self.is_disconnected:  # Readers stop here, so a later write begins another.
+                    journal.append(r.Disconnected())
+                    self.sync()
+                    journal.close()
+                    self._journal = None
+                    self._replay.read_client(self.number)
+            except OSError as error:
+                if self._journal:
+                    self._replay.read_client(self.number)
+                raise self._unwritable(error) from None
+            self.written_at = time.monotonic()
+
+    def _open_journal(self) -> JournalWriter:
+        self._directory.upgrade()
+        self.number = self._directory.clients.claim_next()
+        self._journal = JournalWriter(self._directory.clients[self.number] / "journal")
+        self._journal.append(r.Opened(ProcessId.of(os.getpid())))
+        return self._journal
+
+    def _unwritable(self, error: OSError) -> DispatchError:
+        return DispatchError(
+            f"The run {self} cannot be written: {error.strerror}. "
+            "Free some space or quota, then run the same command again."
+        )
+
+    def sync(self) -> None:
+        if self._journal and not self._is_synced:
+            self._journal.sync()
+            self._is_synced = True
+
+    def close(self) -> None:
+        """Promise to add no more tasks, so that jobs need not wait for any."""
+        with self.lock:
+            self.is_closed = True
+            if self._journal and not self.state.clients[self.number].closed:
+                self.append(r.Closed())
+                self.sync()
+
+    def disconnect(self) -> None:
+        with self.lock, suppress(DispatchError, OSError):
+            self.is_closed = self.is_disconnected = True
+            if self._journal:
+                self.append()
+                EnvironmentCleaner(self._replay).remove_unneeded()
+                # Our last record has outdated the summary, and no manager will renew it.
+                (monitor := self.manager.monitor).look()
+                if monitor.holder and monitor.holder.released:
+                    write_summary(self._replay.refresh(), monitor.lease)
+
+    # Follow
+
+    def refresh(self) -> RunState:
+        return self._replay.refresh().state
+
+    def attempts(self) -> Attempts:
+        return Attempts(self._replay)
+
+    def is_read_by_manager(self) -> bool:
+        """Whether a manager has seen all that we have appended."""
+        summary, length = stored_summary(self._directory), self._replay.client_lengths()
+        return bool(
+            summary and summary.client_lengths.get(self.number, -1) >= length.get(self.number, -1)
+        )
+
+    # Values, beside `blobs`
+
+    def store_private(self, data: bytes) -> r.Blob:
+        """For what may hold a secret. It is deleted once no task needs it."""
+        if data not in self._private:
+            try:
+                self._private[data] = store_environment(self._directory, self.register(), data)
+            except OSError as error:
+                raise self._unwritable(error) from None
+        return self._private[data]
+
+    def upload(self, paths: list[Path]) -> str:
+        return upload(paths, self._directory.uploads)
+
+
+class ManagerSupervisor:
+    """Keeps a manager alive for as long as a client needs one, and ends jobs without one."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._state, self._directory = replay, replay.state, replay.directory
+        self._launcher = ManagerLauncher(replay.directory)
+        self.monitor, self.reset_starts = self._launcher.monitor, self._launcher.reset_starts
+        self._has_told_of_silence = False
+
+    def ensure(self, *, for_work: bool, for_jobs_since: int | None = None) -> None:
+        """Start one if none is alive, and tasks wait or jobs do: see `has_shut_down`."""
+        self.monitor.look()
+        holder = self.monitor.holder
+        if self.is_absent():
+            self._has_told_of_silence = False
+            self._replay.refresh()  # Its last records may say that the work is done.
+            if (for_work and self._state.has_work) or self._has_jobs_to_end(for_jobs_since):
+                self._launcher.start_manager()
+        elif (
+            holder
+            and self.monitor.silence > _SILENCE_WORTH_TELLING
+            and not self._has_told_of_silence
+        ):
+            self._has_told_of_silence = True
+            say(
+                f"The manager on {holder.process.host} has gone silent. Another takes over after "
+                f"{format_duration(holder.takeover_after)} of that."
+            )
+
+    def is_absent(self) -> bool:
+        return self.monitor.is_vacant(self._state.settings.takeover_after)
+
+    def has_shut_down(self, since: int) -> bool:
+        """Whether the jobs and the manager have gone, for one who has waited since that lease."""
+        started = self._launcher.started
+        is_running = started is not None and started.poll() is None
+        return self.is_absent() and not is_running and not self._has_jobs_to_end(since)
+
+    def _has_jobs_to_end(self, since: int | None) -> bool:
+        """A later manager that left in good order has done what it could."""
+        holder = self.monitor.holder
+        if since is None or (holder and holder.released and self.monitor.lease.number > since):
+            return False
+        return not all(job.settled for job in self._state.jobs.values())
+
+    def mark_cancelled(self, jobs: list[r.Job]) -> None:
+        for job in jobs:
+            self._directory.job(job.name).mark_cancelled()
+
+    def cancel_jobs(self) -> None:
+        """For when the manager neither answers nor can be replaced yet."""
+        pools: defaultdict[str, list[str]] = defaultdict(list)
+        for job in sorted(self._state.live_jobs(), key=lambda job: job.after is None):
+            if job.id:
+                pools[job.pool].append(job.id)
+        for pool, ids in pools.items():
+            try:
+                queue_of(self._state.pools[pool], self._directory).cancel(ids)
+            except QueueError as error:
+                raise DispatchError(
+                    f"The tasks are cancelled, but not their jobs: {' '.join(ids)}. Those leave as "
+                    f"soon as they run, or cancel them by hand. {error}"
+                ) from None

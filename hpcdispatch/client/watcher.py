@@ -1,0 +1,188 @@
+"""Waiting for tasks, with a thread that follows the run for as long as anything is awaited."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.run_config import check_live_jobs
+from hpcdispatch.client.views.console import Console
+from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.records import Key, RunConfig
+from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.timers import Every, pause_after
+
+#: Hears of awaited tasks that have settled, or of the error that ended the wait for all others.
+#: It is called with the lock, and returns what is to be done without.
+Listener = Callable[[list[Task], DispatchError | None], Callable[[], None]]
+
+_SHUTDOWN_TIMEOUT = 120
+
+
+class Watcher:
+    """The tasks that a client awaits. While there are any, it keeps a manager alive."""
+
+    def __init__(self, connection: Connection, console: Console, starts_managers: bool) -> None:
+        self._connection, self._state, self._lock = connection, connection.state, connection.lock
+        self._console, self._starts_managers = console, starts_managers
+        self.awaited: set[Key] = set()
+        #: Why the wait ended early, until the next `configure`.
+        self.failure: DispatchError | None = None
+        self.has_configured = False
+        #: How many of the awaited tasks have failed.
+        self.failed = 0
+        self._followed = self._polls = 0
+        #: The lease at which the wait for the run's jobs to go began, while it lasts.
+        self._shutdown_since: int | None = None
+        self._active_at, self._ensure_due = time.monotonic(), Every(0.2)
+        self._thread: threading.Thread | None = None
+        self._alarm = threading.Event()
+        self.subscribe(lambda: None, lambda tasks, failure: lambda: None)
+        self._state.table.take_changes()
+        self._state.notices.clear()
+
+    def subscribe(self, before_poll: Callable[[], None], listener: Listener) -> None:
+        """Both are called on the watcher's thread, with the lock."""
+        self._before_poll, self._listener = before_poll, listener
+
+    def configure(self, config: RunConfig) -> None:
+        """Say how the waiting work is to be done, which also lifts a stop."""
+        connection = self._connection
+        with self._lock:
+            check_live_jobs(str(connection), connection.refresh(), config)
+            connection.append(config)
+            self.has_configured, self.failure = True, None
+            connection.manager.monitor.look()
+            connection.manager.reset_starts()
+
+    def follow(self, tasks: Iterable[Task]) -> None:
+        """Await those of them that are open."""
+        with self._connection.mutex:
+            before = len(self.awaited)
+            self.awaited.update([task.key for task in tasks if task.status is OPEN])
+            self._followed += len(self.awaited) - before
+            if self.awaited and not before:
+                self._connection.sync()
+                with suppress(DispatchError):  # The thread meets it again, and passes it on.
+                    self._ensure_manager()
+            self.wake()
+
+    def forget(self) -> None:
+        """Await nothing any more."""
+        with self._lock:
+            self.awaited.clear()
+
+    def wake(self) -> None:
+        if not self._thread:
+            self._thread = threading.Thread(target=self._run, name="hpcdispatch", daemon=True)
+            self._thread.start()
+        elif len(self.awaited) <= 1 or self._quiet_seconds > 0.1:
+            self._alarm.set()
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Returns False at the time-out. Raises the failure, if that comes first."""
+        with self._lock:
+            if not self._lock.wait_for(lambda: condition() or self.failure, timeout):
+                return False
+            if self.failure and not condition():
+                raise self.failure
+            return True
+
+    def catch_up(self) -> None:
+        """Return when the listener has heard of all that has settled so far."""
+        with self._lock:
+            if self._thread and self._thread is not threading.current_thread():
+                target = self._polls + 2  # The poll under way may have begun too early.
+                self._active_at = time.monotonic()
+                self._alarm.set()
+                self._lock.wait_for(lambda: self._polls >= target or not self._thread)
+
+    def wait_for_shutdown(self, timeout: float = _SHUTDOWN_TIMEOUT) -> bool:
+        """If the run has ended, wait for its jobs and manager to go. False at the time-out."""
+        manager = self._connection.manager
+        with self._lock:
+            state = self._connection.refresh()
+            manager.monitor.look()
+            self._shutdown_since = since = manager.monitor.lease.number
+            self._active_at = time.monotonic()
+            self.wake()
+            try:
+                return self._lock.wait_for(
+                    lambda: state.has_work or state.may_get_work or manager.has_shut_down(since),
+                    timeout,
+                )
+            finally:
+                self._shutdown_since = None
+
+    @property
+    def _quiet_seconds(self) -> float:
+        return time.monotonic() - max(self._active_at, self._connection.written_at)
+
+    def _run(self) -> None:
+        while True:
+            # Where many results are awaited, they may as well be read many at a time.
+            self._alarm.wait(pause_after(self._quiet_seconds + min(len(self.awaited) / 100, 1)))
+            self._alarm.clear()
+            with self._lock:
+                settled, failure = self._poll()
+                if failure:
+                    self.failure = failure
+                    self.awaited.clear()
+                deliver = self._listener(settled, failure)
+            deliver()  # Without the lock, as it runs the user's callbacks.
+            with self._lock:
+                self.awaited.difference_update([t.key for t in settled if t.status is not OPEN])
+                self._polls += 1
+                if self._connection.is_disconnected or self.failure:
+                    self._console.close()
+                else:
+                    self._console.show(
+                        self._followed - len(self.awaited), self._followed, self._state
+                    )
+                self._lock.notify_all()
+                is_waiting = self.awaited or self._shutdown_since is not None
+                if not (is_waiting or self._reads_input or self._hosts_cluster):
+                    self._thread = None
+                    return
+
+    @property
+    def _reads_input(self) -> bool:
+        client = self._state.clients.get(self._connection.number)
+        return bool(client and not client.closed and not self.failure and +client.open_inputs)
+
+    @property
+    def _hosts_cluster(self) -> bool:
+        is_over = self._connection.is_closed or self.failure
+        return bool(self._state.scaled and self.has_configured and not is_over)
+
+    def _poll(self) -> tuple[list[Task], DispatchError | None]:
+        connection, failure = self._connection, None
+        try:
+            self._before_poll()
+            connection.sync()
+            connection.refresh()
+            if (self.awaited or self._hosts_cluster) and (stopped := self._state.stopped):
+                raise stopped.to_error()
+            if self._ensure_due(time.monotonic()):
+                self._ensure_manager()
+        except DispatchError as error:
+            failure = error
+        except Exception as error:  # Whatever it is, those who wait must hear of it.
+            failure = DispatchError(f"The run directory {connection} cannot be followed: {error!r}")
+            failure.__cause__ = error
+        changed = self._state.table.take_changes()
+        if settled := [t for t in changed if t.status is not OPEN and t.key in self.awaited]:
+            unsuccessful = {task for task in settled if task.status is not DONE}
+            self.failed += sum(task.status is Status.FAILED for task in unsuccessful)
+            self._active_at = time.monotonic()
+            connection.manager.reset_starts()
+        self._console.notify(self._state.notices)
+        self._state.notices.clear()
+        return settled, failure
+
+    def _ensure_manager(self) -> None:
+        if self._starts_managers:
+            self._connection.manager.ensure(
+                for_work=bool(self.awaited), for_jobs_since=self._shutdown_since
+            )

@@ -1,0 +1,114 @@
+"""Which nodes hold which tasks."""
+
+from msgspec.structs import replace
+
+from hpcdispatch.engines.messages import Rank, Work
+from hpcdispatch.journal.records import KEY_BYTES, Attempt, Key, rank_key
+from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.manager.core.recorder import Recorder
+from hpcdispatch.manager.core.tasks.dependencies import Predecessors
+from hpcdispatch.manager.core.tasks.gangs import Gang
+from hpcdispatch.manager.core.tasks.nodes import Node, Nodes
+from hpcdispatch.manager.core.tasks.ready import ReadyQueue, ReadyQueues, TaskClass
+
+_MAX_REQUEST_BYTES = 16 * 2**20
+
+
+class Assignments:
+    """Moves tasks from the ready queues to nodes, and counts them until the nodes release them."""
+
+    def __init__(self, recorder: Recorder, nodes: Nodes) -> None:
+        self._table = recorder.state.table
+        self.nodes, self.ready = nodes, ReadyQueues(recorder)
+        #: How often each task is held: once for each rank, and perhaps twice after a takeover.
+        self.holders: dict[Key, int] = {}
+        self.predecessors = Predecessors(self._table, self.holders)
+        self.gangs: dict[tuple[str, Key, int, int], Gang] = {}
+
+    def give(self, node: Node, queue: ReadyQueue, count: int) -> bool:
+        """Up to so many of the queue's tasks. Returns False if the node's next exchange is full."""
+        size, given = 0, []
+        for task in self.ready.take(queue, count):
+            given.append(work := self._work(task))
+            size += len(work.arguments)
+            if work.values:
+                size += sum(len(value) for value in work.values if isinstance(value, bytes))
+            if size >= _MAX_REQUEST_BYTES:
+                break
+        self._send(node, given, queue.kind)
+        return size < _MAX_REQUEST_BYTES
+
+    def give_rank(self, node: Node, task: Task, kind: TaskClass, rank: Rank) -> None:
+        work = self._work(task)
+        work.attempt.key, work.rank = rank_key(task.key, rank.rank), rank
+        self._send(node, [work], kind)
+
+    def _work(self, task: Task) -> Work:
+        origin = task.origin
+        attempt = task.next_attempt if task.past.history else Attempt(task.key, origin.round, 0)
+        work = Work(attempt, origin.submission, task.arguments or b"", task.details)
+        if task.details:
+            work.values = [self._table[key].value or b"" for key in task.details.needs]
+        return work
+
+    def _send(self, node: Node, work: list[Work], kind: TaskClass) -> None:
+        node.send(work, kind.demand)
+        if kind.is_plain:  # As `_hold` would, knowing that nobody holds a ready task.
+            attempts = {each.attempt.key: each.attempt for each in work}
+            self.holders |= dict.fromkeys(attempts, 1)
+            node.hold(attempts)
+        else:
+            for each in work:
+                self._hold(node, each.attempt, kind)
+
+    def adopt(self, node: Node, attempt: Attempt) -> None:
+        """A task that an earlier manager gave out."""
+        task = self._table.get(attempt.key[:KEY_BYTES])
+        self.release(node, attempt.key)
+        self.ready.discard(attempt.key[:KEY_BYTES])
+        kind = self.ready.kind_of(task) if task and task.status is not Status.UNKNOWN else None
+        self._hold(node, attempt, None if kind and kind.is_plain else kind)
+
+    def _hold(self, node: Node, attempt: Attempt, kind: TaskClass | None) -> None:
+        """`kind` is None for a plain task."""
+        key = attempt.key[:KEY_BYTES]
+        holders = self.holders[key] = self.holders.get(key, 0) + 1
+        node.hold({attempt.key: attempt}, kind)
+        if kind:
+            self.ready.running[kind.name] += holders == 1
+            if key != attempt.key:
+                if not (gang := self.gang_of(node.job, attempt)):
+                    gang = Gang(replace(attempt, key=key), node.job, kind.demand.ranks)
+                    self.gangs[node.job, key, attempt.round, attempt.number] = gang
+                    self.holders[key] += 1  # Until `release_gang`.
+                gang.add(attempt.key, node)
+
+    def gang_of(self, job: str, attempt: Attempt) -> Gang | None:
+        return self.gangs.get((job, attempt.key[:KEY_BYTES], attempt.round, attempt.number))
+
+    def recall(self, key: Key) -> None:
+        """Ask the nodes that hold the task to drop it."""
+        if key in self.holders:
+            for node in self.nodes:
+                if key in node.held:
+                    node.drop(key)
+            for gang in self.gangs.values():
+                if gang.attempt.key == key:
+                    gang.abort()
+
+    def release(self, node: Node, key: Key) -> None:
+        if key in node.held:
+            self._count_release(key[:KEY_BYTES], node.release(key))
+
+    def release_gang(self, gang: Gang) -> None:
+        attempt = gang.attempt
+        del self.gangs[gang.job, attempt.key, attempt.round, attempt.number]
+        self._count_release(attempt.key, self.ready.kind_of(self._table[attempt.key]))
+
+    def _count_release(self, key: Key, kind: TaskClass | None) -> None:
+        if (holders := self.holders.pop(key)) > 1:
+            self.holders[key] = holders - 1
+        elif kind:
+            self.ready.running[kind.name] -= 1
+        if self.predecessors.awaited:
+            self.predecessors.notice(key)

@@ -1,0 +1,223 @@
+"""The manager's loop: it observes, lets the core decide, journals, and only then acts."""
+
+import errno
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from hpcdispatch.engines.base import ClusterHead, Head
+from hpcdispatch.engines.messages import exchange_interval
+from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.events import event_log
+from hpcdispatch.interpreter import allow_many_files
+from hpcdispatch.journal import records as r
+from hpcdispatch.journal.environments import EnvironmentCleaner
+from hpcdispatch.journal.lease import HeldLease
+from hpcdispatch.journal.log import JournalWriter, offload
+from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.summary import write_summary
+from hpcdispatch.manager.core import messages as m
+from hpcdispatch.manager.core.step import ManagerCore
+from hpcdispatch.manager.io.channels import NodeChannels
+from hpcdispatch.manager.io.head import HeadServer
+from hpcdispatch.manager.io.scheduler_client import SchedulerClient
+from hpcdispatch.schedulers import job_log_tail, limits_of
+from hpcdispatch.timers import Every, pause_after
+
+
+class _JournalFullError(Exception):
+    """The disk is full. Any other error just ends this manager, and the next adopts its jobs."""
+
+
+def rest_after_step(nodes: int, new_tasks: int) -> float:
+    """A step costs much the same for one reply or task as for many, so let them gather."""
+    return 0.0002 * max(nodes - 2, min(new_tasks, 100))
+
+
+class ManagerLoop:
+    """One manager, from its claim of a lease until it releases that."""
+
+    def __init__(self, held: HeldLease, inside: str | None, *, may_stand_in: bool = True) -> None:
+        """`inside` is `job/index` if this process runs on a node of one of the run's batch jobs."""
+        self._held_lease, self._lease, self._directory = held, held.lease, held.lease.directory
+        job, _, index = (inside or "").partition("/")
+        self._own_node = (job, index) if inside else None
+        self._may_stand_in = may_stand_in and not inside
+        self._events = event_log(self._lease.events, lease=self._lease.number)
+        self._journal, self._journal_length = JournalWriter(self._lease.journal), 0
+        self._replay = Replay(self._directory).refresh()
+        self.state = state = self._replay.state
+        self._environments = EnvironmentCleaner(self._replay)
+        self._core = ManagerCore(
+            state,
+            time.monotonic(),
+            limits_of=limits_of,
+            token=os.urandom(3).hex(),
+            own_node=self._own_node,
+        )
+        self._alarm = threading.Event()
+        wake = self._alarm.set
+        self._channels = NodeChannels(self._lease, state, self._core.jobs, wake)
+        self._queues = SchedulerClient(self._directory, state.pools, wake)
+        self._head_server = HeadServer(held, state, self._events, wake, is_in_job=bool(inside))
+        self._head: Head | ClusterHead | None = None
+        self._logs_to_read: list[m.ReadLog] = []
+        #: Whether to look in the nodes' journals for results that a damaged one has lost.
+        self._needs_recovery = bool(self._replay.damage())
+        self._is_terminated, self._is_summary_stale = False, True
+        self._active_at, self._summarize = time.monotonic(), Every(0.5)
+
+    def serve(self) -> None:
+        allow_many_files()
+        self._events.info("manager started", pid=os.getpid(), inside=self._own_node)
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        previous = on_main_thread and signal.signal(signal.SIGTERM, self._terminate)
+        try:
+            known = len(self.state.table)
+            while self.step(now := time.monotonic()):
+                # Nodes and queues raise the alarm, but a client's tasks must be looked for.
+                is_idle = self.state.may_get_work and self._core.has_idle_core
+                quiet = now - self._active_at if is_idle else math.inf
+                time.sleep(rest_after_step(len(self._channels), len(self.state.table) - known))
+                known = len(self.state.table)
+                self._alarm.wait(pause_after(quiet))
+                self._alarm.clear()
+            if not self._lease.is_superseded():
+                self._write_summary()
+            self._held_lease.announce(starts=0)
+        except _JournalFullError as error:
+            self._abandon(error)
+        finally:
+            if on_main_thread:
+                signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+            self._head_server.close()
+            self._events.info("manager ended")
+            self._held_lease.announce(released=True)
+
+    def _terminate(self, *_: object) -> None:
+        self._is_terminated = True
+
+    def step(self, now: float) -> bool:
+        """Returns whether to go on."""
+        decisions = self._core.step(self._observe(now), now, time.time())
+        self._commit(decisions.records)
+        # A successor seals our journal only after it has its lease. So if there is none now, it
+        # will see all that we are about to do.
+        if self._lease.is_superseded():
+            return False
+        self._act(decisions.requests, now)
+        if self._core.has_made_progress:
+            self._held_lease.announce(starts=0)
+        self._summarize.period = max(0.5, exchange_interval(len(self._channels)))
+        if self._is_summary_stale and self._summarize(now):
+            self._write_summary()
+        return not decisions.is_over
+
+    def _observe(self, now: float) -> Iterator[m.Observation]:
+        takeover_after = self.state.settings.takeover_after
+        self._held_lease.announce(takeover_after=takeover_after, stand_in=self._stands_in)
+        if self._needs_recovery:
+            self._needs_recovery = False
+            yield from self._replay.unaccepted()
+        while self._logs_to_read:
+            request = self._logs_to_read.pop()
+            yield m.Answer(request, job_log_tail(self._directory, request.job))
+        yield from self._queues.answers()
+        try:
+            self._head = head = None if self._stands_in else self._head_server.head()
+        except UsageError as error:  # Any other ends this manager, and the next may do better.
+            self._head = head = None
+            yield r.Stopped.by(error, self.state.config_count)
+        if isinstance(head, ClusterHead):
+            yield head.survey()
+        yield from self._channels.receive(None if isinstance(head, ClusterHead) else head)
+        yield from self._channels.read_files(now)
+        # Last, so that what was submitted or cancelled before a core came free counts for it.
+        lengths = self._replay.client_lengths()
+        self._replay.read_clients()
+        self._replay.read_managers(own=self._lease.number)
+        if lengths != self._replay.client_lengths():
+            self._active_at, self._is_summary_stale = now, True
+        if self._must_leave():
+            yield m.Shutdown()
+
+    def _act(self, requests: list[m.Request], now: float) -> None:
+        head = self._head
+        for request in requests:
+            match request:
+                case m.Exchange() | m.Wake():
+                    self._channels.put(request)
+                case m.ReadLog():
+                    self._logs_to_read.append(request)
+                    self._alarm.set()
+                case m.Retire(job, timeout):
+                    if isinstance(head, ClusterHead):
+                        head.retire(job, timeout)
+                case _:
+                    self._queues.send(request)
+        if head and not isinstance(head, ClusterHead):
+            self._channels.send(head, now)
+
+    @property
+    def _stands_in(self) -> bool:
+        """Whether it only submits jobs, until the first of them starts a manager of its own."""
+        are_batch = all(limits_of(pool).is_batch for pool in self.state.current_pools)
+        return self.state.settings.manager == "job" and are_batch and self._may_stand_in
+
+    def _must_leave(self) -> bool:
+        if self._is_terminated or self._head_server.is_outdated:
+            return True
+        return self._stands_in and (self._head_server.has_head or self._has_handed_over())
+
+    def _has_handed_over(self) -> bool:
+        """Whether a job is on its way to manage the run, and nobody waits to hear of it."""
+        is_queued = any(job.state is r.JobState.PENDING for job in self.state.live_jobs())
+        is_unwatched = all(client.disconnected for client in self.state.clients.values())
+        return self.state.has_work and is_queued and is_unwatched and self._queues.is_idle
+
+    def _commit(self, records: list[r.ManagerRecord]) -> None:
+        if not records:
+            return
+        try:
+            written = self._journal.append(*records)
+            self._journal.sync()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise _JournalFullError(error) from None
+            raise
+        offload(records, self._journal.path, written, self._journal_length)
+        self._journal_length += len(written)
+        self._active_at, self._is_summary_stale = time.monotonic(), True
+        for record in records:
+            if not isinstance(record, r.Accepted | r.Requeued | r.Running):
+                fields = msgspec.to_builtins(msgspec.structs.asdict(record))
+                self._events.info(type(record).__name__.lower(), **fields)
+            if isinstance(record, r.Job) and record.settled:
+                folder = self._directory.job(record.name)
+                if folder.look().exit_status is None:
+                    folder.mark_cancelled()  # In case it lives on, or turns up after all.
+
+    def _write_summary(self) -> None:
+        with suppress(OSError):  # Readers can do without it.
+            write_summary(self._replay, self._lease)
+        self._is_summary_stale = False
+        self._environments.remove_unneeded()
+
+    def _abandon(self, error: _JournalFullError) -> None:
+        """Nothing more can be recorded, so no job should go on using its allocation."""
+        message = (
+            f"The run stopped, since its directory cannot be written: {error}. Free some space or "
+            "quota, then run `hpcdispatch resume`. No stored result is lost."
+        )
+        if self._lease.is_superseded():
+            return
+        for job in self.state.live_jobs():
+            self._queues.run(m.Cancel([job]))
+        with suppress(OSError):
+            self._journal.append(r.Stopped.by(DispatchError(message), self.state.config_count))
