@@ -14,8 +14,7 @@ from hpcdispatch.errors import (
     TaskTimeoutError,
     WalltimeError,
 )
-
-__version__ = "0.1.0"
+from hpcdispatch.version import __version__ as __version__
 
 __all__ = [
     "PBS",

@@ -274,7 +274,7 @@ def test_code_that_cannot_be_loaded_is_the_jobs_fault():
             "import hpcdispatch.tasks.code.fingerprint as f; f.python_version = lambda: '3.9'",
             "submitted from Python 3.9, but this job runs Python 3.1",
         ),
-        ("hd.__version__ = '0.0.1'", "but 0.0.1 wrote the job's script"),
+        ("hd.version.__version__ = '0.0.1'", "but 0.0.1 wrote the job's script"),
     ],
 )
 def test_another_version_on_the_node_is_named(pretence, complaint):

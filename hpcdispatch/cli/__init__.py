@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-import hpcdispatch
 from hpcdispatch.errors import CodeChangedError, DispatchError, UsageError, suggest
+from hpcdispatch.version import __version__
 
 _VERBS = {
     "submit": "Run a function or a program for each set of parameters.",
@@ -55,7 +55,7 @@ class _Verbs(click.Group):
 @click.group(
     cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
-@click.version_option(hpcdispatch.__version__, prog_name="hpcdispatch")
+@click.version_option(__version__, prog_name="hpcdispatch")
 def main() -> None:
     """Run thousands of calls on SLURM or PBS without losing a finished result.
 

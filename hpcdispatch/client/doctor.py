@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import hpcdispatch
 from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.run_config import make_config
@@ -24,6 +23,7 @@ from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.queue import SUBMIT_TIMEOUT, QueueError
 from hpcdispatch.settings import RunSettings, TaskOptions
 from hpcdispatch.units import format_duration
+from hpcdispatch.version import __version__
 
 #: "ok", "note" or "FAIL", and the words.
 Finding = tuple[str, str]
@@ -124,7 +124,7 @@ class Doctor:
                 "The job fails in its setup, or lacks the Python and hpcdispatch that are here. "
                 f"Fix --setup, or give --python a Python that the nodes see. {self._log()}"
             )
-        yield "ok", f"The node's Python has hpcdispatch {hpcdispatch.__version__}, as here."
+        yield "ok", f"The node's Python has hpcdispatch {__version__}, as here."
 
         if not future.done() or future.exception():
             raise _CheckFailed(

@@ -12,7 +12,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-import hpcdispatch
 from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_installed
 from hpcdispatch.engines.addresses import interface_address
@@ -31,6 +30,7 @@ from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.inputs.named_files import Named
 from hpcdispatch.tasks.variables import is_compared
 from hpcdispatch.units import count_of
+from hpcdispatch.version import __version__
 
 #: Job options that a script does not show.
 _OF_THE_POOL = {"max_jobs", "poll_interval"}
@@ -130,7 +130,7 @@ def update_config(
 
 def _script_still_serves(pool: Pool, directory: RunDirectory) -> bool:
     """Not after an upgrade, after the run was moved, or once its allocation has ended."""
-    is_current = pool.version == hpcdispatch.__version__ and shell(directory.jobs) in pool.script
+    is_current = pool.version == __version__ and shell(directory.jobs) in pool.script
     return is_current and pool.scheduler in BY_NAME
 
 

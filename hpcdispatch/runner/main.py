@@ -12,7 +12,6 @@ from pathlib import Path
 import click
 import msgspec
 
-import hpcdispatch
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.interpreter import allow_many_files
@@ -23,6 +22,7 @@ from hpcdispatch.journal.replay import Replay
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
 from hpcdispatch.runner.cluster_node import ClusterNode
 from hpcdispatch.runner.runner import Runner
+from hpcdispatch.version import __version__
 
 
 @click.command()
@@ -49,9 +49,9 @@ def _read_settings(serialized: str) -> RunnerSettings:
     if serialized.startswith("@"):
         serialized = Path(serialized[1:]).read_text()
     kwargs = pickle.loads(base64.b64decode(serialized))
-    if kwargs["version"] != hpcdispatch.__version__:
+    if kwargs["version"] != __version__:
         raise UsageError(
-            f"This job's Python, {sys.executable}, has hpcdispatch {hpcdispatch.__version__}, but "
+            f"This job's Python, {sys.executable}, has hpcdispatch {__version__}, but "
             f"{kwargs['version']} wrote the job's script. Install the same version on both sides, "
             "then run `hpcdispatch resume`."
         )

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import hpcdispatch
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
@@ -34,6 +33,7 @@ from hpcdispatch.units import (
     parse_memory,
     parse_period,
 )
+from hpcdispatch.version import __version__
 
 #: The run's settings that job scripts carry.
 FOR_RUNNERS = ("backend", "log_interval", "takeover_after", "file_latency")
@@ -91,7 +91,7 @@ class Scheduler(Options):
 
     def render(self, directory: RunDirectory, cwd: Path, runner_kwargs: Mapping[str, Any]) -> str:
         kwargs = {
-            "version": hpcdispatch.__version__,
+            "version": __version__,
             "walltime": self.walltime,
             "warn_before": self.warn_before,
             "memory": self.memory,
@@ -129,7 +129,7 @@ class Scheduler(Options):
         return [self]
 
     def pool(self, text: str, cwd: Path) -> Pool:
-        options, version = stored(self), hpcdispatch.__version__
+        options, version = stored(self), __version__
         return Pool(Pool.id_of(text), self.kind, options, text, self.size(), str(cwd), version)
 
     def check(self) -> None:

@@ -14,7 +14,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import hpcdispatch
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
@@ -24,6 +23,7 @@ from hpcdispatch.processes import Child, our_module
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, RefusedError, Report
+from hpcdispatch.version import __version__
 
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?\[?([\w.:-]+?)\]?:(\d{1,5})")
 
@@ -184,11 +184,11 @@ class ExistingQueue:
 
     def _check(self, worker: str) -> None:
         host, python, version, sees_run = self._call("inspect", worker, str(self._directory.jobs))
-        if version != hpcdispatch.__version__:
+        if version != __version__:
             has = f"hpcdispatch {version}" if version else "no hpcdispatch"
             raise RefusedError(
                 f"The cluster's worker on {host} has {has} in {python}. Install hpcdispatch "
-                f"{hpcdispatch.__version__} there, and start the workers again."
+                f"{__version__} there, and start the workers again."
             )
         if not sees_run:
             raise RefusedError(
