@@ -69,7 +69,7 @@ class Options:
     #: What messages call it, if not by its class name.
     title: ClassVar[str] = ""
     #: Pairs of options that exclude each other. A new one takes the place of its rival.
-    rivals: ClassVar[Iterable[tuple[str, str]]] = ()
+    exclusive: ClassVar[Iterable[tuple[str, str]]] = ()
     #: For an option, the switch that it turns on.
     implies: ClassVar[Mapping[str, str]] = {}
     _given: dict[str, Any]
@@ -94,7 +94,7 @@ class Options:
 
     def _update(self, options: Mapping[str, Any]) -> None:
         title = self.title or type(self).__name__
-        for pair in self.rivals:
+        for pair in self.exclusive:
             if len(given := [name for name in pair if options.get(name) is not None]) > 1:
                 raise UsageError(f"{title} takes {' or '.join(pair)}, not both. Drop one of them.")
             self._given = {k: v for k, v in self._given.items() if not (given and k in pair)}

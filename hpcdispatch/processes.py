@@ -63,25 +63,25 @@ class Child:
     """A process that leads a process group of its own, and whose group dies when we do."""
 
     def __init__(self, argv: Sequence[str], pass_fds: Sequence[int] = (), **popen: Any) -> None:
-        tether, self._anchor = os.pipe()
+        read_end, self._write_end = os.pipe()
         if sys.version_info >= (3, 11):
             popen["process_group"] = 0
         else:
             popen["preexec_fn"] = os.setpgrp
         popen.setdefault("stdin", subprocess.DEVNULL)
         try:
-            self.process = subprocess.Popen(argv, pass_fds=(tether, *pass_fds), **popen)
+            self.process = subprocess.Popen(argv, pass_fds=(read_end, *pass_fds), **popen)
             if sys.platform == "linux":
                 # The kernel kills the group when our end of the pipe closes, even if we were
                 # killed outright and the child is stuck in C code.
-                fcntl.fcntl(tether, fcntl.F_SETOWN, -self.process.pid)
-                fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
+                fcntl.fcntl(read_end, fcntl.F_SETOWN, -self.process.pid)
+                fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
         except OSError:
-            os.close(self._anchor)
+            os.close(self._write_end)
             raise
         finally:
-            os.close(tether)
+            os.close(read_end)
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -93,7 +93,7 @@ class Child:
             kill_tree(self.process.pid)
         self.signal(signal.SIGKILL)
         self.process.wait()
-        os.close(self._anchor)
+        os.close(self._write_end)
 
 
 def kill_tree(pid: int) -> None:

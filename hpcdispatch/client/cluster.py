@@ -117,7 +117,7 @@ class Cluster:
         hosts, port = [host for host, _ in contact.addresses], contact.addresses[0][1]
         engine = load(contact.backend, "cluster")
         credential = client.connection.manager.monitor.lease.credential
-        self._engine = engine.Connection((outward(hosts), port), credential)
+        self._engine = engine.ClusterConnection((outward(hosts), port), credential)
         self.scheduler_address: str = self._engine.address
         self.security = self._engine.security
 

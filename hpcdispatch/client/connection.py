@@ -117,7 +117,7 @@ class Connection:
                 self.append()
                 EnvironmentCleaner(self._replay).remove_unneeded()
                 # Our last record has outdated the summary, and no manager will renew it.
-                (monitor := self.manager.monitor).look()
+                (monitor := self.manager.monitor).refresh()
                 if monitor.holder and monitor.holder.released:
                     write_summary(self._replay.refresh(), monitor.lease)
 
@@ -162,7 +162,7 @@ class ManagerSupervisor:
 
     def ensure(self, *, for_work: bool, for_jobs_since: int | None = None) -> None:
         """Start one if none is alive, and tasks wait or jobs do: see `has_shut_down`."""
-        self.monitor.look()
+        self.monitor.refresh()
         holder = self.monitor.holder
         if self.is_absent():
             self._has_told_of_silence = False

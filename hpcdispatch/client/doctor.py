@@ -117,7 +117,7 @@ class Doctor:
             )
         yield "ok", "The job starts, and its node sees the run directory."
 
-        if not self._comes_true(lambda: folder.look().nodes) or (
+        if not self._comes_true(lambda: folder.listing().nodes) or (
             self._comes_true(future.done) and "cannot be loaded" in self._log()
         ):
             raise _CheckFailed(

@@ -23,11 +23,11 @@ from hpcdispatch.options import changed, declared, restored, stored
 from hpcdispatch.schedulers import BY_NAME, default_scheduler, merge_pools, scheduler_of
 from hpcdispatch.schedulers.base import FOR_RUNNERS, Scheduler
 from hpcdispatch.schedulers.existing import Existing
-from hpcdispatch.schedulers.quotes import shell
+from hpcdispatch.schedulers.script import shell
 from hpcdispatch.schedulers.ssh import join_hosts
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks import reads
-from hpcdispatch.tasks.inputs.named_files import Named
+from hpcdispatch.tasks.inputs.named_files import NamedFiles
 from hpcdispatch.tasks.variables import is_compared
 from hpcdispatch.units import count_of
 from hpcdispatch.version import __version__
@@ -151,7 +151,7 @@ def _read_by_setup(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Digests of the scripts that it sources or runs, and of the variables that its lines name."""
     text = "\n".join(setup)
-    named = Named({**os.environ, **env}, directory).line(text)
+    named = NamedFiles({**os.environ, **env}, directory).line(text)
     files = {}
     for path in sorted(named.code):
         with suppress(OSError):

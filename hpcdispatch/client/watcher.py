@@ -53,7 +53,7 @@ class Watcher:
             check_live_jobs(str(connection), connection.refresh(), config)
             connection.append(config)
             self.has_configured, self.failure = True, None
-            connection.manager.monitor.look()
+            connection.manager.monitor.refresh()
             connection.manager.reset_starts()
 
     def follow(self, tasks: Iterable[Task]) -> None:
@@ -103,7 +103,7 @@ class Watcher:
         manager = self._connection.manager
         with self._lock:
             state = self._connection.refresh()
-            manager.monitor.look()
+            manager.monitor.refresh()
             self._shutdown_since = since = manager.monitor.lease.number
             self._active_at = time.monotonic()
             self.wake()

@@ -5,13 +5,13 @@ import sys
 import msgspec
 
 from hpcdispatch.engines import load_engine
-from hpcdispatch.engines.base import Attachment
+from hpcdispatch.engines.base import WorkerConfig
 from hpcdispatch.interpreter import block_heavy_imports, collect_rarely
 
 if __name__ == "__main__":
-    attachment = msgspec.json.decode(sys.argv[1], type=Attachment)
-    if not attachment.for_cluster:
+    config = msgspec.json.decode(sys.argv[1], type=WorkerConfig)
+    if not config.for_cluster:
         block_heavy_imports()
         collect_rarely()
-    engine = load_engine(attachment.backend, for_cluster=attachment.for_cluster)
-    engine.run_worker(attachment)
+    engine = load_engine(config.backend, for_cluster=config.for_cluster)
+    engine.run_worker(config)

@@ -11,14 +11,14 @@ from typing import Protocol
 
 import msgspec
 
-from hpcdispatch.engines.messages import Survey
+from hpcdispatch.engines.messages import ClusterLoad
 from hpcdispatch.resources import Size
 
 #: Names the Unix socket on which a worker's runner listens.
 RUNNER_SOCKET = "HPCDISPATCH_RUNNER_SOCKET"
 
 
-class HeadPlan(msgspec.Struct):
+class HeadConfig(msgspec.Struct):
     """A head makes a new credential, and listens on these hosts for whoever has it."""
 
     hosts: list[str]
@@ -28,7 +28,7 @@ class HeadPlan(msgspec.Struct):
     dashboard: bool = False
 
 
-class Attachment(msgspec.Struct):
+class WorkerConfig(msgspec.Struct):
     """What a worker needs in order to attach to a head."""
 
     backend: str
@@ -67,7 +67,7 @@ class ClusterHead(ABC):
     dashboard: str | None
 
     @abstractmethod
-    def survey(self) -> Survey:
+    def survey(self) -> ClusterLoad:
         """As of a moment ago. Raises EngineError if the head itself has died."""
 
     @abstractmethod
@@ -81,9 +81,9 @@ class ClusterHead(ABC):
 class Engine(Protocol):
     """The functions of an engine's module."""
 
-    def start_head(self, plan: HeadPlan) -> Head | ClusterHead: ...
+    def start_head(self, config: HeadConfig) -> Head | ClusterHead: ...
 
-    def run_worker(self, attachment: Attachment) -> None:
+    def run_worker(self, config: WorkerConfig) -> None:
         """Serve a head until this process is killed, or retired."""
 
 

@@ -28,7 +28,7 @@ class Hosts(Protocol):
 
     def start(self, worker: str, job: str, script: str, size: Size) -> None: ...
 
-    def invite(self) -> None:
+    def request_worker(self) -> None:
         """Show a cluster that adapts, and has no worker, that there is work."""
 
 
@@ -48,7 +48,7 @@ def run_script(script: str, job: str, size: Size) -> None:
     child.kill()
 
 
-def _looker(folder: str) -> Callable[[], tuple[str, str, str | None, bool]]:
+def _inspector(folder: str) -> Callable[[], tuple[str, str, str | None, bool]]:
     def look() -> tuple[str, str, str | None, bool]:
         """It travels by value, so it runs where we are not installed."""
         import importlib.util
@@ -69,7 +69,7 @@ def _serve(caller: Connection, backend: str, *arguments: str) -> None:
         try:
             hosts = hosts or load(backend, "hosts").Hosts(*arguments)
             if method == "inspect":
-                rest[1] = _looker(rest[1])
+                rest[1] = _inspector(rest[1])
             caller.send((True, getattr(hosts, method)(*rest)))
         except Exception as error:
             caller.send((False, f"{type(error).__name__}: {error}"))

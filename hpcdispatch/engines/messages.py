@@ -76,7 +76,7 @@ class Reply(Struct):
     rendezvous: tuple[str, int]
 
 
-class Survey(Struct):
+class ClusterLoad(Struct):
     """What the head of a `Cluster` knows of its workers."""
 
     #: How many are connected from each job, and the jobs that run a task.

@@ -34,7 +34,7 @@ class Attempts:
         self._has_read_all = False
         self._folders: set[str] | None = None
 
-    def look_again(self) -> None:
+    def clear_cache(self) -> None:
         self._read_at, self._has_read_all, self._folders = -_FRESH_FOR, False, None
 
     def is_held(self, task: Task) -> bool:
@@ -85,7 +85,7 @@ class Attempts:
     def _read(self, jobs: list[str]) -> None:
         for job in jobs:
             folder, nodes = self._directory.job(job), self._nodes[job]
-            for name in folder.look().nodes:
+            for name in folder.listing().nodes:
                 if name not in nodes:
                     nodes[name] = _Node(JournalReader(folder.journal(name), NodeRecord))
                 for record in nodes[name].reader.read():

@@ -56,7 +56,7 @@ class RunDirectory:
         self.uploads = self.path / "uploads"
         self.cache = self.path / "cache"
         self.queue_seen = self.path / "queue-seen.json"
-        self._sound_blobs: set[str] = set()
+        self._checked_blobs: set[str] = set()
         self.summary = self.path / "summary.json"
 
     def __str__(self) -> str:
@@ -160,12 +160,12 @@ class RunDirectory:
 
     def store_blob(self, *parts: Buffer) -> Blob:
         blob = Blob(_blob_name(*parts))
-        if blob.name not in self._sound_blobs:
+        if blob.name not in self._checked_blobs:
             try:
                 self._read_blob(blob)
             except BadBlobError:
                 write_whole(self.path / "blobs" / blob.name, *parts)
-            self._sound_blobs.add(blob.name)
+            self._checked_blobs.add(blob.name)
         return blob
 
     def fetch(self, value: Stored, latency: float = 0) -> Buffer:
@@ -273,7 +273,7 @@ class JobFolder:
             self.path.mkdir(mode=0o700, exist_ok=True)
             self.cancelled.touch()
 
-    def look(self) -> JobFiles:
+    def listing(self) -> JobFiles:
         try:
             names = [entry.name.partition(".") for entry in self.path.iterdir()]
         except FileNotFoundError:

@@ -10,7 +10,7 @@ from typing import IO
 from hpcdispatch.errors import DispatchError, MaxRestartsReachedError
 from hpcdispatch.files import read_tail
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.lease import MATURE_AFTER, LeaseMonitor
+from hpcdispatch.journal.lease import STABLE_AFTER, LeaseMonitor
 from hpcdispatch.processes import our_module
 
 #: Managers in a row that may end young and without progress.
@@ -51,9 +51,9 @@ class ManagerLauncher:
         if time.monotonic() < self._next_start_at:
             return
         holder, now = self.monitor.holder, time.monotonic()
-        forgiven = self._starts_from == self.monitor.lease.number
-        starts = holder.starts if holder and not forgiven else 0
-        self._own_starts = [when for when in self._own_starts if now - when < MATURE_AFTER]
+        was_reset = self._starts_from == self.monitor.lease.number
+        starts = holder.starts if holder and not was_reset else 0
+        self._own_starts = [when for when in self._own_starts if now - when < STABLE_AFTER]
         if max(starts, len(self._own_starts)) >= MAX_STARTS:
             log = self.monitor.lease.log
             raise MaxRestartsReachedError(

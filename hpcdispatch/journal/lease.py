@@ -19,7 +19,7 @@ from hpcdispatch.settings import RunSettings
 
 _LONGEST_GAP = 3
 #: A manager that has lived this long was not crashing at its start.
-MATURE_AFTER = 600
+STABLE_AFTER = 600
 
 
 class HeadAddress(msgspec.Struct, frozen=True):
@@ -122,7 +122,7 @@ class LeaseMonitor:
         self.silence = 0.0
         self._looked_at = time.monotonic()
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         lease = Lease(self.lease.directory, self.lease.directory.leases.last())
         holder, now = lease.holder(), time.monotonic()
         if lease.number == self.lease.number and holder in (None, self.holder):
@@ -185,4 +185,4 @@ class HeldLease:
             self._changed.clear()
             if self._holder.released:
                 return
-            self._write(**({"starts": 0} if time.monotonic() - began > MATURE_AFTER else {}))
+            self._write(**({"starts": 0} if time.monotonic() - began > STABLE_AFTER else {}))

@@ -82,7 +82,7 @@ class Replay:
             if job.settled and not damaged:
                 continue
             folder = self.directory.job(job.name)
-            for node in sorted(folder.look().nodes):
+            for node in sorted(folder.listing().nodes):
                 reader: JournalReader[r.NodeRecord] = JournalReader(
                     folder.journal(node), r.NodeRecord
                 )

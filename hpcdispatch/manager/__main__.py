@@ -1,4 +1,4 @@
-"""A manager as clients and runners start it: see `journal.succession`."""
+"""A manager as clients and runners start it: see `journal.launcher`."""
 
 import os
 import sys

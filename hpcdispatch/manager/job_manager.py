@@ -19,7 +19,7 @@ class JobManager:
     def run(self) -> None:
         """Return when no work is left, or raise the error that stopped the run."""
         monitor = LeaseMonitor(self._directory)
-        monitor.look()
+        monitor.refresh()
         first_seen = monitor.lease, monitor.holder
         while not monitor.is_vacant(60):
             if monitor.holder and (monitor.lease, monitor.holder) != first_seen:
@@ -29,7 +29,7 @@ class JobManager:
                     f"{process.host}. Follow it with `hpcdispatch resume {self._directory}`."
                 )
             time.sleep(0.2)
-            monitor.look()
+            monitor.refresh()
         if not (held_lease := HeldLease.claim(self._directory, monitor.lease.number + 1, starts=1)):
             return self.run()
         loop = ManagerLoop(held_lease, inside=None, may_stand_in=False)

@@ -200,7 +200,7 @@ class ManagerLoop:
                 self._events.info(type(record).__name__.lower(), **fields)
             if isinstance(record, r.Job) and record.settled:
                 folder = self._directory.job(record.name)
-                if folder.look().exit_status is None:
+                if folder.listing().exit_status is None:
                     folder.mark_cancelled()  # In case it lives on, or turns up after all.
 
     def _write_summary(self) -> None:

@@ -17,7 +17,7 @@ from hpcdispatch.journal.records import Cause, Heartbeat, Hello, Leaving, Left, 
 from hpcdispatch.processes import Child, ProcessId
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
 from hpcdispatch.runner.output import log
-from hpcdispatch.runner.worker import AddressProbe, start_worker
+from hpcdispatch.runner.uplink import AddressProbe, start_worker
 from hpcdispatch.timers import Every
 from hpcdispatch.units import describe_exit
 
@@ -77,7 +77,7 @@ class ClusterNode:
                 raise DispatchError(f"The node's workers ended with {describe_exit(status)}.")
             return Cause.DISMISSED
         if self._check_due(now) or not self._workers:
-            self._monitor.look()
+            self._monitor.refresh()
             if self._monitor.is_vacant(self._settings.takeover_after):
                 return Cause.DISMISSED
             if self._folder.cancelled.exists():

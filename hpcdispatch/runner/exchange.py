@@ -15,7 +15,7 @@ from hpcdispatch.engines.messages import WAKE, Reply, Request
 _decode = msgspec.msgpack.Decoder(Request).decode
 
 
-class Exchange:
+class ExchangeServer:
     def __init__(self, path: Path) -> None:
         #: The request that awaits its reply, and when that is due even with no news.
         self.held: Request | None = None

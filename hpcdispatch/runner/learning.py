@@ -15,7 +15,7 @@ from typing import Any
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.files import replacing
-from hpcdispatch.runner.slots.functions import reseed_for
+from hpcdispatch.runner.slots.loader import reseed_for
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.context import checkpoint, current_task, restore
 

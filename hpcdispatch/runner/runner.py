@@ -21,13 +21,12 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Hello, Leaving, Left
 from hpcdispatch.processes import ProcessId, kill_marked
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
-from hpcdispatch.runner.exchange import Exchange
+from hpcdispatch.runner.exchange import ExchangeServer
 from hpcdispatch.runner.output import TaskOutput, log
-from hpcdispatch.runner.slots.batch_size import reply_gap
 from hpcdispatch.runner.slots.binding import Binder
 from hpcdispatch.runner.slots.handle import SLOT_MARK, Slot
 from hpcdispatch.runner.slots.messages import SlotSettings
-from hpcdispatch.runner.slots.pool import SlotPool
+from hpcdispatch.runner.slots.pool import SlotPool, reply_gap
 from hpcdispatch.runner.uplink import Uplink
 from hpcdispatch.timers import Every
 from hpcdispatch.units import count_of
@@ -56,7 +55,7 @@ class Runner:
         self._synced = 0
         self._scratch = private_scratch()
         self._uplink = Uplink(directory, settings, allocation, Path(self._scratch.name))
-        self._exchange = Exchange(Path(self._scratch.name) / "runner")
+        self._exchange = ExchangeServer(Path(self._scratch.name) / "runner")
         self._output = TaskOutput()
         warning, self._warning_switch = os.pipe()
         leave_at = allocation.leave_at if math.isfinite(allocation.leave_at) else None

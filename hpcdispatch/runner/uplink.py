@@ -1,21 +1,27 @@
-"""A runner's link to whichever manager is in charge, and starting one when none is."""
+"""A runner's link to the manager: finding its head, starting a worker, or starting a manager."""
 
 from __future__ import annotations
 
 import os
+import socket
 import subprocess
 import time
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 
-from hpcdispatch.engines.base import RUNNER_SOCKET
+import msgspec
+
+from hpcdispatch.engines.addresses import first_reachable
+from hpcdispatch.engines.base import RUNNER_SOCKET, WorkerConfig
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.launcher import ManagerLauncher
-from hpcdispatch.journal.lease import HeadAddress, LeaseHolder
-from hpcdispatch.processes import Child
+from hpcdispatch.journal.lease import HeadAddress, Lease, LeaseHolder
+from hpcdispatch.processes import Child, our_module
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings
-from hpcdispatch.runner.worker import AddressProbe, Route, start_worker
+from hpcdispatch.timers import in_background
 
 #: A waiting client should win the race to start a manager: its manager outlives any job.
 _CLIENTS_HEAD_START = 2.0
@@ -59,7 +65,7 @@ class Uplink:
 
     def step(self, now: float) -> None:
         monitor = self._launcher.monitor
-        monitor.look()
+        monitor.refresh()
         if monitor.lease.number != self._lease:
             self._follow(monitor.lease.number, now)
         holder = monitor.holder
@@ -123,3 +129,65 @@ class Uplink:
                     manager.wait(timeout)
                 end()
         self._stop_worker()
+
+
+#: Beats of the manager, during which no address answered, that prove the network to be at fault.
+_UNREACHABLE_BEATS = 2
+
+#: The head's address that answers, and the address of ours that leads there.
+Route = tuple[tuple[str, int], str]
+
+
+class AddressProbe:
+    """To one manager."""
+
+    def __init__(self) -> None:
+        self._probe: Future[Route | None] | None = None
+        self._unreachable_at_beat: int | None = None
+
+    def route(self, holder: LeaseHolder, contact: HeadAddress) -> Route | None:
+        """None while it is not known. Raises DispatchError if there is none."""
+        self._probe = self._probe or in_background(lambda: first_reachable(contact.addresses))
+        if not wait([self._probe], timeout=0.05).done:
+            return None
+        route, self._probe = self._probe.result(), None
+        if route:
+            self._unreachable_at_beat = None
+        elif self._unreachable_at_beat is None:
+            self._unreachable_at_beat = holder.beat
+        elif holder.beat - self._unreachable_at_beat >= _UNREACHABLE_BEATS:
+            tried = ", ".join(f"{host}:{port}" for host, port in contact.addresses)
+            raise DispatchError(
+                f"The manager on {holder.process.host} is alive, but {socket.gethostname()} cannot "
+                f"connect to it. Tried: {tried}. Name a network that both are on with "
+                "`--head-interface`, or keep the manager on the compute nodes with `--manager job`."
+            )
+        return route
+
+
+def start_worker(
+    settings: RunnerSettings,
+    allocation: Allocation,
+    lease: Lease,
+    route: Route,
+    scratch: Path,
+    environment: Mapping[str, str],
+) -> Child:
+    """`scratch` is named by how many workers this runner has started."""
+    config = WorkerConfig(
+        backend=settings.backend,
+        head=route[0],
+        credential=str(lease.credential),
+        member=f"{allocation.node}/{scratch.name}",
+        host=allocation.address if settings.interface else route[1],
+        scratch=str(scratch),
+        size=allocation.size,
+        gpus=allocation.gpus,
+        for_cluster=settings.for_cluster,
+        processes=settings.processes,
+    )
+    return Child(
+        our_module("engines", msgspec.json.encode(config).decode()),
+        cwd=None if settings.for_cluster else lease.directory.path,
+        env=environment,
+    )

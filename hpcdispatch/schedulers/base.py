@@ -24,7 +24,7 @@ from hpcdispatch.options import (
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers import script
 from hpcdispatch.schedulers.queue import Queue
-from hpcdispatch.schedulers.quotes import command_words
+from hpcdispatch.schedulers.script import command_words
 from hpcdispatch.settings import OF_THE_RUN, RunSettings
 from hpcdispatch.units import (
     format_duration,

@@ -15,7 +15,7 @@ from hpcdispatch.journal.records import Job
 from hpcdispatch.options import Option, at_least, line, list_of, optional, stored
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.quotes import command_words
+from hpcdispatch.schedulers.script import command_words
 
 
 class Directive(NamedTuple):

@@ -10,7 +10,7 @@ from hpcdispatch.processes import Child
 from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, RefusedError
 
 
-class Output(NamedTuple):
+class CommandOutput(NamedTuple):
     argv: Sequence[str]
     status: int
     stdout: str
@@ -30,7 +30,7 @@ class Commands:
     prefix: Sequence[str]
     environment: Mapping[str, str]
 
-    def run(self, *words: str, stdin: str = "", timeout: float = QUERY_TIMEOUT) -> Output:
+    def run(self, *words: str, stdin: str = "", timeout: float = QUERY_TIMEOUT) -> CommandOutput:
         argv = [*self.prefix, *words]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         try:
@@ -46,4 +46,4 @@ class Commands:
         finally:
             child.kill()
         stdout, stderr = (data.decode(errors="replace") for data in output)
-        return Output(argv, child.process.returncode, stdout, stderr)
+        return CommandOutput(argv, child.process.returncode, stdout, stderr)

@@ -120,7 +120,7 @@ class ExistingQueue:
         return Size(cores=1)
 
     def submit(self, name: str, script: str, after: str | None) -> str:
-        with self._turn():
+        with self._locked():
             self._script(name).write_text(script)
             if not self._waiting:
                 self._start([name])
@@ -133,7 +133,7 @@ class ExistingQueue:
         return name if self._script(name).with_suffix(".sh").exists() else None
 
     def poll(self, ids: Collection[str]) -> dict[str, Report]:
-        with self._turn():
+        with self._locked():
             self._start([name for name in ids if self._script(name).exists()])
             live = self._call("jobs")
         reports = dict.fromkeys(
@@ -145,7 +145,7 @@ class ExistingQueue:
 
     def cancel(self, ids: Collection[str]) -> None:
         """One that runs sees the marker in its folder, and leaves."""
-        with self._turn():
+        with self._locked():
             for name in ids:
                 self._script(name).unlink(missing_ok=True)
             self._waiting -= {*ids}
@@ -157,7 +157,7 @@ class ExistingQueue:
             self._server = None
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         try:
             with self._lock:
                 yield
@@ -180,7 +180,7 @@ class ExistingQueue:
             self._waiting.remove(name)
             self._call("start", worker, name, str(script), size)
         if self._waiting:
-            self._call("invite")
+            self._call("request_worker")
 
     def _check(self, worker: str) -> None:
         host, python, version, sees_run = self._call("inspect", worker, str(self._directory.jobs))

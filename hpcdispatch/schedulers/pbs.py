@@ -19,10 +19,10 @@ from hpcdispatch.journal.records import Job, JobEnd, JobState, Pool
 from hpcdispatch.options import Option, checked, line, one_of, optional
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
-from hpcdispatch.schedulers.commands import Commands, Output
+from hpcdispatch.schedulers.commands import CommandOutput, Commands
 from hpcdispatch.schedulers.local import CurrentAllocation
 from hpcdispatch.schedulers.queue import FORGOTTEN, SUBMIT_TIMEOUT, QueueError, RefusedError, Report
-from hpcdispatch.schedulers.quotes import pbs_value
+from hpcdispatch.schedulers.script import pbs_value
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
 
@@ -182,8 +182,8 @@ def _log_folder(directory: RunDirectory) -> str:
 
 _ID = re.compile(r"^(\d+(?:\.[\w.-]+)?(?:@[\w.:-]+)?)\s*$", re.MULTILINE)
 #: Queue limits, and a server that is down.
-_PASSING_STATUSES = {38, 39, 162}
-_PASSING_TROUBLE = re.compile(
+_TRANSIENT_STATUSES = {38, 39, 162}
+_TRANSIENT_ERROR = re.compile(
     r"cannot connect|timed out|Maximum number of jobs|would exceed|End of File", re.IGNORECASE
 )
 _GONE = re.compile(r"Unknown Job Id(?: Error)? (\d+)|: (\d+)\S* Job has finished")
@@ -224,15 +224,15 @@ class PbsQueue:
             return str(ids[-1])
         if (
             reply.status <= 0
-            or reply.status in _PASSING_STATUSES
-            or _PASSING_TROUBLE.search(reply.stderr)
+            or reply.status in _TRANSIENT_STATUSES
+            or _TRANSIENT_ERROR.search(reply.stderr)
         ):
             raise QueueError(str(reply))
         raise RefusedError(str(reply))
 
     def find(self, name: str) -> str | None:
         reply = self._commands.run("qselect", "-N", name)
-        if reply.status or _PASSING_TROUBLE.search(reply.stderr):
+        if reply.status or _TRANSIENT_ERROR.search(reply.stderr):
             raise QueueError(str(reply))
         return next(iter(_ID.findall(reply.stdout)), None)
 
@@ -254,7 +254,7 @@ class PbsQueue:
         ):
             raise QueueError(str(reply))
 
-    def _qstat(self, ids: Collection[str]) -> Output:
+    def _qstat(self, ids: Collection[str]) -> CommandOutput:
         flags = ["-f"] if self._is_torque else ["-f", "-w"]
         return self._commands.run("qstat", *(["-x"] if self._has_history else []), *flags, *ids)
 

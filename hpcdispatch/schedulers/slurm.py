@@ -24,7 +24,7 @@ from hpcdispatch.schedulers.batch import BatchScheduler, Directive
 from hpcdispatch.schedulers.commands import Commands
 from hpcdispatch.schedulers.local import CurrentAllocation
 from hpcdispatch.schedulers.queue import FORGOTTEN, SUBMIT_TIMEOUT, QueueError, RefusedError, Report
-from hpcdispatch.schedulers.quotes import slurm_value
+from hpcdispatch.schedulers.script import slurm_value
 from hpcdispatch.units import parse_memory
 
 _SYNONYMS = {
@@ -79,7 +79,7 @@ class SLURM(BatchScheduler):
     allocation, job_id_variable = SlurmAllocation, "SLURM_JOB_ID"
     job_variables = "(SLURMD?|SBATCH|SRUN|SALLOC)_.*"
     step_variables = "(?!SLURM_JWT$)(SLURM|SRUN_|PMIX?_).*"
-    rivals = ("queue", "partition"), ("memory", "memory_per_core")
+    exclusive = ("queue", "partition"), ("memory", "memory_per_core")
     reserved_flags: ClassVar = {
         "--array": "hpcdispatch submits as many jobs as the work needs, up to max_jobs",
         "--job-name": "each job gets a name of its own, by which it can be found again",
@@ -187,7 +187,7 @@ def _clean_environment(inherited: Mapping[str, str], header: Collection[str]) ->
 
 
 _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.M)
-_PASSING_TROUBLE = re.compile(
+_TRANSIENT_ERROR = re.compile(
     r"timed out|Unable to contact|temporarily|(Max|Grp)Submit|Connection (refused|reset|closed)"
     r"|Zero Bytes|Unexpected message|backup controller|Communication connection failure"
     r"|MaxJobCount|queue full|Rate limit|record, try again",
@@ -224,7 +224,7 @@ class SlurmQueue:
         reply = self._commands.run("sbatch", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
         if reply.status == 0 and (found := _SUBMITTED.findall(reply.stdout)):
             return ";".join(filter(None, found[-1]))
-        if reply.status <= 0 or _PASSING_TROUBLE.search(reply.stderr):
+        if reply.status <= 0 or _TRANSIENT_ERROR.search(reply.stderr):
             raise QueueError(str(reply))
         raise RefusedError(str(reply))
 
@@ -262,7 +262,7 @@ class SlurmQueue:
         if "Invalid job id specified" in reply.stderr:
             return ""  # The answer for a single job that has been forgotten.
         # Wrappers and failing controllers may exit 0, and no rows must not pass for no jobs.
-        troubled = "error" in reply.stderr.lower() or _PASSING_TROUBLE.search(reply.stderr)
+        troubled = "error" in reply.stderr.lower() or _TRANSIENT_ERROR.search(reply.stderr)
         if reply.status or (troubled and not _ROW.search(reply.stdout)):
             raise QueueError(str(reply))
         return reply.stdout

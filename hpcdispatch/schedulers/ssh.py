@@ -26,7 +26,7 @@ from hpcdispatch.schedulers.queue import (
     Report,
     is_overdue,
 )
-from hpcdispatch.schedulers.quotes import shell
+from hpcdispatch.schedulers.script import shell
 
 
 def _host(value: object) -> str:

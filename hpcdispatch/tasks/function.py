@@ -71,7 +71,7 @@ def pickle_function(function: AnyCallable) -> bytes:
         ) from None
 
 
-class Saved(NamedTuple):
+class SavedFunction(NamedTuple):
     code: Code
     fingerprint: Fingerprint
     #: By their fields, the parts of `code` that may hold a secret, and have yet to be stored.
@@ -194,7 +194,7 @@ class Function:
         states: ModuleStates,
         compared: Collection[Any],
         uncompared: Collection[Any],
-    ) -> Saved:
+    ) -> SavedFunction:
         """The last two are the user's code among a call's arguments."""
         initializer, uploads = self._setup
         roots = [self._function, initializer, *self._own_code, *compared]
@@ -233,7 +233,7 @@ class Function:
             named_files=reach.named_files(),
             tracks_imports=reach.tracks_imports,
         )
-        return Saved(code, fingerprint, private)
+        return SavedFunction(code, fingerprint, private)
 
     def traits(self) -> dict[str, Any]:
         signature = signature_of(self._function)

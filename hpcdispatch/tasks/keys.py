@@ -21,7 +21,7 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from hpcdispatch.journal.records import Key
-from hpcdispatch.tasks.code.bytecode import essence, globals_read
+from hpcdispatch.tasks.code.bytecode import globals_read, normal_form
 from hpcdispatch.tasks.code.modules import is_own, is_users_code, origin_of
 from hpcdispatch.tasks.command import Command, spec_of
 from hpcdispatch.tasks.values import Keyed, Promise, process_wide_name, promised_by
@@ -134,7 +134,7 @@ class Encoder:
             case FunctionType():
                 return self._describe_function(value)
             case CodeType():
-                return "code", essence(value)
+                return "code", normal_form(value)
             case MethodType():
                 return "method", value.__func__, value.__self__
             case functools.partial():

@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
-from hpcdispatch.tasks.code.bytecode import essence
+from hpcdispatch.tasks.code.bytecode import normal_form
 from hpcdispatch.tasks.code.packages import package_of
 from hpcdispatch.tasks.keys import Encoder
 
@@ -65,7 +65,7 @@ class Kind(str, Enum):
 
 SEARCHED = {Kind.PROGRAM: "PATH", Kind.MODULE: "PYTHONPATH"}
 #: A file's size, and its times of modification and change. While those stand, so does it.
-Status = tuple[int, int, int]
+FileStat = tuple[int, int, int]
 
 
 class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -74,7 +74,7 @@ class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
     name: bytes
     #: A digest or, for a folder or a pattern, the names. None for a file that was too large.
     value: bytes | None
-    status: Status | None = None
+    status: FileStat | None = None
 
 
 class Reads(msgspec.Struct, array_like=True):
@@ -112,7 +112,7 @@ def variable_value(value: str | None) -> bytes:
     return ABSENT if value is None else xxh3_128_digest(os.fsencode(value))
 
 
-def status_of(path: str) -> Status | None:
+def status_of(path: str) -> FileStat | None:
     """None for anything but an ordinary file."""
     try:
         status = os.stat(path)
@@ -122,13 +122,13 @@ def status_of(path: str) -> Status | None:
     return (status.st_size, status.st_mtime_ns, status.st_ctime_ns) if is_file else None
 
 
-def is_settled(status: Status) -> bool:
+def is_settled(status: FileStat) -> bool:
     """Whether another write would get another time. Some file systems count whole seconds."""
     changed_at = status[2]
     return time.time_ns() - changed_at > (2e7 if changed_at % 10**9 else 2e9)
 
 
-def content(kind: Kind, path: str, status: Status) -> bytes:
+def content(kind: Kind, path: str, status: FileStat) -> bytes:
     """A digest of a file. It is read again only if its status differs."""
     is_code = kind is not Kind.FILE and status[0] <= MAX_SCRIPT_BYTES
     return (_content if is_settled(status) else _content.__wrapped__)(path, is_code, status)
@@ -151,7 +151,7 @@ def code_digest(path: str, text: bytes) -> bytes:
     if path.endswith(".py") or b"python" in shebang:
         with suppress(SyntaxError, ValueError, RecursionError):
             code = compile(ast.parse(text), "", "exec", dont_inherit=True)
-            text = shebang + Encoder().encode(essence(code))
+            text = shebang + Encoder().encode(normal_form(code))
     elif (shebang or path.endswith((".sh", ".bash", ".R"))) and b"<<" not in text:
         is_shell = SHELL_SHEBANG.match(os.fsdecode(shebang)) or not shebang
         comment = _COMMENT if is_shell else _COMMENT_LINE

@@ -1,15 +1,19 @@
-"""Environment variables: which travel with a task, and which a job has only by inheritance."""
+"""A submitter's environment: which variables travel with a task, and which are the job's own."""
 
 from __future__ import annotations
 
 import json
 import os
+import pickle
 import re
 import socket
+import sys
+import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
+from hpcdispatch.files import Buffer
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 
 _OF_A_JOB = re.compile(
@@ -87,3 +91,49 @@ def with_marks(environ: Mapping[str, str]) -> dict[str, str]:
     """For a job to inherit. A manager in a job passes on the marks that its job was given."""
     marks = {name: mark(name, value) for name, value in environ.items()}
     return {INHERITED: json.dumps(marks), **environ}
+
+
+_umask_lock = threading.Lock()
+
+
+class Environment(NamedTuple):
+    variables: dict[str, str]
+    argv: list[str]
+    umask: int
+
+    @classmethod
+    def current(cls) -> Environment:
+        return cls(travelling(os.environ), [*sys.argv], _umask())
+
+    def dump(self, base: Environment | None = None) -> bytes:
+        """With a `base`, only the variables that differ from its."""
+        known = base.variables if base else {}
+        changed = {
+            name: self.variables.get(name)
+            for name in {**known, **self.variables}
+            if known.get(name) != self.variables.get(name)
+        }
+        return pickle.dumps((changed, self.argv, self.umask))
+
+    @classmethod
+    def load(cls, dumped: Buffer, base: Environment | None = None) -> Environment:
+        changed, argv, umask = pickle.loads(dumped)
+        merged = {**(base.variables if base else {}), **changed}
+        return cls({k: v for k, v in merged.items() if v is not None}, argv, umask)
+
+
+def raw_variables() -> dict[bytes, bytes]:
+    """What `os.environ` wraps, which is some fifty times quicker to compare."""
+    return os.environ._data  # type: ignore[attr-defined,no-any-return]
+
+
+def quick_state() -> tuple[object, ...]:
+    """Equal to an earlier one if `Environment.current` would be."""
+    return raw_variables().copy(), [*sys.argv], _umask()
+
+
+def _umask() -> int:
+    # It can be read only by setting it. Another thread's file gets a strict one meanwhile.
+    with _umask_lock:
+        os.umask(umask := os.umask(0o077))
+    return umask

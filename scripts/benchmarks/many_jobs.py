@@ -28,7 +28,7 @@ from hpcdispatch.manager import loop
 from hpcdispatch.manager.io.scheduler_client import SchedulerClient
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Room, Size
-from hpcdispatch.runner.slots.batch_size import BatchSizer, reply_gap
+from hpcdispatch.runner.slots.pool import BatchSizer, reply_gap
 from hpcdispatch.schedulers.queue import Report
 from hpcdispatch.settings import RunSettings
 

@@ -21,7 +21,7 @@ _BAR_WIDTH = 40
 _WATCH_PERIOD = 2
 _COLOURS = {"done": "green", "failed": "red", "stopped": "red", "running": "cyan"}
 
-Status = dict[str, Any]
+Json = dict[str, Any]
 
 
 @click.command("status")
@@ -52,7 +52,7 @@ def command(run_dir: str, name: str | None, as_json: bool, watch: bool) -> None:
         time.sleep(_WATCH_PERIOD)
 
 
-def _render(status: Status, directory: RunDirectory) -> str:
+def _render(status: Json, directory: RunDirectory) -> str:
     sections = [
         "\n".join(_overview(status)),
         _jobs(status["jobs"]),
@@ -63,7 +63,7 @@ def _render(status: Status, directory: RunDirectory) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _overview(status: Status) -> Iterator[str]:
+def _overview(status: Json) -> Iterator[str]:
     tasks, manager = dict(status["tasks"]), status["manager"]
     total = tasks.pop("total")
     counts = (f"{count:,} {word}" for word, count in tasks.items() if count or word == "done")
@@ -86,7 +86,7 @@ def _bar(tasks: dict[str, int], total: int) -> str:
     return bar + click.style("░" * (_BAR_WIDTH - drawn), dim=True)
 
 
-def _jobs(jobs: list[Status]) -> str:
+def _jobs(jobs: list[Json]) -> str:
     ended = [job for job in jobs if job["state"] == "ended"]
     live = [job for job in jobs if job["state"] != "ended"]
     shown = ended[-_JOBS_SHOWN["ended"] :] + live[: _JOBS_SHOWN["live"]]
@@ -107,7 +107,7 @@ def _jobs(jobs: list[Status]) -> str:
     return "\n".join([table(columns, max_cell=200), *rest])
 
 
-def _failures(status: Status) -> Iterator[str]:
+def _failures(status: Json) -> Iterator[str]:
     groups = status["failures"][:_FAILURES_SHOWN]
     for group in groups:
         heading = f"{count_of(group['count'], 'failure')} of {printable(group['name'])}"
@@ -119,7 +119,7 @@ def _failures(status: Status) -> Iterator[str]:
         yield f"and {others:,} with other errors"
 
 
-def _next_step(status: Status, run: RunDirectory) -> str:
+def _next_step(status: Json, run: RunDirectory) -> str:
     match status["state"]:
         case "done":
             steps = [f"results {run}"]

@@ -21,7 +21,7 @@ from hpcdispatch.tasks.variables import is_credential
 Writers = dict[bytes, dict[int, Task | None]]
 
 
-class Changes:
+class ChangeFinder:
     """Compares stored tasks with the code, files and variables of today."""
 
     def __init__(self, connection: Connection, pools: Callable[[], list[Pool]]) -> None:
@@ -32,9 +32,9 @@ class Changes:
         self._of_code: dict[tuple[bytes, bytes], list[str]] = {}
         self._written: dict[bytes, Writers] = {}
         self._written_in_part: dict[object, list[bytes]] = {}
-        self.look_again()
+        self.clear_cache()
 
-    def look_again(self) -> None:
+    def clear_cache(self) -> None:
         """Until the next call, each file is looked at once."""
         self._checker: ReadChecker | None = None
         self._of_reads: dict[object, list[Change]] = {}
@@ -60,7 +60,7 @@ class Changes:
         if not old.versions:
             return fingerprint.format_1_differences(old.fingerprint)
         packages = sorted(old.versions.keys() & new.versions.keys() - {"Python"})
-        return differences(old.fingerprint, new.fingerprint, fingerprint.doubts) + [
+        return differences(old.fingerprint, new.fingerprint, fingerprint.caveats) + [
             f"the package {name} (from {old.versions[name]} to {new.versions[name]})"
             for name in packages
             if old.versions[name] != new.versions[name]

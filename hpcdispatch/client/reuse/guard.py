@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.reuse.changes import Changes
+from hpcdispatch.client.reuse.changes import ChangeFinder
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import CodeChangedError
 from hpcdispatch.journal.records import Kept, Key, Replaced, Submission
@@ -25,7 +25,7 @@ class CodeChange(Change):
 class ReuseGuard:
     """Applies the user's `on_code_change` to each stored task that a call would reuse."""
 
-    def __init__(self, connection: Connection, policy: str, changes: Changes) -> None:
+    def __init__(self, connection: Connection, policy: str, changes: ChangeFinder) -> None:
         self._connection = connection
         self._state = connection.state
         self.policy = policy

@@ -175,7 +175,7 @@ class Calls:
 
     def _open_template(self, fn: AnyCallable) -> TaskTemplate:
         self._check_open_for_many()
-        template = self.submitter.template(fn, self.call_options.options, anew=True)
+        template = self.submitter.template(fn, self.call_options.options, renew=True)
         self.submitter.begin_batch()
         return template
 

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.reuse.changes import Changes
+from hpcdispatch.client.reuse.changes import ChangeFinder
 from hpcdispatch.client.reuse.guard import ReuseGuard
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
@@ -33,7 +33,6 @@ from hpcdispatch.tasks.code.module_state import ModuleStates
 from hpcdispatch.tasks.code.modules import OwnModules
 from hpcdispatch.tasks.code.packages import forget_packages
 from hpcdispatch.tasks.code.snapshot import Snapshot, variant_of
-from hpcdispatch.tasks.environment import Environment, quick_state
 from hpcdispatch.tasks.function import (
     AnyCallable,
     Call,
@@ -46,6 +45,7 @@ from hpcdispatch.tasks.keys import Encoder, digest, next_generation, repeat_key
 from hpcdispatch.tasks.process_settings import current_settings
 from hpcdispatch.tasks.reads import variable_value
 from hpcdispatch.tasks.values import Promise, promised_by, run_of
+from hpcdispatch.tasks.variables import Environment, quick_state
 from hpcdispatch.units import count_of
 
 _PER_CALL = ("key", "inputs", "outputs", "force")
@@ -96,7 +96,7 @@ class Submitter:
         self._states: ModuleStates | None = None
         #: That of its first call, under which slots start and import.
         self._base_environment: Environment | None = None
-        self._surroundings: object = None
+        self._process_state: object = None
         self._has_format_1 = not all(each.versions for each in self._state.submissions.values())
         self._templates: dict[Hashable, TaskTemplate] = {}
         self._last: tuple[object, Snapshot, TaskTemplate] | None = None
@@ -115,7 +115,7 @@ class Submitter:
 
     def _reset(self) -> None:
         forget_packages()
-        self._changes = Changes(self._connection, lambda: self.config.pools)
+        self._changes = ChangeFinder(self._connection, lambda: self.config.pools)
         self.guard = ReuseGuard(self._connection, self.settings.on_code_change, self._changes)
         self.order = TaskOrder(self._connection)
 
@@ -142,25 +142,25 @@ class Submitter:
         self.report()
 
     def template(
-        self, fn: AnyCallable, options: TaskOptions, *, anew: bool = False, halt_group: str = ""
+        self, fn: AnyCallable, options: TaskOptions, *, renew: bool = False, halt_group: str = ""
     ) -> TaskTemplate:
         """A script's globals travel inside its functions, so a change to them makes a new template.
         So does one to its variables, its settings, or the globals of its modules."""
         self._notice_new_cell()
         if (
-            surroundings := (quick_state(), current_settings(), logging.root.level)
-        ) != self._surroundings:
-            self._surroundings, self._last = surroundings, None
+            process_state := (quick_state(), current_settings(), logging.root.level)
+        ) != self._process_state:
+            self._process_state, self._last = process_state, None
             self._templates.clear()
         place = options, halt_group, os.getcwd()  # noqa: PTH109
-        if self._last and not anew:
+        if self._last and not renew:
             last_place, snapshot, template = self._last
             if place == last_place and snapshot.matches(fn) and template.function.is_current():
                 return template
         pickled = pickle_function(fn)
         shared = {name: value for name, value in stored(options).items() if name not in _PER_CALL}
         like = digest(pickled), getattr(fn, "__code__", None), repr(shared), place[1:]
-        if anew or like not in self._templates or not self._templates[like].function.is_current():
+        if renew or like not in self._templates or not self._templates[like].function.is_current():
             options = restored(TaskOptions, {"max_retries": self.settings.max_retries, **shared})
             function = Function(fn, pickled, options.version, self._setup)
             check_fit(options.name or function.name, options, self.config.pools)
@@ -243,11 +243,11 @@ class Submitter:
     def begin_batch(self, *, is_single: bool = False) -> None:
         """Before the calls of one `submit`, `map`, sweep or graph."""
         self.order.end_batch()
-        self._changes.look_again()
+        self._changes.clear_cache()
         if not is_single:
             with self._connection.lock:
                 self._connection.refresh()
-            self._changes.attempts.look_again()
+            self._changes.attempts.clear_cache()
 
     def check_batch(self, calls: Sequence[tuple[TaskTemplate, CallOptions, Call]]) -> None:
         """Compare all the stored tasks that these calls would reuse, before any is submitted."""

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hpcdispatch.client.views import notebook
-from hpcdispatch.client.views.pages import render_page
+from hpcdispatch.client.views.report import render_page
 from hpcdispatch.journal.records import Notice
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task_table import Status

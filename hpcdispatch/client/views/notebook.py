@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpcdispatch.client.views.columns import Columns
-from hpcdispatch.client.views.pages import render_page
+from hpcdispatch.client.views.report import render_page
 
 ROWS_SHOWN = 10
 

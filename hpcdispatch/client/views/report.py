@@ -1,8 +1,12 @@
-"""A run's report. Tasks are summed into bins, so its size does not grow with them."""
+"""HTML pages from the templates in html/, chiefly a run's report.
+
+Tasks are summed into bins, so the report's size does not grow with them.
+"""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 import time
@@ -11,12 +15,31 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hpcdispatch.client.views.pages import render_page
+import jinja2
+
 from hpcdispatch.journal.records import Job, JobState, Verdict
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task_table import Task
 from hpcdispatch.resources import Demand
-from hpcdispatch.units import count_of, format_duration, format_memory
+from hpcdispatch.units import count_of, format_duration, format_memory, format_rate
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("hpcdispatch.client.views", "html"),
+        undefined=jinja2.StrictUndefined,
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(duration=format_duration, rate=format_rate, count_of=count_of)
+    return environment
+
+
+def render_page(template: str, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
+
 
 _TIME_BINS, _SIZE_BINS = 445, 60
 _MAX_ROWS, _MAX_TASKS_DRAWN = 300, 100

@@ -105,7 +105,7 @@ def _without_manager(directory: RunDirectory, records: list[Job]) -> list[Job]:
     """Nobody has kept the jobs' records up to date, so see which have ended as a manager would."""
     jobs = [TrackedJob(r, {}, 0, lambda _: None) for r in records if r.state is not JobState.ENDED]
     for job in jobs:
-        job.observe_folder(directory.job(job.name).look(), 0)
+        job.observe_folder(directory.job(job.name).listing(), 0)
     ended = {job.name for job in jobs if not job.is_live}
     if live := [job for job in jobs if job.is_live]:
         ended |= _gone_from_queue(directory, live)

@@ -14,10 +14,10 @@ from distributed import Client, Nanny, Scheduler, Status
 from distributed.scheduler import TaskState, WorkerState
 
 from hpcdispatch.engines.addresses import LOOPBACK
-from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, job_of
+from hpcdispatch.engines.base import ClusterHead, HeadConfig, WorkerConfig, job_of
 from hpcdispatch.engines.dask.common import HostedScheduler, worker_options
 from hpcdispatch.engines.dask.tls import security
-from hpcdispatch.engines.messages import Survey
+from hpcdispatch.engines.messages import ClusterLoad
 
 _SURVEY_PERIOD = 0.25
 
@@ -43,14 +43,14 @@ class _FairScheduler(Scheduler):
 
 
 class DaskClusterHead(HostedScheduler, ClusterHead):
-    def __init__(self, plan: HeadPlan) -> None:
-        super().__init__(plan, _FairScheduler)
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config, _FairScheduler)
         port = self._scheduler.http_server.port
-        self.dashboard = f"http://{LOOPBACK}:{port}/status" if plan.dashboard else None
-        self._survey = Survey()
+        self.dashboard = f"http://{LOOPBACK}:{port}/status" if config.dashboard else None
+        self._survey = ClusterLoad()
         self._surveying = self._run(self._keep_surveying())
 
-    def survey(self) -> Survey:
+    def survey(self) -> ClusterLoad:
         if self._surveying.done():
             self._surveying.result()
         return self._survey
@@ -58,7 +58,7 @@ class DaskClusterHead(HostedScheduler, ClusterHead):
     async def _keep_surveying(self) -> None:
         while True:
             workers = self._scheduler.workers.values()
-            self._survey = Survey(
+            self._survey = ClusterLoad(
                 Counter(job_of(worker.name) for worker in workers),
                 {job_of(worker.name) for worker in workers if worker.processing},
                 self._scheduler.adaptive_target(),
@@ -87,25 +87,25 @@ class DaskClusterHead(HostedScheduler, ClusterHead):
         self._scheduler.worker_send(worker.address, message)
 
 
-def start_head(plan: HeadPlan) -> DaskClusterHead:
+def start_head(config: HeadConfig) -> DaskClusterHead:
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    return DaskClusterHead(plan)
+    return DaskClusterHead(config)
 
 
-def run_worker(attachment: Attachment) -> None:
-    size = attachment.size
-    count = min(attachment.processes or size.cores, size.cores)
+def run_worker(config: WorkerConfig) -> None:
+    size = config.size
+    count = min(config.processes or size.cores, size.cores)
 
     async def serve(index: int) -> None:
-        gpus = attachment.gpus[index::count]
+        gpus = config.gpus[index::count]
         nanny = await Nanny(
-            name=f"{attachment.member}/{index}",
+            name=f"{config.member}/{index}",
             nthreads=len(range(index, size.cores, count)),
             memory_limit=(size.memory or 0) * 2**20 // count,
             resources={"GPU": len(gpus)} if gpus else None,
             env={"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else None,
             silence_logs=logging.WARNING,
-            **worker_options(attachment),
+            **worker_options(config),
         )
         await nanny.finished()
 
@@ -116,7 +116,7 @@ def run_worker(attachment: Attachment) -> None:
     asyncio.run(serve_all())
 
 
-class Connection:
+class ClusterConnection:
     """The user's end."""
 
     def __init__(self, head: tuple[str, int], credential: Path) -> None:

@@ -12,7 +12,7 @@ import dask
 from distributed import Scheduler
 
 from hpcdispatch.engines.addresses import LOOPBACK
-from hpcdispatch.engines.base import Attachment, HeadPlan
+from hpcdispatch.engines.base import HeadConfig, WorkerConfig
 from hpcdispatch.engines.dask.tls import security
 from hpcdispatch.files import write_whole
 
@@ -29,14 +29,14 @@ _CONFIG: dict[str, object] = {
 }
 
 
-def worker_options(attachment: Attachment) -> dict[str, Any]:
+def worker_options(config: WorkerConfig) -> dict[str, Any]:
     dask.config.set(_CONFIG)
     return {
-        "scheduler_ip": "tls://{}:{}".format(*attachment.head),
-        "host": attachment.host,
+        "scheduler_ip": "tls://{}:{}".format(*config.head),
+        "host": config.host,
         "protocol": "tls",
-        "security": security(attachment.credential),
-        "local_directory": attachment.scratch,
+        "security": security(config.credential),
+        "local_directory": config.scratch,
         "dashboard": False,
         "dashboard_address": f"{LOOPBACK}:0",
         "death_timeout": 60,
@@ -46,27 +46,27 @@ def worker_options(attachment: Attachment) -> dict[str, Any]:
 class HostedScheduler:
     """It runs on a thread of its own."""
 
-    def __init__(self, plan: HeadPlan, kind: type[Scheduler] = Scheduler) -> None:
+    def __init__(self, config: HeadConfig, kind: type[Scheduler] = Scheduler) -> None:
         from hpcdispatch.engines.dask.credential import make_credential  # Workers can do without.
 
-        write_whole(plan.credential, make_credential())
-        kept = ["distributed.scheduler.http.routes"] if plan.dashboard else []
+        write_whole(config.credential, make_credential())
+        kept = ["distributed.scheduler.http.routes"] if config.dashboard else []
         dask.config.set({name: value for name, value in _CONFIG.items() if name not in kept})
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="dask head", daemon=True).start()
-        self._run(self._start(plan, kind)).result()
+        self._run(self._start(config, kind)).result()
         self.addresses = [listener.get_host_port() for listener in self._scheduler.listeners]
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    async def _start(self, plan: HeadPlan, kind: type[Scheduler]) -> None:
+    async def _start(self, config: HeadConfig, kind: type[Scheduler]) -> None:
         self._scheduler = await kind(
-            host=plan.hosts,  # type: ignore[arg-type]  # It documents, and takes, a list.
+            host=config.hosts,  # type: ignore[arg-type]  # It documents, and takes, a list.
             port=0,
             protocol="tls",
-            security=security(plan.credential),
-            dashboard=plan.dashboard,
+            security=security(config.credential),
+            dashboard=config.dashboard,
             dashboard_address=f"{LOOPBACK}:0",
         )
 

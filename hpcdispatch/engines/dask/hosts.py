@@ -36,7 +36,7 @@ class Hosts:
     def __init__(self, address: str, credentials: str) -> None:
         security = json.loads(Path(credentials).read_bytes()) if credentials else None
         self._client = Client(address, security=security, timeout=10, set_as_default=False)
-        self._invitation: Future[int] | None = None
+        self._placeholder: Future[int] | None = None
 
     def _holders(self) -> dict[str, str | None]:
         holders: dict[str, str | None] = self._client.run_on_scheduler(_holders)
@@ -70,7 +70,7 @@ class Hosts:
         return self._client.run(check, workers=[worker])[worker]
 
     def start(self, worker: str, job: str, script: str, size: Size) -> None:
-        self._invitation = None
+        self._placeholder = None
         gpus = {"GPU": size.gpus} if size.gpus else None
         options: dict[str, Any] = {"key": _PREFIX + job, "workers": [worker], "resources": gpus}
         future = self._client.submit(run_script, script, job, size, **options)
@@ -84,6 +84,6 @@ class Hosts:
 
         self._client.run_on_scheduler(forget)
 
-    def invite(self) -> None:
+    def request_worker(self) -> None:
         if not self._workers():
-            self._invitation = self._invitation or self._client.submit(int, pure=False)
+            self._placeholder = self._placeholder or self._client.submit(int, pure=False)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import dask
 from distributed import Worker
 
-from hpcdispatch.engines.base import Attachment, HeadPlan, relay
+from hpcdispatch.engines.base import HeadConfig, WorkerConfig, relay
 from hpcdispatch.engines.dask.common import HostedScheduler, worker_options
 
 _CONFIG: dict[str, object] = {
@@ -49,15 +49,15 @@ class DaskHead(HostedScheduler):
         return bytes(reply)
 
 
-def start_head(plan: HeadPlan) -> DaskHead:
+def start_head(config: HeadConfig) -> DaskHead:
     _configure()
-    return DaskHead(plan)
+    return DaskHead(config)
 
 
-def run_worker(attachment: Attachment) -> None:
+def run_worker(config: WorkerConfig) -> None:
     async def serve() -> None:
-        options = worker_options(attachment)
-        worker = Worker(name=attachment.member, nthreads=1, memory_limit=0, **options)
+        options = worker_options(config)
+        worker = Worker(name=config.member, nthreads=1, memory_limit=0, **options)
         worker.handlers["hpcdispatch"] = _relay
         await (await worker).finished()
 

@@ -19,8 +19,8 @@ from unittest.mock import patch
 import psutil
 
 from hpcdispatch.engines.addresses import LOOPBACK
-from hpcdispatch.engines.base import Attachment, ClusterHead, HeadPlan, job_of
-from hpcdispatch.engines.messages import Survey
+from hpcdispatch.engines.base import ClusterHead, HeadConfig, WorkerConfig, job_of
+from hpcdispatch.engines.messages import ClusterLoad
 from hpcdispatch.engines.ray.common import MEMBER, HostedHead, become_node, closed_environment
 from hpcdispatch.errors import UsageError
 
@@ -37,18 +37,20 @@ def _store_flag(memory: float, most: float = math.inf) -> str:
 
 
 class RayClusterHead(HostedHead, ClusterHead):
-    def __init__(self, plan: HeadPlan) -> None:
+    def __init__(self, config: HeadConfig) -> None:
         with socket.create_server((LOOPBACK, 0)) as free:
             port = free.getsockname()[1]
-        flags = [f"--dashboard-host={LOOPBACK}", f"--dashboard-port={port}"] * plan.dashboard
-        super().__init__(plan, {}, _store_flag(psutil.virtual_memory().total, _HEAD_STORE), *flags)
-        self.dashboard = f"http://{LOOPBACK}:{port}" if plan.dashboard else None
-        self._size = plan.size
-        self._survey = Survey()
+        flags = [f"--dashboard-host={LOOPBACK}", f"--dashboard-port={port}"] * config.dashboard
+        super().__init__(
+            config, {}, _store_flag(psutil.virtual_memory().total, _HEAD_STORE), *flags
+        )
+        self.dashboard = f"http://{LOOPBACK}:{port}" if config.dashboard else None
+        self._size = config.size
+        self._survey = ClusterLoad()
         self._retired: set[str] = set()
         threading.Thread(target=self._keep_surveying, name="ray survey", daemon=True).start()
 
-    def survey(self) -> Survey:
+    def survey(self) -> ClusterLoad:
         self._check_alive()
         return self._survey
 
@@ -77,7 +79,7 @@ class RayClusterHead(HostedHead, ClusterHead):
                         store.drain_node(node.node_id.hex(), why, "its job is retiring", 0)
                 busy = [job for job, node in nodes if node.status == proto.RUNNING]
                 wanted = len(busy) + math.ceil(self._nodes_for_backlog(state))
-                self._survey = Survey(Counter(job for job, _ in nodes), set(busy), wanted)
+                self._survey = ClusterLoad(Counter(job for job, _ in nodes), set(busy), wanted)
             time.sleep(0.5)
 
     def _nodes_for_backlog(self, state: Any) -> float:
@@ -90,15 +92,15 @@ class RayClusterHead(HostedHead, ClusterHead):
         )
 
 
-def start_head(plan: HeadPlan) -> RayClusterHead:
-    return RayClusterHead(plan)
+def start_head(config: HeadConfig) -> RayClusterHead:
+    return RayClusterHead(config)
 
 
-def run_worker(attachment: Attachment) -> None:
-    become_node(attachment, _RETRIES, _store_flag((attachment.size.memory or 0) * 2**20))
+def run_worker(config: WorkerConfig) -> None:
+    become_node(config, _RETRIES, _store_flag((config.size.memory or 0) * 2**20))
 
 
-class Connection:
+class ClusterConnection:
     """The user's end. Ray has one connection for a whole process."""
 
     security = None

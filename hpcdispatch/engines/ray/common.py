@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hpcdispatch.engines.addresses import outward
-from hpcdispatch.engines.base import Attachment, EngineError, HeadPlan
+from hpcdispatch.engines.base import EngineError, HeadConfig, WorkerConfig
 from hpcdispatch.files import private_scratch, write_whole
 from hpcdispatch.processes import Child
 
@@ -76,18 +76,18 @@ def _start_command(host: str, scratch: object, resources: dict[str, int], *flags
 class HostedHead:
     """With this process as a driver. Ray listens on every interface, so any host leads here."""
 
-    def __init__(self, plan: HeadPlan, variables: Mapping[str, str], *flags: str) -> None:
-        write_whole(plan.credential, secrets.token_hex(32).encode())
+    def __init__(self, config: HeadConfig, variables: Mapping[str, str], *flags: str) -> None:
+        write_whole(config.credential, secrets.token_hex(32).encode())
         self._scratch = private_scratch()
-        environment, host = _environment(plan.credential, variables), outward(plan.hosts)
+        environment, host = _environment(config.credential, variables), outward(config.hosts)
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
-        if plan.dashboard:  # This file in its home keeps the API server from probing.
+        if config.dashboard:  # This file in its home keeps the API server from probing.
             Path(self._scratch.name, "ray_bootstrap_config.yaml").write_text("{}")
             environment |= {"HOME": self._scratch.name, "PYTHONUSERBASE": site.getuserbase()}
         flags = ("--head", "--port=0", "--num-cpus=0", "--num-gpus=0", "--no-monitor", *flags)
-        flags += (f"--include-dashboard={plan.dashboard}",)
+        flags += (f"--include-dashboard={config.dashboard}",)
         command = _start_command(host, self._scratch.name, {}, *flags)
         self._process = Child(command, env=environment, stdout=subprocess.DEVNULL)
         import ray
@@ -97,7 +97,7 @@ class HostedHead:
         self._context: Any = ray.init(
             address, _node_ip_address=host, logging_level=logging.ERROR, log_to_driver=False
         )
-        self.addresses = [(each, int(address.rpartition(":")[2])) for each in plan.hosts]
+        self.addresses = [(each, int(address.rpartition(":")[2])) for each in config.hosts]
 
     def _await_address(self) -> str:
         announcement = Path(self._scratch.name, "ray_current_cluster")
@@ -118,12 +118,12 @@ class HostedHead:
         self._scratch.cleanup()
 
 
-def become_node(attachment: Attachment, variables: Mapping[str, str], *flags: str) -> NoReturn:
-    size = attachment.size
-    flags = ("--address={}:{}".format(*attachment.head), *flags)
+def become_node(config: WorkerConfig, variables: Mapping[str, str], *flags: str) -> NoReturn:
+    size = config.size
+    flags = ("--address={}:{}".format(*config.head), *flags)
     flags += (f"--num-cpus={size.cores}", f"--num-gpus={size.gpus}")
     flags += (f"--memory={size.memory * 2**20}",) if size.memory else ()
-    resources = {MEMBER + attachment.member: 1}
-    command = _start_command(attachment.host, attachment.scratch, resources, *flags)
+    resources = {MEMBER + config.member: 1}
+    command = _start_command(config.host, config.scratch, resources, *flags)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Its greeting tells users to run `ray stop`.
-    os.execve(command[0], command, _environment(attachment.credential, variables))
+    os.execve(command[0], command, _environment(config.credential, variables))

@@ -84,5 +84,5 @@ class Hosts:
         with suppress(KeyError, ValueError):
             self._ray.kill(self._ray.get_actor(f"{job}@{self._holders()[job]}"))
 
-    def invite(self) -> None:
+    def request_worker(self) -> None:
         pass

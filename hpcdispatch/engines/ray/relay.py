@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from hpcdispatch.engines.base import Attachment, EngineError, HeadPlan, relay
+from hpcdispatch.engines.base import EngineError, HeadConfig, WorkerConfig, relay
 from hpcdispatch.engines.ray.common import MEMBER, HostedHead, become_node
 
 #: The least store that Ray accepts. Nothing but our own calls passes through it.
@@ -36,8 +36,8 @@ class _Relay:
 
 
 class RayHead(HostedHead):
-    def __init__(self, plan: HeadPlan) -> None:
-        super().__init__(plan, _LEAN, *_FLAGS)
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config, _LEAN, *_FLAGS)
         self._members: dict[str, Any] = {}
         threading.Thread(target=self._follow_members, name="ray members", daemon=True).start()
 
@@ -67,9 +67,9 @@ class RayHead(HostedHead):
         return reply
 
 
-def start_head(plan: HeadPlan) -> RayHead:
-    return RayHead(plan)
+def start_head(config: HeadConfig) -> RayHead:
+    return RayHead(config)
 
 
-def run_worker(attachment: Attachment) -> None:
-    become_node(attachment, _LEAN, *_FLAGS)
+def run_worker(config: WorkerConfig) -> None:
+    become_node(config, _LEAN, *_FLAGS)

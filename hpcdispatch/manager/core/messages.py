@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from hpcdispatch.engines.messages import Reply, Survey, Work
+from hpcdispatch.engines.messages import ClusterLoad, Reply, Work
 from hpcdispatch.journal import records as r
 
 # Requests. Those to the queue are answered in a later step.
@@ -102,7 +102,9 @@ class Shutdown:
 
 
 #: A record among them is journalled as it is.
-Observation = Answer | NodeRecords | NodeReply | FolderListing | Survey | Shutdown | r.ManagerRecord
+Observation = (
+    Answer | NodeRecords | NodeReply | FolderListing | ClusterLoad | Shutdown | r.ManagerRecord
+)
 
 
 class Decisions(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 
-from hpcdispatch.engines.messages import Survey
+from hpcdispatch.engines.messages import ClusterLoad
 from hpcdispatch.journal.records import JobState, Pool
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.manager.core import messages as m
@@ -101,7 +101,7 @@ class ManagerCore:
                 self._exits.logs[job.name] = text
             case m.Answer():
                 self._tracker.observe_answer(observation, now)
-            case Survey():
+            case ClusterLoad():
                 if isinstance(self._scaler, ClusterAutoscaler):
                     self._scaler.observe(observation)
             case m.Shutdown():

@@ -104,7 +104,7 @@ class NodeChannels:
         period = max(1, len(silent) / 10) if self._state.scaled else max(0.2, len(silent) / 100)
         for job in silent:
             if now - job.looked_at >= period or job.looked_at < job.ended_at <= now:
-                files = self._directory.job(job.name).look()
+                files = self._directory.job(job.name).listing()
                 for index in sorted(files.nodes):
                     reader = self._channel(job.name, index).reader
                     yield m.NodeRecords(job.name, index, reader.read())

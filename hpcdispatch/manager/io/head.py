@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hpcdispatch.engines import load_engine
 from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
-from hpcdispatch.engines.base import ClusterHead, Head, HeadPlan
+from hpcdispatch.engines.base import ClusterHead, Head, HeadConfig
 from hpcdispatch.events import EventLog
 from hpcdispatch.journal.lease import HeadAddress, HeldLease
 from hpcdispatch.journal.state import RunState
@@ -74,7 +74,7 @@ class HeadServer:
         )
         scaled, size = self._state.scaled, self._state.current_pools[0].size
         head = load_engine(plan.backend, for_cluster=bool(scaled)).start_head(
-            HeadPlan(
+            HeadConfig(
                 hosts, self._held_lease.lease.credential, size, bool(scaled and scaled.dashboard)
             )
         )

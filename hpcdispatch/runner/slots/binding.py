@@ -22,7 +22,7 @@ _BATCH = "HPCDISPATCH_BATCH_"
 _OF_A_STEP = re.compile("|".join(batch.step_variables for batch in BATCH_SYSTEMS))
 
 #: Variables to set or, with None, to take away.
-Changes = dict[str, str | None]
+EnvChanges = dict[str, str | None]
 
 
 class Binding(NamedTuple):
@@ -52,7 +52,7 @@ class Binder:
     def capacity(self, demand: Demand) -> int:
         return self._allocation.size.room().count(demand)
 
-    def vacancy(self, taken: Iterable[Binding]) -> tuple[Room, list[int]]:
+    def unused(self, taken: Iterable[Binding]) -> tuple[Room, list[int]]:
         room, busy = self._allocation.size.room(), set()
         for binding in taken:
             room.take(binding.demand, binding.gpus)
@@ -60,7 +60,7 @@ class Binder:
         return room, [cpu for cpu in self._cpus if cpu not in busy]
 
     def take(self, demand: Demand, room: Room, cpus: list[int]) -> Binding:
-        """From the room and the CPUs that `vacancy` gave."""
+        """From the room and the CPUs that `unused` gave."""
         count = len(cpus) if demand.whole_job else demand.cores
         binding = Binding(demand, cpus[:count], room.choose_gpus(demand))
         room.take(demand, binding.gpus)
@@ -78,12 +78,12 @@ class Binder:
 
     def changes(
         self, options: Mapping[str, Any], bindings: Sequence[Binding], rank: Rank | None
-    ) -> Changes:
+    ) -> EnvChanges:
         """How a slot's environment differs from ours. `bindings` are the task's on this node."""
         demand = bindings[0].demand
         if demand.whole_job:
             return {**_batch_environment(), **options.get("env", {})}
-        changes: Changes = {}
+        changes: EnvChanges = {}
         if demand.cores > 1:
             changes |= dict.fromkeys(THREAD_SETTINGS, str(demand.cores))
         if demand.gpus or (self._allocation.gpus and not self._allocation.shares_gpus):
@@ -97,7 +97,7 @@ class Binder:
             changes["MASTER_ADDR"] = rank.host or LOOPBACK
         return {**changes, **options.get("env", {})}
 
-    def _show_only(self, places: list[int]) -> Changes:
+    def _show_only(self, places: list[int]) -> EnvChanges:
         devices = ",".join(self._allocation.gpus[place] for place in places)
         cuda, rocr = GPU_VARIABLES
         if rocr not in os.environ:
@@ -106,7 +106,7 @@ class Binder:
         return {rocr: devices, cuda: None if Path("/dev/kfd").exists() else devices}
 
 
-def _batch_environment() -> Changes:
+def _batch_environment() -> EnvChanges:
     saved = {k.removeprefix(_BATCH): v for k, v in os.environ.items() if k.startswith(_BATCH)}
     if not saved:
         return {}

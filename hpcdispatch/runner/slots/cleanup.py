@@ -15,7 +15,6 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from hpcdispatch.tasks.environment import raw_variables
 from hpcdispatch.tasks.inputs.hooks import before_functions, before_method
 from hpcdispatch.tasks.process_settings import (
     SETTINGS,
@@ -23,6 +22,7 @@ from hpcdispatch.tasks.process_settings import (
     loaded_settings,
     remove_submitter_handler,
 )
+from hpcdispatch.tasks.variables import raw_variables
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 

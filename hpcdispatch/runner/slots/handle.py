@@ -22,7 +22,7 @@ from hpcdispatch.engines.messages import Work
 from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.resources import Demand
-from hpcdispatch.runner.slots.binding import Binding, Changes
+from hpcdispatch.runner.slots.binding import Binding, EnvChanges
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
 
 #: Every pipe holds at least this many tickets.
@@ -39,11 +39,11 @@ def _imports(code: Code) -> object:
 
 
 class Slot:
-    def __init__(self, settings: SlotSettings, changes: Changes, output: int) -> None:
+    def __init__(self, settings: SlotSettings, changes: EnvChanges, output: int) -> None:
         """Libraries read threads and devices as they load, so `changes` are for life."""
         self.changes = changes
         self.connection, theirs = Pipe()
-        self._tickets, self._ticket_roll = os.pipe()
+        self._tickets, self._ticket_writer = os.pipe()
         os.set_blocking(self._tickets, False)
         settings = msgspec.structs.replace(
             settings, connection=theirs.fileno(), tickets=self._tickets, fixed=[*changes]
@@ -68,7 +68,7 @@ class Slot:
         self.started = 0
         self.since = 0.0
 
-    def suits(self, code: Code, changes: Changes) -> bool:
+    def suits(self, code: Code, changes: EnvChanges) -> bool:
         loaded = self.submission and self.submission.code
         return changes == self.changes and (not loaded or _imports(loaded) == _imports(code))
 
@@ -81,7 +81,7 @@ class Slot:
         self.binding = binding
         self.submission, self.batch, self.is_busy = submission, batch, True
         self.started, self.since = 0, now
-        os.write(self._ticket_roll, bytes(len(batch)))
+        os.write(self._ticket_writer, bytes(len(batch)))
         with suppress(ConnectionError):  # Its death is noticed where all deaths are.
             self.connection.send_bytes(msgspec.msgpack.encode(message))
 
@@ -131,4 +131,4 @@ class Slot:
         self.child.kill()
         self.connection.close()
         os.close(self._tickets)
-        os.close(self._ticket_roll)
+        os.close(self._ticket_writer)

@@ -23,11 +23,49 @@ from hpcdispatch.journal.records import (
     Verdict,
 )
 from hpcdispatch.resources import Demand, Room
-from hpcdispatch.runner.slots.batch_size import BATCH_SECONDS, BatchSizer
-from hpcdispatch.runner.slots.binding import Binder, Binding, Changes
-from hpcdispatch.runner.slots.handle import Slot
+from hpcdispatch.runner.slots.binding import Binder, Binding, EnvChanges
+from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
 from hpcdispatch.runner.slots.messages import BatchDone, Broken
 from hpcdispatch.units import describe_exit, format_duration
+
+#: The time that a batch should take.
+BATCH_SECONDS = 0.1
+#: Intervals between exchanges that the tasks in store should bridge.
+_PREFETCH_INTERVALS = 3
+_MEMORY = 0.7
+_TOLERATED_IDLENESS = 0.02
+
+
+class BatchSizer:
+    def __init__(self) -> None:
+        self.batch_size = 1
+        self._task_seconds = math.inf
+        self._recent_tasks = self._recent_seconds = 0.0
+
+    def learn(self, tasks: int, seconds: float) -> None:
+        if not tasks:
+            return
+        latest = max(seconds / tasks, 1e-7)
+        self._recent_tasks = _MEMORY * self._recent_tasks + tasks
+        self._recent_seconds = _MEMORY * self._recent_seconds + seconds
+        self._task_seconds = max(latest, self._recent_seconds / self._recent_tasks)
+        # Growing by steps limits the harm when a few quick tasks are followed by slow ones.
+        fitting = int(BATCH_SECONDS / latest)
+        self.batch_size = max(1, min(fitting, 8 * max(tasks, self.batch_size // 8), MAX_BATCH))
+
+    def prefetch_count(self, slots: int, interval: float) -> int:
+        """How many tasks should wait on the node. Long ones are better left to other nodes."""
+        return int(
+            slots * min(interval / self._task_seconds, self.batch_size) * _PREFETCH_INTERVALS
+        )
+
+
+def reply_gap(interval: float, idle_share: float) -> float:
+    """The least time between a node's replies. The more of it is idle, the sooner it asks."""
+    if not idle_share:
+        return interval
+    return (interval - SHORTEST_INTERVAL) * min(1, _TOLERATED_IDLENESS / idle_share)
+
 
 #: A task that runs this long gives the tasks behind it to other slots, and then to other nodes.
 _STALLED_AFTER = 3 * BATCH_SECONDS
@@ -42,7 +80,7 @@ _EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
 
 class SlotPool:
     def __init__(
-        self, binder: Binder, journal: JournalWriter, start_slot: Callable[[Changes], Slot]
+        self, binder: Binder, journal: JournalWriter, start_slot: Callable[[EnvChanges], Slot]
     ) -> None:
         #: Whether the manager should hear of something soon. Whoever tells it resets this.
         self.has_news = False
@@ -83,12 +121,12 @@ class SlotPool:
     def idle_share(self) -> float:
         return max(0, self.room().cores) / self._size
 
-    def _vacancy(self) -> tuple[Room, list[int]]:
-        return self._binder.vacancy(slot.binding for slot in self._slots.values() if slot.is_busy)
+    def _unused(self) -> tuple[Room, list[int]]:
+        return self._binder.unused(slot.binding for slot in self._slots.values() if slot.is_busy)
 
     def room(self) -> Room:
         """For tasks that are to start at once, which none can while others wait here."""
-        return self._vacancy()[0] if self._is_open and not self._queue else Room()
+        return self._unused()[0] if self._is_open and not self._queue else Room()
 
     @property
     def prefetch(self) -> int:
@@ -256,7 +294,7 @@ class SlotPool:
     def _start_batches(self, now: float) -> None:
         if not self._queue:
             return
-        room, cpus = self._vacancy()
+        room, cpus = self._unused()
         while self._queue:
             first = self._queue[0]
             submission = self._submissions[first.submission]
@@ -285,7 +323,7 @@ class SlotPool:
             self._queue_moved_at = now
 
     def _find_slot(
-        self, submission: Submission, binding: Binding, changes: Changes, now: float
+        self, submission: Submission, binding: Binding, changes: EnvChanges, now: float
     ) -> int:
         idle = {number: slot for number, slot in self._slots.items() if not slot.is_busy}
         suitable = (n for n, slot in idle.items() if slot.suits(submission.code, changes))

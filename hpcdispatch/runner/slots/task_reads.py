@@ -13,7 +13,7 @@ from typing import Any
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Stored
 from hpcdispatch.runner.slots.cached_values import CachedValues
-from hpcdispatch.tasks.inputs.tracker import Tracker
+from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.reads import SYSTEM, Read, Reads, encode_reads
 
 #: Once so many tasks have added to what all rest on, a new slot costs less than listing it all.
@@ -26,7 +26,7 @@ _SHARED_FROM = 2000
 
 
 class TaskReads:
-    def __init__(self, tracker: Tracker, directory: RunDirectory) -> None:
+    def __init__(self, tracker: ReadTracker, directory: RunDirectory) -> None:
         self._tracker, self._directory = tracker, directory
         #: Journals reads of the running task, so that a client can compare them before it ends.
         self.publish: Callable[[list[Stored]], object] = lambda parts: None

@@ -26,7 +26,7 @@ _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _COMPUTED_GETATTR = re.compile(r"getattr (?!LOAD_\w+( LOAD_ATTR)*( LOAD_CONST)+ (PRE)?CALL)")
 
 
-def essence(code: CodeType) -> tuple[Any, ...]:
+def normal_form(code: CodeType) -> tuple[Any, ...]:
     """Signature and instructions, free of comments, docstrings, line numbers and file names."""
     bytecode = dis.Bytecode(code)
     instructions = _without_metadata(each for each in bytecode if each.opname not in _PADDING)
@@ -58,7 +58,7 @@ def _without_metadata(instructions: Iterable[dis.Instruction]) -> list[dis.Instr
 
 def outline(code: CodeType) -> list[tuple[str, object]]:
     """Its own instructions in a form that compares with `==`, nested code left out."""
-    steps: list[tuple[str, object]] = essence(code)[2]
+    steps: list[tuple[str, object]] = normal_form(code)[2]
     return [(name, None if isinstance(operand, CodeType) else operand) for name, operand in steps]
 
 

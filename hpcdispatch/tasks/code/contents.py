@@ -1,6 +1,6 @@
 """An encoding of what a global holds, to compare it with another process's.
 
-It is not that of keys: it minds order, and leaves out what is no data.
+Unlike the encoding of keys, it depends on order, and leaves out what is not data.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _ESSENTIALS: dict[str, Callable[[Any], object]] = {
     "ContextVar": lambda variable: variable.get(None),
 }
 #: Packages whose objects encode alike in every process, short of those above.
-_STEADY = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn"}
+_STABLE = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn"}
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, PurePath, date, UUID)
 
 
@@ -72,7 +72,7 @@ class ContentEncoder(Encoder):
         #: Whether it holds an object that tells nothing of its state, such as a C library.
         self.is_opaque = False
         #: The class of an object whose encoding may differ though nothing has changed.
-        self.doubtful: str | None = None
+        self.unstable: str | None = None
         self.callables: list[Any] = []
         self.strings: set[str] = set()
         self._keeps_order = True
@@ -152,7 +152,7 @@ class ContentEncoder(Encoder):
             if is_users_code(kind):
                 return _without_cached(described, value)
             if package not in (*sys.stdlib_module_names, "numpy"):
-                self.doubtful = self.doubtful or (None if package in _STEADY else kind.__name__)
+                self.unstable = self.unstable or (None if package in _STABLE else kind.__name__)
                 # The order of a library's attributes depends on how the object was used.
                 kept_order, self._keeps_order = self._keeps_order, False
                 try:

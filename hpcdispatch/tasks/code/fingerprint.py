@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeGuard
 from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.code import bytecode
 from hpcdispatch.tasks.code.contents import ContentEncoder
-from hpcdispatch.tasks.code.fresh_import import Fresh, Place
+from hpcdispatch.tasks.code.fresh_import import FreshImport, Place
 from hpcdispatch.tasks.code.module_state import ModuleStates, value_at
 from hpcdispatch.tasks.code.modules import extension_file, is_users, is_users_code, package_with
 from hpcdispatch.tasks.code.statements import statements_reached, strings_of
@@ -57,14 +57,14 @@ class Fingerprint:
         #: The globals of the user's modules that it reaches, and how those have been changed.
         self.places: set[Place] = set()
         self.patches: dict[Place, list[Patch]] = {}
-        self.fresh = Fresh({}, set(), [])
+        self.fresh = FreshImport({}, set(), [])
         self.script_globals: dict[str, Any] = {}
         #: For each cached function whose result has been changed, one that returns that result.
         self.changed_results: dict[Place, Any] = {}
         #: Whether it reaches a value that is compared by what made it.
         self.tracks_imports = False
         #: For a name whose digest may differ though nothing has changed, the reason.
-        self.doubts: dict[str, str] = {}
+        self.caveats: dict[str, str] = {}
         self._states = states
         self._parts: defaultdict[str, set[bytes]] = defaultdict(set)
         self._added: dict[str, bytes] = {}
@@ -85,7 +85,7 @@ class Fingerprint:
         self._strings: set[str] = set()
         self._traverse()
         self._add_module_state()
-        self._add_surroundings()
+        self._add_process_state()
 
     def _traverse(self) -> None:
         while self._todo:
@@ -122,7 +122,7 @@ class Fingerprint:
                     self._visit_data(name, value_at(place))
             self._traverse()
 
-    def _add_surroundings(self) -> None:
+    def _add_process_state(self) -> None:
         for (module, name), function in self.changed_results.items():
             if module == "__main__":
                 self.script_globals[name] = function
@@ -388,9 +388,11 @@ class Fingerprint:
             self._parts[name].add(encoder.digest(value))
         except RecursionError:
             self._parts[name].add(os.urandom(16))
-            self.doubts[name] = "it is nested too deeply to be compared"
-        if encoder.doubtful:
-            self.doubts[name] = f"it may be the same, but its {encoder.doubtful} cannot be compared"
+            self.caveats[name] = "it is nested too deeply to be compared"
+        if encoder.unstable:
+            self.caveats[name] = (
+                f"it may be the same, but its {encoder.unstable} cannot be compared"
+            )
         self._todo += *encoder.own_code, *encoder.callables
         self.modules.update(filter(_is_text, encoder.modules))
         self._strings |= encoder.strings
@@ -455,12 +457,12 @@ def _may_hold_own_code(module: ModuleType) -> bool:
 
 
 def differences(
-    old: Mapping[str, bytes], new: Mapping[str, bytes], doubts: Mapping[str, str]
+    old: Mapping[str, bytes], new: Mapping[str, bytes], caveats: Mapping[str, str]
 ) -> list[str]:
     """The names that were edited or, if none was, those that came or went."""
     edited = [name for name in old.keys() & new.keys() if old[name] != new[name]]
     names = edited or old.keys() ^ new.keys()
-    return _shown(f"{name} ({doubts[name]})" if name in doubts else name for name in names)
+    return _shown(f"{name} ({caveats[name]})" if name in caveats else name for name in names)
 
 
 def _shown(names: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.tasks.code.modules import SavedModules, adopt_import_path, import_saved
 from hpcdispatch.tasks.inputs.listeners import Listeners
-from hpcdispatch.tasks.inputs.tracker import Tracker
+from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.patches import Outline, Outliner
 from hpcdispatch.tasks.reads import Kind, Read
 
@@ -28,7 +28,7 @@ IN_FRESH_IMPORT = "HPCDISPATCH_FRESH_IMPORT"
 _TELL_AFTER, _GIVE_UP_AFTER = 15, 900
 
 
-class Request(NamedTuple):
+class ImportRequest(NamedTuple):
     saved: bytes
     path: tuple[str, ...]
     directory: str
@@ -38,7 +38,7 @@ class Request(NamedTuple):
     places: frozenset[Place]
 
 
-class Fresh(NamedTuple):
+class FreshImport(NamedTuple):
     outlines: dict[Place, Outline]
     #: The modules whose import raised.
     failed: set[str]
@@ -46,7 +46,9 @@ class Fresh(NamedTuple):
     reads: list[Read]
 
 
-def import_afresh(request: Request, environ: dict[str, str], tell: Callable[[str], None]) -> Fresh:
+def import_fresh(
+    request: ImportRequest, environ: dict[str, str], tell: Callable[[str], None]
+) -> FreshImport:
     with tempfile.TemporaryDirectory(prefix="hpcdispatch-") as folder:
         Path(folder, "request").write_bytes(pickle.dumps(tuple(request)))
         child = Child(
@@ -61,8 +63,8 @@ def import_afresh(request: Request, environ: dict[str, str], tell: Callable[[str
         finally:
             child.kill()
         with suppress(FileNotFoundError, EOFError):
-            return Fresh(*pickle.loads(Path(folder, "reply").read_bytes()))
-    return Fresh({}, set(request.modules), [])
+            return FreshImport(*pickle.loads(Path(folder, "reply").read_bytes()))
+    return FreshImport({}, set(request.modules), [])
 
 
 def _wait(process: subprocess.Popen[bytes], modules: str, tell: Callable[[str], None]) -> None:
@@ -81,12 +83,12 @@ def _wait(process: subprocess.Popen[bytes], modules: str, tell: Callable[[str], 
 
 def _main() -> None:
     folder = Path.cwd()
-    request = Request(*pickle.loads((folder / "request").read_bytes()))
+    request = ImportRequest(*pickle.loads((folder / "request").read_bytes()))
     os.chdir(request.directory)
     adopt_import_path(request.path)
     sys.argv[:] = request.argv
     import_saved(SavedModules(request.saved), folder / "cache")
-    tracker = Tracker(str(folder))
+    tracker = ReadTracker(str(folder))
     Listeners(tracker).install()
     tracker.begin(request.directory)
     for module in request.modules:

@@ -21,7 +21,7 @@ from hpcdispatch.files import Buffer
 from hpcdispatch.journal import pickles
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.code.contents import IMMUTABLE, ContentEncoder, is_resource
-from hpcdispatch.tasks.code.fresh_import import Fresh, Place, Request, import_afresh
+from hpcdispatch.tasks.code.fresh_import import FreshImport, ImportRequest, Place, import_fresh
 from hpcdispatch.tasks.code.modules import OwnModules, is_users, own_import_path, script_source
 from hpcdispatch.tasks.code.statements import TopLevel, is_called, strings_of, top_level
 from hpcdispatch.tasks.inputs.checker import ReadChecker
@@ -48,7 +48,7 @@ _OF_THE_HOST |= {"gettempdir", "get_terminal_size", "isatty", "is_available", "d
 _MAX_BACKUP_BYTES = 2**20
 
 
-class Changes(NamedTuple):
+class ModuleChanges(NamedTuple):
     """What a slot needs. Part of the run format."""
 
     #: To import first, in this order.
@@ -69,7 +69,7 @@ class ModuleStates:
         self.modules, self._tell = modules, tell
         #: As they are for slots' imports, whatever the script sets later.
         self._environ, self._argv = dict(os.environ), tuple(sys.argv)
-        self._last: tuple[Request, Fresh] | None = None
+        self._last: tuple[ImportRequest, FreshImport] | None = None
 
     def top_level(self, module: str) -> TopLevel | None:
         source = script_source() if module == "__main__" else self.modules.source(module)
@@ -116,10 +116,10 @@ class ModuleStates:
 
     def patches(
         self, places: Collection[Place], written: Collection[str]
-    ) -> tuple[dict[Place, list[Patch]], Fresh]:
+    ) -> tuple[dict[Place, list[Patch]], FreshImport]:
         """For the places that have changed. `written` has the names that the task assigns to."""
         unsure = {place for place in places if not self._is_as_written(*place)}
-        fresh = self._fresh(unsure, modules_of(places)) if unsure else Fresh({}, set(), [])
+        fresh = self._fresh(unsure, modules_of(places)) if unsure else FreshImport({}, set(), [])
         outliner, found, pinned = Outliner(), {}, self._pinned()
         for place in sorted(unsure):
             theirs = fresh.outlines.get(place)
@@ -191,14 +191,16 @@ class ModuleStates:
                     found.setdefault((module, steps[0].name), []).append(patch)
         return found
 
-    def _fresh(self, places: set[Place], modules: list[str]) -> Fresh:
+    def _fresh(self, places: set[Place], modules: list[str]) -> FreshImport:
         saved, path = self.modules.save(modules), tuple(own_import_path())
-        request = Request(saved, path, os.getcwd(), self._argv, tuple(modules), frozenset(places))  # noqa: PTH109
+        request = ImportRequest(
+            saved, path, os.getcwd(), self._argv, tuple(modules), frozenset(places)
+        )
         if self._last and self._last[0][:-1] == request[:-1]:
             if places <= self._last[0].places and not _have_changed(self._last[1].reads):
                 return self._last[1]
             request = request._replace(places=request.places | self._last[0].places)
-        self._last = request, import_afresh(request, self._environ, self._tell)
+        self._last = request, import_fresh(request, self._environ, self._tell)
         return self._last[1]
 
     def _is_as_written(self, module: str, name: str) -> bool:
@@ -234,7 +236,7 @@ class ModuleStates:
         self,
         places: Collection[Place],
         patches: Mapping[Place, list[Patch]],
-        fresh: Fresh,
+        fresh: FreshImport,
         script: dict[str, Any],
     ) -> list[Buffer]:
         """Nothing if a slot has nothing to do."""
@@ -249,7 +251,7 @@ class ModuleStates:
             if (dumped := _small_pickle(vars(sys.modules[module])[name], _MAX_BACKUP_BYTES))
         }
         listed = [(module, patch) for (module, _), each in patches.items() for patch in each]
-        changes = Changes(modules, listed, import_reads, backup, script)
+        changes = ModuleChanges(modules, listed, import_reads, backup, script)
         by_value = [patch.value for _, patch in listed if _took_its_names_place(patch)]
         try:
             return values.dump_state(tuple(changes), by_value)
@@ -328,7 +330,7 @@ def _have_changed(reads: list[Read]) -> bool:
 
 def apply_changes(dumped: Buffer) -> tuple[dict[str, Any], bool]:
     """In a slot. Returns the script's globals, and whether what the imports read was edited."""
-    changes = Changes(*pickles.load(dumped))
+    changes = ModuleChanges(*pickles.load(dumped))
     for module in changes.modules:
         with suppress(Exception):  # If the task needs the module, loading it will tell.
             importlib.import_module(module)

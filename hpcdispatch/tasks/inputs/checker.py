@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from hpcdispatch.tasks import reads
-from hpcdispatch.tasks.reads import Kind, Read, Status
+from hpcdispatch.tasks.reads import FileStat, Kind, Read
 
 
 class Change(NamedTuple):
@@ -32,7 +32,7 @@ class ReadChecker:
     def __init__(self, directory: str, environ: Mapping[str, str], run: str = "\0") -> None:
         """The `run` directory is no part of a folder that holds it."""
         self._directory, self._environ, self._run = directory, environ, run
-        self._statuses: dict[str, Status | None] = {}
+        self._statuses: dict[str, FileStat | None] = {}
         self._contents: dict[tuple[Kind, str], bytes] = {}
         self._listings: dict[str, set[str]] = {}
         self._found: dict[tuple[Kind, str], str | None] = {}
@@ -60,12 +60,12 @@ class ReadChecker:
                 return Change.of(f"the folder {name}", read.value, True)
         return None
 
-    def _status(self, path: str) -> Status | None:
+    def _status(self, path: str) -> FileStat | None:
         if path not in self._statuses:
             self._statuses[path] = reads.status_of(path)
         return self._statuses[path]
 
-    def _file(self, read: Read, what: str, path: str, status: Status) -> Change | None:
+    def _file(self, read: Read, what: str, path: str, status: FileStat) -> Change | None:
         # An empty file that has appeared is a signal, such as `stop` or `done`, and no data.
         if status == read.status or (read.value == reads.ABSENT and not status[0]):
             return None

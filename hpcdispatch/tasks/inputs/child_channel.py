@@ -9,18 +9,18 @@ from collections.abc import Iterator
 
 import msgspec
 
-from hpcdispatch.tasks.reads import Read, Status
+from hpcdispatch.tasks.reads import FileStat, Read
 
 
-class Report(msgspec.Struct, array_like=True):
+class ChildRead(msgspec.Struct, array_like=True):
     """Of a file that was read, that was named when it had this status, or else written."""
 
     path: bytes
     read: Read | None = None
-    status: Status | None = None
+    status: FileStat | None = None
 
 
-_decode = msgspec.msgpack.Decoder(Report).decode
+_decode = msgspec.msgpack.Decoder(ChildRead).decode
 
 
 class ChildChannel:
@@ -37,7 +37,7 @@ class ChildChannel:
         self.paths = paths or [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files]
         self._turn = 0
 
-    def send(self, report: Report) -> None:
+    def send(self, report: ChildRead) -> None:
         data = msgspec.msgpack.encode(report)
         self._reports.write(len(data).to_bytes(4, "big") + data)
 
@@ -46,7 +46,7 @@ class ChildChannel:
         before, self._turn = self._turn, os.fstat(self._turns.fileno()).st_size
         return self._turn != before
 
-    def take(self) -> Iterator[Report]:
+    def take(self) -> Iterator[ChildRead]:
         size = os.fstat(self._reports.fileno()).st_size
         if data := os.pread(self._reports.fileno(), size, 0):
             self._reports.truncate(0)

@@ -1,4 +1,4 @@
-"""Telling whether a task's `inputs` have changed."""
+"""The files that a user declares: digests of a task's `inputs`, and copies of `upload_files`."""
 
 from __future__ import annotations
 

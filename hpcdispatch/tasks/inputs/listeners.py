@@ -1,4 +1,4 @@
-"""Telling a Tracker what Python code opens, lists, looks up and starts."""
+"""Telling a ReadTracker what Python code opens, lists, looks up and starts."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from types import FrameType
 from typing import Any
 
 from hpcdispatch.tasks.code.modules import is_installed
-from hpcdispatch.tasks.environment import raw_variables
 from hpcdispatch.tasks.inputs import hooks
 from hpcdispatch.tasks.inputs.child_channel import ChildChannel
-from hpcdispatch.tasks.inputs.named_files import Named
-from hpcdispatch.tasks.inputs.tracker import Tracker
+from hpcdispatch.tasks.inputs.named_files import NamedFiles
+from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.reads import Kind
+from hpcdispatch.tasks.variables import raw_variables
 
 #: These open and list for Python's own ends: imports, tracebacks, entry points, tidying up.
 _PLUMBING = re.compile(
@@ -44,7 +44,7 @@ _COMPILED_OPENERS = {"_sqlite3": "connect", "netCDF4._netCDF4": "Dataset"}
 class Listeners:
     """Each `_on_` method takes the calling frame, and then the arguments of the call."""
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: ReadTracker) -> None:
         self._tracker = tracker
 
     def install(self) -> None:
@@ -173,7 +173,7 @@ class Listeners:
     def _on_import(self, caller: FrameType, name: str, package: str | None = None) -> None:
         """Each task that asks for a module by name rests on it, though only the first loads it."""
         if self._is_users(caller):
-            named = Named({}, self._tracker.directory)
+            named = NamedFiles({}, self._tracker.directory)
             named.module(importlib.util.resolve_name(name, package), sys.path)
             for path in named.code:
                 self._tracker.read(path, Kind.CODE)
@@ -187,7 +187,7 @@ class Listeners:
         if given := popen.get("env"):
             environ = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         words = [*map(os.fsdecode, [args] if isinstance(args, str | bytes | PurePath) else args)]
-        named = Named(environ, os.path.abspath(os.fsdecode(popen.get("cwd") or ".")))
+        named = NamedFiles(environ, os.path.abspath(os.fsdecode(popen.get("cwd") or ".")))
         named.line(words[0]) if popen.get("shell") else named.command(words)
         self._tracker.start_program(named, environ)
 
@@ -218,7 +218,7 @@ class Listeners:
 
 def _listen_in_child(directory: str, channel: list[str]) -> Listeners | None:
     with suppress(OSError):  # There is no /proc.
-        tracker = Tracker("\0")  # The slot leaves out what is in the run directory.
+        tracker = ReadTracker("\0")  # The slot leaves out what is in the run directory.
         tracker.become_child(ChildChannel(channel))
         tracker.variables = dict(os.environ)
         (listeners := Listeners(tracker)).install()

@@ -51,7 +51,7 @@ _MAX_SCANS = 20
 _MAX_GUESSED = 30
 
 
-class Named:
+class NamedFiles:
     """All paths are absolute."""
 
     def __init__(self, environ: Mapping[str, str], directory: str) -> None:
@@ -76,7 +76,7 @@ class Named:
         self._given: defaultdict[str, list[str]] = defaultdict(list)
         self._import_path: list[str] = []
 
-    def command(self, argv: Sequence[str]) -> Named:
+    def command(self, argv: Sequence[str]) -> NamedFiles:
         program, *rest = argv
         name = program.rpartition("/")[2]
         self._given[program] += rest
@@ -204,7 +204,7 @@ class Named:
                 if self._script(path := f"{root}/{file}", ()) and root in searched:
                     self.on_python_path.setdefault(file, os.path.realpath(path))
 
-    def line(self, text: str, arguments: Sequence[str] = ()) -> Named:
+    def line(self, text: str, arguments: Sequence[str] = ()) -> NamedFiles:
         """Shell code. `arguments` begin with its `$0`."""
         before = dict(self._assigned)
         self._scan_shell(text, arguments)
@@ -221,7 +221,7 @@ class Named:
         is_listed = "_LINE" in guessed or "_FIELD" in guessed
         files = {path: status_of(path) for path in (self.read | self.words if is_listed else ())}
         lists = (_text_of(p, s) for p, s in sorted(files.items()) if s and s[0] <= MAX_SCRIPT_BYTES)
-        other = Named(self._environ, self._directories[0])
+        other = NamedFiles(self._environ, self._directories[0])
         other._directories, other._scanned = [*self._directories], self._scanned
         other._assigned = assigned | guesses.values(text, words, lists)
         other._scan_shell(guessed, arguments)

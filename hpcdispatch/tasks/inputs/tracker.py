@@ -15,9 +15,9 @@ from types import ModuleType
 from typing import Any
 
 from hpcdispatch.tasks import reads
-from hpcdispatch.tasks.inputs.child_channel import ChildChannel, Report
-from hpcdispatch.tasks.inputs.named_files import Named
-from hpcdispatch.tasks.reads import ABSENT, Kind, Read, Reads, Status, status_of
+from hpcdispatch.tasks.inputs.child_channel import ChildChannel, ChildRead
+from hpcdispatch.tasks.inputs.named_files import NamedFiles
+from hpcdispatch.tasks.reads import ABSENT, FileStat, Kind, Read, Reads, status_of
 from hpcdispatch.tasks.variables import is_compared
 
 _MAX_ARGUMENT_PARTS = 10_000
@@ -33,7 +33,7 @@ class _Busy(threading.local):
     is_set = False
 
 
-class Tracker:
+class ReadTracker:
     """There is one in a process. Its paths are absolute until `collect` gives them out."""
 
     def __init__(self, run: str) -> None:
@@ -66,7 +66,7 @@ class Tracker:
     def _clear(self) -> None:
         self._seen: dict[tuple[Kind, str], Read] = {}
         #: Files that something unseen may read or may write, as they were when they were named.
-        self._named: dict[str, Status] = {}
+        self._named: dict[str, FileStat] = {}
         self._named_folders: dict[str, list[str]] = {}
         self._named_absent: set[str] = set()
         self._written: set[str] = set()
@@ -132,7 +132,7 @@ class Tracker:
 
     # What programs and C libraries may do
 
-    def start_program(self, named: Named, environ: Mapping[str, str]) -> None:
+    def start_program(self, named: NamedFiles, environ: Mapping[str, str]) -> None:
         for name in [*named.programs]:
             if found := _find(Kind.PROGRAM, name, environ.get("PATH")):
                 named.script_on_path(found)
@@ -153,7 +153,7 @@ class Tracker:
         for name in named.variables:
             self.variable(name, environ.get(name))
 
-    def _look_up(self, kind: Kind, name: str, found: str | None, named: Named) -> None:
+    def _look_up(self, kind: Kind, name: str, found: str | None, named: NamedFiles) -> None:
         # One that the job's set-up supplies is not the one that a client would find by its name.
         submitters = _find(kind, name, self.variables.get(reads.SEARCHED[kind]))
         if found is not None and found == submitters:
@@ -222,13 +222,13 @@ class Tracker:
         is_left_out = f"{path}/".startswith((f"{self._run}/", *self._declared))
         return path if not is_left_out and path != "/" and reads.is_data(path) else None
 
-    def _content(self, kind: Kind, path: str, status: Status) -> bytes | None:
+    def _content(self, kind: Kind, path: str, status: FileStat) -> bytes | None:
         if status[0] > reads.ALWAYS_HASHED:
             return self._large_content(path, status)
         return reads.content(kind, path, status)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019  A tracker lives as long as its process.
-    def _large_content(self, path: str, status: Status) -> bytes | None:
+    def _large_content(self, path: str, status: FileStat) -> bytes | None:
         allowance = _HASH_ALLOWANCE + _HASH_RATE * (time.monotonic() - self._born)
         if self._hashed + status[0] > allowance:
             return None
@@ -236,7 +236,7 @@ class Tracker:
         return reads.content(Kind.FILE, path, status)
 
     def _record(
-        self, kind: Kind, name: str, value: bytes | None, status: Status | None = None
+        self, kind: Kind, name: str, value: bytes | None, status: FileStat | None = None
     ) -> None:
         if status and value and not reads.is_settled(status):
             status = status[0], 0, 0
@@ -260,10 +260,10 @@ class Tracker:
             self._clear()
 
     def _tell_parent(
-        self, path: str, read: Read | None = None, status: Status | None = None
+        self, path: str, read: Read | None = None, status: FileStat | None = None
     ) -> None:
         if self.is_child and self._channel:
-            self._channel.send(Report(os.fsencode(path), read, status))
+            self._channel.send(ChildRead(os.fsencode(path), read, status))
 
     def _take_from_children(self, channel: ChildChannel) -> None:
         for report in channel.take():

@@ -21,7 +21,7 @@ _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b", re.IGNORECASE)
 
 
-class Table:
+class CsvTable:
     """`tell` hears of anything that was skipped, or read in a way that may surprise."""
 
     def __init__(self, source: str, lines: Iterator[str], tell: Callable[[str], None]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import user_path
 from hpcdispatch.tasks.grid import check_size, points
-from hpcdispatch.tasks.params.csv_tables import MAX_CELL, Table
+from hpcdispatch.tasks.params.csv_tables import MAX_CELL, CsvTable
 
 MAX_NESTING = 100
 _MAX_LINE = 50_000_000
@@ -32,7 +32,7 @@ def read_parameters(
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', "".join(opening)):
         rows = _JsonFile(source, "".join(lines), verbatim).rows(may_be_grid=suffix == ".json")
     else:
-        rows = Table(source, lines, tell).rows(verbatim=verbatim)
+        rows = CsvTable(source, lines, tell).rows(verbatim=verbatim)
     if not rows:
         raise UsageError(f"{source} has no rows. Give a header, and a row for each task.")
     return rows

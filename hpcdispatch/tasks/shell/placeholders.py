@@ -46,7 +46,7 @@ def fill_line(line: str, values: Mapping[str, str]) -> list[str]:
     return [*_BASH, script, "bash", *(values[name] for name in names)]
 
 
-class _Place(NamedTuple):
+class _Context(NamedTuple):
     """A stretch of a line with quoting rules of its own."""
 
     closer: str
@@ -59,21 +59,21 @@ class _Place(NamedTuple):
 
 _EXPANSIONS = ("$((", "$(", "$[", "${", "`")
 _BARE = '"${%s}"'
-_PLACES = {
-    "$((": _Place("))", None, "arithmetic"),
-    "((": _Place("))", None, "arithmetic"),
-    "$[": _Place("]", None, "arithmetic"),
-    "${": _Place("}", None, "${...}", (*_EXPANSIONS, '"')),
-    "`": _Place("`", None, "backticks", ()),
-    "$(": _Place(")", _BARE),
-    "(": _Place(")", _BARE),
-    "$'": _Place("'", "'\"${%s}\"$'", inner=()),
-    "'": _Place("'", "'\"${%s}\"'", inner=()),
-    '"': _Place('"', "${%s}", inner=_EXPANSIONS),
+_CONTEXTS = {
+    "$((": _Context("))", None, "arithmetic"),
+    "((": _Context("))", None, "arithmetic"),
+    "$[": _Context("]", None, "arithmetic"),
+    "${": _Context("}", None, "${...}", (*_EXPANSIONS, '"')),
+    "`": _Context("`", None, "backticks", ()),
+    "$(": _Context(")", _BARE),
+    "(": _Context(")", _BARE),
+    "$'": _Context("'", "'\"${%s}\"$'", inner=()),
+    "'": _Context("'", "'\"${%s}\"'", inner=()),
+    '"': _Context('"', "${%s}", inner=_EXPANSIONS),
 }
-_TOP = _Place("\0", _BARE)
+_TOP = _Context("\0", _BARE)
 #: Its patterns end with a bracket that closes nothing.
-_CASE = _Place("\0", _BARE)
+_CASE = _Context("\0", _BARE)
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*((?:[^\s;&|<>()'"]|'[^']*'|"[^"]*")+)""")
 #: Where bash reads even a quoted word as arithmetic, which can run a command.
 _IMPLIED_ARITHMETIC = re.compile(
@@ -106,7 +106,7 @@ class _Compiler:
     def __init__(self, line: str) -> None:
         self.names: list[str] = []
         self._line = line
-        self._places = [_TOP]
+        self._contexts = [_TOP]
         self._document_ends: list[str] = []
         self._arithmetic = [
             range(found.start("comparison") if found["comparison"] else found.start(), found.end())
@@ -123,29 +123,29 @@ class _Compiler:
 
     def _next(self, at: int) -> tuple[str, str]:
         """The next piece of the line, and what stands for it in the script."""
-        line, place = self._line, self._places[-1]
+        line, context = self._line, self._contexts[-1]
         if found := _BRACES.match(line, at):
             return found[0], self._refer(found) if found["name"] else found[0][1:-1]
-        if line[at] == "\\" and place is not _PLACES["'"]:
+        if line[at] == "\\" and context is not _CONTEXTS["'"]:
             if not (found := _BRACES.match(line, at + 1)):
                 return line[at : at + 2], line[at : at + 2]
-            if found["name"] and place.inner is None:
+            if found["name"] and context.inner is None:
                 raise _unsafe(found["name"], "after a backslash")
             return "\\", "\\\\" if found["name"] else "\\"
-        if place.inner is None and (keyword := _KEYWORD.match(line, at)):
+        if context.inner is None and (keyword := _KEYWORD.match(line, at)):
             if keyword[0] == "case":
-                self._places.append(_CASE)
-            elif place is _CASE:
-                self._places.pop()
+                self._contexts.append(_CASE)
+            elif context is _CASE:
+                self._contexts.pop()
             return keyword[0], keyword[0]
-        if line.startswith(place.closer, at):
-            self._places.pop()
-            return place.closer, place.closer
-        if place.inner is None and place.reference and (passage := self._passage(at)):
+        if line.startswith(context.closer, at):
+            self._contexts.pop()
+            return context.closer, context.closer
+        if context.inner is None and context.reference and (passage := self._passage(at)):
             return passage, _BRACES.sub(lambda m: m[0][1:-1] if m["literal"] else m[0], passage)
-        for opener in _PLACES if place.inner is None else place.inner:
+        for opener in _CONTEXTS if context.inner is None else context.inner:
             if line.startswith(opener, at):
-                self._places.append(_PLACES[opener])
+                self._contexts.append(_CONTEXTS[opener])
                 return opener, opener
         return line[at], line[at]
 
@@ -169,10 +169,10 @@ class _Compiler:
         return passage
 
     def _refer(self, found: re.Match[str]) -> str:
-        name, reference = found["name"], self._places[-1].reference
-        for place in self._places:
-            if place.reference is None:
-                raise _unsafe(name, f"in {place.description}")
+        name, reference = found["name"], self._contexts[-1].reference
+        for context in self._contexts:
+            if context.reference is None:
+                raise _unsafe(name, f"in {context.description}")
         if any(found.start() in span for span in self._arithmetic):
             raise _unsafe(name, "in arithmetic")
         if re.search(r">&\s*[^\s;&|]*\Z", self._line[: found.start()]):

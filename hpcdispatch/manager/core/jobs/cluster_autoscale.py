@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hpcdispatch.engines.messages import Survey
+from hpcdispatch.engines.messages import ClusterLoad
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
@@ -33,11 +33,11 @@ class ClusterAutoscaler:
     def __init__(self, recorder: Recorder, tracker: JobTracker, outcomes: OutcomeHandler) -> None:
         self._recorder, self._state = recorder, recorder.state
         self._tracker, self._outcomes = tracker, outcomes
-        self._survey, self._has_head = Survey(), False
+        self._survey, self._has_head = ClusterLoad(), False
         self._times: defaultdict[TrackedJob, _Deadlines] = defaultdict(_Deadlines)
         self._peak, self._peak_at = 0, -math.inf
 
-    def observe(self, survey: Survey) -> None:
+    def observe(self, survey: ClusterLoad) -> None:
         self._survey, self._has_head = survey, True
 
     def needed_pools(self) -> set[str]:
