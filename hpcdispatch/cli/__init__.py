@@ -1,7 +1,5 @@
 """The command line: a file for each verb."""
 
-from __future__ import annotations
-
 import sys
 from importlib import import_module
 from typing import Any

@@ -1,7 +1,5 @@
 """Flags, made from the one declaration of each option."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 

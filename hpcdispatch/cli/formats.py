@@ -1,7 +1,5 @@
 """Writing results. No format holds more than a page of rows at once."""
 
-from __future__ import annotations
-
 import csv
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """How `submit` and `resume` end: following their tasks, and saying what became of them."""
 
-from __future__ import annotations
-
 import sys
 from collections import Counter
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Finding the function that `file.py:function` or `module:function` names."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util

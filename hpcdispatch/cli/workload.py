@@ -1,7 +1,5 @@
 """What `submit` and `script` share: reading the work from their arguments, and storing it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -1,7 +1,5 @@
 """Cancelling and resuming the tasks that a run already has."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

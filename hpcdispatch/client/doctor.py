@@ -1,7 +1,5 @@
 """`doctor`: a real run of one task, whose traces show how far a job gets."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import socket

@@ -1,7 +1,5 @@
 """TaskGraph: named tasks that are checked as a whole, and then submitted as futures."""
 
-from __future__ import annotations
-
 import graphlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

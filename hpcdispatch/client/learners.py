@@ -1,7 +1,5 @@
 """run_learners: each `adaptive` learner is one task that goes on across jobs."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import os

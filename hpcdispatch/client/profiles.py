@@ -1,7 +1,5 @@
 """Profiles: named sets of options. What is given outranks the project's, and that the user's."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

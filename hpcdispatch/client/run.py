@@ -1,7 +1,5 @@
 """A run, seen from any process on any host."""
 
-from __future__ import annotations
-
 import os
 from concurrent import futures
 from typing import Any

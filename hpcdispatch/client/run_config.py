@@ -1,7 +1,5 @@
 """A client's `RunConfig`: the pools and settings with which it wants the waiting work done."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -1,7 +1,5 @@
 """Engines carry calls from a manager to its runners. Only this package imports Dask or Ray."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from importlib import import_module

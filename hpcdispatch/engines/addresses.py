@@ -1,7 +1,5 @@
 """Which of this host's addresses to use. Nothing here asks the way to an outside address."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Iterable
 from contextlib import suppress

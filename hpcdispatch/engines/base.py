@@ -1,7 +1,5 @@
 """What an engine provides, and the last leg of a call: from an engine worker to its runner."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 from concurrent.futures import Future

@@ -4,8 +4,6 @@
 engine that hangs, or ends its process when its head dies, takes nothing else along.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection

@@ -1,7 +1,5 @@
 """Prints a site's dask-jobqueue configuration as our options, and the keys that have none."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """What nodes' journals tell of attempts that have no accepted outcome."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 

@@ -1,7 +1,5 @@
 """Each client's private file of variables, which lasts only while tasks may need it."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from zlib import crc32

@@ -1,7 +1,5 @@
 """Starting a manager when none is alive. Clients and runners do it in the same way."""
 
-from __future__ import annotations
-
 import subprocess
 import tempfile
 import time

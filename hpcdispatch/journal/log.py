@@ -1,7 +1,5 @@
 """Append-only journal files."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Iterable

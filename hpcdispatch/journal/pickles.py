@@ -3,8 +3,6 @@
 Pickle's own copy of such data takes a fault for every small page, which costs more than the copy.
 """
 
-from __future__ import annotations
-
 import mmap
 import pickle
 import struct

@@ -1,7 +1,5 @@
 """Figures for `status`, kept up record by record so that a summary costs little in a large run."""
 
-from __future__ import annotations
-
 import heapq
 import re
 from collections import deque

@@ -1,7 +1,5 @@
 """A run in a few figures. The manager keeps a copy on disk, which may be deleted at any time."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from contextlib import suppress
 

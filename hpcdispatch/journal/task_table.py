@@ -1,7 +1,5 @@
 """A run's tasks, and the one table through which everything reads them."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """The runner in a `Cluster`'s job. It keeps the engine's own workers while they are of use."""
 
-from __future__ import annotations
-
 import math
 import os
 import signal

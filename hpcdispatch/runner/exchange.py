@@ -1,7 +1,5 @@
 """The runner's end of exchanges: a Unix socket to which its engine worker relays requests."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Iterator
 from contextlib import suppress

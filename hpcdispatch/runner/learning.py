@@ -1,7 +1,5 @@
 """An `adaptive` learner as a task. Stored tasks name `learn`, so that is part of the run format."""
 
-from __future__ import annotations
-
 import asyncio
 import multiprocessing
 import pickle

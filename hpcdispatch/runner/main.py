@@ -1,7 +1,5 @@
 """The runner's start: its settings, and the checks that come before any work."""
 
-from __future__ import annotations
-
 import base64
 import os
 import pickle

@@ -1,7 +1,5 @@
 """The runner's loop: it keeps the slots fed, the manager informed, and leaves before the kill."""
 
-from __future__ import annotations
-
 import math
 import os
 import signal

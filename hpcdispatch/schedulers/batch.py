@@ -1,7 +1,5 @@
 """The interface of a batch system, and what all share: options, and merging directives."""
 
-from __future__ import annotations
-
 import re
 import shutil
 from collections.abc import Iterable, Mapping

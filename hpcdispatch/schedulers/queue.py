@@ -1,7 +1,5 @@
 """What a manager needs from any queue."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 

@@ -1,7 +1,5 @@
 """Job scripts: quoting values so that each stays one word, and rendering job_templates/."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import os

@@ -1,7 +1,5 @@
 """Programs as tasks."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

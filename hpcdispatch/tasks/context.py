@@ -1,7 +1,5 @@
 """What a task can ask of its run: `current_task`, `checkpoint` and `restore`."""
 
-from __future__ import annotations
-
 import atexit
 import math
 import shutil

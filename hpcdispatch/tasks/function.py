@@ -1,7 +1,5 @@
 """The user's function, made ready to be journalled with its calls."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import reprlib

@@ -1,7 +1,5 @@
 """Grids of parameters."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

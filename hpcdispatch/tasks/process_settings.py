@@ -1,7 +1,5 @@
 """Settings that belong to a whole process: a task gets its submitter's, and leaves none behind."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import pickle

@@ -1,7 +1,5 @@
 """What a task has read, and how each such thing looks now. Slots and clients share this view."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import glob

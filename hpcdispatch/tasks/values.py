@@ -1,7 +1,5 @@
 """Pickling of arguments, results and exceptions."""
 
-from __future__ import annotations
-
 import copyreg
 import functools
 import io

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import click
 
 from hpcdispatch.cli import flags

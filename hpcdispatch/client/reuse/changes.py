@@ -1,7 +1,5 @@
 """What has changed of all that a stored task rests on."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping

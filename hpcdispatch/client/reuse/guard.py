@@ -1,7 +1,5 @@
 """Making sure that a stored result is reused only while all that it rests on stands."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 
 from hpcdispatch.client.connection import Connection

@@ -1,7 +1,5 @@
 """Gathering tasks into records."""
 
-from __future__ import annotations
-
 from hpcdispatch.journal.records import Added, Arguments, Details, Key, SubmissionId
 
 #: About the most that one record should hold, counting a hundred bytes for a task's other parts.

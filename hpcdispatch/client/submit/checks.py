@@ -1,7 +1,5 @@
 """Refusing, before anything is submitted, work that could only fail."""
 
-from __future__ import annotations
-
 import functools
 import shutil
 import subprocess

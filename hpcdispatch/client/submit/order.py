@@ -1,7 +1,5 @@
 """Keeping older work from overwriting newer, and later stages from reading too soon."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Turning calls into journal records, and recognising the calls of an earlier run."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import os

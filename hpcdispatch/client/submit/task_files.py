@@ -1,7 +1,5 @@
 """A call's `inputs` and `outputs`, and whether a stored task still stands for them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Rows as a table: a dict result is spread over columns, and no clash of names loses a value."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from importlib import import_module

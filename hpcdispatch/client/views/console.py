@@ -1,7 +1,5 @@
 """What a waiting client says on standard error: notices, and how far the work has come."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time

@@ -1,7 +1,5 @@
 """What differs under IPython: cells, and rich displays."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Turning stored outcomes back into values, exceptions and rows."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Mapping

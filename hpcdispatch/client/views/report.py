@@ -3,8 +3,6 @@
 Tasks are summed into bins, so the report's size does not grow with them.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Reading a run's results as rows, with no live process."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """How a run stands, from its directory."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import Counter

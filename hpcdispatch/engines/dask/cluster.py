@@ -1,7 +1,5 @@
 """Dask for a `Cluster`: ordinary workers, each under a nanny."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

@@ -1,7 +1,5 @@
 """Dask, closed to strangers: mutual TLS, and no page served."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Coroutine

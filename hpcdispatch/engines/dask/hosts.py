@@ -1,7 +1,5 @@
 """The workers of someone else's Dask cluster. A job is a task that holds one of them."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time

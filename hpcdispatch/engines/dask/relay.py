@@ -1,7 +1,5 @@
 """Dask as a relay. Calls go straight to a worker, so Dask has no task to retry or blame."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from concurrent.futures import Future

@@ -1,7 +1,5 @@
 """Mutual TLS for Dask, on sockets whose failures stay their own."""
 
-from __future__ import annotations
-
 import ssl
 from collections.abc import Callable
 from contextlib import suppress

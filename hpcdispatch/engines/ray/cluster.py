@@ -1,7 +1,5 @@
 """Ray for a `Cluster`: each node of each job is an ordinary Ray node."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os

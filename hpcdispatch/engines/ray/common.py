@@ -1,7 +1,5 @@
 """Starting Ray so that it demands a token and contacts no outside address."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

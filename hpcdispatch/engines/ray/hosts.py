@@ -1,7 +1,5 @@
 """The nodes of someone else's Ray cluster. A job is an actor that holds what one has free."""
 
-from __future__ import annotations
-
 import logging
 import os
 import threading

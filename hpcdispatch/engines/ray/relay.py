@@ -1,7 +1,5 @@
 """Ray as a relay. Each node is a Ray node, with one actor that passes calls to its runner."""
 
-from __future__ import annotations
-
 import threading
 import time
 from concurrent.futures import Future

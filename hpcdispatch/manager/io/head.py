@@ -1,7 +1,5 @@
 """The engine's head, which starts in the background while the first jobs are submitted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple

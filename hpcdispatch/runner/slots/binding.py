@@ -1,7 +1,5 @@
 """The part of a node that each task gets, and the environment that tells it so."""
 
-from __future__ import annotations
-
 import os
 import random
 import re

@@ -1,7 +1,5 @@
 """Noticing that the user's code has kept a value from one task for the next."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import logging

@@ -1,7 +1,5 @@
 """What one task may change in its process, and the next must not see."""
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import logging
 import os

@@ -1,7 +1,5 @@
 """`current_task()` as it is within a run: its checkpoints, its deadline and its warning."""
 
-from __future__ import annotations
-
 import math
 import os
 import pickle

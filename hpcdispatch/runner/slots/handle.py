@@ -5,8 +5,6 @@ tell which task is running by counting the tickets, and can take back the rest o
 draining them, even from a slot that is stuck in C code.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import sys

@@ -1,7 +1,5 @@
 """Laying a submitter's variables under those that the job has set itself."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Making a slot like the process that submitted a function, and then loading that function."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

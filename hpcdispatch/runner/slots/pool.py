@@ -1,7 +1,5 @@
 """A node's slots and the tasks that it holds. All that happens to a task goes into the journal."""
 
-from __future__ import annotations
-
 import math
 import signal
 from collections import deque

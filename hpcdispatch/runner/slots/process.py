@@ -1,7 +1,5 @@
 """A slot: a long-lived process that runs tasks one after another on its main thread."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import gc

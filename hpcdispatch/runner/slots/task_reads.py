@@ -3,8 +3,6 @@
 A task that finds a table in a cache reads no file, and yet rests on the one that filled the cache.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType

@@ -3,8 +3,6 @@
 Compiled code is what really runs, and is there for notebooks and `python -c` as for files.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect

@@ -3,8 +3,6 @@
 Unlike the encoding of keys, it depends on order, and leaves out what is not data.
 """
 
-from __future__ import annotations
-
 import functools
 import io
 import re

@@ -1,7 +1,5 @@
 """A digest of each of the user's functions, classes and globals that a function reaches."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import functools

@@ -1,7 +1,5 @@
 """Importing the user's modules in a new process, to learn what the import alone puts in them."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import pickle

@@ -4,8 +4,6 @@ A slot imports the modules afresh, and then makes those changes. What an import 
 host's name, is so the node's own.
 """
 
-from __future__ import annotations
-
 import ast
 import importlib
 import os
@@ -13,6 +11,7 @@ import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -194,7 +193,7 @@ class ModuleStates:
     def _fresh(self, places: set[Place], modules: list[str]) -> FreshImport:
         saved, path = self.modules.save(modules), tuple(own_import_path())
         request = ImportRequest(
-            saved, path, os.getcwd(), self._argv, tuple(modules), frozenset(places)
+            saved, path, str(Path.cwd()), self._argv, tuple(modules), frozenset(places)
         )
         if self._last and self._last[0][:-1] == request[:-1]:
             if places <= self._last[0].places and not _have_changed(self._last[1].reads):

@@ -1,7 +1,5 @@
 """The user's own modules: saving them with a submission, and importing the saved copies."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import io

@@ -1,7 +1,5 @@
 """Installed packages: their versions, and which of them are the user's own code."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re

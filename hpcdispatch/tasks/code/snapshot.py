@@ -1,7 +1,5 @@
 """Telling that a function would travel as it did, without making its fingerprint again."""
 
-from __future__ import annotations
-
 import functools
 import io
 import operator

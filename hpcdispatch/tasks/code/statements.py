@@ -1,7 +1,5 @@
 """What a module's statements do with its names, as far as reading them can tell."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -1,7 +1,5 @@
 """How the workers of a task's process pool tell the slot what they have read."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """The files that a user declares: digests of a task's `inputs`, and copies of `upload_files`."""
 
-from __future__ import annotations
-
 import functools
 import os
 import shutil

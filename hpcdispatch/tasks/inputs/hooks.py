@@ -3,8 +3,6 @@
 An audit hook would hear of more, but it slows every call of `id`, and so `copy.deepcopy` by half.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

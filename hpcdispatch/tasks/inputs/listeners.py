@@ -1,7 +1,5 @@
 """Telling a ReadTracker what Python code opens, lists, looks up and starts."""
 
-from __future__ import annotations
-
 import ctypes
 import glob
 import importlib

@@ -1,7 +1,5 @@
 """The record of the files and variables that the running task has read. `listeners` fills it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

@@ -1,7 +1,5 @@
 """CSV and TSV as people save them."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import math

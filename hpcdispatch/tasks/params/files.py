@@ -1,7 +1,5 @@
 """Reading a file of parameters, or of commands. The name - stands for standard input."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

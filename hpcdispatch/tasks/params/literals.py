@@ -1,7 +1,5 @@
 """How written text becomes a Python value, on the command line and in a table."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any

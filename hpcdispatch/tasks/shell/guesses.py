@@ -1,7 +1,5 @@
 """What a shell script may make of its arguments, where only running it would tell for certain."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Splitting shell code into words and expanding them, as far as that takes no running."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import itertools

@@ -4,8 +4,6 @@ A value is never written into a shell line. The line gets a reference to a varia
 its place, and bash is handed the value as an argument.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Mapping

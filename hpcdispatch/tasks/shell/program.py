@@ -1,7 +1,5 @@
 """Running one program to its end."""
 
-from __future__ import annotations
-
 import os
 import select
 import sys

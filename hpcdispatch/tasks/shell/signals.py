@@ -1,7 +1,5 @@
 """Passing the job's warning on to a program, which may be a tree of processes."""
 
-from __future__ import annotations
-
 import re
 import signal
 import time

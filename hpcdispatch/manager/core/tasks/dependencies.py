@@ -1,7 +1,5 @@
 """Tasks that wait for other tasks. The work done here is linear in the number of edges."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field

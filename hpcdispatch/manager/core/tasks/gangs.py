@@ -1,7 +1,5 @@
 """Gangs: tasks with several `ranks`. To its node each rank is a task, and here they are joined."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass, field

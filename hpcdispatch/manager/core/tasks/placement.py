@@ -5,8 +5,6 @@ its kind is running, or it has a higher priority than others that wait, a node i
 enough has ended there.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator

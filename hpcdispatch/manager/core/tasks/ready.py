@@ -1,7 +1,5 @@
 """The tasks that could start now, in one queue for each class of task."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Whether a task is retried after an attempt that brought no result, and on what conditions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
