@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+#: Ends a loop's sleep early.
+WakeUp = Callable[[], None]
 
 
 class Every:
@@ -28,7 +30,7 @@ def pause_after(quiet: float) -> float:
     return min(max(quiet / 10, 0.005), 0.2)
 
 
-def in_background(work: Callable[[], T], when_done: Callable[[], None] = lambda: None) -> Future[T]:
+def in_background(work: Callable[[], T], when_done: WakeUp = lambda: None) -> Future[T]:
     future: Future[T] = Future()
 
     def run() -> None:

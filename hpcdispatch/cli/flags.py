@@ -65,9 +65,8 @@ def option_flags(
     def decorate(command: F) -> F:
         for name, option in reversed([item for group in groups for item in group.items()]):
             if name not in without:
-                remark = (
-                    f"  [default: {option.default}]" if option.default and show_defaults else ""
-                )
+                shows_default = option.default and show_defaults
+                remark = f"  [default: {option.default}]" if shows_default else ""
                 flag = f"--{option.item_flag or name.replace('_', '-')}"
                 shape: dict[str, Any] = {"metavar": "X"}
                 if option.item_flag:
@@ -81,8 +80,4 @@ def option_flags(
 
 
 def given(flags: Mapping[str, Any], group: Mapping[str, Option[Any]]) -> dict[str, Any]:
-    return {
-        option.name: flags[name]
-        for name, option in group.items()
-        if flags.get(name) not in (None, ())
-    }
+    return {o.name: flags[name] for name, o in group.items() if flags.get(name) not in (None, ())}

@@ -26,10 +26,8 @@ def load_target(target: str) -> Callable[..., Any]:
     try:
         function = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        known = [
-            k for k, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__
-        ]
-        raise UsageError(f"{source} has no function {name!r}. {suggest(name, known)}") from None
+        own = (k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__)
+        raise UsageError(f"{source} has no function {name!r}. {suggest(name, own)}") from None
     if not callable(function):
         raise UsageError(f"{target} is a {type(function).__name__}. Name a function.")
     return function

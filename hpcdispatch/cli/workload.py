@@ -125,13 +125,10 @@ class Workload:
             sys.argv = [given["target"][0].rpartition(":")[0]]
             return load_target(given["target"][0])
         if given["commands"]:
-            return self._as_they_are(
-                list(map(Command, read_commands(given["commands"]))), "commands"
-            )
+            commands = list(map(Command, read_commands(given["commands"])))
+            return self._as_they_are(commands, "commands")
         command = Command(given["argv"] or given["shell"])
-        _warn_of_likely_mistakes(
-            spec_of(command), given["argv"], self.points[0] if self.points else {}
-        )
+        _warn_of_likely_mistakes(spec_of(command), given["argv"], next(iter(self.points), {}))
         is_plain = self.points == [{}]
         return self._as_they_are([command], spec_of(command).name) if is_plain else command
 

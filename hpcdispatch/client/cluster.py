@@ -173,10 +173,8 @@ class Cluster:
         """Until so many have connected: processes on Dask, and nodes on Ray. If jobs cannot
         start, this closes the cluster and raises, with the end of a job's log."""
         self._check_open()
-        n, seconds = (
-            checked("n", at_least(0), n),
-            checked("timeout", optional(parse_interval), timeout),
-        )
+        n = checked("n", at_least(0), n)
+        seconds = checked("timeout", optional(parse_interval), timeout)
         if n > (most := self._scaled.maximum * self._scaled.workers):
             raise UsageError(
                 f"{count_of(n, 'worker')} will never come: {count_of(self._scaled.maximum, 'job')} "

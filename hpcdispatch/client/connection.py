@@ -24,7 +24,7 @@ from hpcdispatch.schedulers.queue import QueueError
 from hpcdispatch.tasks.inputs.declared import upload
 from hpcdispatch.units import format_duration
 
-_SILENCE_WORTH_TELLING = 20
+_LONG_SILENCE = 20
 
 
 class Connection:
@@ -132,9 +132,8 @@ class Connection:
     def is_read_by_manager(self) -> bool:
         """Whether a manager has seen all that we have appended."""
         summary, length = stored_summary(self._directory), self._replay.client_lengths()
-        return bool(
-            summary and summary.client_lengths.get(self.number, -1) >= length.get(self.number, -1)
-        )
+        own = length.get(self.number, -1)
+        return bool(summary and summary.client_lengths.get(self.number, -1) >= own)
 
     # Values, beside `blobs`
 
@@ -169,11 +168,7 @@ class ManagerSupervisor:
             self._replay.refresh()  # Its last records may say that the work is done.
             if (for_work and self._state.has_work) or self._has_jobs_to_end(for_jobs_since):
                 self._launcher.start_manager()
-        elif (
-            holder
-            and self.monitor.silence > _SILENCE_WORTH_TELLING
-            and not self._has_told_of_silence
-        ):
+        elif holder and self.monitor.silence > _LONG_SILENCE and not self._has_told_of_silence:
             self._has_told_of_silence = True
             say(
                 f"The manager on {holder.process.host} has gone silent. Another takes over after "

@@ -12,11 +12,7 @@ from hpcdispatch.client.submit.checks import check_fit
 from hpcdispatch.client.submit.task_files import is_taken_over
 from hpcdispatch.client.views.console import say
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import (
-    SubmissionId,
-    Verdict,
-    Withdrawn,
-)
+from hpcdispatch.journal.records import SubmissionId, Verdict, Withdrawn
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import changed, restored, stored
@@ -59,9 +55,7 @@ def cancel_waiting(client: Client) -> None:
     """Withdraw the awaited tasks that have not started."""
     with client.connection.lock:
         state = client.connection.refresh()
-        tasks = [
-            state.table[key] for key in client.watcher.awaited if key not in state.table.running
-        ]
+        tasks = [state.table[key] for key in client.watcher.awaited - state.table.running.keys()]
         if rounds := [(task.key, task.round) for task in tasks if task.status is Status.OPEN]:
             client.connection.append(Withdrawn(rounds, len(state.submissions)))
     client.watcher.catch_up()
@@ -141,13 +135,10 @@ def _add_again(
 ) -> None:
     """The altered ones move to copies of their submissions, which have the new options."""
     submissions = client.state.submissions
+    number = client.connection.register() if altered else 0
     copies = {
-        id_: replace(
-            submissions[id_],
-            id=(client.connection.register(), number),
-            options=stored(options[id_]),
-        )
-        for number, id_ in enumerate(sorted({task.submission for task in altered}))
+        id_: replace(submissions[id_], id=(number, index), options=stored(options[id_]))
+        for index, id_ in enumerate(sorted({task.submission for task in altered}))
     }
     buffer, records = TaskBuffer(), []
     for task in tasks:

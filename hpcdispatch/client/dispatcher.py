@@ -70,10 +70,8 @@ class Dispatcher(Executor):
             if not callable(initializer):
                 raise UsageTypeError(f"initializer={initializer!r:.60} must be a function.")
             pickle_function(initializer)
-        paths = [
-            user_path(path).resolve()
-            for path in checked("upload_files", list_of(text), upload_files or ())
-        ]
+        uploads = checked("upload_files", list_of(text), upload_files or ())
+        paths = [user_path(path).resolve() for path in uploads]
         for path in paths:
             if not path.exists():
                 raise UsageError(f"upload_files has {path}, which does not exist. Check the path.")
@@ -148,13 +146,10 @@ class Dispatcher(Executor):
 
     def _follow(self, name: str | None) -> list[Task]:
         """The run keeps the pools and settings that it has: only submitting changes those."""
-        with self._client.connection.lock:
-            tasks = self._client.connection.refresh().table.named(name)
-            if (
-                any(task.status is Status.OPEN for task in tasks)
-                and not self._client.connection.is_closed
-            ):
-                self._client.connection.register()
+        with (connection := self._client.connection).lock:
+            tasks = connection.refresh().table.named(name)
+            if any(task.status is Status.OPEN for task in tasks) and not connection.is_closed:
+                connection.register()
             self._client.watcher.follow(tasks)
             return tasks
 
@@ -202,9 +197,8 @@ class Dispatcher(Executor):
             self._client.interrupt()
             return False
         self._client.watcher.catch_up()
-        if (
-            left := len(self._client.watcher.awaited)
-        ) and not self._client.connection.is_disconnected:
+        left = len(self._client.watcher.awaited)
+        if left and not self._client.connection.is_disconnected:
             after = f"After {error!r:.200}, still waiting" if error else "Waiting"
             say(f"{after} for {count_of(left, 'task')}. Ctrl-C stops the waiting.")
         try:

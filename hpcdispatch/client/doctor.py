@@ -55,9 +55,8 @@ class Doctor:
         except UsageError as error:
             yield "FAIL", str(error)
             return
-        self._directory = directory = RunDirectory(
-            tempfile.mkdtemp(prefix="hpcdispatch-doctor-", dir=folder)
-        )
+        scratch = tempfile.mkdtemp(prefix="hpcdispatch-doctor-", dir=folder)
+        self._directory = directory = RunDirectory(scratch)
         self._deadline, self._timeout = time.monotonic() + timeout, timeout
         self._client, has_passed = Client(directory, progress=False), True
         try:
@@ -86,10 +85,8 @@ class Doctor:
     def _comes_true(self, condition: Callable[[], object], within: float = math.inf) -> bool:
         """Wait for the condition, at most until the task or the run has ended."""
         with suppress(DispatchError):
-            self._client.watcher.wait_until(
-                lambda: condition() or self._future.done(),
-                min(within, self._deadline - time.monotonic()),
-            )
+            timeout = min(within, self._deadline - time.monotonic())
+            self._client.watcher.wait_until(lambda: condition() or self._future.done(), timeout)
         return bool(condition())
 
     def _examine(self) -> Iterator[Finding]:
@@ -147,6 +144,4 @@ class Doctor:
     def _log(self) -> str:
         tail = job_log_tail(self._directory, self._job)
         waited = "" if self._future.done() else f"Waited {format_duration(self._timeout)}. "
-        return (
-            f"{waited}The job's log ends:\n{tail}" if tail else f"{waited}The job's log is empty."
-        )
+        return waited + (f"The job's log ends:\n{tail}" if tail else "The job's log is empty.")

@@ -187,9 +187,7 @@ class Sweep(Sequence[Any], Promise):
 
     def to_dataframe(self) -> Any:
         """A row for each point, failed ones too, once all have settled."""
-        return to_dataframe(
-            self._results.outcomes.row(self._results.settled(k)) for k in self._keys
-        )
+        return to_dataframe(map(self._results.outcomes.row, map(self._results.settled, self._keys)))
 
     def __repr__(self) -> str:
         return f"<sweep of {len(self)} tasks>"

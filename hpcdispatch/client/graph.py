@@ -86,11 +86,8 @@ class TaskGraph:
         name = wanted.name if isinstance(wanted, GraphNode) else str(wanted)
         node = self._nodes.get(name)
         if node is None or (isinstance(wanted, GraphNode) and node is not wanted):
-            advice = (
-                "It is from another graph."
-                if isinstance(wanted, GraphNode)
-                else suggest(name, self._nodes)
-            )
+            is_foreign = isinstance(wanted, GraphNode)
+            advice = "It is from another graph." if is_foreign else suggest(name, self._nodes)
             raise UsageError(f"{where} {name!r}, which is no node of this graph. {advice}")
         return node
 
@@ -98,37 +95,24 @@ class TaskGraph:
 class GraphPlan:
     """The nodes that the targets need, each after its dependencies. Making one checks them."""
 
-    def __init__(
-        self,
-        graph: TaskGraph,
-        targets: Targets,
-        shared: TaskOptions,
-    ) -> None:
+    def __init__(self, graph: TaskGraph, targets: Targets, shared: TaskOptions) -> None:
         if not isinstance(graph, TaskGraph):
             raise UsageTypeError(f"run_graph takes a TaskGraph, not a {type(graph).__name__}.")
         if isinstance(targets, str | GraphNode):
             targets = [targets]
-        wanted = (
-            graph._nodes.values()
-            if targets is None
-            else [graph._find(t, "targets has") for t in targets]
-        )
+        nodes = list(graph._nodes.values())
+        wanted = nodes if targets is None else [graph._find(t, "targets has") for t in targets]
         self.after: dict[GraphNode, list[Promise]] = {}
         #: The futures that nodes need, which are no part of the graph.
         self.futures: dict[GraphNode, list[Promise]] = {}
         self._needs: dict[GraphNode, list[GraphNode]] = {}
-        self.options = {
-            node: changed(shared, **node.options) if node.options else shared
-            for node in graph._nodes.values()
-        }
+        self.options = {n: changed(shared, **n.options) if n.options else shared for n in nodes}
         self._add(graph, wanted)
         self._unmade_inputs: dict[GraphNode, list[str]] = {}
         if any(options.inputs for options in self.options.values()):
             self._link_files(graph)
         labels = Counter(node.options.get("key") for node in self._needs)
-        if repeated := [
-            label for label, count in labels.items() if label is not None and count > 1
-        ]:
+        if repeated := [key for key, count in labels.items() if key is not None and count > 1]:
             raise UsageError(f"Several nodes have key={repeated[0]!r}. Give each its own, or none.")
         self.nodes = self._in_order([node for node in graph._nodes.values() if node in self._needs])
 
@@ -184,9 +168,7 @@ class GraphPlan:
             each if isinstance(each, Promise) else graph._find(each, where) for each in node.after
         ]
         promises = [*promises, *self.after[node]]
-        self._needs[node] = [
-            graph._find(each, where) for each in promises if isinstance(each, GraphNode)
-        ]
+        self._needs[node] = [graph._find(p, where) for p in promises if isinstance(p, GraphNode)]
         if len(promises) > len(self._needs[node]):
             self.futures[node] = [each for each in promises if not isinstance(each, GraphNode)]
 
@@ -196,9 +178,8 @@ class GraphPlan:
         if all(place[needed] < place[node] for node in nodes for needed in self._needs[node]):
             return nodes
         try:
-            return list(
-                graphlib.TopologicalSorter({n: self._needs[n] for n in nodes}).static_order()
-            )
+            sorter = graphlib.TopologicalSorter({node: self._needs[node] for node in nodes})
+            return list(sorter.static_order())
         except graphlib.CycleError as error:
             cycle = " -> ".join(repr(node.name) for node in error.args[1][:20])
             raise UsageError(

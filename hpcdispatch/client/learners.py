@@ -21,17 +21,8 @@ from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import checked, one_of, user_path
-from hpcdispatch.runner.learning import (
-    FORMATS,
-    Files,
-    Goal,
-    Learner,
-    learn,
-    load,
-    parts_of,
-    to_frame,
-    write_frame,
-)
+from hpcdispatch.runner import learning
+from hpcdispatch.runner.learning import FORMATS, Files, Goal, Learner, learn, load, parts_of
 from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.tasks.keys import Format1Encoder
 from hpcdispatch.tasks.shell.placeholders import escape
@@ -69,7 +60,7 @@ class Learners:
         import pandas
 
         frames = [
-            to_frame(part).assign(fname=path)
+            learning.to_frame(part).assign(fname=path)
             for learner, fname in zip(self.load(), self._files, strict=True)
             for part, path in parts_of(learner, fname)
             if part.npoints
@@ -135,7 +126,7 @@ def _frame_format(value: object) -> str:
 
         with tempfile.TemporaryDirectory() as folder:
             trial = Path(folder, f"trial.{FORMATS[format_][0]}")
-            write_frame(pandas.DataFrame({"x": [0]}), trial, format_)
+            learning.write_frame(pandas.DataFrame({"x": [0]}), trial, format_)
     except ImportError as error:
         raise ValueError(f"cannot be written: {error}. Or pass save_dataframe=False") from None
     return format_
@@ -214,10 +205,8 @@ def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
         owns = list(map(submitter.task_for, prepared))
         for call, own in zip(calls, owns, strict=True):
             for path in _listed(call[0]):
-                if any(
-                    t.status is Status.OPEN and t is not own
-                    for t in connection.state.table.makers_of(path)
-                ):
+                makers = connection.state.table.makers_of(path)
+                if any(task.status is Status.OPEN and task is not own for task in makers):
                     raise UsageError(
                         f"An unfinished task with another goal or learner saves to {path}. Wait "
                         f"for it, or run `hpcdispatch cancel {connection}` first."

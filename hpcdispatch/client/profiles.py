@@ -104,9 +104,7 @@ def _find_layers(name: str | None) -> list[_Layer]:
         return [_from_jobqueue(name.partition(":")[2])]
     files = {path: _read(path) for path in _profile_files()}
     wanted = name or "default"
-    layers = [
-        _layer(path, wanted, tables[wanted]) for path, tables in files.items() if wanted in tables
-    ]
+    layers = [_layer(path, wanted, each[wanted]) for path, each in files.items() if wanted in each]
     if name is not None and not layers:
         known = {*_FROM_JOBQUEUE, *(each for tables in files.values() for each in tables)}
         raise UsageError(
@@ -117,9 +115,8 @@ def _find_layers(name: str | None) -> list[_Layer]:
 
 
 def _user_file() -> Path:
-    return Path(
-        os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "hpcdispatch/profiles.toml"
-    )
+    folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return Path(folder, "hpcdispatch/profiles.toml")
 
 
 def _profile_files() -> Iterator[Path]:
@@ -130,10 +127,7 @@ def _profile_files() -> Iterator[Path]:
         if nearest.lstat().st_uid in (os.geteuid(), 0):
             yield nearest
         else:
-            say(
-                f"{nearest} is passed over, since it can run code and is not yours. Copy it to use "
-                f"it."
-            )
+            say(f"{nearest} is ignored, since it can run code and is not yours. Copy it to use it.")
 
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:
@@ -153,10 +147,8 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
-    origin, known = (
-        f"the profile {name!r} of {path}",
-        {"scheduler", *_JOB_KEYS, *_RUN_KEYS, *_TASK_KEYS},
-    )
+    origin = f"the profile {name!r} of {path}"
+    known = {"scheduler", *_JOB_KEYS, *_RUN_KEYS, *_TASK_KEYS}
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if (key := min(values.keys() - known, default=None)) is not None:
         raise UsageError(f"In {origin}, {key!r} is no option. {suggest(key, known)}")
@@ -172,9 +164,8 @@ def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
 def _from_jobqueue(kind: str) -> _Layer:
     """In a process of its own, since importing Dask changes the process that does it."""
     origin = f"dask-jobqueue's configuration for {kind}"
-    done = subprocess.run(
-        our_module("engines.jobqueue", kind), capture_output=True, text=True, cwd="/"
-    )
+    argv = our_module("engines.jobqueue", kind)
+    done = subprocess.run(argv, capture_output=True, text=True, cwd="/")
     if done.returncode:
         raise UsageError(f"{origin} cannot be read. {done.stderr.strip()[-500:]}")
     values, left_behind = json.loads(done.stdout)

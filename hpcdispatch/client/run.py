@@ -41,13 +41,10 @@ class Run:
             with client.connection.lock:
                 tasks = client.state.table.named(name)
                 if any(task.status is Status.OPEN for task in tasks):
-                    client.connection.append(
-                        Closed()
-                    )  # A manager that stands in stays while someone waits.
+                    client.connection.append(Closed())  # So that a stand-in manager stays.
                 client.watcher.follow(tasks)
-            if not client.watcher.wait_until(
-                lambda: not (client.watcher.awaited or client.watcher.failure), seconds
-            ):
+            watcher = client.watcher
+            if not watcher.wait_until(lambda: not (watcher.awaited or watcher.failure), seconds):
                 raise futures.TimeoutError
             client.watcher.wait_for_shutdown()
         return self.status(name)

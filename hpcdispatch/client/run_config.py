@@ -42,9 +42,7 @@ def make_config(
     directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings
 ) -> RunConfig:
     check_settings(settings)
-    pools = (
-        pool for each in schedulers for pool in make_pools(each, directory, settings, Path.cwd())
-    )
+    pools = (p for each in schedulers for p in make_pools(each, directory, settings, Path.cwd()))
     return RunConfig(stored(settings), merge_pools(pools))
 
 
@@ -109,9 +107,8 @@ def update_config(
     pools = []
     for old, scheduler in zip(olds, schedulers, strict=True):
         own = declared(type(scheduler))
-        scheduler = changed(
-            scheduler, **{k: v for k, v in job_options.items() if k in own or k not in known}
-        )
+        options = {k: v for k, v in job_options.items() if k in own or k not in known}
+        scheduler = changed(scheduler, **options)
         scheduler.check_available()
         new = make_pools(scheduler, directory, settings, Path(old.directory))
         if not is_reshaped and _script_still_serves(old, directory):

@@ -137,9 +137,8 @@ class Watcher:
                 if self._connection.is_disconnected or self.failure:
                     self._console.close()
                 else:
-                    self._console.show(
-                        self._followed - len(self.awaited), self._followed, self._state
-                    )
+                    finished = self._followed - len(self.awaited)
+                    self._console.show(finished, self._followed, self._state)
                 self._lock.notify_all()
                 is_waiting = self.awaited or self._shutdown_since is not None
                 if not (is_waiting or self._reads_input or self._hosts_cluster):
@@ -183,6 +182,5 @@ class Watcher:
 
     def _ensure_manager(self) -> None:
         if self._starts_managers:
-            self._connection.manager.ensure(
-                for_work=bool(self.awaited), for_jobs_since=self._shutdown_since
-            )
+            manager = self._connection.manager
+            manager.ensure(for_work=bool(self.awaited), for_jobs_since=self._shutdown_since)

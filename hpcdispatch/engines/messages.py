@@ -6,15 +6,7 @@ all before it, and when the node is gone the manager reads the rest from the fil
 
 from msgspec import Struct
 
-from hpcdispatch.journal.records import (
-    Arguments,
-    Attempt,
-    Details,
-    Key,
-    Stored,
-    Submission,
-    SubmissionId,
-)
+from hpcdispatch.journal import records as r
 from hpcdispatch.resources import Room
 
 #: Not a request: it makes the runner answer the one that it holds, so that another can follow.
@@ -40,12 +32,12 @@ class Rank(Struct, array_like=True):
 
 
 class Work(Struct, array_like=True, gc=False):
-    attempt: Attempt
-    submission: SubmissionId
-    arguments: Arguments
-    details: Details | None = None
+    attempt: r.Attempt
+    submission: r.SubmissionId
+    arguments: r.Arguments
+    details: r.Details | None = None
     #: The results that its details say it needs.
-    values: list[Stored] | None = None
+    values: list[r.Stored] | None = None
     rank: Rank | None = None
 
 
@@ -57,9 +49,9 @@ class Request(Struct):
     max_wait: float
     #: The least time between its replies while all its slots have work.
     interval: float
-    submissions: list[Submission]
+    submissions: list[r.Submission]
     work: list[Work]
-    drop: list[Key]
+    drop: list[r.Key]
     dismiss: bool
 
 

@@ -47,10 +47,8 @@ class EnvironmentCleaner:
         needed = set()
         for lineage in state.lineages.values():
             # A node may hold a task under an earlier submission than the one that it has now.
-            newest_open = max(
-                (each.id for each in lineage if state.table.counts[each.id, Status.OPEN]),
-                default=(0, 0),
-            )
+            open_ids = (each.id for each in lineage if state.table.counts[each.id, Status.OPEN])
+            newest_open = max(open_ids, default=(0, 0))
             for each in lineage:
                 may_resume = state.table.counts[each.id, Status.FAILED] or each.id in cancelled
                 if each.code.environment and (may_resume or each.id <= newest_open):

@@ -171,9 +171,8 @@ class HeldLease:
 
     def _write(self, **changes: Any) -> None:
         with self._lock:
-            self._holder = msgspec.structs.replace(
-                self._holder, beat=self._holder.beat + 1, **changes
-            )
+            beat = self._holder.beat + 1
+            self._holder = msgspec.structs.replace(self._holder, beat=beat, **changes)
             # A full disk shows when the journal is written, and then the process's end tells all.
             with suppress(OSError):
                 self.lease.write(self._holder)

@@ -83,14 +83,9 @@ class Replay:
                 continue
             folder = self.directory.job(job.name)
             for node in sorted(folder.listing().nodes):
-                reader: JournalReader[r.NodeRecord] = JournalReader(
-                    folder.journal(node), r.NodeRecord
-                )
-                outcomes = (
-                    record
-                    for record in reader.read()
-                    if isinstance(record, r.Outcome) and len(record.attempt.key) == r.KEY_BYTES
-                )
+                reader: JournalReader[object] = JournalReader(folder.journal(node), r.NodeRecord)
+                ends = (record for record in reader.read() if isinstance(record, r.Outcome))
+                outcomes = (each for each in ends if len(each.attempt.key) == r.KEY_BYTES)
                 if news := [each for each in outcomes if self.state.table.is_first_success(each)]:
                     yield r.Accepted(job.name, news)
 
@@ -105,11 +100,7 @@ class Replay:
     def damage(self) -> list[str]:
         """A sentence for each stretch of a journal that cannot be read."""
         readers: list[JournalReader[Any]] = [*self._clients.values(), *self._leases.values()]
-        return [
-            describe_damage(reader, start, end)
-            for reader in readers
-            for start, end in self._unreadable(reader)
-        ]
+        return [describe_damage(each, *gap) for each in readers for gap in self._unreadable(each)]
 
     def _unreadable(self, reader: JournalReader[Any]) -> Iterator[tuple[int, int]]:
         yield from reader.gaps

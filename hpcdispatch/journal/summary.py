@@ -47,12 +47,9 @@ def summarize(replay: Replay) -> Summary:
     names = {id_: submission.name for id_, submission in state.submissions.items()}
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for submission, name in names.items():
-        counts[name].update(
-            {status.value: state.table.counts[submission, status] for status in Status}
-        )
-    for submission, count in Counter(
-        [state.table[k].origin.submission for k in state.table.running]
-    ).items():
+        counts[name].update({each.value: state.table.counts[submission, each] for each in Status})
+    running = Counter([state.table[key].origin.submission for key in state.table.running])
+    for submission, count in running.items():
         counts[names[submission]].update(running=count, waiting=-count)
     cancelled = {task.submission for task in state.recently_cancelled()}
     return Summary(

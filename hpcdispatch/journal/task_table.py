@@ -30,7 +30,7 @@ class Status(str, Enum):
 
 
 # Looking a member up on its enum costs as much as all else that is done for a short task.
-OPEN, DONE, _SUCCESS = Status.OPEN, Status.DONE, Verdict.DONE
+OPEN, DONE, FAILED, _SUCCESS = Status.OPEN, Status.DONE, Status.FAILED, Verdict.DONE
 #: When a task began, and for how many nanoseconds it ran.
 _TIMES = struct.Struct("=dI")
 
@@ -251,9 +251,8 @@ class TaskTable:
         tasks, changed, new = self._tasks, self._changed, 0
         origin = Origin(record.submission, record.round, record.after)
         all_details = record.details or itertools.repeat(None)
-        for key, arguments, details in zip(
-            record.keys, record.arguments, all_details, strict=False
-        ):
+        rows = zip(record.keys, record.arguments, all_details, strict=False)
+        for key, arguments, details in rows:
             if key not in tasks:
                 task = tasks[key] = Task(key, origin, arguments, OPEN, details)
                 changed.append(task)

@@ -15,7 +15,9 @@ import msgspec
 import psutil
 
 from hpcdispatch.engines.addresses import head_hosts, interface_address, outward
-from hpcdispatch.journal.directory import BY_HAND
+from hpcdispatch.journal.directory import BY_HAND, RunDirectory
+from hpcdispatch.journal.records import Hello
+from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Size, visible_gpus
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.settings import RunSettings
@@ -30,7 +32,7 @@ class RunnerSettings(msgspec.Struct, frozen=True):
     run_dir: str
     walltime: float | None
     warn_before: float | None
-    #: Whether a batch system started the job.
+    #: Whether a batch system started the job. If not, other runs may be using the same CPUs.
     queued: bool = False
     interface: str | None = None
     #: MiB asked for on each node.
@@ -52,15 +54,14 @@ class RunnerSettings(msgspec.Struct, frozen=True):
 class Allocation:
     """This node's share of its job: its cores, memory, GPUs and time."""
 
+    directory: RunDirectory
+    settings: RunnerSettings
     job: str
     job_id: str
     #: Which of the job's nodes this is.
     index: str
     size: Size
     gpus: list[str]
-    shares_gpus: bool
-    #: Whether other runs may be using the same CPUs.
-    shares_machine: bool
     #: Where the job's other nodes can reach this one.
     address: str
     #: On the monotonic clock: when to start no more tasks, and when to end those that still run.
@@ -88,13 +89,13 @@ class Allocation:
         own = interface_address(settings.interface, "interface") if settings.interface else None
         hosts = [own] if own else head_hosts(None)
         return cls(
+            directory=RunDirectory(settings.run_dir),
+            settings=settings,
             job=Path(environ["HPCDISPATCH_JOB"]).name,
             job_id=environ["HPCDISPATCH_JOB_ID"],
             index=environ.get("HPCDISPATCH_RANK", "0"),  # So named in stored job scripts.
             size=Size(cores, mebibytes, len(gpus)),
             gpus=gpus,
-            shares_gpus=settings.shares_gpus,
-            shares_machine=not settings.queued,
             address=outward(hosts),
             warn_at=deadline - max(warning, 2),
             leave_at=deadline - min(max(warning * 0.4, 1.5), 30),
@@ -104,14 +105,16 @@ class Allocation:
     def node(self) -> str:
         return f"{self.job}/{self.index}"
 
+    def hello(self, notice: tuple[float, float] | None = None) -> Hello:
+        return Hello(ProcessId.of(os.getpid()), self.job_id, self.size, time.time(), notice)
+
 
 def mark_inherited(allocation: Allocation) -> None:
     """Note what the job has inherited, where no manager's marks have come with it."""
     if INHERITED in os.environ:
         return
-    if restored := next(
-        filter(None, (b.inherited_variables(os.environ) for b in BATCH_SYSTEMS)), None
-    ):
+    found = (batch.inherited_variables(os.environ) for batch in BATCH_SYSTEMS)
+    if restored := next(filter(None, found), None):
         os.environ[INHERITED] = with_marks(restored)[INHERITED]
     elif allocation.job.startswith(BY_HAND):
         with suppress(psutil.Error):  # Our parent is the script, as the batch system started it.

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.files import private_scratch
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import LeaseMonitor
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Cause, Heartbeat, Hello, Leaving, Left, NodeRecord
-from hpcdispatch.processes import Child, ProcessId
-from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left, NodeRecord
+from hpcdispatch.processes import Child
+from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.output import log
 from hpcdispatch.runner.uplink import AddressProbe, start_worker
 from hpcdispatch.timers import Every
@@ -21,9 +20,8 @@ from hpcdispatch.units import describe_exit
 
 
 class ClusterNode:
-    def __init__(
-        self, directory: RunDirectory, settings: RunnerSettings, allocation: Allocation
-    ) -> None:
+    def __init__(self, allocation: Allocation) -> None:
+        directory, settings = allocation.directory, allocation.settings
         self._signals: set[int] = set()
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, lambda number, _: self._signals.add(number))
@@ -41,10 +39,7 @@ class ClusterNode:
         """Returns the job's exit status."""
         allocation, now = self._allocation, time.monotonic()
         notice = allocation.warn_at - now, allocation.leave_at - allocation.warn_at
-        me, known = ProcessId.of(os.getpid()), math.isfinite(allocation.warn_at)
-        self._write(
-            Hello(me, allocation.job_id, allocation.size, time.time(), notice if known else None)
-        )
+        self._write(allocation.hello(notice if math.isfinite(allocation.warn_at) else None))
         try:
             while not (cause := self._step(time.monotonic())):
                 time.sleep(0.1)
@@ -91,9 +86,7 @@ class ClusterNode:
             return None
         path = os.pathsep.join(filter(None, [*settings.path, os.environ.get("PYTHONPATH")]))
         scratch, environment = Path(self._scratch.name, "1"), {**os.environ, "PYTHONPATH": path}
-        return start_worker(
-            settings, self._allocation, self._monitor.lease, route, scratch, environment
-        )
+        return start_worker(self._allocation, self._monitor.lease, route, scratch, environment)
 
     def _write(self, *records: NodeRecord) -> None:
         self._journal.append(*records)

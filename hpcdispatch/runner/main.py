@@ -38,7 +38,7 @@ def main(serialized_runner_kwargs: str) -> None:
         if allocation.job.startswith(BY_HAND) and allocation.index == "0":
             register_job(directory, allocation)
         kind = ClusterNode if settings.for_cluster else Runner
-        sys.exit(kind(directory, settings, allocation).run())
+        sys.exit(kind(allocation).run())
     except (DispatchError, OSError) as error:
         sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}")
 

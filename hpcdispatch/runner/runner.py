@@ -1,5 +1,6 @@
 """The runner's loop: it keeps the slots fed, the manager informed, and leaves before the kill."""
 
+import functools
 import math
 import os
 import signal
@@ -14,11 +15,10 @@ from hpcdispatch.engines.messages import Reply
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.events import event_log
 from hpcdispatch.files import private_scratch
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Cause, Heartbeat, Hello, Leaving, Left
-from hpcdispatch.processes import ProcessId, kill_marked
-from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left
+from hpcdispatch.processes import kill_marked
+from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.exchange import ExchangeServer
 from hpcdispatch.runner.output import TaskOutput, log
 from hpcdispatch.runner.slots.binding import Binder
@@ -37,9 +37,8 @@ _TERM_GRACE = 7.0
 
 
 class Runner:
-    def __init__(
-        self, directory: RunDirectory, settings: RunnerSettings, allocation: Allocation
-    ) -> None:
+    def __init__(self, allocation: Allocation) -> None:
+        directory, settings = allocation.directory, allocation.settings
         self._signals: list[int] = []
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, lambda number, _: self._signals.append(number))
@@ -52,7 +51,7 @@ class Runner:
         self._journal = JournalWriter(self._folder.journal(allocation.index))
         self._synced = 0
         self._scratch = private_scratch()
-        self._uplink = Uplink(directory, settings, allocation, Path(self._scratch.name))
+        self._uplink = Uplink(allocation, Path(self._scratch.name))
         self._exchange = ExchangeServer(Path(self._scratch.name) / "runner")
         self._output = TaskOutput()
         warning, self._warning_switch = os.pipe()
@@ -67,11 +66,8 @@ class Runner:
             settings.queued,
         )
         self._binder = Binder(allocation)
-        self._slots = SlotPool(
-            self._binder,
-            self._journal,
-            lambda changes: Slot(for_slots, changes, self._output.sink),
-        )
+        start_slot = functools.partial(Slot, for_slots, output=self._output.sink)
+        self._slots = SlotPool(self._binder, self._journal, start_slot)
         self._check_due = Every(min(2, settings.takeover_after / 6))
         self._look_for_manager = Every(0.2)
         self._beat = Every(settings.takeover_after / 6)
@@ -80,19 +76,15 @@ class Runner:
     def run(self) -> int:
         """Work until it is time to leave. Returns the job's exit status."""
         try:
-            me = ProcessId.of(os.getpid())
-            self._journal.append(
-                Hello(me, self._allocation.job_id, self._allocation.size, time.time())
-            )
-            self._events.info(
-                "runner started", host=me.host, pid=me.pid, cores=self._allocation.size.cores
-            )
+            self._journal.append(hello := self._allocation.hello())
+            host, pid = hello.process.host, hello.process.pid
+            self._events.info("runner started", host=host, pid=pid, cores=hello.size.cores)
             while not self._is_over(now := time.monotonic()):
                 self._step(now)
             return self._leave()
         finally:
             self._slots.kill()
-            if self._allocation.shares_machine:  # No batch system will sweep up after us.
+            if not self._allocation.settings.queued:  # No batch system will sweep up after us.
                 kill_marked(SLOT_MARK, str(self._journal.path))
             self._uplink.close()
             self._scratch.cleanup()

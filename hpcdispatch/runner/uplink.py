@@ -1,7 +1,5 @@
 """A runner's link to the manager: finding its head, starting a worker, or starting a manager."""
 
-from __future__ import annotations
-
 import os
 import socket
 import subprocess
@@ -16,11 +14,10 @@ import msgspec
 from hpcdispatch.engines.addresses import first_reachable
 from hpcdispatch.engines.base import RUNNER_SOCKET, WorkerConfig
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.launcher import ManagerLauncher
 from hpcdispatch.journal.lease import HeadAddress, Lease, LeaseHolder
 from hpcdispatch.processes import Child, our_module
-from hpcdispatch.runner.allocation import Allocation, RunnerSettings
+from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.timers import in_background
 
 #: A waiting client should win the race to start a manager: its manager outlives any job.
@@ -28,22 +25,20 @@ _CLIENTS_HEAD_START = 2.0
 _MAX_WORKER_STARTS = 5
 #: An engine worker may take long to import on a slow file system.
 _MIN_WORKER_TIMEOUT = 60
+#: Beats of the manager, during which no address answered, that prove the network to be at fault.
+_UNREACHABLE_BEATS = 2
+
+#: The head's address that answers, and the address of ours that leads there.
+Route = tuple[tuple[str, int], str]
 
 
 class Uplink:
     """Raises DispatchError from `step` for as long as no manager can be had."""
 
-    def __init__(
-        self,
-        directory: RunDirectory,
-        settings: RunnerSettings,
-        allocation: Allocation,
-        scratch: Path,
-    ) -> None:
-        self._settings = settings
-        self._allocation = allocation
-        self._scratch = scratch
-        self._launcher = ManagerLauncher(directory, allocation.node if settings.queued else "")
+    def __init__(self, allocation: Allocation, scratch: Path) -> None:
+        self._allocation, self._settings, self._scratch = allocation, allocation.settings, scratch
+        own_node = allocation.node if self._settings.queued else ""
+        self._launcher = ManagerLauncher(allocation.directory, own_node)
         self._vacant_since: float | None = None
         self._worker: Child | None = None
         self._workers_started = 0
@@ -59,9 +54,8 @@ class Uplink:
 
     @property
     def is_attached(self) -> bool:
-        return bool(
-            self._worker and not self._failed_starts and self._worker.process.poll() is None
-        )
+        worker = self._worker
+        return bool(worker and not self._failed_starts and worker.process.poll() is None)
 
     def step(self, now: float) -> None:
         monitor = self._launcher.monitor
@@ -86,9 +80,8 @@ class Uplink:
                 f"This job uses {self._settings.backend}, but the run now uses {contact.backend}."
             )
         if self._worker:
-            silent = now - self._quiet_since > max(
-                self._settings.takeover_after / 3, _MIN_WORKER_TIMEOUT
-            )
+            timeout = max(self._settings.takeover_after / 3, _MIN_WORKER_TIMEOUT)
+            silent = now - self._quiet_since > timeout
             if self._worker.process.poll() is None and not silent:
                 return
             self._stop_worker()
@@ -106,14 +99,8 @@ class Uplink:
         self._failed_starts += 1
         self._quiet_since = now
         ours = {RUNNER_SOCKET: str(self._scratch / "runner"), "OMP_NUM_THREADS": "1"}
-        self._worker = start_worker(
-            self._settings,
-            self._allocation,
-            self._launcher.monitor.lease,
-            route,
-            self._scratch / str(self._workers_started),
-            {**os.environ, **ours},
-        )
+        lease, scratch = self._launcher.monitor.lease, self._scratch / str(self._workers_started)
+        self._worker = start_worker(self._allocation, lease, route, scratch, {**os.environ, **ours})
 
     def _stop_worker(self) -> None:
         if self._worker:
@@ -129,13 +116,6 @@ class Uplink:
                     manager.wait(timeout)
                 end()
         self._stop_worker()
-
-
-#: Beats of the manager, during which no address answered, that prove the network to be at fault.
-_UNREACHABLE_BEATS = 2
-
-#: The head's address that answers, and the address of ours that leads there.
-Route = tuple[tuple[str, int], str]
 
 
 class AddressProbe:
@@ -166,14 +146,10 @@ class AddressProbe:
 
 
 def start_worker(
-    settings: RunnerSettings,
-    allocation: Allocation,
-    lease: Lease,
-    route: Route,
-    scratch: Path,
-    environment: Mapping[str, str],
+    allocation: Allocation, lease: Lease, route: Route, scratch: Path, env: Mapping[str, str]
 ) -> Child:
     """`scratch` is named by how many workers this runner has started."""
+    settings = allocation.settings
     config = WorkerConfig(
         backend=settings.backend,
         head=route[0],
@@ -186,8 +162,5 @@ def start_worker(
         for_cluster=settings.for_cluster,
         processes=settings.processes,
     )
-    return Child(
-        our_module("engines", msgspec.json.encode(config).decode()),
-        cwd=None if settings.for_cluster else lease.directory.path,
-        env=environment,
-    )
+    argv = our_module("engines", msgspec.json.encode(config).decode())
+    return Child(argv, cwd=None if settings.for_cluster else lease.directory.path, env=env)

@@ -114,14 +114,10 @@ class Scheduler(Options):
         return script.render(self.base_template, self.template, context)
 
     def pools(
-        self,
-        directory: RunDirectory,
-        settings: RunSettings,
-        cwd: Path,
-        runner_kwargs: Mapping[str, Any],
+        self, directory: RunDirectory, settings: RunSettings, cwd: Path, extra: Mapping[str, Any]
     ) -> list[Pool]:
         kwargs = {name: getattr(settings, name) for name in FOR_RUNNERS}
-        kwargs = {"run_dir": str(directory.path), **kwargs, **runner_kwargs}
+        kwargs = {"run_dir": str(directory.path), **kwargs, **extra}
         return [part.pool(part.render(directory, cwd, kwargs), cwd) for part in self.parts()]
 
     def parts(self) -> Sequence[Scheduler]:

@@ -136,9 +136,8 @@ class ExistingQueue:
         with self._locked():
             self._start([name for name in ids if self._script(name).exists()])
             live = self._call("jobs")
-        reports = dict.fromkeys(
-            ids, Report(JobState.ENDED, "its worker has let it go", JobEnd.OUTSIDE)
-        )
+        ended = Report(JobState.ENDED, "its worker has let it go", JobEnd.OUTSIDE)
+        reports = dict.fromkeys(ids, ended)
         reports |= dict.fromkeys(live.intersection(ids), Report(JobState.RUNNING))
         waiting = Report(JobState.PENDING, f"for a free worker at {self._cluster.address}")
         return reports | dict.fromkeys(self._waiting, waiting)

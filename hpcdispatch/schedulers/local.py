@@ -111,10 +111,8 @@ class LocalQueue:
     def _report(self, id_: str) -> Report:
         try:
             job = self._job(id_)
-            if (
-                is_overdue(time.time() - job.create_time(), self._walltime)
-                or id_ in self._terminated_at
-            ):
+            age = time.time() - job.create_time()
+            if is_overdue(age, self._walltime) or id_ in self._terminated_at:
                 self._terminate(job)
         except (psutil.Error, ProcessLookupError):
             self._terminated_at.pop(id_, None)

@@ -100,9 +100,8 @@ class PBS(BatchScheduler):
         yield Directive("-N hpcdispatch")
         yield from self._size_directives()
         hours, seconds = divmod(math.ceil(self.walltime or 0), 3600)
-        yield Directive(
-            f"-l walltime={hours:02}:{seconds // 60:02}:{seconds % 60:02}", ("walltime",)
-        )
+        walltime = f"{hours:02}:{seconds // 60:02}:{seconds % 60:02}"
+        yield Directive(f"-l walltime={walltime}", ("walltime",))
         if self._is_torque and self.project:
             raise UsageError("Torque has no project: its -P names a user. Use account instead.")
         for flag, name in (("-q", "queue"), ("-A", "account"), ("-P", "project")):
@@ -208,9 +207,8 @@ class PbsQueue:
         self._has_history = not is_torque
 
     def submit(self, name: str, script: str, after: str | None) -> str:
-        return self._qsub(
-            script, "-N", name, *(["-W", f"depend=afterany:{after}"] if after else [])
-        )
+        dependency = ["-W", f"depend=afterany:{after}"] if after else []
+        return self._qsub(script, "-N", name, *dependency)
 
     def try_submit(self, script: str) -> None:
         """PBS has no dry run, so a held job has to do."""
@@ -222,11 +220,8 @@ class PbsQueue:
         reply = self._commands.run("qsub", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
         if reply.status == 0 and (ids := _ID.findall(reply.stdout)):
             return str(ids[-1])
-        if (
-            reply.status <= 0
-            or reply.status in _TRANSIENT_STATUSES
-            or _TRANSIENT_ERROR.search(reply.stderr)
-        ):
+        is_transient = reply.status in _TRANSIENT_STATUSES or _TRANSIENT_ERROR.search(reply.stderr)
+        if reply.status <= 0 or is_transient:
             raise QueueError(str(reply))
         raise RefusedError(str(reply))
 
@@ -249,9 +244,8 @@ class PbsQueue:
 
     def cancel(self, ids: Collection[str]) -> None:
         reply = self._commands.run("qdel", *ids)
-        if reply.status and not re.search(
-            "Unknown Job Id|Job has finished|invalid state", reply.stderr
-        ):
+        is_gone = re.search("Unknown Job Id|Job has finished|invalid state", reply.stderr)
+        if reply.status and not is_gone:
             raise QueueError(str(reply))
 
     def _qstat(self, ids: Collection[str]) -> CommandOutput:

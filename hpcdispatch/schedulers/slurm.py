@@ -152,9 +152,8 @@ class SLURM(BatchScheduler):
         if process.name() == "srun" and number not in (signal.SIGUSR1, signal.SIGUSR2):
             with suppress(OSError, subprocess.SubprocessError, KeyError):
                 listing = _ask("scontrol", "--oneliner", "show", "step", os.environ["SLURM_JOB_ID"])
-                if steps := re.findall(
-                    rf"StepId=(\S+) .*SrunHost:Pid=\S+:{process.pid}\b", listing
-                ):
+                own_step = rf"StepId=(\S+) .*SrunHost:Pid=\S+:{process.pid}\b"
+                if steps := re.findall(own_step, listing):
                     _ask("scancel", f"--signal={int(number)}", *steps)
                     return True
         return False

@@ -134,10 +134,8 @@ class SshQueue:
     def poll(self, ids: Collection[str]) -> dict[str, Report]:
         jobs = self._jobs()
         self._end([id_ for id_ in ids if id_ in jobs and is_overdue(jobs[id_][1], self._walltime)])
-        return {
-            id_: Report(JobState.RUNNING, f"on {self._host}") if id_ in jobs else PROCESS_GONE
-            for id_ in ids
-        }
+        running = Report(JobState.RUNNING, f"on {self._host}")
+        return {id_: running if id_ in jobs else PROCESS_GONE for id_ in ids}
 
     def cancel(self, ids: Collection[str]) -> None:
         self._end([id_ for id_ in self._jobs() if id_ in ids])
@@ -145,12 +143,9 @@ class SshQueue:
     def _end(self, ids: list[str]) -> None:
         if ids:
             groups = " ".join(f"-{id_}" for id_ in ids)
-            self._run(
-                f"kill -TERM -- {groups}",
-                f"for _ in $(seq {5 * KILL_WAIT}); do kill -0 -- {groups} || finish; sleep 0.2; "
-                f"done",
-                f"kill -KILL -- {groups}",
-            )
+            check = f"kill -0 -- {groups} || finish"
+            wait = f"for _ in $(seq {5 * KILL_WAIT}); do {check}; sleep 0.2; done"
+            self._run(f"kill -TERM -- {groups}", wait, f"kill -KILL -- {groups}")
 
     def _jobs(self) -> dict[str, tuple[str, int]]:
         """The name and age of each job of ours that runs there, by its id."""

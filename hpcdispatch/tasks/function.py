@@ -3,7 +3,7 @@
 import functools
 import inspect
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -26,13 +26,14 @@ from hpcdispatch.tasks.process_settings import dump_settings
 from hpcdispatch.tasks.variables import holds_credential
 
 AnyCallable = Callable[..., Any]
+Args = tuple[Any, ...]
 
 
 class Call(msgspec.Struct, gc=False):
     key: Key
     arguments: Arguments
     #: The user's functions, classes and modules among the arguments, which are its code too.
-    own_code: tuple[Any, ...]
+    own_code: Args
     promises: list[values.Promise]
     details: Details | None = None
     #: Kept only for a command.
@@ -98,12 +99,7 @@ class Function:
             ) from None
 
     def call(
-        self,
-        blobs: Blobs,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        key: str | None,
-        salt: bytes,
+        self, blobs: Blobs, args: Args, kwargs: dict[str, Any], key: str | None, salt: bytes
     ) -> Call:
         if isinstance(self._function, Command):
             self._check_command(self._function, args, kwargs)
@@ -128,9 +124,7 @@ class Function:
             ) from None
         return Call(digest(self._identity + encoded + salt), arguments, own_code, promises)
 
-    def format_1_key(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], salt: bytes
-    ) -> Key:
+    def format_1_key(self, call: Call, args: Args, kwargs: dict[str, Any], salt: bytes) -> Key:
         """It differs only for code that was loaded by path, or generated."""
         if not (self._has_origins or any(origin_of(each) is not None for each in call.own_code)):
             return call.key
@@ -142,7 +136,7 @@ class Function:
         return any(origin_of(each) is not None for each in self._own_code)
 
     @staticmethod
-    def _check_command(command: Command, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check_command(command: Command, args: Args, kwargs: dict[str, Any]) -> None:
         if args:
             raise UsageTypeError(
                 f"{command!r} takes keywords only. Use submit(command, name=value), or "
@@ -150,13 +144,9 @@ class Function:
             )
         spec_of(command).argv(spec_of(command).values(kwargs))
 
-    def _unpicklable(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
-    ) -> DispatchError:
-        if any(
-            isinstance(v, Future) and not isinstance(v, values.Promise)
-            for v in (*args, *kwargs.values())
-        ):
+    def _unpicklable(self, args: Args, kwargs: dict[str, Any], error: Exception) -> DispatchError:
+        given = *args, *kwargs.values()
+        if any(isinstance(v, Future) and not isinstance(v, values.Promise) for v in given):
             return UsageTypeError(
                 f"{self.name} cannot wait for another executor's future. Pass its .result()."
             )
@@ -187,11 +177,7 @@ class Function:
         return digest(Encoder().encode((self.name, self._version, names)))
 
     def save(
-        self,
-        blobs: Blobs,
-        states: ModuleStates,
-        compared: Collection[Any],
-        uncompared: Collection[Any],
+        self, blobs: Blobs, states: ModuleStates, compared: Args, uncompared: Args
     ) -> SavedFunction:
         """The last two are the user's code among a call's arguments."""
         initializer, uploads = self._setup
@@ -234,11 +220,8 @@ class Function:
         return SavedFunction(code, fingerprint, private)
 
     def traits(self) -> dict[str, Any]:
-        signature = signature_of(self._function)
         defaults = {
-            name: parameter.default
-            for name, parameter in (signature.parameters.items() if signature else ())
-            if parameter.default is not parameter.empty
+            p.name: p.default for p in _parameters(self._function) if p.default is not p.empty
         }
         if isinstance(self._function, Command):
             line = spec_of(self._function).shown({})
@@ -255,12 +238,11 @@ class Function:
 
 def parameters_of(function: AnyCallable) -> list[str]:
     """The names of those that can be given by position."""
-    signature = signature_of(function)
-    return [
-        parameter.name
-        for parameter in (signature.parameters.values() if signature else ())
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
+    return [p.name for p in _parameters(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _parameters(function: AnyCallable) -> Iterable[inspect.Parameter]:
+    return signature.parameters.values() if (signature := signature_of(function)) else ()
 
 
 def _fits_a_cell(value: object) -> bool:
@@ -271,9 +253,7 @@ def _fits_a_cell(value: object) -> bool:
     )
 
 
-def name_arguments(
-    parameters: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+def name_arguments(parameters: list[str], args: Args, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     names = [*parameters, *(f"arg{index}" for index in range(len(parameters), len(args)))]
     return {**dict(zip(names, args, strict=False)), **kwargs}
 

@@ -63,11 +63,8 @@ class Outliner:
             parts = _parts_of(value) if depth < _MAX_DEPTH else None
             if parts is None:
                 return Outline(kind, self._digest(value))
-            shell = (
-                type(value),
-                getattr(value, "__qualname__", ""),
-                getattr(value, "__code__", None),
-            )
+            name, code = getattr(value, "__qualname__", ""), getattr(value, "__code__", None)
+            shell = type(value), name, code
             self._known[id(value)] = value, Outline(kind, own := self._digest(shell))
             inner = {step: self.outline(part, depth + 1) for step, part in parts.items()}
             self._known[id(value)] = value, Outline(kind, own, inner)

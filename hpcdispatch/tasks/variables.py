@@ -108,11 +108,8 @@ class Environment(NamedTuple):
     def dump(self, base: Environment | None = None) -> bytes:
         """With a `base`, only the variables that differ from its."""
         known = base.variables if base else {}
-        changed = {
-            name: self.variables.get(name)
-            for name in {**known, **self.variables}
-            if known.get(name) != self.variables.get(name)
-        }
+        now = self.variables
+        changed = {k: now.get(k) for k in {**known, **now} if known.get(k) != now.get(k)}
         return pickle.dumps((changed, self.argv, self.umask))
 
     @classmethod

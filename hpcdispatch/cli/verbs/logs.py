@@ -78,9 +78,8 @@ class _Logs:
     def find_tasks(self, wanted: str) -> list[Task]:
         self.directory.check_private()
         found = [t for t in self._tasks if t.label == wanted or t.key.hex().startswith(wanted)]
-        found = found or [
-            t for t in self._tasks if self._state.submissions[t.submission].name == wanted
-        ]
+        submissions = self._state.submissions
+        found = found or [t for t in self._tasks if submissions[t.submission].name == wanted]
         if not found and "=" in wanted:
             pairs = {pair.strip() for pair in wanted.split(",")}
             found = [
@@ -101,10 +100,8 @@ class _Logs:
             for task in tasks:
                 self._print_task(task)
                 # It keeps its own output only if it comes to an orderly end.
-                kept_output = task.outcome and task.outcome.verdict in (
-                    Verdict.DONE,
-                    Verdict.RAISED,
-                )
+                verdict = task.outcome and task.outcome.verdict
+                kept_output = verdict in (Verdict.DONE, Verdict.RAISED)
                 job = self._state.table.running.get(task.key) or task.job
                 if job in self._state.jobs and (task.status is Status.OPEN or not kept_output):
                     self._print_job(self._state.jobs[job])
@@ -125,9 +122,7 @@ class _Logs:
             jobs = [job for job in self._state.jobs.values() if job.id]
             if job_id:
                 return [job for job in jobs if job_id in (job.id, job.name, job.number)]
-            return [
-                job for job in jobs if self._name is None or job.name in used or not job.settled
-            ]
+            return [j for j in jobs if self._name is None or j.name in used or not j.settled]
 
         def show() -> bool:
             for job in chosen():
@@ -162,10 +157,8 @@ class _Logs:
             f"task {task.key.hex()}: {self._state.submissions[task.submission].name}({params}), "
             + (f"{status} in job {job.id}" if job else status)
         )
-        lines = [
-            f"attempt {s.attempt.number}: {s.verdict.value} {s.error or ''}"
-            for s in task.past_attempts
-        ]
+        past = task.past_attempts
+        lines = [f"attempt {a.attempt.number}: {a.verdict.value} {a.error or ''}" for a in past]
         lines.append(self._outcomes.output(task))
         if task.outcome and task.status is Status.FAILED:
             lines.append(task.outcome.traceback or task.outcome.error or "")

@@ -128,9 +128,8 @@ def _next_step(status: Json, run: RunDirectory) -> str:
         case "running":
             steps = [f"logs {run} --follow"]
         case "stopped" if not status["jobs"] and "by hand" in status["reason"]:
-            return (
-                f"Next: submit the script or wait for its job; or else {_command(f'resume {run}')}"
-            )
+            resume = _command(f"resume {run}")
+            return f"Next: submit the script or wait for its job; or else {resume}"
         case _:
             steps = [f"resume {run}"]
     advice = f"Next: {', then '.join(map(_command, steps))}"

@@ -52,9 +52,8 @@ class ChangeFinder:
     def _compare_code(self, old: Submission, new: Submission) -> list[str]:
         fingerprint = self._fingerprints[new.code_id]
         if old.code.python != new.code.python and (old.fingerprint or new.fingerprint):
-            return [
-                f"Python went from {old.code.python} to {new.code.python}, so it cannot be compared"
-            ]
+            was, now = old.code.python, new.code.python
+            return [f"Python went from {was} to {now}, so it cannot be compared"]
         if not old.versions:
             return fingerprint.format_1_differences(old.fingerprint)
         packages = sorted(old.versions.keys() & new.versions.keys() - {"Python"})
@@ -75,10 +74,8 @@ class ChangeFinder:
         old = self._state.submissions[task.submission]
         has_result = task.outcome and task.outcome.verdict is Verdict.DONE
         parts = [*(task.reads or ())] if has_result else []
-        found = [
-            *found,
-            *(c for part in parts + self.attempts.reads(task) for c in self._in(part, old)),
-        ]
+        parts += self.attempts.reads(task)
+        found = [*found, *(change for part in parts for change in self._in(part, old))]
         if task.status is OPEN and self.attempts.is_held(task):  # It may yet read these.
             found += (
                 Change.of(f"the variable {name}", value, new.variables[name])
@@ -86,11 +83,8 @@ class ChangeFinder:
                 if new.variables.get(name, value) != value
             )
         for path in self.being_remade(task):
-            found.append(
-                Change.of(
-                    f"the file {os.path.relpath(path)} (a task is to make it again)", task.key, path
-                )
-            )
+            what = f"the file {os.path.relpath(path)} (a task is to make it again)"
+            found.append(Change.of(what, task.key, path))
         return [*found, *self._overwritten(task, old)]
 
     def _overwritten(self, task: Task, old: Submission) -> Iterator[Change]:
@@ -114,9 +108,8 @@ class ChangeFinder:
         directory = self._state.submissions[task.submission].code.directory
         seen = (read for part in task.reads for read in self._decode(part).seen)
         paths = (os.path.join(directory, os.fsdecode(r.name)) for r in seen if r.kind is Kind.FILE)  # noqa: PTH118
-        found = {
-            p: m.key for p in paths if (m := self._state.table.newest_maker(p)) and m.status is OPEN
-        }
+        newest = self._state.table.newest_maker
+        found = {path: m.key for path in paths if (m := newest(path)) and m.status is OPEN}
         later = self._state.table.with_dependants([task.key]) if found else ()
         return {path: key for path, key in found.items() if key not in later}
 
@@ -125,10 +118,8 @@ class ChangeFinder:
         if not (old := record and self._state.pools.get(record.pool)):
             return
         was = _setup_of(old)
-        candidates = [
-            {name: now.get(name, was[name]) for name in was}
-            for now in map(_setup_of, self._pools())
-        ]
+        setups = map(_setup_of, self._pools())
+        candidates = [{name: now.get(name, was[name]) for name in was} for now in setups]
         if candidates and was not in candidates:
             for name in was:
                 if any(each[name] != was[name] for each in candidates):

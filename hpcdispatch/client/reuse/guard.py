@@ -102,9 +102,8 @@ class ReuseGuard:
                 self.replace([task.key])
         elif changes := self.changes_for(task, new):
             stale = {task: changes}
-            self.resolve(
-                self._with_others(stale, new) if self.policy == "error" else stale, new.name
-            )
+            counted = self._with_others(stale, new) if self.policy == "error" else stale
+            self.resolve(counted, new.name)
 
     def _with_others(self, stale: Stale, new: Submission) -> Stale:
         """For the count: the calls yet to come are unknown, so all that rest on the same."""
@@ -151,9 +150,8 @@ class ReuseGuard:
 
     def replace(self, keys: Iterable[Key]) -> None:
         if keys := list(keys):
-            self._connection.append(
-                Replaced(sorted(self._state.table.with_dependants(keys, self._spent)))
-            )
+            outdated = self._state.table.with_dependants(keys, self._spent)
+            self._connection.append(Replaced(sorted(outdated)))
 
 
 def _describe(name: str, changes: list[Change], counts: Mapping[str, int]) -> str:

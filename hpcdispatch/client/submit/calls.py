@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.graph import GraphFutures, GraphPlan, Targets, TaskGraph
@@ -37,11 +37,8 @@ class Calls:
 
     def with_options(self, after: Iterable[Promise] | Promise = (), /, **options: Any) -> Calls:
         after = after.values() if isinstance(after, GraphFutures) else after
-        earlier = (
-            list(after)
-            if isinstance(after, Iterable) and not isinstance(after, Promise)
-            else [after]
-        )
+        is_one = isinstance(after, Promise) or not isinstance(after, Iterable)
+        earlier: list[Any] = [after] if is_one else list(cast(Iterable[Any], after))
         for each in earlier:
             if not isinstance(each, Promise):
                 raise UsageTypeError(
@@ -94,11 +91,8 @@ class Calls:
             for node, template, kwargs in calls:
                 after = [*(self.call_options.after or ()), *submitter.keys_of(plan.after[node])]
                 call_options = CallOptions(options[node], after, node.name)
-                yield (
-                    template,
-                    call_options,
-                    submitter.prepare(template, call_options, node.args, kwargs),
-                )
+                call = submitter.prepare(template, call_options, node.args, kwargs)
+                yield template, call_options, call
 
         keys = []
         try:
@@ -110,9 +104,8 @@ class Calls:
             for node in plan.nodes:
                 node.bind(Key())
         tasks, future = self._connection.state.table, self.results.future
-        return GraphFutures(
-            (n.name, future(tasks[k])) for n, k in zip(plan.nodes, keys, strict=True)
-        )
+        pairs = zip(plan.nodes, keys, strict=True)
+        return GraphFutures((node.name, future(tasks[key])) for node, key in pairs)
 
     def map(
         self,
@@ -157,10 +150,8 @@ class Calls:
         template, rows, call_options = self._open_template(fn), points(grid), self.call_options
         check_calls(fn, rows, self.call_options.options)
         self.submitter.check_programs(fn, rows, self.call_options.options)
-        calls = [
-            (template, call_options, self.submitter.prepare(template, call_options, (), row))
-            for row in rows
-        ]
+        prepare = self.submitter.prepare
+        calls = [(template, call_options, prepare(template, call_options, (), row)) for row in rows]
         self.submitter.check_batch(calls)
         return Sweep(self.results, list(self._take(self._add_all(calls), None)))
 

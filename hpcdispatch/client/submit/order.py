@@ -14,7 +14,7 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.records import Key, Ordered, Submission, SubmissionId, Withdrawn
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.journal.task_table import DONE, FAILED, OPEN, Task
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.units import count_of
 
@@ -25,9 +25,8 @@ _MAX_FINISHED_MAKERS = 100
 
 def is_command(submission: Submission) -> bool:
     function = submission.code.function
-    return "command" in submission.traits or (
-        isinstance(function, bytes) and b"run_as_it_is" in function
-    )
+    is_plain = isinstance(function, bytes) and b"run_as_it_is" in function
+    return "command" in submission.traits or is_plain
 
 
 def makers_of(state: RunState, path: str) -> list[Task]:
@@ -37,9 +36,7 @@ def makers_of(state: RunState, path: str) -> list[Task]:
         outputs = [output for output in state.table.makers if output.startswith(f"{path}/")]
     found = []
     for output in outputs:
-        standing = [
-            t for t in state.table.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)
-        ]
+        standing = [t for t in state.table.makers_of(output) if t.status in (OPEN, DONE, FAILED)]
         is_shared = Path(output).is_dir() or (output != path and path.startswith(output))
         newest = standing[-1].submission[0] if standing else 0
         found += [t for t in standing if t.submission[0] == newest] if is_shared else standing[-1:]
@@ -119,9 +116,8 @@ class TaskOrder:
         if not self.planned.isdisjoint(with_folders(path)):
             return True
         makers = self._known_makers(path)
-        return any(task.status is not DONE for task in makers) or bool(
-            makers and Path(path).exists()
-        )
+        is_pending = any(task.status is not DONE for task in makers)
+        return is_pending or bool(makers and Path(path).exists())
 
     def makers_for(self, key: Key, inputs: Iterable[str]) -> list[Key]:
         """Short of the task itself, and those that build on it."""

@@ -33,6 +33,7 @@ from hpcdispatch.tasks.code.packages import forget_packages
 from hpcdispatch.tasks.code.snapshot import Snapshot, variant_of
 from hpcdispatch.tasks.function import (
     AnyCallable,
+    Args,
     Call,
     Function,
     SlotSetup,
@@ -145,9 +146,8 @@ class Submitter:
         """A script's globals travel inside its functions, so a change to them makes a new template.
         So does one to its variables, its settings, or the globals of its modules."""
         self._notice_new_cell()
-        if (
-            process_state := (quick_state(), current_settings(), logging.root.level)
-        ) != self._process_state:
+        process_state = quick_state(), current_settings(), logging.root.level
+        if process_state != self._process_state:
             self._process_state, self._last = process_state, None
             self._templates.clear()
         place = options, halt_group, os.getcwd()  # noqa: PTH109
@@ -170,10 +170,8 @@ class Submitter:
     def _warn_of_unused_gpus(self, options: TaskOptions) -> None:
         if all(pool.options.get("gpus", "0") != "0" for pool in self.config.pools):
             if not (self._told_of_gpus or options.whole_job or "gpus" in stored(options)):
-                say(
-                    "Jobs have GPUs, but a task sees only those it asks for: gpus=1, or "
-                    "--task-gpus 1."
-                )
+                advice = "gpus=1, or --task-gpus 1"
+                say(f"Jobs have GPUs, but a task sees only those it asks for: {advice}.")
             self._told_of_gpus = True
 
     def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
@@ -196,31 +194,20 @@ class Submitter:
         return list(dict.fromkeys(keys))
 
     def prepare(
-        self,
-        template: TaskTemplate,
-        call_options: CallOptions,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, template: TaskTemplate, call_options: CallOptions, args: Args, kwargs: dict[str, Any]
     ) -> Call:
         """Everything that may refuse a call, short of changed code. Nothing is submitted yet."""
-        call = template.function.call(
-            self._connection.blobs, args, kwargs, call_options.label, call_options.salt
-        )
-        if self._has_format_1 and call_options.label is None:
-            self._use_format_1_key(
-                template.function,
-                call,
-                template.function.format_1_key(call, args, kwargs, call_options.salt),
-            )
-        if template.function.is_command:
+        function, label, salt = template.function, call_options.label, call_options.salt
+        call = function.call(self._connection.blobs, args, kwargs, label, salt)
+        if self._has_format_1 and label is None:
+            self._use_format_1_key(function, call, function.format_1_key(call, args, kwargs, salt))
+        if function.is_command:
             call.keywords = kwargs
         if not (call_options.has_details or call.promises):
             return call
-        details = call.details = Details(
-            call_options.label, call_options.node, self.keys_of(call.promises)
-        )
+        details = call.details = Details(label, call_options.node, self.keys_of(call.promises))
         if call_options.inputs or call_options.outputs:
-            params = name_arguments(template.function.parameters, args, kwargs)
+            params = name_arguments(function.parameters, args, kwargs)
             details.inputs = fill_paths(call_options.inputs, params)
             details.outputs = fill_paths(call_options.outputs, params)
         if details.inputs:
@@ -274,9 +261,8 @@ class Submitter:
         return self._task_at(call.key, 0)
 
     def _task_at(self, key: Key, calls_ahead: int) -> Task | None:
-        key = (
-            repeat_key(key, earlier) if (earlier := self._times_called(key) + calls_ahead) else key
-        )
+        if earlier := self._times_called(key) + calls_ahead:
+            key = repeat_key(key, earlier)
         while (task := self._state.table.get(key)) and task.is_replaced:
             key = next_generation(key)
         return task
@@ -288,9 +274,8 @@ class Submitter:
                 submission = self.draft(template, call, call_options)
             key, round_, task, details = call.key, 0, None, call.details
             if key in self._state.table or key in self._new_keys:
-                key = self._current_key(
-                    self._counted(key, call_options), submission, call_options, call
-                )
+                key = self._counted(key, call_options)
+                key = self._current_key(key, submission, call_options, call)
                 task, details = self._state.table.get(key), call.details
             elif details and details.inputs:
                 details.makers = self.order.makers_for(key, details.inputs)
@@ -306,21 +291,16 @@ class Submitter:
             else:
                 self._new_keys.add(key)
             if details or call.keywords:
-                self._order_task(key, task, submission, call_options, call)
-            if self._unwritten.add(
-                submission.id, round_, call_options.after, key, call.arguments, details
-            ):
+                self._order_task(key, submission, call_options, call)
+            after = call_options.after
+            if self._unwritten.add(submission.id, round_, after, key, call.arguments, details):
                 self.flush()
             return key
 
     def _order_task(
-        self,
-        key: Key,
-        task: Task | None,
-        submission: Submission,
-        call_options: CallOptions,
-        call: Call,
+        self, key: Key, submission: Submission, call_options: CallOptions, call: Call
     ) -> None:
+        task = self._state.table.get(key)
         if task and task.status is DONE:
             return
         details = call.details or Details()
@@ -399,16 +379,13 @@ class Submitter:
             template.drafts[variants] = self._make_draft(template, compared, uncompared)
         return template.drafts[variants]
 
-    def _make_draft(
-        self, template: TaskTemplate, compared: tuple[Any, ...], uncompared: tuple[Any, ...]
-    ) -> Submission:
+    def _make_draft(self, template: TaskTemplate, compared: Args, uncompared: Args) -> Submission:
         connection, function = self._connection, template.function
         if not self._states:  # Slots import under the same variables as its fresh import does.
             self._states = ModuleStates(OwnModules(), say)
             self._base_environment = template.environment
-        code, fingerprint, private = function.save(
-            connection.blobs, self._states, compared, uncompared
-        )
+        blobs = connection.blobs
+        code, fingerprint, private = function.save(blobs, self._states, compared, uncompared)
         digests, versions = fingerprint.digests(), fingerprint.versions()
         variables = template.environment.variables
         draft = Submission(

@@ -54,9 +54,8 @@ def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     old = task.details or Details()
     known = {*old.makers, *task.dependencies}
     makers = (state.table.get(key) for key in details.makers if key not in known)
-    if task.status in (Status.DONE, Status.OPEN) and not all(
-        maker and maker.status is Status.DONE for maker in makers
-    ):
+    are_made = all(maker and maker.status is Status.DONE for maker in makers)
+    if task.status in (Status.DONE, Status.OPEN) and not are_made:
         return True
     if task.status is not Status.DONE or not task.outcome:
         is_comparable = old.stamp and details.stamp and bool(old.makers) == bool(details.makers)

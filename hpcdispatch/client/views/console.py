@@ -71,10 +71,8 @@ class Console:
                 say(notice.message)
 
     def show(self, settled: int, total: int, state: RunState) -> None:
-        jobs, failed = (
-            Counter(job.state.value for job in state.live_jobs()),
-            state.table.totals[Status.FAILED],
-        )
+        jobs = Counter(job.state.value for job in state.live_jobs())
+        failed = state.table.totals[Status.FAILED]
         detail = ", ".join(f"{count} {word}" for word, count in jobs.items()) or "none"
         detail = f"jobs: {detail}" + (f"; {failed:,} failed" if failed else "")
         if not self._has_bar:

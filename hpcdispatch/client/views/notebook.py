@@ -53,6 +53,5 @@ def status_html(title: str, status: Mapping[str, Any]) -> str:
 
 def sweep_html(counts: Mapping[str, int], rows: list[dict[str, Any]]) -> str:
     columns = Columns(rows)
-    return render_page(
-        "sweep.html", counts=counts, names=columns.types, rows=map(columns.cells, rows)
-    )
+    cells = map(columns.cells, rows)
+    return render_page("sweep.html", counts=counts, names=columns.types, rows=cells)

@@ -7,16 +7,10 @@ from concurrent.futures import CancelledError
 from contextlib import redirect_stdout, suppress
 from typing import Any, TypeVar
 
+from hpcdispatch import errors
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.columns import OUTCOME_COLUMNS, renamed
-from hpcdispatch.errors import (
-    CommandError,
-    DependencyError,
-    DispatchError,
-    TaskCrashedError,
-    TaskTimeoutError,
-    WalltimeError,
-)
+from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.journal.task_table import DONE, Status, Task
 from hpcdispatch.tasks.code.modules import SavedModules
@@ -27,13 +21,13 @@ from hpcdispatch.tasks.values import Sources, load, load_arguments
 T = TypeVar("T")
 
 _ERRORS: dict[Verdict, type[DispatchError]] = {
-    Verdict.CRASHED: TaskCrashedError,
-    Verdict.JOB_DIED: TaskCrashedError,
-    Verdict.TIMED_OUT: TaskTimeoutError,
-    Verdict.OUTGREW_JOB: WalltimeError,
-    Verdict.CONTINUED: WalltimeError,
-    Verdict.DEPENDENCY_FAILED: DependencyError,
-    Verdict.UNFINISHED: WalltimeError,
+    Verdict.CRASHED: errors.TaskCrashedError,
+    Verdict.JOB_DIED: errors.TaskCrashedError,
+    Verdict.TIMED_OUT: errors.TaskTimeoutError,
+    Verdict.OUTGREW_JOB: errors.WalltimeError,
+    Verdict.CONTINUED: errors.WalltimeError,
+    Verdict.DEPENDENCY_FAILED: errors.DependencyError,
+    Verdict.UNFINISHED: errors.WalltimeError,
 }
 
 
@@ -89,19 +83,17 @@ class Outcomes:
         except Exception as unreadable:
             error = f"The task's values cannot be loaded here: {unreadable!r}"
         measures = (outcome.seconds, outcome.peak_memory) if outcome else (None, None)
-        columns = dict(
-            zip(OUTCOME_COLUMNS, (result, status, error, *measures), strict=True), **extra
-        )
-        return {
-            new: params[old] for old, new in renamed(params, "param_", columns).items()
-        } | columns
+        cells = result, status, error, *measures
+        columns = dict(zip(OUTCOME_COLUMNS, cells, strict=True), **extra)
+        names = renamed(params, "param_", columns)
+        return {new: params[old] for old, new in names.items()} | columns
 
     def output(self, task: Task) -> str:
         """The end of what its last attempt printed."""
         attempt = task.outcome or (task.past_attempts[-1] if task.past_attempts else None)
         printed = (attempt and attempt.output) or ""
         with suppress(Exception):
-            if isinstance(value := self._load_value(task), CommandResult | CommandError):
+            if isinstance(value := self._load_value(task), CommandResult | errors.CommandError):
                 return f"{printed}{value.stdout}{value.stderr}"
         return printed
 

@@ -84,9 +84,8 @@ class _Timeline:
     def ticks(self) -> Labels:
         longest = 86400 * math.ceil(self.seconds / 8 / 86400)
         step = next((step for step in _TIME_STEPS if self.seconds / step <= 8), longest)
-        return [
-            (at / self.seconds, format_duration(at)) for at in range(0, int(self.seconds) + 1, step)
-        ]
+        times = range(0, int(self.seconds) + 1, step)
+        return [(at / self.seconds, format_duration(at)) for at in times]
 
     def busy(self, row: _JobRow) -> list[float]:
         """The share of its cores that ran tasks, in each bin."""
@@ -159,17 +158,11 @@ def render_report(
 def _spans(state: RunState, tasks: Iterable[Task]) -> Iterator[tuple[str, _Span]]:
     for task in tasks:
         demand = Demand.of(state.submissions[task.submission].options)
-        for job, attempt in (
-            *task.past.history,
-            (task.job, final := task.outcome),
-        ):
+        for job, attempt in (*task.past.history, (task.job, final := task.outcome)):
             if job and attempt and attempt.started:
                 end, is_final = attempt.started + (attempt.seconds or 0), attempt is final
-                cores = (
-                    state.jobs[job].cores
-                    if demand.whole_job
-                    else demand.cores * max(demand.ranks, 1)
-                )
+                asked = demand.cores * max(demand.ranks, 1)
+                cores = state.jobs[job].cores if demand.whole_job else asked
                 yield job, _Span(attempt.started, end, cores, attempt.verdict, is_final)
 
 
@@ -198,9 +191,8 @@ def _histogram(
     marks = {words: value for words, value in asked.items() if value}
     low, high = min([values[0], *marks.values()]) / 1.5, max([values[-1], *marks.values()]) * 1.5
     edges = [low * (high / low) ** (n / _SIZE_BINS) for n in range(_SIZE_BINS + 1)]
-    counts = [
-        bisect.bisect(values, b) - bisect.bisect(values, a) for a, b in itertools.pairwise(edges)
-    ]
+    below = [bisect.bisect(values, edge) for edge in edges]
+    counts = [b - a for a, b in itertools.pairwise(below)]
     return {
         # A lone outlier must stay visible beside a million others.
         "shares": [count and max(count / max(counts), 0.02) for count in counts],

@@ -17,15 +17,10 @@ class Rows:
     """
 
     def __init__(
-        self,
-        directory: RunDirectory,
-        name: str | None,
-        *,
-        old: bool = False,
-        status: str | None = None,
+        self, run: RunDirectory, name: str | None, *, old: bool = False, status: str | None = None
     ) -> None:
-        directory.check_private()
-        connection = Connection(directory, with_unaccepted=True)
+        run.check_private()
+        connection = Connection(run, with_unaccepted=True)
         state = connection.state
         self._old, self._outcomes = old, Outcomes(connection)
         self._tasks = state.table.named(name, old=old)

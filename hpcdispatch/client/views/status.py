@@ -114,9 +114,8 @@ def _without_manager(directory: RunDirectory, records: list[Job]) -> list[Job]:
 def _gone_from_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> set[str]:
     """Asks the queue at most once in each poll interval, however often status is read."""
     with suppress(OSError, msgspec.DecodeError):
-        due, gone = msgspec.json.decode(
-            directory.queue_seen.read_bytes(), type=tuple[float, set[str]]
-        )
+        seen = directory.queue_seen.read_bytes()
+        due, gone = msgspec.json.decode(seen, type=tuple[float, set[str]])
         if time.time() < due:
             return gone
     interval = 0.0
@@ -131,7 +130,6 @@ def _gone_from_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> set[str
                     ids[id_].observe_report(report, polled_at=math.inf, now=0)
     gone = {job.name for job in jobs if not job.is_live}
     with suppress(OSError):
-        write_whole(
-            directory.queue_seen, msgspec.json.encode((time.time() + interval, gone)), durable=False
-        )
+        seen = msgspec.json.encode((time.time() + interval, gone))
+        write_whole(directory.queue_seen, seen, durable=False)
     return gone

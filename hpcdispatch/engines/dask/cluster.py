@@ -73,9 +73,8 @@ class DaskClusterHead(HostedScheduler, ClusterHead):
             for worker in workers:
                 self._close_to_tasks(worker)
             await asyncio.sleep(1)  # For a heartbeat, which tells what they execute.
-            if done := [
-                w.address for w in workers if not w.executing or time.monotonic() > deadline
-            ]:
+            is_late = time.monotonic() > deadline
+            if done := [worker.address for worker in workers if is_late or not worker.executing]:
                 await scheduler.retire_workers(done, close_workers=True)
 
     def _close_to_tasks(self, worker: WorkerState) -> None:

@@ -42,9 +42,8 @@ class Hosts:
 
     def _workers(self) -> dict[str, Any]:
         def describe(dask_scheduler: Any) -> dict[str, Any]:
-            return {
-                w.address: (w.nthreads, w.memory_limit, w.resources) for w in dask_scheduler.running
-            }
+            workers = dask_scheduler.running
+            return {w.address: (w.nthreads, w.memory_limit, w.resources) for w in workers}
 
         workers: dict[str, Any] = self._client.run_on_scheduler(describe)
         return workers

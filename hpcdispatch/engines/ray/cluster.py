@@ -39,9 +39,8 @@ class RayClusterHead(HostedHead, ClusterHead):
         with socket.create_server((LOOPBACK, 0)) as free:
             port = free.getsockname()[1]
         flags = [f"--dashboard-host={LOOPBACK}", f"--dashboard-port={port}"] * config.dashboard
-        super().__init__(
-            config, {}, _store_flag(psutil.virtual_memory().total, _HEAD_STORE), *flags
-        )
+        store = _store_flag(psutil.virtual_memory().total, _HEAD_STORE)
+        super().__init__(config, {}, store, *flags)
         self.dashboard = f"http://{LOOPBACK}:{port}" if config.dashboard else None
         self._size = config.size
         self._survey = ClusterLoad()

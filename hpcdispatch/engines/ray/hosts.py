@@ -44,17 +44,13 @@ class Hosts:
 
     def sizes(self, only_free: bool) -> dict[str, Size]:
         state, taken = self._ray._private.state, self._holders().values() if only_free else ()
-        resources = (
-            state.available_resources_per_node if only_free else state.total_resources_per_node
-        )
+        read = state.available_resources_per_node if only_free else state.total_resources_per_node
         return {
             node: Size(
-                int(free["CPU"]),
-                int(free.get("memory", 0)) // 2**20 or None,
-                int(free.get("GPU", 0)),
+                int(r["CPU"]), int(r.get("memory", 0)) // 2**20 or None, int(r.get("GPU", 0))
             )
-            for node, free in resources().items()
-            if node not in taken and free.get("CPU", 0) >= 1
+            for node, r in read().items()
+            if node not in taken and r.get("CPU", 0) >= 1
         }
 
     def jobs(self) -> set[str]:

@@ -54,9 +54,8 @@ class ManagerCore:
         self._exits = JobExitHandler(
             recorder, tracker, outcomes, admission, self._scaler.needed_pools, now
         )
-        self._inherited = [
-            j for j in tracker if j.record.id and j.record.state is not JobState.PENDING
-        ]
+        queued = (job for job in tracker if job.record.id)
+        self._inherited = [job for job in queued if job.record.state is not JobState.PENDING]
         self._began = self._stepped_at = now
         self._winding_down_since: float | None = None
         self._is_shut_down = self._has_own_node_left = False

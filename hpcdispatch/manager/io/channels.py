@@ -1,7 +1,7 @@
 """Reading each node's journal: through the engine while the node answers, and else from disk."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -17,6 +17,7 @@ from hpcdispatch.journal.replay import describe_damage
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.manager.core import messages as m
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
+from hpcdispatch.timers import WakeUp
 
 _RETRY_DELAY = 0.5
 
@@ -41,11 +42,7 @@ class NodeChannels:
     """A channel to each node: the core's exchanges go out, and the node's records come back."""
 
     def __init__(
-        self,
-        lease: Lease,
-        state: RunState,
-        jobs: Mapping[str, TrackedJob],
-        wake: Callable[[], None],
+        self, lease: Lease, state: RunState, jobs: Mapping[str, TrackedJob], wake: WakeUp
     ) -> None:
         self._directory, self._state, self._jobs, self._wake = lease.directory, state, jobs, wake
         self._numbers = zip(itertools.repeat(lease.number), itertools.count())

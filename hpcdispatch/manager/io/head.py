@@ -1,6 +1,5 @@
 """The engine's head, which starts in the background while the first jobs are submitted."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from hpcdispatch.events import EventLog
 from hpcdispatch.journal.lease import HeadAddress, HeldLease
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.schedulers import limits_of
-from hpcdispatch.timers import in_background
+from hpcdispatch.timers import WakeUp, in_background
 
 
 class _Plan(NamedTuple):
@@ -28,8 +27,7 @@ class HeadServer:
         held_lease: HeldLease,
         state: RunState,
         events: EventLog,
-        wake: Callable[[], None],
-        *,
+        wake: WakeUp,
         is_in_job: bool,
     ) -> None:
         self._held_lease, self._state, self._events, self._wake = held_lease, state, events, wake
@@ -67,15 +65,15 @@ class HeadServer:
         return started.result()
 
     def _start(self, plan: _Plan) -> Head | ClusterHead:
-        hosts = (
-            [LOOPBACK] if plan.is_loopback and not plan.interface else head_hosts(plan.interface)
-        )
+        is_private = plan.is_loopback and not plan.interface
+        hosts = [LOOPBACK] if is_private else head_hosts(plan.interface)
         scaled, size = self._state.scaled, self._state.current_pools[0].size
-        head = load_engine(plan.backend, for_cluster=bool(scaled)).start_head(
-            HeadConfig(
-                hosts, self._held_lease.lease.credential, size, bool(scaled and scaled.dashboard)
-            )
+        credential, has_dashboard = (
+            self._held_lease.lease.credential,
+            bool(scaled and scaled.dashboard),
         )
+        engine = load_engine(plan.backend, for_cluster=bool(scaled))
+        head = engine.start_head(HeadConfig(hosts, credential, size, has_dashboard))
         dashboard = head.dashboard if isinstance(head, ClusterHead) else None
         self._held_lease.announce(contact=HeadAddress(plan.backend, head.addresses, dashboard))
         self._events.info("head started", backend=plan.backend, addresses=head.addresses)

@@ -1,7 +1,7 @@
 """Carrying out the core's requests to the queues."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -11,15 +11,13 @@ from hpcdispatch.manager.core.messages import Answer, Cancel, Find, Poll, QueueR
 from hpcdispatch.schedulers import queue_of
 from hpcdispatch.schedulers.queue import Queue, QueueError
 from hpcdispatch.tasks.variables import with_marks
-from hpcdispatch.timers import in_background
+from hpcdispatch.timers import WakeUp, in_background
 
 
 class SchedulerClient:
     """Runs each request in a thread of its own, so that one that hangs holds up nothing."""
 
-    def __init__(
-        self, directory: RunDirectory, pools: Mapping[str, Pool], wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, directory: RunDirectory, pools: Mapping[str, Pool], wake: WakeUp) -> None:
         self._directory, self._pools, self._wake = directory, pools, wake
         # Jobs inherit this, and should not see what an engine adds later.
         self._environ = with_marks(os.environ)

@@ -42,7 +42,7 @@ class Binder:
         mask = own_cpus()
         # A wider mask is shared with other jobs, and we cannot know which CPUs those use.
         self._cpus = mask if len(mask) == allocation.size.cores else []
-        if allocation.shares_machine and self._cpus:  # Or all runs would begin on CPU 0.
+        if not allocation.settings.queued and self._cpus:  # Or all runs would begin on CPU 0.
             turn = random.randrange(len(mask))
             self._cpus = mask[turn:] + mask[:turn]
         self._port = _bind_free_port()
@@ -84,10 +84,8 @@ class Binder:
         changes: EnvChanges = {}
         if demand.cores > 1:
             changes |= dict.fromkeys(THREAD_SETTINGS, str(demand.cores))
-        if demand.gpus or (self._allocation.gpus and not self._allocation.shares_gpus):
-            changes |= self._show_only(
-                sorted({index for binding in bindings for index in binding.gpus})
-            )
+        if demand.gpus or (self._allocation.gpus and not self._allocation.settings.shares_gpus):
+            changes |= self._show_only(sorted({index for each in bindings for index in each.gpus}))
         if rank:
             numbers = {"RANK": rank.rank, "WORLD_SIZE": demand.ranks, "MASTER_PORT": rank.port}
             numbers |= {"LOCAL_RANK": rank.local, "LOCAL_WORLD_SIZE": rank.local_size}

@@ -6,18 +6,11 @@ import logging
 import random
 import sys
 import threading
+import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from types import (
-    BuiltinFunctionType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from hpcdispatch.tasks.code.modules import is_own
@@ -26,7 +19,7 @@ from hpcdispatch.tasks.values import CACHED_FUNCTION
 #: How far below a global it looks, at how many members of one value, and at how many values.
 _DEPTH, _MAX_MEMBERS, _MAX_VALUES = 4, 1000, 2000
 _NO_DATA = (
-    *(type, FunctionType, BuiltinFunctionType, ModuleType),
+    *(type, FunctionType, types.BuiltinFunctionType, ModuleType),
     *(str, bytes, int, float, type(None), logging.Logger, random.Random),
 )
 
@@ -96,7 +89,7 @@ def _reader_of(kind: type) -> Callable[[Any], list[Any]] | None:
         return _members
     if (kind.__module__, kind.__name__) == ("numpy", "ndarray"):
         return _sample
-    is_open = issubclass(kind, SimpleNamespace | MutableMapping | threading.local)
+    is_open = issubclass(kind, types.SimpleNamespace | MutableMapping | threading.local)
     return _attributes if is_open or is_own(kind.__module__) else _public_attributes
 
 

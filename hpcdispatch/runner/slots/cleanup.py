@@ -13,13 +13,9 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from hpcdispatch.tasks import process_settings
 from hpcdispatch.tasks.inputs.hooks import before_functions, before_method
-from hpcdispatch.tasks.process_settings import (
-    SETTINGS,
-    current_settings,
-    loaded_settings,
-    remove_submitter_handler,
-)
+from hpcdispatch.tasks.process_settings import SETTINGS, current_settings, loaded_settings
 from hpcdispatch.tasks.variables import raw_variables
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
@@ -49,17 +45,15 @@ class Cleanup:
                 mask = _signal.pthread_sigmask(signal.SIG_BLOCK, [])
                 self._undo["mask"] = lambda: set_mask(signal.SIG_SETMASK, mask)
 
-        before_functions(
-            {
-                signal.signal: self._on_handler,
-                signal.alarm: self._on_timer,
-                signal.setitimer: self._on_timer,
-                set_mask: on_mask,
-                set_umask: on_umask,
-                logging.basicConfig: self._on_basic_config,
-                logging.disable: self._on_disable,
-            }
-        )
+        listeners: dict[Callable[..., Any], Callable[..., None]] = {
+            signal.signal: self._on_handler,
+            **dict.fromkeys((signal.alarm, signal.setitimer), self._on_timer),
+            set_mask: on_mask,
+            set_umask: on_umask,
+            logging.basicConfig: self._on_basic_config,
+            logging.disable: self._on_disable,
+        }
+        before_functions(listeners)
         for name in ("addHandler", "removeHandler", "addFilter", "__setattr__"):
             before_method(logging.Logger, name, self._on_logger)
         run_module = SourceFileLoader.exec_module
@@ -75,12 +69,8 @@ class Cleanup:
 
     def _on_handler(self, number: int, *_: object, **__: object) -> None:
         is_ours = sys._getframe(2).f_globals.get("__name__", "").startswith("hpcdispatch.")
-        if (
-            not is_ours
-            and self._is_new(number)
-            and (handler := signal.getsignal(number)) is not None
-        ):
-            self._undo[number] = lambda: signal.signal(number, handler)
+        if not is_ours and self._is_new(number) and (old := signal.getsignal(number)) is not None:
+            self._undo[number] = lambda: signal.signal(number, old)
 
     def _on_timer(self, *_: object) -> None:
         if self._is_watching:  # First, so that none fires once its handler has gone.
@@ -88,7 +78,7 @@ class Cleanup:
 
     def _on_basic_config(self, **_: object) -> None:
         """It does nothing while there is a handler, and the stand-in must not count as one."""
-        remove_submitter_handler()
+        process_settings.remove_submitter_handler()
 
     def _on_disable(self, *_: object, **__: object) -> None:
         if self._is_new("disable"):

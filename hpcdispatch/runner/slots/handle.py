@@ -73,9 +73,8 @@ class Slot:
     def run(
         self, submission: Submission, batch: list[Work], binding: Binding, cores: int, now: float
     ) -> None:
-        message = Batch(
-            None if submission is self.submission else submission, batch, cores, binding.cpus
-        )
+        unloaded = None if submission is self.submission else submission
+        message = Batch(unloaded, batch, cores, binding.cpus)
         self.binding = binding
         self.submission, self.batch, self.is_busy = submission, batch, True
         self.started, self.since = 0, now
@@ -109,9 +108,8 @@ class Slot:
         """For the current task, when the slot cannot report it."""
         assert self.current
         seconds = now - self.since
-        return Outcome(
-            self.current.attempt, verdict, None, time.time() - seconds, seconds, error=error
-        )
+        started = time.time() - seconds
+        return Outcome(self.current.attempt, verdict, None, started, seconds, error=error)
 
     def finish_batch(self) -> None:
         self.batch, self.is_busy, self.started = [], False, 0

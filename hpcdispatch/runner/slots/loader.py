@@ -171,9 +171,7 @@ def import_as_submitted(
     adopt_import_path(code.path)
     if code.uploads:
         folder = directory.uploads / code.uploads
-        archives = [
-            path for path in sorted(folder.iterdir()) if path.suffix in (".zip", ".egg", ".whl")
-        ]
+        archives = sorted(p for p in folder.iterdir() if p.suffix in (".zip", ".egg", ".whl"))
         sys.path[:0] = map(str, [folder, *archives])
         os.environ["HPCDISPATCH_UPLOADS"] = str(folder)
     saved = SavedModules(fetch(code.modules))
@@ -259,10 +257,9 @@ def _reseed(values: Iterable[object]) -> None:
     numpy_random = sys.modules.get("numpy.random")
     for value in values:
         # `from random import random` gives a method of a generator.
-        owner = getattr(value, "__self__", value) if callable(value) else value
-        if isinstance(owner, random.Random) or (
-            numpy_random and isinstance(owner, numpy_random.RandomState)
-        ):
+        owner: Any = getattr(value, "__self__", value) if callable(value) else value
+        is_legacy = numpy_random and isinstance(owner, numpy_random.RandomState)
+        if is_legacy or isinstance(owner, random.Random):
             owner.seed()
         elif numpy_random and isinstance(owner, numpy_random.Generator):
             owner.bit_generator.state = type(owner.bit_generator)().state

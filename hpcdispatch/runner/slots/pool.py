@@ -9,17 +9,9 @@ from multiprocessing.connection import Connection
 from subprocess import TimeoutExpired
 
 from hpcdispatch.engines.messages import SHORTEST_INTERVAL, Work
+from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import (
-    Assigned,
-    BatchStarted,
-    Key,
-    Outcome,
-    Returned,
-    Submission,
-    SubmissionId,
-    Verdict,
-)
+from hpcdispatch.journal.records import Key, Outcome, Submission
 from hpcdispatch.resources import Demand, Room
 from hpcdispatch.runner.slots.binding import Binder, Binding, EnvChanges
 from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
@@ -53,9 +45,8 @@ class BatchSizer:
 
     def prefetch_count(self, slots: int, interval: float) -> int:
         """How many tasks should wait on the node. Long ones are better left to other nodes."""
-        return int(
-            slots * min(interval / self._task_seconds, self.batch_size) * _PREFETCH_INTERVALS
-        )
+        per_slot = min(interval / self._task_seconds, self.batch_size)
+        return int(slots * per_slot * _PREFETCH_INTERVALS)
 
 
 def reply_gap(interval: float, idle_share: float) -> float:
@@ -94,7 +85,7 @@ class SlotPool:
         self._start_slot = start_slot
         # One starts while the engine attaches; the rest only when there is work for them.
         self._slots = {0: start_slot(binder.changes({}, [Binding(Demand(), [], [])], None))}
-        self._submissions: dict[SubmissionId, Submission] = {}
+        self._submissions: dict[r.SubmissionId, Submission] = {}
         self._queue: deque[Work] = deque()
         self._queue_moved_at = 0.0
         #: Dismissed slots, each with the time at which it is killed.
@@ -142,7 +133,7 @@ class SlotPool:
         for submission in submissions:
             self._submissions.setdefault(submission.id, submission)
         if work:
-            self._journal.append(Assigned([each.attempt for each in work]))
+            self._journal.append(r.Assigned([each.attempt for each in work]))
             self._queue += work
             self._queue_moved_at = now
 
@@ -156,7 +147,7 @@ class SlotPool:
                 if slot.current and slot.current.attempt.key in keys:
                     self._slots.pop(number).kill()
         self._queue = deque(work for work in self._queue if work.attempt.key not in keys)
-        self._write(Returned(list(keys)))
+        self._write(r.Returned(list(keys)))
 
     def close(self, now: float, *, signalled: bool) -> None:
         """Start no more tasks. After a signal from outside, no failure is a task's own."""
@@ -234,7 +225,7 @@ class SlotPool:
 
     def _give_back(self, keep: int) -> None:
         if surplus := [self._queue.pop().attempt.key for _ in range(len(self._queue) - keep)]:
-            self._write(Returned(surplus[::-1]))
+            self._write(r.Returned(surplus[::-1]))
 
     def _listen(self, slot: Slot, now: float) -> str | None:
         for message in slot.messages():
@@ -266,7 +257,7 @@ class SlotPool:
                 self._sizer = BatchSizer()
             if limit and now - slot.since > limit:
                 error = f"The task ran past its time_limit of {format_duration(limit)}."
-                outcome = slot.ended(Verdict.TIMED_OUT, error, now)
+                outcome = slot.ended(r.Verdict.TIMED_OUT, error, now)
                 self._slots.pop(number).kill()
                 self._write(outcome)
 
@@ -279,10 +270,9 @@ class SlotPool:
             error = f"The task's process ended with {how}."
             if status == -signal.SIGKILL:
                 error += " That is most often the kernel's answer to running out of memory."
-            delay = (
-                _CONFIRM_KILL if -status in (signal.SIGTERM, signal.SIGKILL) else _CONFIRM_FAILURE
-            )
-            self._unconfirmed.append((now + delay, slot.ended(Verdict.CRASHED, error, now)))
+            was_killed = -status in (signal.SIGTERM, signal.SIGKILL)
+            delay = _CONFIRM_KILL if was_killed else _CONFIRM_FAILURE
+            self._unconfirmed.append((now + delay, slot.ended(r.Verdict.CRASHED, error, now)))
         elif slot.is_busy and self._is_open:
             self._deaths_while_loading += 1
             if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:
@@ -302,20 +292,18 @@ class SlotPool:
                 return
             if first.rank:
                 self._binder.free_port(first.rank.port)
-                batches = [
-                    [self._queue.popleft()] for _ in range(first.rank.local_size) if self._queue
-                ]
+                ranks = min(first.rank.local_size, len(self._queue))
+                batches = [[self._queue.popleft()] for _ in range(ranks)]
             else:
-                batches = [
-                    self._next_batch(min(self._sizer.batch_size, len(self._queue) // fitting))
-                ]
+                size = min(self._sizer.batch_size, len(self._queue) // fitting)
+                batches = [self._next_batch(size)]
             self._at_once = self._binder.capacity(demand)
             bindings = [self._binder.take(demand, room, cpus) for _ in batches]
             for batch, binding in zip(batches, bindings, strict=True):
                 changes = self._binder.changes(submission.options, bindings, batch[0].rank)
                 number = self._find_slot(submission, binding, changes, now)
                 keys = [work.attempt.key for work in batch]
-                self._journal.append(BatchStarted(number, keys, now < self.early_until))
+                self._journal.append(r.BatchStarted(number, keys, now < self.early_until))
                 cores = self._size if demand.whole_job else demand.cores
                 self._slots[number].run(submission, batch, binding, cores, now)
             self._queue_moved_at = now
@@ -343,16 +331,15 @@ class SlotPool:
         return number
 
     def _next_batch(self, size: int) -> list[Work]:
-        batch = [self._queue.popleft()]
-        while (
-            len(batch) < size and self._queue and self._queue[0].submission == batch[0].submission
-        ):
-            batch.append(self._queue.popleft())
+        queue = self._queue
+        batch = [queue.popleft()]
+        while len(batch) < size and queue and queue[0].submission == batch[0].submission:
+            batch.append(queue.popleft())
         return batch
 
     def _requeue(self, work: list[Work]) -> None:
         self._queue.extendleft(reversed(work))
 
-    def _write(self, *records: Outcome | Returned) -> None:
+    def _write(self, *records: Outcome | r.Returned) -> None:
         self._journal.append(*records)
         self.has_news = True

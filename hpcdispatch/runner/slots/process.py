@@ -125,9 +125,8 @@ class SlotProcess:
             args, kwargs = values.load_arguments(work.arguments, self._sources)
             self._running = work.attempt.key
             self._reads.begin(self._code.directory)
-            if not self._is_command and (
-                kwargs or self._loader.named or not _NUMBERS(map(type, args))
-            ):
+            may_name_files = kwargs or self._loader.named or not _NUMBERS(map(type, args))
+            if may_name_files and not self._is_command:
                 self._loader.tracker.name_files((args, kwargs, self._loader.named))
             parts = _pickle_result(self._function(*args, **kwargs))
             if details and not task.rank:

@@ -75,9 +75,8 @@ class TaskReads:
 
     def publish_so_far(self) -> None:
         so_far = self._tracker.so_far()
-        if (so_far.seen or self._last_published or self._lasting) and (
-            encoded := encode_reads(so_far)
-        ) != self._last_published:
+        has_any = so_far.seen or self._last_published or self._lasting
+        if has_any and (encoded := encode_reads(so_far)) != self._last_published:
             self._last_published = encoded
             self.publish([*self._lasting, self._directory.store(encoded)])
 

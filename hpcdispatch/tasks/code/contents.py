@@ -116,11 +116,8 @@ class ContentEncoder(Encoder):
             return kind.__name__, value.__func__
         if isinstance(value, property):
             return "property", value.fget, value.fset
-        if (
-            callable(value)
-            and not isinstance(value, type | FunctionType)
-            and not is_users_code(kind)
-        ):
+        is_callable_object = callable(value) and not isinstance(value, type | FunctionType)
+        if is_callable_object and not is_users_code(kind):
             wrapped = getattr(value, "__wrapped__", None)
             if isinstance(wrapped, FunctionType):
                 return "wrapper", kind.__name__, wrapped

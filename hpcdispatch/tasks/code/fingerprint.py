@@ -137,9 +137,8 @@ class Fingerprint:
             self._record("sys.argv", sys.argv[1:])
         for module in self.modules:
             if (file := extension_file(module)) and (status := reads.status_of(file)):
-                self._parts[f"the extension {module}"].add(
-                    reads.content(reads.Kind.FILE, file, status)
-                )
+                content = reads.content(reads.Kind.FILE, file, status)
+                self._parts[f"the extension {module}"].add(content)
             if module in self._read and self._uses({"getattr"}, or_else=self._computes_attributes):
                 source = self._states.modules.source(module)
                 self._record(f"{module}.*", source and source.compile())
@@ -170,11 +169,8 @@ class Fingerprint:
 
     def format_1_differences(self, old: Mapping[str, bytes]) -> list[str]:
         """Format 1 covered less, in another encoding. Only what it has can be compared."""
-        added = {
-            name
-            for name in ("the initializer", "upload_files")
-            if old.get(name) != self._added.get(name)
-        }
+        extras = "the initializer", "upload_files"
+        added = {name for name in extras if old.get(name) != self._added.get(name)}
         common = old.keys() & self._values.keys()
         return _shown(added | {name for name in common if not self._was(name, old[name])})
 
@@ -245,11 +241,9 @@ class Fingerprint:
             if "<locals>" not in name:
                 self._add_place(module, function.__qualname__.partition(".")[0])
         names, attributes = bytecode.globals_read(code), bytecode.attributes_read(code)
-        uses = _Uses(
-            attributes,
-            (names | attributes) - bytecode.names_used_whole(code) - _whole(names, attributes),
-        )
-        strings = self._note_code(code, names | attributes)
+        whole = bytecode.names_used_whole(code) | _whole(names, attributes)
+        uses = _Uses(attributes, (names | attributes) - whole)
+        strings = self._note_code(code)
         self._attributes |= attributes | (strings if names & {"getattr", "hasattr"} else set())
         for attribute in attributes.intersection(vars(function)):
             self._visit_data(f"{name}.{attribute}", getattr(function, attribute))
@@ -261,9 +255,9 @@ class Fingerprint:
         for imported in bytecode.imports(code, namespace.get("__package__")):
             self._visit_source(imported, attributes)
 
-    def _note_code(self, code: CodeType, mentioned: set[str]) -> set[str]:
+    def _note_code(self, code: CodeType) -> set[str]:
         """Returns its texts."""
-        self._mentioned |= mentioned
+        self._mentioned |= bytecode.globals_read(code) | bytecode.attributes_read(code)
         self._written |= bytecode.names_written(code)
         self._computes_attributes |= bytecode.computes_attributes(code)
         self._strings |= (strings := bytecode.strings_in(code))
@@ -292,9 +286,8 @@ class Fingerprint:
             if not BOOKKEEPING.fullmatch(member):
                 self._visit_data(f"{name}.{member}", getattr(value, "__func__", value))
         for member in {*vars(kind), *dir(type(kind))} - {*dir(type)}:
-            is_metaclass_data = is_users_code(type(kind)) and isinstance(
-                vars(kind).get(member), dict
-            )
+            is_dict = isinstance(vars(kind).get(member), dict)
+            is_metaclass_data = is_dict and is_users_code(type(kind))
             if _FIELDS.fullmatch(member) or (is_metaclass_data and BOOKKEEPING.fullmatch(member)):
                 with suppress(AttributeError):
                     self._visit_data(f"the fields of {_shown([name])[0]}", getattr(kind, member))
@@ -346,9 +339,7 @@ class Fingerprint:
         statements, used = text.making(name)
         code = compile(ast.Module(statements, []), module, "exec", dont_inherit=True)
         self._record(f"what makes {module}.{name}", code)
-        strings = self._note_code(
-            code, bytecode.globals_read(code) | bytecode.attributes_read(code)
-        )
+        strings = self._note_code(code)
         self.tracks_imports |= not _is_only_the_machine(code, strings | strings_of(statements))
         attributes = bytecode.attributes_read(code)
         self._visit_names(vars(sys.modules[module]), used, _Uses(attributes, used), set())
@@ -366,13 +357,12 @@ class Fingerprint:
         is_known = module in self._read and names <= self._read[module]
         if is_known or not (source := self._states.modules.source(module)):
             return
-        statements, names = statements_reached(
-            ast.parse(source.text), names | self._read.get(module, set())
-        )
+        names = names | self._read.get(module, set())
+        statements, names = statements_reached(ast.parse(source.text), names)
         self._read[module] = names
         self._attributes |= names
         code = compile(ast.Module(statements, []), module, "exec", dont_inherit=True)
-        self._note_code(code, bytecode.globals_read(code) | bytecode.attributes_read(code))
+        self._note_code(code)
         self._parts.pop(module, None)  # This reading takes in any earlier one.
         self._record(module, code)
         for imported in bytecode.imports(code, source.package(module)):

@@ -149,11 +149,8 @@ class _QuickPickler(pickle.Pickler):
                 if not (is_resource(value) or is_generator(value) or callable(value)):
                     reduced = value.__reduce_ex__(5)
                     return int, (0,), [list(p) if isinstance(p, Iterator) else p for p in reduced]
-        return (
-            int,
-            (id(value),),
-            getattr(value, "__dict__", None) if _is_callable_object(value) else None,
-        )
+        state = getattr(value, "__dict__", None) if _is_callable_object(value) else None
+        return int, (id(value),), state
 
 
 def _is_callable_object(value: object) -> bool:

@@ -16,13 +16,8 @@ def statements_reached(module: ast.Module, names: set[str]) -> tuple[list[ast.st
     statements = list(_run_on_import(module))
     while True:
         kept = [each for each in statements if _is_reached(each, names)]
-        used = {
-            getattr(node, field)
-            for statement in kept
-            for node in ast.walk(statement)
-            for field in ("id", "attr", "name")
-            if hasattr(node, field)
-        }
+        nodes = (node for statement in kept for node in ast.walk(statement))
+        used = {getattr(n, f) for n in nodes for f in ("id", "attr", "name") if hasattr(n, f)}
         if used <= names:
             return kept, names
         names = names | used
@@ -219,9 +214,6 @@ def _fills(function: ast.FunctionDef, name: str) -> bool:
 def _inputs_of(key: ast.expr, function: ast.FunctionDef) -> set[str]:
     """The variables in a key, and in what was assigned to those."""
     names = {node.id for node in ast.walk(key) if isinstance(node, ast.Name)}
-    values = [
-        node.value
-        for node in ast.walk(function)
-        if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) in names
-    ]
+    assignments = (node for node in ast.walk(function) if isinstance(node, ast.Assign))
+    values = [node.value for node in assignments if getattr(node.targets[0], "id", None) in names]
     return names | {n.id for value in values for n in ast.walk(value) if isinstance(n, ast.Name)}

@@ -92,11 +92,8 @@ class ReadChecker:
         what, path = f"the {kind.value} {name}", self._found[kind, name]
         if path == "" and read.value != reads.SYSTEM:
             return Change.of(what, read.value, reads.SYSTEM)
-        return (
-            self._file(read, what, path, status)
-            if path and (status := self._status(path))
-            else None
-        )
+        status = self._status(path) if path else None
+        return self._file(read, what, path, status) if path and status else None
 
     def _listing(self, kind: Kind, path: str) -> set[str]:
         if path not in self._listings:

@@ -50,12 +50,8 @@ class CsvTable:
         return UsageError(f"{self._source}, line {line}: {problem}")
 
     def _records(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(
-            lines,
-            delimiter=self._delimiter,
-            strict=True,
-            skipinitialspace=self._is_padded,
-        )
+        padded = self._is_padded
+        reader = csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=padded)
         line = self._skipped + 1
         try:
             for cells in reader:
@@ -108,12 +104,8 @@ class CsvTable:
         for cells in columns.values():
             *numbers, last = (read_value(cell.strip() or "0") for cell in cells)
             is_numeric = all(type(n) in (int, float) and abs(n) < 1e300 for n in (*numbers, last))
-            if (
-                is_numeric
-                and len(numbers) > 1
-                and last
-                and math.isclose(sum(numbers), last, rel_tol=1e-3)
-            ):
+            may_be_sum = is_numeric and len(numbers) > 1 and last
+            if may_be_sum and math.isclose(sum(numbers), last, rel_tol=1e-3):
                 raise self._error(self._line_numbers[-1], "it is a row of totals. Delete it.")
 
     def _check_header(self, line: int, names: list[str]) -> None:
@@ -204,12 +196,8 @@ def _is_title(source: str, line: _Line, later: list[_Line]) -> bool:
     if any(len(each.cells) > 1 for each in later):
         is_one_name = line.is_named and line.text.strip() == line.cells[0]
         return not is_one_name or any(map(_heads_a_table, later[:3], later[1:]))
-    if (
-        stands_apart_above_names
-        and line.is_named
-        and later[1:2]
-        and later[1].place == below.place + 1
-    ):
+    rows_follow = later[1:2] and later[1].place == below.place + 1
+    if stands_apart_above_names and line.is_named and rows_follow:
         raise UsageError(
             f"{source}, line {line.place + 1}: this could be a title or the header. Delete the "
             "title, or else the empty line below."

@@ -103,12 +103,8 @@ class _JsonFile:
         rows: list[dict[str, Any]] = []
         while start := self._skip_space():
             value, end = self._decode(start.end())
-            if (
-                may_be_grid
-                and isinstance(value, dict)
-                and not rows
-                and not self._text[end:].strip()
-            ):
+            is_only_object = isinstance(value, dict) and not rows and not self._text[end:].strip()
+            if may_be_grid and is_only_object:
                 value = points(value)
             for row in value if isinstance(value, list) else [value]:
                 if not isinstance(row, dict):

@@ -88,10 +88,8 @@ class ClusterAutoscaler:
                 times.warned_at = now + until_warning
                 times.replace_at = times.warned_at - min(lead, until_warning / 2)
             if node.cause:
-                times.replace_at, times.warned_at = (
-                    min(times.replace_at, now),
-                    min(times.warned_at, now),
-                )
+                times.replace_at = min(times.replace_at, now)
+                times.warned_at = min(times.warned_at, now)
         if now > times.warned_at - 1 and job.name in self._survey.busy:
             self._recorder.tell(
                 f"{job} is at its walltime with a task running, which starts again "

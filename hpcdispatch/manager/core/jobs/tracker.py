@@ -91,13 +91,9 @@ class JobTracker:
     def submit(self, pool: Pool, now: float, after: str | None = None) -> None:
         if not self.jobs:
             self._first_submitted_at = now
-        name, is_probe = (
-            f"hd{len(self._state.jobs) + 1}-{self._token}",
-            self._state.breaker(pool.id).delay > 0,
-        )
-        record = Job(
-            name, pool.id, probe=is_probe, after=after, queued_at=self._recorder.time_of_day
-        )
+        name = f"hd{len(self._state.jobs) + 1}-{self._token}"
+        record = Job(name, pool.id, after=after, queued_at=self._recorder.time_of_day)
+        record.probe = self._state.breaker(pool.id).delay > 0
         self._recorder.record(record)
         self._track(record, now)
         self.throttle.begin_submission(name)
@@ -188,10 +184,8 @@ class JobTracker:
                 continue
             if report.is_stuck:
                 advice = "Change the job's options and submit again, or ask the site."
-                tell(
-                    f"{job} will not start by itself: {report.reason}. {advice}",
-                    topic=report.reason,
-                )
+                message = f"{job} will not start by itself: {report.reason}. {advice}"
+                tell(message, topic=report.reason)
             elif report.state is JobState.PENDING and not record.after:
                 why = f" ({report.reason})" if report.reason else ""
                 tell(f"{job} waits in the queue{why}.", topic=f"queued{why}")

@@ -71,19 +71,11 @@ class Dependencies:
 
     def give_up_on_unknown(self) -> list[Task]:
         """The tasks that wait for a record that was lost."""
-        wait_lists = [
-            wait_list
-            for key in self.unknown
-            if not self._is_known(key)
-            for wait_list in self.awaited.pop(key, ())
-        ]
+        lost = (key for key in self.unknown if not self._is_known(key))
+        wait_lists = [each for key in lost for each in self.awaited.pop(key, ())]
         self.unknown.clear()
-        return [
-            task
-            for wait_list in wait_lists
-            if self._wait_lists.pop(id(wait_list.keys), None)
-            for task in wait_list.tasks
-        ]
+        undecided = (each for each in wait_lists if self._wait_lists.pop(id(each.keys), None))
+        return [task for each in undecided for task in each.tasks]
 
     def _is_known(self, key: Key) -> bool:
         return key in self._state.table and self._state.table[key].status is not Status.UNKNOWN

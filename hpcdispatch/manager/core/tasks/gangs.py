@@ -51,17 +51,14 @@ class Gang:
 
     def outcome(self) -> Outcome:
         """The outcome of the whole task, once no rank is held."""
-        if unfinished := [
-            item for item in self.outcomes.items() if item[1].verdict is not Verdict.DONE
-        ]:
+        if unfinished := [x for x in self.outcomes.items() if x[1].verdict is not Verdict.DONE]:
             rank, first = min(unfinished, key=lambda item: _precedence(item[1]))
             if first.verdict not in CHARGED:
                 return replace(first, attempt=self.attempt)
             where = f"Rank {rank} of {self.size} was the first to fail"
             trace = first.traceback and f"{where}.\n{first.traceback}"
-            return replace(
-                first, attempt=self.attempt, error=f"{first.error} ({where})", traceback=trace
-            )
+            error = f"{first.error} ({where})"
+            return replace(first, attempt=self.attempt, error=error, traceback=trace)
         if len(self.outcomes) < self.size:
             return Outcome(self.attempt, Verdict.INTERRUPTED, error="not all its ranks could run")
         ranks = [self.outcomes[rank] for rank in range(self.size)]

@@ -150,9 +150,8 @@ class Node:
             self._unanswered = Exchange(self.job, self.index, self._outbox, self._drops, dismiss)
             self._outbox, self._drops, self._is_woken = [], [], False
             return self._unanswered
-        if not self._is_woken and (
-            self._outbox or self._drops or dismiss > self._unanswered.dismiss
-        ):
+        has_news = self._outbox or self._drops or dismiss > self._unanswered.dismiss
+        if has_news and not self._is_woken:
             self._is_woken = True
             return Wake(self.job, self.index)
         return None

@@ -73,9 +73,7 @@ class OutcomeHandler:
         """Take its tasks from a node that has ended. Returns whether that helped to find a task
         that kills jobs: the suspects became fewer, or a task failed for good."""
         node.write_off()
-        running = (
-            each.died_running or each.running() for each in self._nodes.of(node.job).values()
-        )
+        running = (n.died_running or n.running() for n in self._nodes.of(node.job).values())
         suspects = len({key[:KEY_BYTES] for keys in running for key in keys})
         was_isolated, failed = any(kind.isolation_limit for kind in node.kind_counts), False
         for key in node.died_running:

@@ -76,14 +76,8 @@ class Placement:
         """Where its tasks could run, if there were room."""
         kind = queue.kind
         for job in (job for pool in queue.pools for job in jobs_by_pool[pool.id]):
-            if kind.isolation_limit or not self._holds(
-                job[0].job, lambda kind: kind.isolation_limit
-            ):
-                suitable = [
-                    node
-                    for node in job
-                    if self._admits(node, kind) and self._suits(node, kind, now)
-                ]
+            if kind.isolation_limit or not self._holds(job[0].job, lambda k: k.isolation_limit):
+                suitable = [n for n in job if self._admits(n, kind) and self._suits(n, kind, now)]
                 if not kind.demand.spans_job:
                     yield from ([node] for node in suitable)
                 elif suitable:
@@ -98,9 +92,8 @@ class Placement:
 
     def _fill(self, queue: ReadyQueue, group: NodeGroup) -> None:
         demand, job = queue.kind.demand, self._nodes.of(group[0].job).values()
-        if not (
-            allowed := min(self._queues.startable(queue), self._isolation_room(queue, group[0].job))
-        ):
+        allowed = min(self._queues.startable(queue), self._isolation_room(queue, group[0].job))
+        if not allowed:
             return
         if demand.whole_job:
             if group[0].index == "0" and not any(node.held for node in job):
@@ -138,9 +131,8 @@ class Placement:
         [task], ranks = self._queues.take(queue, 1), iter(range(demand.ranks))
         for node in sorted(counts, key=_index):
             for local in range(counts[node]):
-                rank = Rank(
-                    next(ranks), local, counts[node], host if len(counts) > 1 else None, port
-                )
+                address = host if len(counts) > 1 else None
+                rank = Rank(next(ranks), local, counts[node], address, port)
                 self._assignments.give_rank(node, task, queue.kind, rank)
         return True
 
@@ -148,9 +140,7 @@ class Placement:
         """A group that already runs its kind stays open to tasks that are as urgent."""
         kind = queue.kind
         if groups and not kind.isolation_limit:
-            best = max(
-                groups, key=lambda group: (earlier in group, sum(n.room.cores for n in group))
-            )
+            best = max(groups, key=lambda g: (earlier in g, sum(node.room.cores for node in g)))
             self._reservations[queue] = best[0]
             self._thresholds |= dict.fromkeys(best, kind.urgency if _runs(best, kind) else kind)
 
