@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 
 def allow_many_files() -> None:
-    """Each slot and each node takes a few file descriptors, and the usual 1,024 soon run out."""
+    """Raise the limit on open files. Each slot and each node takes a few, and 1,024 run out."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
     with suppress(ValueError, OSError):
@@ -16,19 +16,19 @@ def allow_many_files() -> None:
 
 
 def block_heavy_imports() -> None:
-    """For a process of ours that only passes bytes on, and so never runs the user's code."""
+    """Block imports of NumPy and the like, in a process that never runs the user's code."""
     # Engines import these wherever they are installed, for half a second and 100 MB.
     sys.modules.update(dict.fromkeys(("numpy", "pandas", "pyarrow")))  # type: ignore[arg-type]
 
 
 def collect_rarely() -> None:
-    """At its usual pace, the garbage collector takes 40% of the time to replay a large run."""
+    """Collect garbage less often. By default it takes 40% of the time to replay a large run."""
     gc.set_threshold(100_000, 50, 100)
 
 
 @contextmanager
 def without_colours() -> Iterator[None]:
-    """Around importing structlog, which loads rich wherever it is installed, for 0.1 s."""
+    """Hide rich while structlog is imported, which would spend 0.1 s on loading it."""
     sys.modules["rich"] = None  # type: ignore[assignment]
     try:
         yield

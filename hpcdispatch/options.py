@@ -68,7 +68,7 @@ class Options:
     hints: ClassVar[Mapping[str, str]] = {}
     #: What messages call it, if not by its class name.
     title: ClassVar[str] = ""
-    #: Pairs of options that exclude each other. A new one takes the place of its rival.
+    #: Pairs of options that exclude each other. A new one takes the place of the other.
     exclusive: ClassVar[Iterable[tuple[str, str]]] = ()
     #: For an option, the switch that it turns on.
     implies: ClassVar[Mapping[str, str]] = {}
@@ -141,7 +141,7 @@ def restored(kind: type[SomeOptions], given: Mapping[str, Any]) -> SomeOptions:
 
 
 def overlaid(options: SomeOptions, layer: Mapping[str, Any]) -> SomeOptions:
-    """Each value is checked only by itself, since a later layer may yet fix the whole."""
+    """A copy with these values, each checked alone since a later layer may yet fix the whole."""
     copy = restored(type(options), options._given)
     copy._update(layer)
     return copy
@@ -196,7 +196,7 @@ def text(value: object) -> str:
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """Unlike Path.expanduser, it leaves an unknown ~name as it is."""
+    """A path with ~ expanded. Unlike Path.expanduser, it leaves an unknown ~name as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

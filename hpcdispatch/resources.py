@@ -18,7 +18,7 @@ GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def own_cpus() -> list[int]:
-    """Those that this process may run on; none where the system cannot tell, as on macOS."""
+    """The CPUs that this process may run on; none where the system cannot tell, as on macOS."""
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
@@ -32,7 +32,7 @@ def visible_gpus(environ: Mapping[str, str], asked: int, *, may_detect: bool) ->
 
 
 class Demand(NamedTuple):
-    """For a gang, cores, memory and GPUs are those of each rank."""
+    """What a task needs. For a gang, cores, memory and GPUs are those of each rank."""
 
     whole_job: bool = False
     ranks: int = 0
@@ -93,7 +93,7 @@ class Room(msgspec.Struct, array_like=True):
 
 
 class Size(msgspec.Struct, array_like=True, frozen=True):
-    """Of a job or of one node. Cores, memory and GPUs are those of each node."""
+    """The size of a job or of one node. Cores, memory and GPUs are those of each node."""
 
     cores: int
     memory: int | None = None

@@ -1,4 +1,4 @@
-"""Keeping a loop going: doing things now and then, and what may hang on the side."""
+"""Helpers for loops: periodic work, pauses, and calls in the background."""
 
 import math
 import threading

@@ -87,7 +87,7 @@ def parse_memory(value: object) -> int:
 
 
 def format_memory(size: float) -> str:
-    """From bytes."""
+    """Bytes as text, such as 4G."""
     return f"{size / 2**30:.1f}G" if size >= 2**30 else f"{size / 2**20:.0f}M"
 
 

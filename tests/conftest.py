@@ -27,7 +27,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# A shell that starts the tests in the background makes them, and all they start, deaf to Ctrl-C.
+# A shell that starts the tests in the background makes them, and all they start, ignore Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

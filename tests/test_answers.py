@@ -44,7 +44,7 @@ def version(text, is_edited):
 
 
 def write_project(cases, is_edited):
-    """Every file is written anew, so each has been touched."""
+    """Every file is written again, so each has been touched."""
     shutil.rmtree("site-packages", ignore_errors=True)
     Path("deleted.txt").unlink(missing_ok=True)
     lines = [OPENING, *(case.script for case in cases.values())]

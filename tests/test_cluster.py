@@ -161,7 +161,7 @@ time.sleep(1000)
 def test_a_task_that_outlasts_its_job_is_told_of(capfd):
     with hd.Cluster("run", hd.Local(cores=1, walltime="45s", warn_before="3s")) as cluster:
         future = cluster.connect().submit(work.gated, 2)
-        wait_to_hear(capfd, "starts afresh")
+        wait_to_hear(capfd, "starts again")
         work.open_gate()
         assert future.result() == 4
 

@@ -47,12 +47,12 @@ def test_the_readmes_examples(own_slurm):
 
 
 def test_the_first_run(own_slurm):
-    _, profile, doctor, function, submit, look, mend = blocks("docs/first-run.md")
+    _, profile, doctor, function, submit, look, fix = blocks("docs/first-run.md")
     Path("hpcdispatch.toml").write_text(profile)
     Path("work.py").write_text(function)
     assert "ZeroDivisionError" in bash(doctor + submit + look).stdout
     Path("work.py").write_text(function.replace("1 / x", "1 / x if x else None"))
-    assert "9 finished tasks reused" in bash(mend).stderr
+    assert "9 finished tasks reused" in bash(fix).stderr
     assert results() == [None, *(1 / x for x in range(1, 10))]
 
 

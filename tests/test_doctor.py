@@ -13,7 +13,7 @@ def marks(output):
     return [line.split()[0] for line in output.splitlines() if not line.startswith(" ")]
 
 
-def test_a_sound_site_passes_and_nothing_is_left(batch):
+def test_a_working_site_passes_and_nothing_is_left(batch):
     assert marks(cli(f"doctor {batch.flags()}").stdout) == ["ok"] * 5
     assert not list(Path().glob("hpcdispatch-doctor-*"))
 

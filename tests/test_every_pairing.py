@@ -56,7 +56,7 @@ def test_cancelling_every_job_repeats_only_tasks_in_flight(site, backend):
     assert site.queued() == []
 
 
-def test_the_brake_stops_failing_jobs_and_the_same_line_works_once_mended(site, backend):
+def test_the_breaker_stops_failing_jobs_and_the_same_line_works_once_fixed(site, backend):
     flags = site.flags(backend=backend, max_jobs=1, max_failed_jobs=1, setup="cat licence")
     line = f"submit run WORK:square --grid i=0:3 {flags}"
     assert "licence: No such file" in cli(line, expect=1).stderr

@@ -168,14 +168,14 @@ def test_a_stop_is_raised_even_if_no_result_is_read():
 def test_a_dispatcher_goes_on_after_a_stop_and_no_wait_hangs():
     retried = cf.Future()
 
-    def mend_and_retry(_):
+    def fix_and_retry(_):
         Path("licence").touch()
         retried.set_result(d.submit(abs, -2))
         sys.exit()
 
     with hd.Dispatcher("run", hd.Local(setup="cat licence"), max_failed_jobs=0) as d:
         sweep = d.parameter_sweep(work.square, {"i": [3]})
-        d.submit(abs, -1).add_done_callback(mend_and_retry)
+        d.submit(abs, -1).add_done_callback(fix_and_retry)
         assert retried.result().result() == 2
         assert sweep[0] == 9
 

@@ -65,16 +65,16 @@ def test_a_format_that_cannot_be_read_is_refused_and_left_alone(marker, complain
     assert contents() == before
 
 
-def test_a_damaged_value_is_named_and_spoils_no_other_row():
+def test_a_damaged_value_is_named_and_hides_no_other_row():
     with hd.Dispatcher("run", hd.Local()) as d:
         d.map(bytes, [100_000, 1])
     [blob] = [
         path for path in Path("run/blobs").iterdir() if 100_000 < path.stat().st_size < 100_100
     ]
     blob.write_bytes(blob.read_bytes()[:-1])
-    spoilt, sound = hd.Run("run").results()
-    assert f"{blob.name} is damaged" in spoilt["error"]
-    assert sound["result"] == b"\0"
+    damaged, good = hd.Run("run").results()
+    assert f"{blob.name} is damaged" in damaged["error"]
+    assert good["result"] == b"\0"
 
 
 def test_outcomes_that_show_only_after_the_job_has_left_the_queue_count(own_slurm):
@@ -154,7 +154,7 @@ def test_a_failure_to_write_the_summary_stops_nothing():
     assert (status()["state"], results()) == ("done", squares(60))
 
 
-def test_storing_a_value_again_mends_its_damaged_file():
+def test_storing_a_value_again_repairs_its_damaged_file():
     cli(LINE)
     [modules] = Path("run/blobs").iterdir()
     modules.write_bytes(bytes(modules.stat().st_size))

@@ -158,7 +158,7 @@ def test_a_bad_graph_is_refused_by_name_and_nothing_is_queued():
     def refusal(*nodes, **options):
         with pytest.raises(ValueError) as caught:
             graph = hd.TaskGraph()
-            graph.add("sound", abs, (1,))
+            graph.add("good", abs, (1,))
             for name, keywords in nodes:
                 graph.add(name, abs, (2,), **keywords)
             d.run_graph(graph, **options)
@@ -169,8 +169,8 @@ def test_a_bad_graph_is_refused_by_name_and_nothing_is_queued():
     with dispatcher() as d:
         cycle = refusal(("a", {"after": "b"}), ("b", {"after": "a"}))
         assert all(word in cycle for word in ("cycle", "'a'", "'b'"))
-        assert "already has a node 'sound'" in refusal(("sound", {}))
-        assert "Did you mean 'sound'?" in refusal(("a", {"after": "sond"}))
+        assert "already has a node 'good'" in refusal(("good", {}))
+        assert "Did you mean 'good'?" in refusal(("a", {"after": "god"}))
         assert "targets has 'z'" in refusal(targets=["z"])
         assert "/other cannot be a dependency" in refusal(("a", {"after": stranger}))
         assert "nodes have key='k'" in refusal(("a", {"key": "k"}), ("b", {"key": "k"}))

@@ -32,7 +32,7 @@ def test_no_signal_to_a_job_is_charged_to_its_task(own_slurm):
         assert future.result() == 7
 
 
-def test_preemption_costs_no_retry_and_does_not_brake(own_slurm):
+def test_preemption_costs_no_retry_and_trips_no_breaker(own_slurm):
     with hd.Dispatcher("run", own_slurm.scheduler(poll_interval=10), max_failed_jobs=0) as d:
         future = d.submit(work.gated, 3)
         wait_for(lambda: work.noted("start"))
@@ -74,7 +74,7 @@ def test_an_idle_job_leaves_while_the_last_task_runs(slurm):
     assert len(job_ids()) == 2
 
 
-def test_a_run_of_fifteen_jobs_in_a_row_never_trips_the_brake():
+def test_a_run_of_fifteen_jobs_in_a_row_never_trips_the_breaker():
     def end_the_job(i):
         os.kill(os.getppid(), signal.SIGUSR1)
         return work.use_up_job(0)

@@ -39,11 +39,11 @@ def test_a_journal_cut_anywhere_gives_its_whole_records_and_later_the_rest(value
     whole = path.read_bytes()
     cut = data.draw(st.integers(0, len(whole)))
     path.write_bytes(whole[:cut] + bytes(data.draw(st.sampled_from([0, 30]))))
-    sound = sum(path.read_bytes()[:end] == whole[:end] for end in ends)
+    good = sum(path.read_bytes()[:end] == whole[:end] for end in ends)
     reader = JournalReader(path, r.NodeRecord)
-    assert list(reader.read()) == records[:sound]
+    assert list(reader.read()) == records[:good]
     path.write_bytes(whole)
-    assert list(reader.read()) == records[sound:]
+    assert list(reader.read()) == records[good:]
     assert (reader.gaps, reader.tail) == ([], b"")
 
 
@@ -123,7 +123,7 @@ def test_a_sealed_journal_is_followed_until_all_of_it_shows_and_no_further():
     writer = JournalWriter(first.journal)
     writer.append(r.Notice("in time"))
     first.seal()
-    writer.append(r.Notice("from a deposed manager"))
+    writer.append(r.Notice("from a superseded manager"))
     writer.close()
     whole = first.journal.read_bytes()
     first.journal.write_bytes(whole[:5])

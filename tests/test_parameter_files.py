@@ -112,7 +112,7 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, delimiter):
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_a_doubtful_file_is_refused_by_cause_and_line(content, complaint):
+def test_an_ambiguous_file_is_refused_by_cause_and_line(content, complaint):
     Path("p").write_bytes(content)
     assert complaint in refusal("submit run WORK:square --scheduler slurm --params p")
 

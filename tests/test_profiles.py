@@ -97,7 +97,7 @@ def test_what_a_resource_spec_outranks_is_named():
     assert "memory" in pbs.stderr
 
 
-def test_a_profile_need_only_be_sound_together_with_the_flags():
+def test_a_profile_need_only_be_valid_together_with_the_flags():
     write("hpcdispatch.toml", '[default]\nscheduler = "slurm"\nranks_per_node = 4')
     assert "--cpus-per-task=8" in here(f"{PREVIEW} --cores 32").stdout
     assert "cannot be shared evenly" in refusal(PREVIEW)

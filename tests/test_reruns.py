@@ -249,7 +249,7 @@ def test_directives_do_not_follow_a_run_to_another_scheduler(standin):
     assert results() == [9]
 
 
-def test_a_mended_row_can_take_the_place_of_the_one_that_failed():
+def test_a_fixed_row_can_take_the_place_of_the_one_that_failed():
     def submit(rows, expect):
         Path("rows.csv").write_text(f"id,file\n{rows}")
         work_flags = "--shell 'cat {file} > {id}.out' --outputs {id}.out"

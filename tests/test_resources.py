@@ -122,7 +122,7 @@ def test_priority_goes_first_and_small_tasks_fill_the_gaps():
     assert starts.index(3) < len(starts) - 1, "the large task waited for all the small ones"
 
 
-def test_short_tasks_in_store_hold_up_neither_urgent_ones_nor_other_nodes():
+def test_short_tasks_prefetched_hold_up_neither_urgent_ones_nor_other_nodes():
     def node(i):
         work.gated(i)
         return os.environ["HPCDISPATCH_JOB_ID"]
@@ -138,7 +138,7 @@ def test_short_tasks_in_store_hold_up_neither_urgent_ones_nor_other_nodes():
         d.cancel()
 
 
-def test_a_node_keeps_few_tasks_in_store_if_its_memory_runs_few_at_once():
+def test_a_node_keeps_few_tasks_prefetched_if_its_memory_runs_few_at_once():
     with hd.Dispatcher("run", hd.Local(cores=16, memory="4G")) as d:
         d.options(memory="3G").map(work.square, [1] * 1000, [0.25] * 1000)
         wait_for(lambda: len(work.noted("end")) > 3)
@@ -223,7 +223,7 @@ def test_a_failing_initializer_is_the_jobs_fault():
     assert (status()["tasks"]["failed"], status()["tasks"]["waiting"]) == (0, 1)
 
 
-def test_a_failure_on_a_gpu_does_not_spoil_the_next_tasks():
+def test_a_failure_on_a_gpu_does_not_break_the_next_tasks():
     def kernel(i):
         """CUDA's errors stick to their process like this."""
         if i == 20 or hasattr(sys, "has_failed"):

@@ -29,7 +29,7 @@ def widths_given(waiting, *, free, spare):
     class OneNode(World):
         def plan(self):
             self.sizes, self.max_jobs = {"cpu": size}, 1
-            return [Task("sound", 1, options) for options in waiting]
+            return [Task("good", 1, options) for options in waiting]
 
     manager = Manager(world := OneNode(seed=0))
     manager.jobs.step(now := world.now)
@@ -77,9 +77,9 @@ def test_narrow_tasks_do_not_take_the_cores_that_more_urgent_wide_ones_wait_for(
         def plan(self):
             size = Size(4, nodes=1 + busy_nodes, walltime=9000)
             self.sizes, self.max_jobs, self.mishaps_left = {"cpu": size}, 1, 0
-            wide = Task("sound", 200, {"cores": 2, "priority": 1}, needs=[key_of(0)])
-            narrow = [Task("sound", 10 + 30 * i) for i in range(12)]
-            return narrow[:4] + [Task("sound", 5000)] * 4 * busy_nodes + narrow[4:] + [wide] * 4
+            wide = Task("good", 200, {"cores": 2, "priority": 1}, needs=[key_of(0)])
+            narrow = [Task("good", 10 + 30 * i) for i in range(12)]
+            return narrow[:4] + [Task("good", 5000)] * 4 * busy_nodes + narrow[4:] + [wide] * 4
 
         def note_start(self, key):
             widths.append(self.task(key).demand.cores)
@@ -88,7 +88,7 @@ def test_narrow_tasks_do_not_take_the_cores_that_more_urgent_wide_ones_wait_for(
     assert widths == [1] * 4 * (1 + busy_nodes) + [2] * 4 + [1] * 8
 
 
-def test_the_brake_stops_a_run_whose_every_task_takes_its_job_down():
+def test_the_breaker_stops_a_run_whose_every_task_takes_its_job_down():
     class Doomed(World):
         def plan(self):
             self.sizes, self.max_jobs, self.mishaps_left = {"cpu": Size(128, walltime=3600)}, 2, 0

@@ -221,7 +221,7 @@ def sim(n):
 @pytest.mark.parametrize(
     ("step", "choice", "answers", "words"),
     [
-        ("{}", "keep-results", [100, 10], "the other tasks start afresh"),
+        ("{}", "keep-results", [100, 10], "the other tasks start over"),
         ("{}", "keep", [100, 505], "go on from checkpoints made before the change"),
         ("int(open('step').read())", "keep-results", [100, 10], "the file step"),
     ],

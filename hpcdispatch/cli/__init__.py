@@ -23,7 +23,7 @@ _VERBS = {
 
 
 class _Verbs(click.Group):
-    """Only the verb that is used is imported."""
+    """The group of verbs. It imports only the one that is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_VERBS)

@@ -44,7 +44,7 @@ detach_flag = click.option("--detach", is_flag=True, help="Return once a job is 
 
 
 class SectionedVerb(click.Command):
-    """Its help sorts its many flags by what they are about."""
+    """A verb whose help groups its flags into sections."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups = {"Jobs": JOB_OPTIONS, "Tasks": TASK_OPTIONS, "The run": RUN_OPTIONS}

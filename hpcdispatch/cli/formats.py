@@ -63,7 +63,7 @@ WRITERS: dict[str, Callable[[Iterable[Row], BinaryIO], None]] = {
 def _pages(
     columns: Columns, rows: Iterable[Row], size: int = _PAGE
 ) -> Iterator[dict[str, list[Any]]]:
-    """At least one, so that an empty run still has its header."""
+    """The rows in pages: at least one, so that an empty run still has its header."""
     cells = map(columns.cells, rows)
     page = list(itertools.islice(cells, size))
     while True:
@@ -87,7 +87,7 @@ def _common_type(types: set[type]) -> Callable[[Any], Any]:
 
 
 def _spreadsheet_cell(value: object) -> object:
-    """A spreadsheet runs text that begins like a formula, unless an apostrophe is before it."""
+    """A cell for CSV. Text that a spreadsheet would run as a formula gets an apostrophe first."""
     if value is None or type(value) in (bool, int, float):
         return value
     text = _text(value)

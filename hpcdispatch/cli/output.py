@@ -17,12 +17,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """A task's text must not be able to steer the terminal."""
+    """The text with control characters escaped, so that a task cannot control the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def table(columns: Mapping[str, Sequence[Any]], max_cell: int = 80) -> str:
-    """Cells are shown as they are: text that looks like a number is not reformatted."""
+    """The columns as a table. Text that looks like a number is not reformatted."""
     cells = [[_cell(value, max_cell) for value in values] for values in columns.values()]
     numeric = (all(v is None or isinstance(v, Real) for v in values) for values in columns.values())
     aligns = ["right" if is_numeric else "left" for is_numeric in numeric]
@@ -41,7 +41,7 @@ def _cell(value: object, longest: int) -> str:
 
 @contextmanager
 def output_file(name: str) -> Iterator[BinaryIO]:
-    """Standard output for -. A file that is there already stays until the new one is whole."""
+    """Open a file, or standard output for -. An old file stays until the new one is complete."""
     if name == "-":
         yield sys.stdout.buffer
         sys.stdout.flush()

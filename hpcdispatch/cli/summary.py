@@ -1,4 +1,4 @@
-"""How `submit` and `resume` end: following their tasks, and saying what became of them."""
+"""How `submit` and `resume` end: they wait for their tasks, and print a summary."""
 
 import sys
 from collections import Counter
@@ -40,7 +40,7 @@ def follow(client: Client, tasks: list[Task], *, detach: bool) -> NoReturn:
 
 
 def _earlier_failures(client: Client, tasks: list[Task]) -> int:
-    """Such as the rows of a table as they were before they were mended."""
+    """How many other tasks of these names have failed, such as rows that were fixed since."""
     state = client.state
     names = {state.submissions[id_].name for id_ in {task.submission for task in tasks}}
     named = (id_ for id_, each in state.submissions.items() if each.name in names)

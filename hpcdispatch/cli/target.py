@@ -72,4 +72,4 @@ def _place(error: Exception) -> str:
 
 
 def _words(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}. Mend that and try again; nothing was submitted."
+    return f"{type(error).__name__}: {error}. Fix that and try again; nothing was submitted."

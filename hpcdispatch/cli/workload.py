@@ -109,7 +109,7 @@ class Workload:
             missing = [p for p in missing if all(t.status is DONE for t in makers_of(state, p))]
         if missing:
             raise UsageError(
-                f"{name} lacks {count_of(len(missing), 'input')}. Mend the paths, or make the "
+                f"{name} lacks {count_of(len(missing), 'input')}. Fix the paths, or make the "
                 "files:\n" + "\n".join(map(repr, missing[:_MAX_LISTED]))
             )
         stamp_inputs(name, (path for path in dict.fromkeys(inputs) if path not in absent))
@@ -152,7 +152,7 @@ class Workload:
 def _warn_of_likely_mistakes(
     command: CommandSpec, argv: list[str], point: Mapping[str, Any]
 ) -> None:
-    """Each of these may be meant, so none is refused."""
+    """Warn of likely mistakes. None is refused, since each may be intended."""
     if flag := min(_UNMISTAKABLY_OURS.intersection(argv), default=None):
         say(f"{flag} comes after --, so it goes to the program. Ours go before the --.")
     if not point and (names := names_in(command.shown({}))):

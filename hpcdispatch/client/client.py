@@ -34,7 +34,7 @@ class Client:
     def calls(
         self, config: RunConfig, options: TaskOptions, setup: SlotSetup | None = None
     ) -> Calls:
-        """The means to submit, for a client that does."""
+        """Assemble the parts that submit tasks."""
         submitter = Submitter(self.connection, self.watcher, config, setup or SlotSetup())
         results = Results(self.connection, self.watcher, submitter.settings.file_latency)
         self.watcher.subscribe(submitter.tick, results.resolve)
@@ -77,7 +77,7 @@ class Client:
             raise
 
     def interrupt(self) -> None:
-        """Ctrl-C only stops the waiting, except that it frees the machine from a local run."""
+        """Handle Ctrl-C: stop waiting, and also stop the run if it is a local one."""
         connection, pools = self.connection, self.state.current_pools
         if connection.is_disconnected:
             return

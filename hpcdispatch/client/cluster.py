@@ -74,7 +74,7 @@ class Cluster:
         self._start()
 
     def _make_config(self) -> RunConfig:
-        """A `max_jobs` that was not given leaves room for any number, and their replacements."""
+        """The cluster's one pool. Without `max_jobs`, it allows any number of jobs."""
         scheduler, processes = self._scheduler, self._processes
         if processes and (self._settings.backend == "ray" or processes > scheduler.cores):
             raise UsageError(
@@ -127,7 +127,7 @@ class Cluster:
         return monitor.holder.contact if monitor.holder and is_ours else None
 
     def _watch_manager(self) -> None:
-        """Another one would be of no use, since the head and all that it knew have gone."""
+        """Raise if the manager has died. It is not replaced, since the head died with it."""
         client = self._client
         monitor = client.connection.manager.monitor
         if client.connection.is_closed or client.watcher.failure:
@@ -170,8 +170,8 @@ class Cluster:
         self._client.connection.append(scaled)
 
     def wait_for_workers(self, n: int = 1, timeout: Duration | None = None) -> None:
-        """Until so many have connected: processes on Dask, and nodes on Ray. If jobs cannot
-        start, this closes the cluster and raises, with the end of a job's log."""
+        """Wait until `n` workers have connected: processes on Dask, and nodes on Ray. If jobs
+        cannot start, this closes the cluster and raises, with the end of a job's log."""
         self._check_open()
         n = checked("n", at_least(0), n)
         seconds = checked("timeout", optional(parse_interval), timeout)
@@ -196,14 +196,14 @@ class Cluster:
         return sum(job.workers for job in self._client.state.live_jobs())
 
     def connect(self) -> Any:
-        """On Dask this gives a `distributed.Client`. On Ray it takes the place of `ray.init`."""
+        """Return a `distributed.Client` on Dask. On Ray, this takes the place of `ray.init`."""
         self._check_open()
         assert self._engine
         return self._engine.open(self)
 
     @property
     def status(self) -> object:
-        """`distributed.Client` reads this, `scheduler_address` and `security`."""
+        """The status that `distributed.Client` reads, with `scheduler_address` and `security`."""
         assert self._engine
         return self._engine.status(self._client.connection.is_closed)
 

@@ -103,7 +103,7 @@ class Connection:
             self._is_synced = True
 
     def close(self) -> None:
-        """Promise to add no more tasks, so that jobs need not wait for any."""
+        """Record that we add no more tasks, so that jobs need not wait for any."""
         with self.lock:
             self.is_closed = True
             if self._journal and not self.state.clients[self.number].closed:
@@ -138,7 +138,7 @@ class Connection:
     # Values, beside `blobs`
 
     def store_private(self, data: bytes) -> r.Blob:
-        """For what may hold a secret. It is deleted once no task needs it."""
+        """Store data that may hold a secret. It is deleted once no task needs it."""
         if data not in self._private:
             try:
                 self._private[data] = store_environment(self._directory, self.register(), data)
@@ -160,7 +160,7 @@ class ManagerSupervisor:
         self._has_told_of_silence = False
 
     def ensure(self, *, for_work: bool, for_jobs_since: int | None = None) -> None:
-        """Start one if none is alive, and tasks wait or jobs do: see `has_shut_down`."""
+        """Start a manager if none is alive, and tasks or jobs need one."""
         self.monitor.refresh()
         holder = self.monitor.holder
         if self.is_absent():
@@ -185,7 +185,7 @@ class ManagerSupervisor:
         return self.is_absent() and not is_running and not self._has_jobs_to_end(since)
 
     def _has_jobs_to_end(self, since: int | None) -> bool:
-        """A later manager that left in good order has done what it could."""
+        """Whether jobs need a manager to end them. Not if a later one has tried, and left."""
         holder = self.monitor.holder
         if since is None or (holder and holder.released and self.monitor.lease.number > since):
             return False
@@ -196,7 +196,7 @@ class ManagerSupervisor:
             self._directory.job(job.name).mark_cancelled()
 
     def cancel_jobs(self) -> None:
-        """For when the manager neither answers nor can be replaced yet."""
+        """Cancel the live jobs directly, when the manager neither answers nor can be replaced."""
         pools: defaultdict[str, list[str]] = defaultdict(list)
         for job in sorted(self._state.live_jobs(), key=lambda job: job.after is None):
             if job.id:

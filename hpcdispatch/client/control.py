@@ -106,7 +106,7 @@ def resume(
 
 
 def _unfinished(state: RunState, name: str | None) -> list[Task]:
-    """Those of that name, and of any name if they depend on one of these that failed."""
+    """The tasks to resume: those of that name, and those that depend on its failed ones."""
     named = state.table.named(name)
     if name is not None:
         failed_with = state.table.with_dependants(t.key for t in named if t.status is Status.FAILED)
@@ -133,7 +133,7 @@ def _add_again(
     altered: set[Task],
     options: Mapping[SubmissionId, TaskOptions],
 ) -> None:
-    """The altered ones move to copies of their submissions, which have the new options."""
+    """Add the tasks again. The altered ones get copies of their submissions, with new options."""
     submissions = client.state.submissions
     number = client.connection.register() if altered else 0
     copies = {

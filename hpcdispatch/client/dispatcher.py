@@ -145,7 +145,7 @@ class Dispatcher(Executor):
         self._calls.results.wait_until(have_settled, seconds)
 
     def _follow(self, name: str | None) -> list[Task]:
-        """The run keeps the pools and settings that it has: only submitting changes those."""
+        """Await the run's tasks, leaving its pools and settings as they are."""
         with (connection := self._client.connection).lock:
             tasks = connection.refresh().table.named(name)
             if any(task.status is Status.OPEN for task in tasks) and not connection.is_closed:
@@ -235,7 +235,8 @@ def calls_of(dispatcher: Dispatcher) -> Calls:
 def _on_existing(
     directory: RunDirectory, cluster: Any, address: str | None, options: dict[str, Any]
 ) -> tuple[Scheduler, dict[str, Any]]:
-    """The cluster only supplies cores, so our own traffic goes over Dask whatever its engine is."""
+    """The scheduler and options for an existing cluster. It supplies only cores, so our own traffic
+    goes over Dask whatever its engine is."""
     if cluster is not None and address is not None:
         raise UsageError("A Dispatcher takes a scheduler or an address, not both. Drop one.")
     engine = RunSettings(**options).backend

@@ -90,7 +90,7 @@ class Doctor:
         return bool(condition())
 
     def _examine(self) -> Iterator[Finding]:
-        """Raises _CheckFailed at the first step that does not work."""
+        """The findings of each step. Raises _CheckFailed at the first that does not work."""
         directory, future = self._directory, self._future
         if not self._comes_true(lambda: self._job.id, within=SUBMIT_TIMEOUT):
             why = self._client.watcher.failure or "See above."

@@ -25,7 +25,7 @@ from hpcdispatch.units import Duration, parse_interval
 
 
 def seconds_to_wait(timeout: Duration | None) -> float | None:
-    """As in the standard library, a number below zero means no wait."""
+    """A time-out in seconds. As in the standard library, one below zero means no wait."""
     if isinstance(timeout, int | float):
         return timeout
     return checked("timeout", optional(parse_interval), timeout)
@@ -70,7 +70,7 @@ class Results:
         return self.outcomes.result(self.settled(key, deadline))
 
     def future(self, task: Task) -> TaskFuture:
-        """An open task must be one that the watcher follows."""
+        """The task's future. An open task must be one that the watcher follows."""
         with self.connection.mutex:
             if task.status is OPEN:
                 if task.key not in self._pending:
@@ -134,7 +134,7 @@ class TaskFuture(futures.Future[Any], Promise):
         return error
 
     def result(self, timeout: float | None = None) -> Any:
-        """The value is loaded only now, as many are wanted only by other tasks."""
+        """The task's result. It is loaded only now, as many are needed only by other tasks."""
         self.exception(timeout)
         super().result()
         return self._value
@@ -193,7 +193,7 @@ class Sweep(Sequence[Any], Promise):
         return f"<sweep of {len(self)} tasks>"
 
     def _repr_html_(self) -> str:
-        """It never waits."""
+        """The counts and the first rows, for a notebook. It never waits."""
         with self._results.connection.lock:
             tasks = [self._results.connection.state.table[key] for key in self._keys]
             rows = [self._results.outcomes.row(task) for task in tasks[: notebook.ROWS_SHOWN]]

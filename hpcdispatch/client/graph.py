@@ -61,7 +61,7 @@ class TaskGraph:
         after: Iterable[GraphNode | str] | GraphNode | str = (),
         **options: Any,
     ) -> GraphNode:
-        """`after` takes nodes, or names that may be added later. `options` are a Dispatcher's."""
+        """Add a task. `after` takes nodes, or names added later. `options` are a Dispatcher's."""
         if not (isinstance(name, str) and name):
             raise UsageTypeError(f"A node's name comes first, as text: add('name', {name!r:.40}).")
         if name in self._nodes:
@@ -117,7 +117,7 @@ class GraphPlan:
         self.nodes = self._in_order([node for node in graph._nodes.values() if node in self._needs])
 
     def _add(self, graph: TaskGraph, nodes: Iterable[GraphNode]) -> list[GraphNode]:
-        """Returns those that are new to the plan."""
+        """Add nodes and their dependencies to the plan. Returns the new ones."""
         todo, new = list(nodes), []
         while todo:
             if (node := todo.pop()) not in self._needs:
@@ -127,7 +127,7 @@ class GraphPlan:
         return new
 
     def _link_files(self, graph: TaskGraph) -> None:
-        """A node comes after those that make its inputs, short of any that themselves need it."""
+        """Put each node after those that make its inputs, except any that depend on it."""
         place = {node: index for index, node in enumerate(graph._nodes.values())}
         makers: defaultdict[str, list[GraphNode]] = defaultdict(list)
         within: defaultdict[str, list[GraphNode]] = defaultdict(list)
@@ -149,7 +149,7 @@ class GraphPlan:
                     self._unmade_inputs.setdefault(node, []).append(path)
 
     def _leads_to(self, start: GraphNode, end: GraphNode) -> bool:
-        """One that is not in the plan is needed by nothing in it, and is taken to stand alone."""
+        """Whether `start` depends on `end`. A node outside the plan counts as independent."""
         seen, todo = {start}, [start]
         for node in todo:
             todo += (new := {*self._needs.get(node, ())} - seen)
@@ -173,7 +173,7 @@ class GraphPlan:
             self.futures[node] = [each for each in promises if not isinstance(each, GraphNode)]
 
     def _in_order(self, nodes: list[GraphNode]) -> list[GraphNode]:
-        """As they were added, unless some were named before that."""
+        """The nodes in the order of adding if that suits their dependencies, or else sorted."""
         place = {node: index for index, node in enumerate(nodes)}
         if all(place[needed] < place[node] for node in nodes for needed in self._needs[node]):
             return nodes
@@ -190,7 +190,7 @@ class GraphPlan:
         return not (self._needs[node] or node in self.futures)
 
     def check_inputs(self, is_made: Callable[[str], bool]) -> None:
-        """`is_made` tells the files that earlier tasks of the run see to."""
+        """Refuse missing inputs. `is_made` tells which files earlier tasks of the run produce."""
         for node, paths in self._unmade_inputs.items():
             missing = (path for path in paths if not (Path(path).exists() or is_made(path)))
             stamp_inputs(repr(node.name), missing)

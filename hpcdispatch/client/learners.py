@@ -42,7 +42,7 @@ class Learners:
         self._learners, self._files = learners, files
 
     def wait(self, timeout: Duration | None = None) -> None:
-        """Until all have ended. Then the first failure, if any, is raised."""
+        """Wait until all have ended, then raise the first failure, if any."""
         if futures.wait(self.futures, seconds_to_wait(timeout)).not_done:
             raise futures.TimeoutError
         for future in self.futures:
@@ -193,7 +193,7 @@ def _definition(learner: Learner) -> object:
 
 
 def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
-    """No file may have two writers, or hold the points of other code unless the user says so."""
+    """Refuse a file with two writers, or with points of other code that the user has not kept."""
     connection, submitter = view.results.connection, view.submitter
     template = submitter.template(learn, view.call_options.options)
     submitter.begin_batch()
@@ -229,7 +229,7 @@ def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
 
 
 def _other_function(outcomes: Outcomes, maker: Task, learner: Learner) -> list[Change]:
-    """Its bound values are no part of its code, but the points rest on them too."""
+    """A change to the learner's function, including the values that are bound to it."""
     try:
         old = outcomes.params(maker)["learner"]
     except Exception:  # It was no learner, or its function has gone.

@@ -38,6 +38,8 @@ class _Layer(NamedTuple):
 
 
 class Profile:
+    """A named set of options, merged from the user's file and the project's."""
+
     def __init__(self, name: str | None, scheduler: str | None = None) -> None:
         """Without a name it is `default`, unless that is for another scheduler than the given."""
         self._layers = _find_layers(name)
@@ -79,7 +81,7 @@ class Profile:
 def resolve(
     scheduler: T, options: Mapping[str, Any]
 ) -> tuple[T | Scheduler, RunSettings, TaskOptions]:
-    """A profile's name, or None, brings settings and task options along."""
+    """The scheduler, settings and task options. For a name or None, a profile supplies them."""
     settings = RunSettings(**options)
     if scheduler is not None and not isinstance(scheduler, str):
         return scheduler, settings, TaskOptions()
@@ -162,7 +164,7 @@ def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
 
 
 def _from_jobqueue(kind: str) -> _Layer:
-    """In a process of its own, since importing Dask changes the process that does it."""
+    """Read dask-jobqueue's settings, in a subprocess since importing Dask has side effects."""
     origin = f"dask-jobqueue's configuration for {kind}"
     argv = our_module("engines.jobqueue", kind)
     done = subprocess.run(argv, capture_output=True, text=True, cwd="/")

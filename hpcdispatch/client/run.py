@@ -18,7 +18,7 @@ from hpcdispatch.units import Duration
 
 
 class Run:
-    """Reading never waits and needs no live process. `name` picks the tasks of one name."""
+    """A run, from any process. Reading never waits, and `name` picks the tasks of one name."""
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
         self._directory = RunDirectory(run_dir).check()
@@ -58,7 +58,7 @@ class Run:
     def cancel(self, name: str | None = None, *, failed: bool = False) -> None:
         """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
 
-        With `failed`, give up the failed tasks instead, so that `resume` passes them over.
+        With `failed`, give up the failed tasks instead, so that `resume` skips them.
         """
         with open_client(self._directory) as client:
             (control.cancel_failed if failed else control.cancel)(client, name)

@@ -53,7 +53,7 @@ def make_pools(
     cwd: Path,
     **for_runners: Any,
 ) -> list[Pool]:
-    """A pool's id also changes with what its `setup` reads."""
+    """The scheduler's pools. A pool's id covers its script, and what its `setup` reads."""
     files, variables = _read_by_setup(scheduler.setup, scheduler.env, str(cwd))
     pools = scheduler.pools(directory, settings, cwd, for_runners)
     for pool in pools:
@@ -124,7 +124,7 @@ def update_config(
 
 
 def _script_still_serves(pool: Pool, directory: RunDirectory) -> bool:
-    """Not after an upgrade, after the run was moved, or once its allocation has ended."""
+    """Whether the script is still valid: not after an upgrade, a move, or its allocation's end."""
     is_current = pool.version == __version__ and shell(directory.jobs) in pool.script
     return is_current and pool.scheduler in BY_NAME
 

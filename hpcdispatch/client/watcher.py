@@ -43,7 +43,7 @@ class Watcher:
         self._state.notices.clear()
 
     def subscribe(self, before_poll: Callable[[], None], listener: Listener) -> None:
-        """Both are called on the watcher's thread, with the lock."""
+        """Set the callbacks. Both are called on the watcher's thread, with the lock."""
         self._before_poll, self._listener = before_poll, listener
 
     def configure(self, config: RunConfig) -> None:
@@ -81,7 +81,7 @@ class Watcher:
             self._alarm.set()
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Returns False at the time-out. Raises the failure, if that comes first."""
+        """Wait for the condition. Returns False at the time-out, and raises an earlier failure."""
         with self._lock:
             if not self._lock.wait_for(lambda: condition() or self.failure, timeout):
                 return False

@@ -47,7 +47,7 @@ def head_hosts(interface: str | None) -> list[str]:
 
 
 def outward(hosts: list[str]) -> str:
-    """The one to tell others of, which had better not be loopback."""
+    """The address to give to others: the first that is not loopback, if there is one."""
     return next((host for host in hosts if not host.startswith("127.")), hosts[0])
 
 

@@ -65,8 +65,8 @@ class ClusterHead(ABC):
     dashboard: str | None
 
     @abstractmethod
-    def survey(self) -> ClusterLoad:
-        """As of a moment ago. Raises EngineError if the head itself has died."""
+    def load(self) -> ClusterLoad:
+        """The load a moment ago. Raises EngineError if the head itself has died."""
 
     @abstractmethod
     def retire(self, job: str, timeout: float) -> None:
@@ -86,7 +86,7 @@ class Engine(Protocol):
 
 
 class EngineError(Exception):
-    pass
+    """The engine's head has died or cannot start."""
 
 
 def job_of(member: object) -> str:

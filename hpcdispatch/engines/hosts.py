@@ -14,7 +14,7 @@ from hpcdispatch.resources import Size
 
 
 class Hosts(Protocol):
-    """Made from an address and a file of credentials. Its jobs outlive it."""
+    """A cluster's workers, given its address and a file of credentials. Its jobs outlive it."""
 
     def sizes(self, only_free: bool) -> dict[str, Size]:
         """What each worker has; or what those offer now that run no job of ours."""
@@ -31,7 +31,7 @@ class Hosts(Protocol):
 
 
 def run_script(script: str, job: str, size: Size) -> None:
-    """On a worker, until the job ends. The job goes with that worker's process."""
+    """Run a job on a worker, until the job or that worker's process ends."""
     import os
 
     from hpcdispatch.processes import Child
@@ -48,7 +48,7 @@ def run_script(script: str, job: str, size: Size) -> None:
 
 def _inspector(folder: str) -> Callable[[], tuple[str, str, str | None, bool]]:
     def look() -> tuple[str, str, str | None, bool]:
-        """It travels by value, so it runs where we are not installed."""
+        """Describe the worker. It is pickled by value, so it runs where we are not installed."""
         import importlib.util
         import os.path
         import socket

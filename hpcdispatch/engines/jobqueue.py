@@ -75,7 +75,7 @@ def _with_resource_spec(options: dict[str, Any], spec: str) -> dict[str, Any]:
 
 
 def _walltime(kind: str, value: object) -> object:
-    """Short forms, as the batch system reads them."""
+    """The walltime in our terms, reading short forms as the batch system does."""
     if kind == "slurm" and (days := re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?", str(value))):
         return f"{days[1]}d{days[2]}h{days[3] or 0}m"
     if short := re.fullmatch(r"(\d+):(\d+)", str(value)):

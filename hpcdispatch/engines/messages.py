@@ -22,6 +22,8 @@ def exchange_interval(nodes: int) -> float:
 
 
 class Rank(Struct, array_like=True):
+    """One process of a gang."""
+
     rank: int
     #: Its place among the gang's ranks on its node, and how many those are.
     local: int
@@ -32,6 +34,8 @@ class Rank(Struct, array_like=True):
 
 
 class Work(Struct, array_like=True, gc=False):
+    """One attempt at a task, with all that a slot needs to run it."""
+
     attempt: r.Attempt
     submission: r.SubmissionId
     arguments: r.Arguments
@@ -42,6 +46,8 @@ class Work(Struct, array_like=True, gc=False):
 
 
 class Request(Struct):
+    """From the manager to a runner."""
+
     #: The manager's lease and a count. A request that may not have arrived is sent again.
     number: tuple[int, int]
     offset: int
@@ -56,6 +62,8 @@ class Request(Struct):
 
 
 class Reply(Struct):
+    """From a runner to the manager."""
+
     journal: bytes
     #: For tasks that are to start at once, and how many more than those may wait on the node.
     room: Room

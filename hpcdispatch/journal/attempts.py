@@ -47,7 +47,7 @@ class Attempts:
         return task.key in self._state.table.running or self._held.get(task.key) is not None
 
     def has_checkpoint(self, task: Task) -> bool:
-        """Or anything else from which its next attempt would go on."""
+        """Whether it has a checkpoint, or anything else from which its next attempt would go on."""
         if self._folders is None:
             self._folders = {path.name for path in self._directory.task(b"").iterdir()}
         if task.key.hex() in self._folders:
@@ -57,7 +57,7 @@ class Attempts:
         return bool(is_resumable and task.past.history)
 
     def reads(self, task: Task) -> list[Stored]:
-        """Those of its running attempt, and of the attempts that saved checkpoints."""
+        """What its running attempt has read, and the attempts that saved checkpoints."""
         found: list[Stored] = []
         if task.status is OPEN:
             self._read_live()

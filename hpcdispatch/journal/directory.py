@@ -143,7 +143,7 @@ class RunDirectory:
         return self
 
     def upgrade(self) -> None:
-        """Before adding records, which an older version would misread. Nothing else changes."""
+        """Mark the run with this format, before adding what older versions would misread."""
         if int((self.path / _MARKER).read_text()) < FORMAT:
             write_whole(self.path / _MARKER, f"{FORMAT}\n".encode())
 

@@ -26,6 +26,8 @@ def store_environment(directory: RunDirectory, client: int, data: bytes) -> Blob
 
 
 class EnvironmentCleaner:
+    """Deletes each client's private file once no task needs it."""
+
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
         self._removed: set[int] = set()

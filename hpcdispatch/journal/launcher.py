@@ -16,8 +16,10 @@ MAX_STARTS = 10
 
 
 class ManagerLauncher:
+    """Starts managers, and gives up when they keep dying."""
+
     def __init__(self, directory: RunDirectory, node: str = "") -> None:
-        """`node` is `job/rank` for a runner in a batch job, whose managers end with that job."""
+        """`node` is `job/index` for a runner in a batch job, whose managers end with that job."""
         self.monitor = LeaseMonitor(directory)
         self.started: subprocess.Popen[bytes] | None = None
         self._directory = directory
@@ -29,12 +31,12 @@ class ManagerLauncher:
         self._own_starts: list[float] = []
 
     def reset_starts(self) -> None:
-        """Count starts afresh: a user has asked anew, or there was progress."""
+        """Reset the count of starts, after progress or a new request from the user."""
         self._starts_from = self.monitor.lease.number
         self._own_starts.clear()
 
     def start_manager(self) -> None:
-        """Start one for the lease after the watched one, unless we have. Rivals leave at once."""
+        """Start a manager for the next lease, unless we have. If several race, the losers exit."""
         if self.started and self._claiming > self.monitor.lease.number:
             if (status := self.started.poll()) is None:
                 return
@@ -42,7 +44,7 @@ class ManagerLauncher:
             self._output.seek(0)
             if status > 0 and (said := self._output.read().decode(errors="replace").strip()):
                 raise DispatchError(f"The manager failed to start. {said[-2000:]}")
-            if status == 0:  # It lost to a rival whose lease does not show here yet.
+            if status == 0:  # It lost to another manager whose lease does not show here yet.
                 self._own_starts[-1:] = []
                 self._next_start_at = time.monotonic() + 2
             return

@@ -83,7 +83,7 @@ class Lease:
             return None
 
     def live_holder(self) -> LeaseHolder | None:
-        """For display. One look sees no heartbeat, so for another host the file's age counts."""
+        """The holder if it is alive, for display. On another host, its age is its silence."""
         if not (holder := self.holder()):
             return None
         age = time.time() - (self.folder / "holder.json").stat().st_mtime
@@ -97,7 +97,7 @@ class Lease:
         return self.directory.leases.last() > self.number
 
     def seal(self) -> None:
-        """Fix the journal's length, so that a deposed manager's later writes count for nothing."""
+        """Fix the journal's length, so that a superseded manager's later writes are ignored."""
         if self.sealed_length() is None:
             length = 0
             # Only opening the file makes NFS ask for its true length.
@@ -146,7 +146,7 @@ class HeldLease:
 
     @classmethod
     def claim(cls, directory: RunDirectory, number: int, starts: int) -> HeldLease | None:
-        """None if a rival was quicker."""
+        """Take the lease with this number. Returns None if another manager was quicker."""
         return cls(Lease(directory, number), starts) if directory.leases.claim(number) else None
 
     def __init__(self, lease: Lease, starts: int) -> None:

@@ -62,7 +62,7 @@ class JournalWriter:
 
 
 class JournalReader(Generic[R]):
-    """Follows a journal, giving each sound record once.
+    """Follows a journal, giving each valid record once.
 
     Unreadable bytes never hold up the records after them. On a shared file system they may be
     a write that has not shown yet, so they are remembered, and looked at again on each `read`.
@@ -72,9 +72,9 @@ class JournalReader(Generic[R]):
         """If it `offloads`, the larger results in its records are left in the file."""
         self.path = path
         self._offloads = offloads
-        #: Ranges of unreadable bytes that have sound records after them.
+        #: Ranges of unreadable bytes that have valid records after them.
         self.gaps: list[tuple[int, int]] = []
-        #: Where the last sound record ends.
+        #: Where the last valid record ends.
         self.offset = 0
         #: What has been seen beyond `offset`: so far, no whole record.
         self.tail = b""
@@ -88,7 +88,7 @@ class JournalReader(Generic[R]):
 
     def read(self, limit: int | None = None) -> Iterable[R]:
         """The new records in the file, or in its first `limit` bytes."""
-        # Opening anew each time is what makes NFS show another host's writes.
+        # Opening it again each time is what makes NFS show another host's writes.
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             for start, end in self.gaps[:]:
                 self.gaps.remove((start, end))

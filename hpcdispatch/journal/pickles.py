@@ -17,7 +17,7 @@ _PREFIX = struct.Struct("<xQ")
 
 
 class LargeArrays:
-    """Collects them, as a pickler's `buffer_callback`."""
+    """Collects a pickle's large arrays, as the pickler's `buffer_callback`."""
 
     def __init__(self) -> None:
         self._parts: list[Buffer] = []

@@ -60,7 +60,7 @@ class Replay:
             self.read_client(number)
 
     def read_managers(self, own: int | None = None) -> None:
-        """A manager names its `own` lease, whose records it has applied already."""
+        """Read the managers' journals. A manager names its `own` lease, which it has applied."""
         numbers = self.directory.leases.numbers() if own is None else range(1, own)
         latest = own or max(numbers, default=0)
         for number in numbers:

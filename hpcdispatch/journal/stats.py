@@ -55,7 +55,7 @@ def _group(name: str, errors: dict[Key, str]) -> FailureGroup:
 
 
 class Throughput:
-    """Measured from tasks' starts, so that long tasks that end together make no burst."""
+    """The rate of tasks, measured from their starts so that long ones make no burst at the end."""
 
     _PAUSE = 60
 

@@ -33,7 +33,7 @@ class Summary(msgspec.Struct):
     watchers: list[ProcessId]
     damage: list[str]
     failures: list[FailureGroup]
-    #: Tasks a second, of late.
+    #: The recent tasks a second.
     rate: float | None
     #: How much of each client's journal, and of which lease's, this sums up.
     client_lengths: dict[int, int]

@@ -106,7 +106,7 @@ class Task(msgspec.Struct, eq=False, gc=False):
 
     @property
     def dependencies(self) -> list[Key]:
-        """Those that the user named, which are part of its key."""
+        """The dependencies that the user named, which are part of its key."""
         return [*(self.origin.after or ()), *(self.details.needs if self.details else ())]
 
     @property
@@ -202,7 +202,7 @@ class TaskTable:
         return self._tasks[next(reversed(self.makers[path]))] if path in self.makers else None
 
     def is_first_success(self, outcome: Outcome) -> bool:
-        """A success counts whichever attempt made it, even one of a task that was cancelled."""
+        """Whether to accept it. A success of any attempt counts, even of a cancelled task."""
         task = self._tasks.get(outcome.attempt.key)
         earlier = task and task.ending and task.outcome
         return outcome.verdict is _SUCCESS and not (earlier and earlier.verdict is _SUCCESS)
@@ -334,7 +334,7 @@ def _compact(success: Outcome) -> Outcome | bytes:
 
 
 def _precedence(outcome: Outcome) -> float:
-    """An outcome replaces only a lower one: a success is final."""
+    """An outcome's order: it replaces only a lower one, and a success is final."""
     return float("inf") if outcome.verdict is Verdict.DONE else outcome.attempt.round
 
 

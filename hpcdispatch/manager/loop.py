@@ -36,7 +36,7 @@ class _JournalFullError(Exception):
 
 
 def rest_after_step(nodes: int, new_tasks: int) -> float:
-    """A step costs much the same for one reply or task as for many, so let them gather."""
+    """Seconds to pause so that replies and tasks gather: a step costs the same for one or many."""
     return 0.0002 * max(nodes - 2, min(new_tasks, 100))
 
 
@@ -135,7 +135,7 @@ class ManagerLoop:
             self._head = head = None
             yield r.Stopped.by(error, self.state.config_count)
         if isinstance(head, ClusterHead):
-            yield head.survey()
+            yield head.load()
         yield from self._channels.receive(None if isinstance(head, ClusterHead) else head)
         yield from self._channels.read_files(now)
         # Last, so that what was submitted or cancelled before a core came free counts for it.
@@ -210,7 +210,7 @@ class ManagerLoop:
         self._environments.remove_unneeded()
 
     def _abandon(self, error: _JournalFullError) -> None:
-        """Nothing more can be recorded, so no job should go on using its allocation."""
+        """Cancel the jobs and stop the run, since nothing more can be recorded."""
         message = (
             f"The run stopped, since its directory cannot be written: {error}. Free some space or "
             "quota, then run `hpcdispatch resume`. No stored result is lost."

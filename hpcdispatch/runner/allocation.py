@@ -70,7 +70,7 @@ class Allocation:
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str], settings: RunnerSettings) -> Allocation:
-        """The job script exports the HPCDISPATCH variables just before the `setup` lines."""
+        """Read it from the variables that the job script exports just before the `setup` lines."""
         cores = int(environ["HPCDISPATCH_CORES"])
         walltime = _read_time_left(environ.get("HPCDISPATCH_TIME_LEFT", ""))
         if walltime is None:

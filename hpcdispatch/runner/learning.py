@@ -42,7 +42,7 @@ def parts_of(learner: Learner, fname: Files) -> list[tuple[Learner, str]]:
 
 
 def load(learner: Learner, fname: Files) -> None:
-    """Unlike `learner.load`, it does not take a file that was cut short for an empty one."""
+    """Load the learner's data. Unlike `learner.load`, it refuses a truncated file."""
     from adaptive.utils import load as read
 
     for part, path in parts_of(learner, fname):
@@ -52,12 +52,12 @@ def load(learner: Learner, fname: Files) -> None:
         except Exception as error:
             raise UsageError(
                 f"{path} cannot be read as the data of a {type(part).__name__}: {error!r}. It is "
-                "left as it is. Move it away to start that learner afresh."
+                "left as it is. Move it away to start that learner over."
             ) from None
 
 
 def to_frame(learner: Learner) -> Any:
-    """A LearnerND has names of its own for three dimensions only."""
+    """Its points as a DataFrame. A LearnerND has names of its own for three dimensions only."""
     first = getattr(learner, "learners", [learner])[0]
     if type(first).__name__ != "LearnerND":
         return learner.to_dataframe()
@@ -85,7 +85,7 @@ def _save(learner: Learner, fname: Files, dataframe_format: str | None) -> None:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """adaptive does not tell when it could not write a file."""
+    """As `replacing`, but an empty file is an error: adaptive does not report failed writes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         yield draft
@@ -162,7 +162,7 @@ def learn(
         return _is_reached(goal, learner, seconds())
 
     async def run() -> None:
-        """The learner changes only while this awaits, so it can be saved at any other time."""
+        # The learner changes only while this awaits, so it can be saved at any other time.
         own = {} if asyncio.iscoroutinefunction(learner.function) else {"executor": evaluators}
         runner = AsyncRunner(learner, is_reached, **{"ntasks": task.cores, **own, **runner_kwargs})
         saved_at, is_timed = time.monotonic(), isinstance(goal, datetime | timedelta)

@@ -37,6 +37,8 @@ _TERM_GRACE = 7.0
 
 
 class Runner:
+    """The main process of a node in a Dispatcher's job."""
+
     def __init__(self, allocation: Allocation) -> None:
         directory, settings = allocation.directory, allocation.settings
         self._signals: list[int] = []

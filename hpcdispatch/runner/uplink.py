@@ -33,7 +33,7 @@ Route = tuple[tuple[str, int], str]
 
 
 class Uplink:
-    """Raises DispatchError from `step` for as long as no manager can be had."""
+    """Keeps a worker attached to the manager. `step` raises DispatchError while none can be had."""
 
     def __init__(self, allocation: Allocation, scratch: Path) -> None:
         self._allocation, self._settings, self._scratch = allocation, allocation.settings, scratch
@@ -108,7 +108,7 @@ class Uplink:
             self._worker = None
 
     def close(self) -> None:
-        """A manager in a batch job goes with it, and is given a moment to put things in order."""
+        """End the worker, and a manager that runs in this batch job after time to finish."""
         manager = self._launcher.started
         if manager and self._settings.queued:
             for timeout, end in ((10, manager.terminate), (2, manager.kill)):
@@ -119,14 +119,14 @@ class Uplink:
 
 
 class AddressProbe:
-    """To one manager."""
+    """Finds which of one manager's addresses this node can reach."""
 
     def __init__(self) -> None:
         self._probe: Future[Route | None] | None = None
         self._unreachable_at_beat: int | None = None
 
     def route(self, holder: LeaseHolder, contact: HeadAddress) -> Route | None:
-        """None while it is not known. Raises DispatchError if there is none."""
+        """The route, or None while it is not known. Raises DispatchError if there is none."""
         self._probe = self._probe or in_background(lambda: first_reachable(contact.addresses))
         if not wait([self._probe], timeout=0.05).done:
             return None
@@ -148,7 +148,7 @@ class AddressProbe:
 def start_worker(
     allocation: Allocation, lease: Lease, route: Route, scratch: Path, env: Mapping[str, str]
 ) -> Child:
-    """`scratch` is named by how many workers this runner has started."""
+    """Start an engine worker. `scratch` is named by how many this runner has started."""
     settings = allocation.settings
     config = WorkerConfig(
         backend=settings.backend,

@@ -56,7 +56,7 @@ def limits_of(pool: Pool) -> PoolLimits:
 
 
 def merge_pools(pools: Iterable[Pool]) -> list[Pool]:
-    """Pools of identical jobs are one, with the places of all."""
+    """Merge pools of identical jobs into one, with the sum of their `max_jobs`."""
     merged: dict[str, Pool] = {}
     for pool in pools:
         if twin := merged.get(pool.id):

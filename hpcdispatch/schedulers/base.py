@@ -121,7 +121,7 @@ class Scheduler(Options):
         return [part.pool(part.render(directory, cwd, kwargs), cwd) for part in self.parts()]
 
     def parts(self) -> Sequence[Scheduler]:
-        """One for each pool."""
+        """A scheduler for each of its pools."""
         return [self]
 
     def pool(self, text: str, cwd: Path) -> Pool:

@@ -17,6 +17,8 @@ from hpcdispatch.schedulers.script import command_words
 
 
 class Directive(NamedTuple):
+    """One line of a job script's header."""
+
     text: str
     #: The options that it expresses.
     options: tuple[str, ...] = ()
@@ -62,7 +64,7 @@ class BatchScheduler(Scheduler):
 
     @staticmethod
     def settings_in(directive: str) -> set[str]:
-        """What a directive sets, named so that rivals and synonyms have one name."""
+        """What a directive sets, named so that alternatives and synonyms have one name."""
         raise NotImplementedError
 
     @staticmethod
@@ -86,20 +88,20 @@ class BatchScheduler(Scheduler):
         return []
 
     def header(self, directory: RunDirectory) -> list[str]:
-        """A user's directive replaces one of our defaults, but never an option that they gave."""
+        """The directives. A user's replaces a default of ours, but never a given option."""
         kept = []
         for ours in self.own_directives(directory):
             if any(_skips(pattern, ours.text) for pattern in self.skip_directives):
                 continue
             settings = self.settings_in(ours.text)
-            rival = next((d for d in self.directives if settings & self.settings_in(d)), None)
+            theirs = next((d for d in self.directives if settings & self.settings_in(d)), None)
             given = next((name for name in ours.options if name in stored(self)), None)
-            if rival and given:
+            if theirs and given:
                 raise UsageError(
-                    f"The directive {rival!r} conflicts with the option {given}, which gives "
+                    f"The directive {theirs!r} conflicts with the option {given}, which gives "
                     f"{ours.text!r}. Drop one of them, or name ours in skip_directives."
                 )
-            if not rival:
+            if not theirs:
                 kept.append(ours.text)
         return [*kept, *self.directives]
 

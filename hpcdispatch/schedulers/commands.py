@@ -25,7 +25,7 @@ class CommandOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class Commands:
-    """Runs each with the user's `command_prefix` before it, and with a time-out."""
+    """Runs scheduler commands, with the user's `command_prefix` and a time-out."""
 
     prefix: Sequence[str]
     environment: Mapping[str, str]

@@ -51,7 +51,7 @@ def _client_credentials(security: object) -> bytes:
 
 
 class Existing(Scheduler):
-    """Its `cores`, `memory` and `gpus` are those of the largest worker when a client looked."""
+    """An existing cluster. Its size is that of the largest worker when a client looked."""
 
     address = Option(_address, "localhost:0", "")
     engine = Option(one_of("dask", "ray"), "dask", "")
@@ -103,7 +103,7 @@ class Existing(Scheduler):
 
 
 class ExistingQueue:
-    """A job's id is its name. It waits in its own folder until a poll finds it a free worker."""
+    """Jobs on a cluster's workers. A job's id is its name, and it waits in its folder for one."""
 
     def __init__(
         self, cluster: Existing, directory: RunDirectory, environ: Mapping[str, str] | None
@@ -143,7 +143,7 @@ class ExistingQueue:
         return reports | dict.fromkeys(self._waiting, waiting)
 
     def cancel(self, ids: Collection[str]) -> None:
-        """One that runs sees the marker in its folder, and leaves."""
+        """Drop the waiting jobs. A running one sees the marker in its folder, and leaves."""
         with self._locked():
             for name in ids:
                 self._script(name).unlink(missing_ok=True)

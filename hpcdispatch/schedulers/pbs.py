@@ -172,7 +172,7 @@ class PBS(BatchScheduler):
 
 
 def _log_folder(directory: RunDirectory) -> str:
-    """The job writes its own log, so where qsub cannot be told the path little is lost."""
+    """Where qsub is to log, or /dev/null if it cannot be told: the job writes its own log."""
     try:
         return pbs_value(f"{directory.scheduler_logs}/")
     except ValueError:
@@ -196,9 +196,10 @@ _TORQUE_EXITS = {-11: _OPENPBS_EXITS[-29], -10: _OPENPBS_EXITS[-27]}
 
 
 class PbsQueue:
-    """Reads plain `qstat -f`, since one odd value in any job spoils the whole of its JSON.
+    """qsub, qstat and qdel.
 
-    Ids are matched by their number: the server's part is spelled in many ways.
+    It reads plain `qstat -f`, since one odd value in any job spoils the whole of its JSON. Ids are
+    matched by their number: the server's part is spelled in many ways.
     """
 
     def __init__(self, commands: Commands, *, is_torque: bool) -> None:
@@ -211,7 +212,7 @@ class PbsQueue:
         return self._qsub(script, "-N", name, *dependency)
 
     def try_submit(self, script: str) -> None:
-        """PBS has no dry run, so a held job has to do."""
+        """Submit a held job and cancel it, since PBS has no dry run."""
         self.cancel([self._qsub(script, "-h")])
 
     def _qsub(self, script: str, *flags: str) -> str:

@@ -37,7 +37,7 @@ PROCESS_GONE = Report(JobState.ENDED, "its process is gone", JobEnd.OTHER)
 
 
 def is_overdue(age: float, walltime: float | None) -> bool:
-    """A runner leaves in time by itself. This is for a job that hangs before or after it."""
+    """Whether a job hangs past its walltime. A runner that works leaves in time by itself."""
     return walltime is not None and age > walltime + 2
 
 

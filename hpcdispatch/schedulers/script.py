@@ -24,14 +24,14 @@ def shell(value: object) -> str:
 
 
 def slurm_value(value: object) -> str:
-    """sbatch is no shell: a backslash escapes even inside quotes, and nothing is expanded."""
+    """Quote for sbatch, where a backslash escapes even inside quotes, and nothing is expanded."""
     if re.fullmatch(r"[\w@%+=:,./-]+", word := line(value)):
         return word
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def pbs_value(value: object) -> str:
-    """qsub knows no escapes inside quotes, so some values cannot be written at all."""
+    """Quote for qsub. It has no escapes inside quotes, so some values cannot be written at all."""
     if re.fullmatch(r"[\w@%+=:,./-]+", word := line(value), re.ASCII):
         return word
     for quote in "\"'":

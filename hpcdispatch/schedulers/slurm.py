@@ -148,7 +148,7 @@ class SLURM(BatchScheduler):
 
     @staticmethod
     def forward_signal(process: psutil.Process, number: int) -> bool:
-        """srun answers most signals by killing its tasks, so they get it through scancel."""
+        """Signal srun's tasks through scancel, since srun answers most signals by killing them."""
         if process.name() == "srun" and number not in (signal.SIGUSR1, signal.SIGUSR2):
             with suppress(OSError, subprocess.SubprocessError, KeyError):
                 listing = _ask("scontrol", "--oneliner", "show", "step", os.environ["SLURM_JOB_ID"])
@@ -174,7 +174,7 @@ def _time_limit(seconds: float) -> str:
 
 
 def _clean_environment(inherited: Mapping[str, str], header: Collection[str]) -> dict[str, str]:
-    """Without the variables that outrank the header, hide jobs, or describe an enclosing job."""
+    """The variables, except those that outrank the header, hide jobs, or describe an outer job."""
     kept = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
     # Sites set these on purpose, so they stand in for options that the user left out.
     site_defaults = ("account", "partition", "qos", "reservation")

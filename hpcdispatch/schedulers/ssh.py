@@ -36,7 +36,7 @@ def _host(value: object) -> str:
 
 
 def _jobs_on_host(value: object) -> int:
-    """For one host; see `parts`."""
+    """`max_jobs` for one host; see `parts`."""
     return 1 if value is None else at_least(1)(value)
 
 
@@ -60,7 +60,7 @@ class SSH(Scheduler):
         return {"interface": self.interface}
 
     def parts(self) -> list[SSH]:
-        """Each host is a pool, so that one that is down holds up no other."""
+        """A scheduler for each host, so that one that is down holds up no other."""
         if not self.hosts:
             raise UsageError("SSH needs its machines. Give hosts=[...], or --host for each.")
         jobs = Counter(islice(cycle(self.hosts), stored(self).get("max_jobs", len(self.hosts))))
@@ -158,7 +158,7 @@ class SshQueue:
         }
 
     def _run(self, *lines: str, may_refuse: bool = False) -> str:
-        """The lines travel as input to bash, so the user's login shell never reads them."""
+        """Run the lines on the host, as input to bash so that the login shell never reads them."""
         script = "\n".join([f"finish() {{ echo {_END}; exit; }}; echo", *lines, "finish\n"])
         options = ("-T", "-oBatchMode=yes", "-oConnectTimeout=20")
         reply = self._commands.run("ssh", *options, self._host, "bash", "-s", stdin=script)

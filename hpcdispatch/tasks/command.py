@@ -71,7 +71,7 @@ class Command:
         return f"Command({self._spec.cmd!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Part of the run format."""
+        """Its keywords, which are part of the run format."""
         return self._spec.keywords()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -196,7 +196,7 @@ def spec_of(command: Command) -> CommandSpec:
 
 
 def run_as_it_is(command: str | list[str], **options: Any) -> CommandResult:
-    """Stored functions name this one."""
+    """Run a command without keywords. Stored functions refer to this one by name."""
     return Command(command, **options)()
 
 
@@ -241,7 +241,7 @@ def _as_text(value: object) -> str:
 
 
 def _open_outputs(stack: ExitStack, paths: Mapping[str, Path]) -> dict[str, BinaryIO]:
-    """Standard error is written in place, since it matters most after a failure."""
+    """Open the output files. Standard error is written in place, to be there after a failure."""
     files: dict[Path, BinaryIO] = {}
     for path in dict.fromkeys(paths.values()):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -273,7 +273,7 @@ def _is_resumable() -> bool:
 def _run(
     argv: list[str], popen: dict[str, Any], may_warn: bool = True
 ) -> tuple[CommandResult, bool]:
-    """Its result, and whether it is to go on in another job, having been warned."""
+    """Run a program. Returns its result, and whether it was warned and goes on in another job."""
     task, began = task_runtime(), time.monotonic()
     may_warn = may_warn and _is_resumable()
     if may_warn and task.stopping:

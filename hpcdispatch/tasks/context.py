@@ -84,7 +84,7 @@ _last_call: tuple[FrameType, Path] | None = None
 
 
 def _folder_of_call(caller: FrameType) -> Path:
-    """Outside a run, the function call that first asks for a folder stands for the task."""
+    """The task's folder outside a run, where the call that first asks stands for the task."""
     global _last_call
     if not (_last_call and _last_call[0] in dict(traceback.walk_stack(caller))):
         _last_call = caller, Path(tempfile.mkdtemp(prefix="hpcdispatch-task-"))

@@ -1,4 +1,4 @@
-"""The user's function, made ready to be journalled with its calls."""
+"""The user's function and its calls, made ready for the journal. Each task's key is made here."""
 
 import functools
 import inspect
@@ -30,6 +30,8 @@ Args = tuple[Any, ...]
 
 
 class Call(msgspec.Struct, gc=False):
+    """One call, pickled, with its key."""
+
     key: Key
     arguments: Arguments
     #: The user's functions, classes and modules among the arguments, which are its code too.
@@ -78,6 +80,8 @@ class SavedFunction(NamedTuple):
 
 
 class Function:
+    """A user's function. Its method `call` makes each task's key."""
+
     def __init__(
         self, function: AnyCallable, pickled: bytes, version: str | None, setup: SlotSetup
     ) -> None:
@@ -125,7 +129,7 @@ class Function:
         return Call(digest(self._identity + encoded + salt), arguments, own_code, promises)
 
     def format_1_key(self, call: Call, args: Args, kwargs: dict[str, Any], salt: bytes) -> Key:
-        """It differs only for code that was loaded by path, or generated."""
+        """The key in format 1. It differs only for code that was loaded by path, or generated."""
         if not (self._has_origins or any(origin_of(each) is not None for each in call.own_code)):
             return call.key
         identity = digest(Format1Encoder().encode((self._function, self._version)))
@@ -150,14 +154,14 @@ class Function:
             return UsageTypeError(
                 f"{self.name} cannot wait for another executor's future. Pass its .result()."
             )
-        culprit = "an argument"
+        cause = "an argument"
         for name, value in name_arguments(self.parameters, args, kwargs).items():
             try:
                 values.promises_in(value)
             except Exception:
-                culprit = f"the argument {name!r}"
+                cause = f"the argument {name!r}"
         return UsageTypeError(
-            f"In a call of {self.name}, {culprit} cannot be pickled: {error}. Pass plain data, "
+            f"In a call of {self.name}, {cause} cannot be pickled: {error}. Pass plain data, "
             "such as a path, and make the object inside the function."
         )
 
@@ -179,7 +183,7 @@ class Function:
     def save(
         self, blobs: Blobs, states: ModuleStates, compared: Args, uncompared: Args
     ) -> SavedFunction:
-        """The last two are the user's code among a call's arguments."""
+        """Store its code. The last two arguments are the user's code among a call's arguments."""
         initializer, uploads = self._setup
         roots = [self._function, initializer, *self._own_code, *compared]
         fingerprint = reach = Fingerprint(roots, states)
@@ -237,7 +241,7 @@ class Function:
 
 
 def parameters_of(function: AnyCallable) -> list[str]:
-    """The names of those that can be given by position."""
+    """The names of the parameters that can be given by position."""
     return [p.name for p in _parameters(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 

@@ -26,7 +26,7 @@ def steps(start: float, stop: float, step: float = 1) -> list[float]:
 
 
 class _Range:
-    """Its size is known before any value is made."""
+    """A range of decimal steps, whose size is known before any value is made."""
 
     def __init__(self, start: float, stop: float, step: float = 1) -> None:
         shown = f"The range from {start!r} to {stop!r} in steps of {step!r}"

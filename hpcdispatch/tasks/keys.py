@@ -1,4 +1,4 @@
-"""A canonical encoding of values, and the task keys made from it.
+"""A canonical encoding of values, from which `function.Function.call` makes task keys.
 
 Pickles will not do: equal values give different pickles from one process to the next. A change
 to this encoding changes keys, and so makes users' finished tasks run again.
@@ -45,7 +45,7 @@ def repeat_key(first: Key, earlier_calls: int) -> Key:
 
 
 def next_generation(key: Key) -> Key:
-    """New code gets a task of its own, which can take up no older result or checkpoint."""
+    """The key that replaces this one for new code, so that no old result or checkpoint is used."""
     return digest(key + b"'")
 
 
@@ -56,7 +56,7 @@ def qualified_name(thing: Any) -> str:
 def encode_call(
     args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[Encoder]
 ) -> tuple[bytes, tuple[Any, ...]]:
-    """Also returns the user's functions, classes and modules among the arguments."""
+    """The encoded arguments, and the user's functions, classes and modules among them."""
     if len(args) == 1 and not kwargs and (scalar := _SCALARS.get(type(args[0]))):
         return b"(%b)" % scalar(args[0]), ()
     encoder = kind()
@@ -199,7 +199,7 @@ class Encoder:
 
 
 class Format1Encoder(Encoder):
-    """Format 1 knew code by its name alone, wherever it came from."""
+    """The encoder of format 1, which knew code by its name alone."""
 
     def _describe_origin(self, code: Any) -> tuple[Any, ...]:
         return ()
@@ -209,7 +209,7 @@ class Format1Encoder(Encoder):
 
 
 def _wraps_own_function(value: object) -> bool:
-    """A cache or a compiler would pickle as a bare name, or with an id that is new each time."""
+    """Whether it is a cache or a compiler, which would pickle as a bare name or a changing id."""
     if not callable(value) or is_own(type(value).__module__):
         return False
     wrapped = getattr(value, "__wrapped__", None)
@@ -226,7 +226,7 @@ def _caches_facts(value: object) -> bool:
 
 
 def _describe_array(value: Any) -> tuple[Any, ...] | None:
-    """The pickles of these tell how and where they lie in memory."""
+    """Describe an array by its content. Its pickle also tells how it lies in memory."""
     numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
     if numpy and type(value) is numpy.ndarray:
         has_bytes = value.nbytes and not value.dtype.hasobject

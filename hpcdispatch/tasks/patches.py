@@ -36,7 +36,7 @@ class Deleted:
 
 
 class Members:
-    """A last step that stands for all of a list, which is filled anew in its place."""
+    """A last step that stands for all of a list, which is refilled in its place."""
 
 
 class Patch(NamedTuple):
@@ -53,6 +53,8 @@ class Outline(NamedTuple):
 
 
 class Outliner:
+    """Makes outlines of values, and the patches between them."""
+
     def __init__(self) -> None:
         self._encoder = ContentEncoder()
         self._known: dict[int, tuple[object, Outline]] = {}
@@ -89,7 +91,7 @@ class Outliner:
         theirs: Outline | None,
         seen: set[tuple[int, int]],
     ) -> list[Patch] | None:
-        """None if the value must be replaced."""
+        """The patches within the value, or None if it must be replaced."""
         if theirs is None or ours.digest is None or ours[:2] != theirs[:2]:
             return None
         if ours.parts is None or theirs.parts is None or (id(ours), id(theirs)) in seen:
@@ -114,7 +116,7 @@ class Outliner:
 
 
 def _is_rearranged(ours: dict[Any, Outline], theirs: dict[Any, Outline]) -> bool:
-    """A slot's import may give a third order, as of a set, so single places are not patched."""
+    """Whether to replace a list whole. A slot's import may give a third order, as of a set."""
     if any(ours[place][:2] != theirs[place][:2] for place in ours):
         return True
     return ours != theirs and sorted(map(repr, ours.values())) == sorted(map(repr, theirs.values()))
@@ -177,7 +179,7 @@ def apply_patch(root: Any, patch: Patch) -> None:
 
 
 def spell(path: tuple[Any, ...]) -> str:
-    """As one would write it after a module's name."""
+    """The path as one would write it after a module's name."""
     steps = (step for step in path if step is not Members)
     text = "".join(f".{s.name}" if isinstance(s, Attribute) else f"[{s!r}]" for s in steps)
     return re.sub(r"\.__dict__\['(\w+)'\]", r".\1", text)

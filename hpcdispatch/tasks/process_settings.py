@@ -15,6 +15,8 @@ from hpcdispatch.tasks import values
 
 
 class Setting(NamedTuple):
+    """How to read and set one setting of a process."""
+
     module: str
     #: Both take that module first.
     get: Callable[[Any], Any]
@@ -60,7 +62,7 @@ def _pandas_options(*groups: str, is_compared: bool = False) -> Setting:
 
 
 def _style(parameters: Any) -> dict[str, Any]:
-    """Matplotlib's settings, short of those for a screen."""
+    """Matplotlib's settings, except those for a screen."""
     style: dict[str, Any] = dict(dict.items(parameters))
     for name in "backend", "backend_fallback", "interactive":
         del style[name]
@@ -144,7 +146,7 @@ def _only(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def loaded_settings() -> Iterator[tuple[str, Setting, Any]]:
-    """Those whose module is imported, each with its name and that module."""
+    """The settings whose module is imported, each with its name and that module."""
     for name, setting in SETTINGS.items():
         module = sys.modules.get(setting.module)
         if module and not getattr(module.__spec__, "_initializing", False):
@@ -161,7 +163,7 @@ def _is_default(name: str, value: object) -> bool:
 
 
 def compared_settings(packages: Container[str]) -> dict[str, Any]:
-    """Those of these packages that change results, and are not at their defaults."""
+    """The settings of these packages that change results, and are not at their defaults."""
     return {
         name: value
         for name, value in current_settings().items()

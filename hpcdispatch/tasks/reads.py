@@ -67,6 +67,8 @@ FileStat = tuple[int, int, int]
 
 
 class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One file, folder, program or variable, as a task saw it."""
+
     kind: Kind
     #: A path within the directory of the submission is relative to it.
     name: bytes
@@ -76,7 +78,7 @@ class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Reads(msgspec.Struct, array_like=True):
-    """Part of the run format."""
+    """What one task read and wrote. Part of the run format."""
 
     seen: list[Read] = []
     #: Files that it wrote and also read or named, or wrote where it had listed.
@@ -88,7 +90,7 @@ decode_reads = msgspec.msgpack.Decoder(Reads).decode
 
 
 def is_data(path: str) -> bool:
-    """As opposed to a file of the system, a package or a cache, or a credential."""
+    """Whether it is data, and not a credential or a file of the system, a package or a cache."""
     if installed := re.match(r"(.*-packages/)(\w+)/(?!.*__pycache__)", path):
         package = package_of(installed[2], f"{installed[0]}__init__.py")
         return bool(package and package.is_local)
@@ -111,7 +113,7 @@ def variable_value(value: str | None) -> bytes:
 
 
 def status_of(path: str) -> FileStat | None:
-    """None for anything but an ordinary file."""
+    """A file's size and times, or None for anything but an ordinary file."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -168,7 +170,7 @@ def find(kind: Kind, name: str, search_path: str | None) -> str | None:
 
 
 def names_in(kind: Kind, path: str, run: str) -> set[str]:
-    """The data in a folder, or that matches a pattern, short of the run directory."""
+    """The data in a folder, or that matches a pattern, except the run directory."""
     if kind is Kind.MATCHES:
         found = glob.glob(path, recursive=True)
     else:

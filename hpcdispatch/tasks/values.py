@@ -40,7 +40,7 @@ def process_wide_name(value: object) -> str | None:
 
 
 class Promise:
-    """Among a task's arguments, it stands for the result of another task, or a list of results."""
+    """A placeholder among a task's arguments for another task's result, or a list of results."""
 
     def __init__(self, keys: Key | list[Key], run_dir: Path | None = None) -> None:
         self._promised, self._run_dir = keys, run_dir
@@ -56,7 +56,7 @@ def run_of(promise: Promise) -> Path | None:
 
 
 class Keyed:
-    """Among a task's arguments it becomes `value`, and in the key it counts as `identity`."""
+    """An argument that the task gets as `value`, and that counts in the key as `identity`."""
 
     def __init__(self, identity: object, value: object) -> None:
         self.identity, self.value = identity, value
@@ -112,12 +112,12 @@ class _ValuePickler(_CodePickler):
         return super().reducer_override(value)
 
     def _is_part_of_a_call(self) -> bool:
-        """A generator in a result or a checkpoint is there for its state."""
+        # A generator in a result or a checkpoint is there for its state.
         return self.promises is not None
 
 
 def _has_own_constructor(kind: type[BaseException]) -> bool:
-    """Pickle would call such a constructor with the exception's message, not its arguments."""
+    """Whether it has a constructor, which pickle would call with the message as its argument."""
     return isinstance(kind.__init__, FunctionType) and kind.__reduce__ is BaseException.__reduce__
 
 
@@ -219,7 +219,7 @@ def promises_in(value: object) -> list[Promise]:
 def dump_arguments(
     blobs: Blobs, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Arguments, list[Promise]]:
-    """Also returns the promises among them."""
+    """The pickled arguments, and the promises among them."""
     promises: list[Promise] = []
     if SCALARS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
         if len(whole := pickle.dumps((args, kwargs), PROTOCOL)) <= INLINE_LIMIT:

@@ -32,7 +32,7 @@ _CREDENTIAL = re.compile(
     r"|(API|ACCESS|PRIVATE|LICEN[CS]E)_?KEY|^X509_"
 )
 _SHORTEST_SECRET = 8
-#: Lists of folders, to which a job's set-up adds its own.
+#: Lists of folders, to which a job's setup adds its own.
 SEARCH_PATHS = frozenset(
     {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "MANPATH", "MODULEPATH"}
     | {"PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "CLASSPATH", "PERL5LIB", "R_LIBS"}
@@ -88,7 +88,7 @@ def mark(name: str, value: str) -> str:
 
 
 def with_marks(environ: Mapping[str, str]) -> dict[str, str]:
-    """For a job to inherit. A manager in a job passes on the marks that its job was given."""
+    """The variables with marks for a job to inherit. A manager in a job passes on its job's."""
     marks = {name: mark(name, value) for name, value in environ.items()}
     return {INHERITED: json.dumps(marks), **environ}
 
@@ -106,7 +106,7 @@ class Environment(NamedTuple):
         return cls(travelling(os.environ), [*sys.argv], _umask())
 
     def dump(self, base: Environment | None = None) -> bytes:
-        """With a `base`, only the variables that differ from its."""
+        """Pickle it: with a `base`, only the variables that differ from that."""
         known = base.variables if base else {}
         now = self.variables
         changed = {k: now.get(k) for k in {**known, **now} if known.get(k) != now.get(k)}
@@ -125,7 +125,7 @@ def raw_variables() -> dict[bytes, bytes]:
 
 
 def quick_state() -> tuple[object, ...]:
-    """Equal to an earlier one if `Environment.current` would be."""
+    """A value that equals an earlier one if `Environment.current` would."""
     return raw_variables().copy(), [*sys.argv], _umask()
 
 

@@ -63,7 +63,7 @@ def command(
 
 
 class _Logs:
-    """Each way of showing prints what is new, and returns whether more may come."""
+    """Prints logs. Each `of_` view prints what is new, and returns whether more may come."""
 
     def __init__(self, directory: RunDirectory, name: str | None) -> None:
         self.directory, self.connection = directory, Connection(directory, with_unaccepted=True)

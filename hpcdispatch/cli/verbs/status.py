@@ -134,7 +134,7 @@ def _next_step(status: Json, run: RunDirectory) -> str:
             steps = [f"resume {run}"]
     advice = f"Next: {', then '.join(map(_command, steps))}"
     if status["state"] == "failed":
-        advice += f"\nIf mended tasks have taken their place: {_command(f'cancel {run} --failed')}"
+        advice += f"\nIf fixed tasks have taken their place: {_command(f'cancel {run} --failed')}"
     return advice
 
 

@@ -33,7 +33,7 @@ class ChangeFinder:
         self.clear_cache()
 
     def clear_cache(self) -> None:
-        """Until the next call, each file is looked at once."""
+        """Forget what was seen of the files. Between calls, each is checked once."""
         self._checker: ReadChecker | None = None
         self._of_reads: dict[object, list[Change]] = {}
         self._of_options: dict[tuple[SubmissionId, int, str | None], list[Change]] = {}
@@ -64,7 +64,7 @@ class ChangeFinder:
         ]
 
     def in_inputs(self, task: Task, new: Submission) -> list[Change]:
-        """In its options, its job's set-up, and the files and variables that it has read."""
+        """The changes in its options, its job's setup, and the files and variables that it read."""
         job = task.job if task.status is DONE else self._state.table.running.get(task.key, task.job)
         if (found := self._of_options.get(place := (task.origin.submission, id(new), job))) is None:
             old = self._state.submissions[task.submission]
@@ -88,7 +88,7 @@ class ChangeFinder:
         return [*found, *self._overwritten(task, old)]
 
     def _overwritten(self, task: Task, old: Submission) -> Iterator[Change]:
-        """A command that was corrected and then put back would leave the correction's files."""
+        """Its files that another command has overwritten, such as a correction that was undone."""
         if not (task.reads and is_command(old)) or old.id[0] == max(self._state.clients):
             return
         writers = self._written_by(old.lineage)
@@ -155,7 +155,7 @@ class ChangeFinder:
         return {name for part in parts for name in self._written_in_part[_place_of(part)]}
 
     def _written_by(self, lineage: bytes) -> Writers:
-        """By any task of one function. To its other tasks, those files are no input either."""
+        """The files that any task of one function wrote. They are not inputs of its other tasks."""
         if lineage not in self._written:
             writers = self._written[lineage] = {}
             ids = {each.id for each in self._state.lineages[lineage]}

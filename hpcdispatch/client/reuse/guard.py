@@ -17,7 +17,7 @@ Stale = Mapping[Task, list[Change]]
 
 
 class CodeChange(Change):
-    """Its digests are those of the whole code."""
+    """A change in the code. Its digests are those of the whole code."""
 
 
 class ReuseGuard:
@@ -67,7 +67,7 @@ class ReuseGuard:
         return task.status is DONE or attempts.has_begun(task) or attempts.has_checkpoint(task)
 
     def changes_for(self, task: Task, new: Submission, *, is_finished: bool = True) -> list[Change]:
-        """Short of those that the user has accepted. Unless `is_finished`, work goes on from it."""
+        """The changes that the user has not kept. Unless `is_finished`, work goes on from it."""
         if found := self._changes.in_inputs(task, new):
             if self._keep_applies(task, is_finished):
                 found = [each for each in found if (each.old, each.new) not in self._state.kept]
@@ -87,7 +87,7 @@ class ReuseGuard:
         return self.policy != "rerun" and (self.policy != "keep-results" or is_result)
 
     def _was_kept(self, old: Submission, new: Submission) -> bool:
-        """For this code, or for one that differs from it in nothing that is compared."""
+        """Whether the user kept the old results for this code, or for one that compares equal."""
         if (old.code_id, new.code_id) in self._state.kept:
             return True
         return bool(self._state.kept) and any(
@@ -96,7 +96,7 @@ class ReuseGuard:
         )
 
     def check_task(self, task: Task, new: Submission) -> None:
-        """Afterwards the task is either fit to be reused or joined, or replaced."""
+        """Check a stored task. Afterwards it can be reused or joined, or it has been replaced."""
         if task.status is not DONE and not self.has_work(task):
             if task.status is OPEN and self._attempts.is_held(task) and self.changes_for(task, new):
                 self.replace([task.key])
@@ -106,7 +106,7 @@ class ReuseGuard:
             self.resolve(counted, new.name)
 
     def _with_others(self, stale: Stale, new: Submission) -> Stale:
-        """For the count: the calls yet to come are unknown, so all that rest on the same."""
+        """Add all tasks that depend on the same changes, for the count in the error message."""
         whats = {change.what for changes in stale.values() for change in changes}
         ids = {each.id for each in self._state.lineages[new.lineage]}
         tasks = (t for t in self._state.table.of_submissions(ids) if not t.is_replaced)
@@ -176,7 +176,7 @@ def _choices(has_unfinished: bool) -> str:
             'To compute those tasks again, use "rerun".'
         )
     return (
-        "To reuse the finished results and start the other tasks afresh, "
+        "To reuse the finished results and start the other tasks over, "
         f'{how.format("keep-results")}. To have those go on from where they are, use "keep". '
         'To compute them all again, use "rerun".'
     )
@@ -186,8 +186,8 @@ def _what_is_kept(is_all_kept: bool, has_unfinished: bool) -> str:
     if not has_unfinished:
         return "Stored results are kept, and the other tasks run on what is there now."
     if not is_all_kept:
-        return "Finished results are kept, and the other tasks start afresh."
+        return "Finished results are kept, and the other tasks start over."
     return (
         "Stored results are kept, and unfinished tasks go on from checkpoints made before the "
-        'change. To start those afresh, use "keep-results".'
+        'change. To start those over, use "keep-results".'
     )

@@ -171,7 +171,7 @@ class Calls:
         return template
 
     def _add_all(self, calls: Iterable[Prepared]) -> Iterator[Key]:
-        """The journal shows when an input begins and ends, so one that is cut off is never done."""
+        """Add the calls, recording the input's start and end: a cut-off one is never done."""
         connection, watcher, name = self._connection, self._watcher, None
         failure, cancels = watcher.failure, connection.state.cancels
         state, add = connection.state, self.submitter.add
@@ -204,7 +204,7 @@ class Calls:
 def _as_shared_function(
     command: Command, args: tuple[Any, ...], kwargs: dict[str, Any], options: TaskOptions
 ) -> tuple[AnyCallable, dict[str, Any], TaskOptions]:
-    """Commands that take no keywords share one function, so that they can be batched."""
+    """The call as one of a function that commands without keywords share, to be batched."""
     check_calls(command, [kwargs], options)
     if args or kwargs:
         return command, kwargs, options

@@ -45,7 +45,10 @@ def makers_of(state: RunState, path: str) -> list[Task]:
 
 
 class TaskOrder:
-    """A batch is one `submit`, `map`, sweep or graph. Its tasks are all equally new."""
+    """Orders tasks that share files.
+
+    A batch is one `submit`, `map`, sweep or graph. Its tasks are all equally new.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._state = connection, connection.state
@@ -91,7 +94,7 @@ class TaskOrder:
         self._reset()
 
     def take_records(self) -> list[Ordered | Withdrawn]:
-        """To be journalled before the tasks that they are about."""
+        """The new records, to be journalled before the tasks that they are about."""
         records: list[Ordered | Withdrawn] = [*self._records]
         if self._withdrawals:
             records.append(Withdrawn(self._withdrawals, submissions=0))
@@ -120,7 +123,7 @@ class TaskOrder:
         return is_pending or bool(makers and Path(path).exists())
 
     def makers_for(self, key: Key, inputs: Iterable[str]) -> list[Key]:
-        """Short of the task itself, and those that build on it."""
+        """The tasks that make these inputs, except the task itself and its dependants."""
         found: list[Key] = []
         for path in inputs:
             in_batch = [self._outputs[p] for p in with_folders(path) if p in self._outputs]
@@ -133,7 +136,7 @@ class TaskOrder:
     # Outputs
 
     def add(self, key: Key, outputs: list[str]) -> None:
-        """A task of the batch, reused or not."""
+        """Note a task of the batch, reused or not."""
         self.batch.add(key)
         self._outputs |= dict.fromkeys(outputs, key)
 
@@ -151,7 +154,7 @@ class TaskOrder:
                 self.wait_for(key, older)
 
     def _older_writers(self, path: str, peer: int | None) -> Earlier:
-        """One list serves all the tasks of a batch that share an output."""
+        """The older open tasks with this output, in one list that the whole batch shares."""
         if (path, peer) not in self._writers:
             self._writers[path, peer] = [
                 (task.key, task.round)
@@ -178,7 +181,7 @@ class TaskOrder:
     def follow_older_command(
         self, key: Key, submission: Submission, keywords: Mapping[str, Any], has_outputs: bool
     ) -> None:
-        """With nothing declared, a command of the same name may be what this one corrects."""
+        """Wait for older commands of this name and these parameters, which this may correct."""
         index = self._index(submission)
         if not (alike := index.get(_parameters_of(submission, keywords)) if index else None):
             return
@@ -219,7 +222,7 @@ class TaskOrder:
         return index
 
     def _earlier_commands(self, new: Submission) -> Iterator[Submission]:
-        """One script's commands without parameters are its own business."""
+        """Earlier submissions of commands by this name, except this script's parameterless ones."""
         for old in self._state.submissions.values():
             is_earlier = old.id != new.id and ("command" in old.traits or old.id in self._before)
             is_unfinished = old.name == new.name and self._state.table.counts[old.id, OPEN]
@@ -233,5 +236,5 @@ class TaskOrder:
 
 
 def _parameters_of(submission: Submission, keywords: Mapping[str, Any]) -> bytes:
-    """A command without parameters has its text as its only keyword."""
+    """The encoded parameters of a command. One that has only its text has none."""
     return Encoder(lenient=True).encode(dict(keywords) if "command" in submission.traits else {})

@@ -125,7 +125,7 @@ class Submitter:
                 self._watcher.configure(self.config)
 
     def _notice_new_cell(self) -> None:
-        """In a notebook each cell is like another run of a script."""
+        """Start over in each notebook cell, which counts as another run of a script."""
         if (cell := notebook.cell_number()) != self._cell:
             notebook.after_cell(self._end_cell)
             self._cell, self._is_rerun = cell, bool(self._state.table)
@@ -143,8 +143,8 @@ class Submitter:
     def template(
         self, fn: AnyCallable, options: TaskOptions, *, renew: bool = False, halt_group: str = ""
     ) -> TaskTemplate:
-        """A script's globals travel inside its functions, so a change to them makes a new template.
-        So does one to its variables, its settings, or the globals of its modules."""
+        """The template for these calls. There is a new one once the script's globals, variables or
+        settings have changed, or the globals of its modules."""
         self._notice_new_cell()
         process_state = quick_state(), current_settings(), logging.root.level
         if process_state != self._process_state:
@@ -175,7 +175,7 @@ class Submitter:
             self._told_of_gpus = True
 
     def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
-        """An unfinished task may be the one that builds the program."""
+        """Refuse a missing program, unless an unfinished task may yet build it."""
         if not (self._state.table.totals[Status.OPEN] or self._new_keys):
             check_programs(fn, points, options, self.config.pools)
 
@@ -196,7 +196,7 @@ class Submitter:
     def prepare(
         self, template: TaskTemplate, call_options: CallOptions, args: Args, kwargs: dict[str, Any]
     ) -> Call:
-        """Everything that may refuse a call, short of changed code. Nothing is submitted yet."""
+        """Pickle and check a call, apart from changed code. Nothing is submitted yet."""
         function, label, salt = template.function, call_options.label, call_options.salt
         call = function.call(self._connection.blobs, args, kwargs, label, salt)
         if self._has_format_1 and label is None:
@@ -218,7 +218,7 @@ class Submitter:
         return call
 
     def _use_format_1_key(self, function: Function, call: Call, key: Key) -> None:
-        """Other code may share that key, so only if the task there is this very call."""
+        """Use format 1's key if the task there is this very call. Other code may share that key."""
         if key != call.key and (task := self._state.table.get(key)):
             old = self._state.submissions[task.submission].code.function
             is_same_function = self._connection.blobs.fetch(old) == function.pickled
@@ -226,7 +226,7 @@ class Submitter:
                 call.key = key
 
     def begin_batch(self, *, is_single: bool = False) -> None:
-        """Before the calls of one `submit`, `map`, sweep or graph."""
+        """Prepare for the calls of one `submit`, `map`, sweep or graph."""
         self.order.end_batch()
         self._changes.clear_cache()
         if not is_single:
@@ -311,7 +311,7 @@ class Submitter:
             self.order.follow_older_command(key, submission, call.keywords, bool(details.outputs))
 
     def _counted(self, key: Key, call_options: CallOptions) -> Key:
-        """Equal calls are different tasks, unless the user has named them."""
+        """The key of this repetition of a call. Equal calls are different tasks, unless named."""
         if call_options.label is not None or call_options.node is not None:
             self.flush()
             return key
@@ -320,7 +320,7 @@ class Submitter:
         return repeat_key(key, earlier) if earlier else key
 
     def _times_called(self, key: Key) -> int:
-        """A count for each of a million new calls would take much room, and is seldom needed."""
+        """How often this call was made. Counting is deferred, as it is seldom needed."""
         while self._called_once:
             self._calls_made.setdefault(self._called_once.pop(), 1)
         return self._calls_made.get(key) or int(key in self._new_keys)
@@ -364,7 +364,7 @@ class Submitter:
             )
 
     def _is_redone(self, task: Task, call_options: CallOptions, details: Details | None) -> bool:
-        """Without asking: for `force`, or for its declared files."""
+        """Whether the task runs again without asking: for `force`, or for its declared files."""
         if details and details.inputs:
             details.makers = self.order.makers_for(task.key, details.inputs)
         is_forced = call_options.force and task.status is not OPEN
@@ -437,7 +437,7 @@ class Submitter:
         return self._state.submissions[task.submission].name == name
 
     def tick(self) -> None:
-        """Called now and then, so that no call waits long in the buffer."""
+        """Flush and report. It is called regularly, so that no call waits long in the buffer."""
         self.flush()
         # Reused tasks pass through no flush, so the count tells whether calls still come.
         if self._tally.total() != self._tallied:

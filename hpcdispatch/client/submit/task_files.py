@@ -40,7 +40,7 @@ def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
         return stamp(paths)
     except OSError as error:
         raise UsageError(
-            f"The input {error.filename} of {name} cannot be read: {error.strerror}. Mend its "
+            f"The input {error.filename} of {name} cannot be read: {error.strerror}. Fix its "
             "path. Or if another task makes it, list it in that task's outputs, and submit that "
             "task first."
         ) from None

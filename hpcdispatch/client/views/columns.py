@@ -25,7 +25,7 @@ def renamed(names: Collection[str], prefix: str, taken: Collection[str]) -> dict
 
 
 class Columns:
-    """Made from one pass over the rows, of which it keeps nothing."""
+    """The columns of some rows, found in one pass that keeps no row."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
         own: defaultdict[str, set[type]] = defaultdict(set)

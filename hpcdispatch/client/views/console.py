@@ -45,7 +45,7 @@ class CellBar(Bar):
             self._handle = display(content, raw=True, display_id=True)
 
     def clear(self, nolock: bool = False) -> None:
-        """Messages go to another output, so there is no need to make way for them."""
+        """Do nothing, since messages go to another output."""
 
 
 def say(message: str) -> None:

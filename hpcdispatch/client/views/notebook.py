@@ -23,7 +23,7 @@ def is_in_kernel() -> bool:
 
 
 def cell_number() -> int:
-    """It changes whenever a cell is run, and is zero outside IPython."""
+    """A number that changes whenever a cell is run. It is zero outside IPython."""
     if not _cells_run and (shell := _shell()):
         shell.events.register("pre_run_cell", _count_cell)
         shell.events.register("post_run_cell", _end_cell)

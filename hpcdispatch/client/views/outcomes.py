@@ -62,7 +62,7 @@ class Outcomes:
         return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
     def status(self, task: Task) -> str:
-        """As a row gives it, where a replaced task is what it was before."""
+        """The status that a row shows. A replaced task has the one that it had before."""
         if task.is_replaced and task.outcome:
             return "done" if task.outcome.verdict is Verdict.DONE else "failed"
         return "running" if task.key in self._state.table.running else task.status.value
@@ -70,7 +70,7 @@ class Outcomes:
     def row(
         self, task: Task, traits: Mapping[str, Any] = {}, extra: Mapping[str, Any] = {}
     ) -> dict[str, Any]:
-        """It never raises for one unreadable value, which would hide all the other rows."""
+        """The task's row. An unreadable value becomes its error, so that it hides no other row."""
         outcome = None if task.status in (Status.OPEN, Status.CANCELLED) else task.outcome
         status = self.status(task)
         params, result, error = {}, None, outcome and outcome.error
@@ -112,7 +112,7 @@ class Outcomes:
         return (value := task.value) and self._load(task, load, value)
 
     def _load(self, task: Task, loader: Callable[[Any, Sources], T], stored: object) -> T:
-        """The user's classes come from the saved copies where the originals cannot be imported."""
+        """Load a value, with saved copies of the user's modules if the originals are missing."""
         try:
             return loader(stored, self._sources)
         except ModuleNotFoundError:

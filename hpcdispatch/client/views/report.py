@@ -63,7 +63,7 @@ class _JobRow:
     spans: list[_Span]
 
     def __post_init__(self) -> None:
-        """A job that no manager saw start or end has only its tasks to go by."""
+        # A job that no manager saw start or end has only its tasks to go by.
         job, is_live = self.job, self.job.state is not JobState.ENDED
         starts = [*filter(None, [job.started_at]), *(span.start for span in self.spans)]
         ends = [job.ended_at or (time.time() if is_live else 0), *(s.end for s in self.spans)]
@@ -184,7 +184,7 @@ def _asked_for(state: RunState, tasks: Iterable[Task]) -> tuple[dict[str, float]
 def _histogram(
     values: list[float], asked: Mapping[str, float], show: Callable[[float], str]
 ) -> dict[str, Any] | None:
-    """On a logarithmic axis that also reaches what was asked for."""
+    """A histogram, on a logarithmic axis that includes what was asked for."""
     if not values:
         return None
     values.sort()

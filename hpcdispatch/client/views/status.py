@@ -63,7 +63,7 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
 
 
 def _unknown_jobs_words(directory: RunDirectory) -> str:
-    """A job submitted by hand that dies before its runner starts leaves nothing but a log."""
+    """The log of a job submitted by hand that died before its runner started, if there is one."""
     logs = [*directory.jobs.glob(f"{BY_HAND}*/log"), *directory.scheduler_logs.glob("*")]
     tails = {log: tail for log in logs if (tail := read_tail(log, lines=5))}
     if not tails:
@@ -100,7 +100,7 @@ def _state_of(
 
 
 def _without_manager(directory: RunDirectory, records: list[Job]) -> list[Job]:
-    """Nobody has kept the jobs' records up to date, so see which have ended as a manager would."""
+    """The jobs' records, brought up to date by the rule that a manager would use."""
     jobs = [TrackedJob(r, {}, 0, lambda _: None) for r in records if r.state is not JobState.ENDED]
     for job in jobs:
         job.observe_folder(directory.job(job.name).listing(), 0)
@@ -112,7 +112,7 @@ def _without_manager(directory: RunDirectory, records: list[Job]) -> list[Job]:
 
 
 def _gone_from_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> set[str]:
-    """Asks the queue at most once in each poll interval, however often status is read."""
+    """The jobs that the queue says have ended. It is asked at most once per poll interval."""
     with suppress(OSError, msgspec.DecodeError):
         seen = directory.queue_seen.read_bytes()
         due, gone = msgspec.json.decode(seen, type=tuple[float, set[str]])

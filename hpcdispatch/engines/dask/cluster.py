@@ -17,7 +17,7 @@ from hpcdispatch.engines.dask.common import HostedScheduler, worker_options
 from hpcdispatch.engines.dask.tls import security
 from hpcdispatch.engines.messages import ClusterLoad
 
-_SURVEY_PERIOD = 0.25
+_MEASURE_PERIOD = 0.25
 
 
 class _FairScheduler(Scheduler):
@@ -45,29 +45,29 @@ class DaskClusterHead(HostedScheduler, ClusterHead):
         super().__init__(config, _FairScheduler)
         port = self._scheduler.http_server.port
         self.dashboard = f"http://{LOOPBACK}:{port}/status" if config.dashboard else None
-        self._survey = ClusterLoad()
-        self._surveying = self._run(self._keep_surveying())
+        self._load = ClusterLoad()
+        self._measuring = self._run(self._keep_measuring())
 
-    def survey(self) -> ClusterLoad:
-        if self._surveying.done():
-            self._surveying.result()
-        return self._survey
+    def load(self) -> ClusterLoad:
+        if self._measuring.done():
+            self._measuring.result()
+        return self._load
 
-    async def _keep_surveying(self) -> None:
+    async def _keep_measuring(self) -> None:
         while True:
             workers = self._scheduler.workers.values()
-            self._survey = ClusterLoad(
+            self._load = ClusterLoad(
                 Counter(job_of(worker.name) for worker in workers),
                 {job_of(worker.name) for worker in workers if worker.processing},
                 self._scheduler.adaptive_target(),
             )
-            await asyncio.sleep(max(_SURVEY_PERIOD, len(workers) / 1000))
+            await asyncio.sleep(max(_MEASURE_PERIOD, len(workers) / 1000))
 
     def retire(self, job: str, timeout: float) -> None:
         self._run(self._retire(job, time.monotonic() + timeout))
 
     async def _retire(self, job: str, deadline: float) -> None:
-        """Dask's own retiring would start the running tasks afresh elsewhere."""
+        """Retire workers once idle. Dask's own retiring would restart their running tasks."""
         scheduler = self._scheduler
         while workers := [w for w in scheduler.workers.values() if job_of(w.name) == job]:
             for worker in workers:

@@ -1,4 +1,4 @@
-"""Dask, closed to strangers: mutual TLS, and no page served."""
+"""Dask, secured: mutual TLS, and no page served."""
 
 import asyncio
 import threading
@@ -42,7 +42,7 @@ def worker_options(config: WorkerConfig) -> dict[str, Any]:
 
 
 class HostedScheduler:
-    """It runs on a thread of its own."""
+    """A Dask scheduler on a thread of its own."""
 
     def __init__(self, config: HeadConfig, kind: type[Scheduler] = Scheduler) -> None:
         from hpcdispatch.engines.dask.credential import make_credential  # Workers can do without.

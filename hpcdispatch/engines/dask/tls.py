@@ -9,8 +9,9 @@ from distributed import Security
 
 
 def _clearing_errors(operation: Callable[..., Any]) -> Callable[..., Any]:
-    """From OpenSSL 3.4, Python leaves a broken pipe in the thread's queue of errors, where every
-    other connection takes it for its own. One dead job would cut off all the rest."""
+    """Wrap an operation so that it clears OpenSSL's errors. From OpenSSL 3.4, Python leaves a
+    broken pipe in the thread's queue of errors, where every other connection takes it for its own.
+    One dead job would cut off all the rest."""
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         try:

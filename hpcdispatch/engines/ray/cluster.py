@@ -43,25 +43,25 @@ class RayClusterHead(HostedHead, ClusterHead):
         super().__init__(config, {}, store, *flags)
         self.dashboard = f"http://{LOOPBACK}:{port}" if config.dashboard else None
         self._size = config.size
-        self._survey = ClusterLoad()
+        self._load = ClusterLoad()
         self._retired: set[str] = set()
-        threading.Thread(target=self._keep_surveying, name="ray survey", daemon=True).start()
+        threading.Thread(target=self._keep_measuring, name="ray load", daemon=True).start()
 
-    def survey(self) -> ClusterLoad:
+    def load(self) -> ClusterLoad:
         self._check_alive()
-        return self._survey
+        return self._load
 
     def retire(self, job: str, timeout: float) -> None:
         self._retired.add(job)
 
-    def _keep_surveying(self) -> None:
+    def _keep_measuring(self) -> None:
         from ray.autoscaler.v2.sdk import get_cluster_resource_state
         from ray.core.generated import autoscaler_pb2
 
         proto: Any = autoscaler_pb2
         store = self._ray._raylet.GcsClient(address=self._context.address_info["gcs_address"])
         while self._process.process.returncode is None:
-            with suppress(self._ray.exceptions.RayError):  # `survey` tells if the head is dead.
+            with suppress(self._ray.exceptions.RayError):  # `load` tells if the head is dead.
                 state = get_cluster_resource_state(store)
                 nodes = [
                     (job_of(name.removeprefix(MEMBER)), node)
@@ -76,7 +76,7 @@ class RayClusterHead(HostedHead, ClusterHead):
                         store.drain_node(node.node_id.hex(), why, "its job is retiring", 0)
                 busy = [job for job, node in nodes if node.status == proto.RUNNING]
                 wanted = len(busy) + math.ceil(self._nodes_for_backlog(state))
-                self._survey = ClusterLoad(Counter(job for job, _ in nodes), set(busy), wanted)
+                self._load = ClusterLoad(Counter(job for job, _ in nodes), set(busy), wanted)
             time.sleep(0.5)
 
     def _nodes_for_backlog(self, state: Any) -> float:
@@ -145,7 +145,7 @@ def _set_variable(name: str, value: str | None) -> None:
 
 
 def _reread_environment() -> None:
-    """The program has most likely imported Ray before it knew of our token."""
+    """Make Ray read our token, although the program has probably imported it already."""
     _raylet = import_module("ray._raylet")
     _raylet.Config.initialize("")
     _raylet.AuthenticationTokenLoader.instance().reset_cache()

@@ -35,7 +35,7 @@ def closed_environment(credential: object) -> dict[str, str]:
 
 
 def _environment(credential: object, extra: Mapping[str, str]) -> dict[str, str]:
-    """Ray reads these as it is imported, so that happens only after they are set."""
+    """The variables for Ray. It reads them as it is imported, so they must be set first."""
     others = ("RAY_ADDRESS", "RAY_AUTH", "RAY_USE_TLS")
     return {
         "RAY_worker_niceness": "0",
@@ -48,7 +48,7 @@ def _environment(credential: object, extra: Mapping[str, str]) -> dict[str, str]
 
 
 def start_hook(params: Any, is_head: bool) -> None:
-    """`ray start` calls this first. It reaches into Ray, so tests/test_ray.py pins each name."""
+    """Patch Ray's private names as `ray start` begins. tests/system/test_ray.py pins each one."""
     from ray._private import node, ray_constants, services
 
     # The API server probes cloud metadata addresses, even with no dashboard and no usage report.
@@ -72,7 +72,7 @@ def _start_command(host: str, scratch: object, resources: dict[str, int], *flags
 
 
 class HostedHead:
-    """With this process as a driver. Ray listens on every interface, so any host leads here."""
+    """A Ray head, with this process as a driver. Ray listens on every interface."""
 
     def __init__(self, config: HeadConfig, variables: Mapping[str, str], *flags: str) -> None:
         write_whole(config.credential, secrets.token_hex(32).encode())

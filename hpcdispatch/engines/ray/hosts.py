@@ -28,7 +28,7 @@ class _JobActor:
 
 class Hosts:
     def __init__(self, address: str, credentials: str) -> None:
-        """Ray takes its token from the environment, as it does for the user's own drivers."""
+        # Ray takes its token from the environment, as it does for the user's own drivers.
         # Otherwise it looks up the route to a public address, to learn its own.
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         import ray

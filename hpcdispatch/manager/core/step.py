@@ -63,7 +63,7 @@ class ManagerCore:
     def step(
         self, observations: Iterable[m.Observation], now: float, time_of_day: float
     ) -> m.Decisions:
-        """Each observation is applied before the next is taken, so none need wait in memory."""
+        """Apply the observations, and decide. Each is taken in turn, so none waits in memory."""
         recorder = self._recorder
         recorder.time_of_day = time_of_day
         self._exits.logs.clear()
@@ -137,7 +137,7 @@ class ManagerCore:
         return bool(self._inherited and self._state.has_work and is_early)
 
     def _longest_poll_interval(self, now: float) -> float:
-        """At the very end a few quick polls make sure that no job is left behind."""
+        """The cap on the poll interval: short at the very end, to make sure that no job is left."""
         is_awaited = (job.is_active and job is not self._tracker.own for job in self._tracker)
         if self._winding_down_since is None or any(is_awaited):
             return math.inf

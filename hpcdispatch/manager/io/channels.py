@@ -91,7 +91,7 @@ class NodeChannels:
             if self._is_followed(job):
                 attached[job, index] = member
             elif not (job in self._state.jobs or job.startswith(BY_HAND) or job in self._strays):
-                self._strays.add(job)  # A deposed manager submitted it.
+                self._strays.add(job)  # A superseded manager submitted it.
                 self._directory.job(job).mark_cancelled()
         return attached
 

@@ -53,7 +53,7 @@ class HeadServer:
         return self.has_head and self._plan != self._wanted()
 
     def head(self) -> Head | ClusterHead | None:
-        """None until there is work for one, and while it starts. Raises what its start did."""
+        """The head, or None until there is work and it has started. Raises what its start did."""
         if not self._head and self._state.has_work:
             self._plan = plan = self._wanted()
             self._head = in_background(lambda: self._start(plan), self._wake)

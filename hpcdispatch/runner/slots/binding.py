@@ -43,8 +43,8 @@ class Binder:
         # A wider mask is shared with other jobs, and we cannot know which CPUs those use.
         self._cpus = mask if len(mask) == allocation.size.cores else []
         if not allocation.settings.queued and self._cpus:  # Or all runs would begin on CPU 0.
-            turn = random.randrange(len(mask))
-            self._cpus = mask[turn:] + mask[:turn]
+            shift = random.randrange(len(mask))
+            self._cpus = mask[shift:] + mask[:shift]
         self._port = _bind_free_port()
 
     def capacity(self, demand: Demand) -> int:
@@ -58,7 +58,7 @@ class Binder:
         return room, [cpu for cpu in self._cpus if cpu not in busy]
 
     def take(self, demand: Demand, room: Room, cpus: list[int]) -> Binding:
-        """From the room and the CPUs that `unused` gave."""
+        """Bind a task, out of the room and the CPUs that `unused` gave."""
         count = len(cpus) if demand.whole_job else demand.cores
         binding = Binding(demand, cpus[:count], room.choose_gpus(demand))
         room.take(demand, binding.gpus)
@@ -111,7 +111,7 @@ def _batch_environment() -> EnvChanges:
 
 
 def _bind_free_port() -> socket.socket:
-    """It never listens: it only keeps the number from being handed to anyone else."""
+    """A socket that never listens, and only keeps its port from being given to anyone else."""
     held = socket.socket()
     held.bind((LOOPBACK, 0))
     return held

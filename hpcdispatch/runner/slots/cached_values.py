@@ -25,7 +25,7 @@ _NO_DATA = (
 
 
 class CachedValues:
-    """It holds no reference to the values, which a task may want to free."""
+    """Watches the user's globals for changes. It holds no reference, so a task can free them."""
 
     def __init__(self, script: list[dict[str, Any]]) -> None:
         #: The code of the functions under `functools.cache`.
@@ -39,7 +39,7 @@ class CachedValues:
         self._before = self._marks()
 
     def _namespaces_in(self, namespace: Any) -> Iterator[Any]:
-        """Those of its classes and functions."""
+        """The namespaces of its classes and functions."""
         for value in _all_members(namespace):
             value = value.__func__ if type(value) in (staticmethod, classmethod) else value
             if type(value) is CACHED_FUNCTION and isinstance(value.__wrapped__, FunctionType):
@@ -94,7 +94,7 @@ def _reader_of(kind: type) -> Callable[[Any], list[Any]] | None:
 
 
 def _all_members(container: Any) -> list[Any]:
-    """Python adds names such as `__warningregistry__` by itself."""
+    """Its members, except names such as `__warningregistry__` that Python adds by itself."""
     if isinstance(container, dict | MappingProxyType):
         items = dict.items(container) if isinstance(container, dict) else container.items()
         return [v for k, v in [*items] if type(k) is not str or k[:2] != "__"]
@@ -106,7 +106,7 @@ def _members(container: Any) -> list[Any]:
 
 
 def _size(container: Any) -> list[Any]:
-    """As a float, so that it is not taken for a counter."""
+    """Its length: a float, so that it is not taken for a counter."""
     return [float(len(container))]
 
 
@@ -120,6 +120,6 @@ def _attributes(holder: Any) -> list[Any]:
 
 
 def _public_attributes(holder: Any) -> list[Any]:
-    """A library's objects have caches of their own among the others."""
+    """Its public attributes. A library's objects have caches of their own among the others."""
     found: Mapping[str, Any] = vars(holder) if type(holder).__dictoffset__ else {}
     return [value for name, value in [*found.items()] if str(name)[:1] != "_"]

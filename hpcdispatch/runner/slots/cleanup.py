@@ -77,7 +77,7 @@ class Cleanup:
             self._undo = {"timers": _stop_timers, **self._undo}
 
     def _on_basic_config(self, **_: object) -> None:
-        """It does nothing while there is a handler, and the stand-in must not count as one."""
+        # It does nothing while there is a handler, and the stand-in must not count as one.
         process_settings.remove_submitter_handler()
 
     def _on_disable(self, *_: object, **__: object) -> None:
@@ -116,7 +116,7 @@ class Cleanup:
 
     @contextmanager
     def _keeping_changes(self) -> Iterator[None]:
-        """Around an import, which the next task will not repeat."""
+        """Keep the changes that an import makes, since the next task will not repeat it."""
         if self._is_importing or not self._is_watching:
             yield
             return

@@ -108,7 +108,7 @@ class SlotTask(TaskRuntime):
         log(output)
 
     def _checkpoints(self) -> list[Path]:
-        """Newest first. Each attempt has its own file, since a "dead" one may still be running."""
+        """The task's checkpoints, newest first: one per attempt, as a "dead" one may still run."""
         return sorted(self._folder.glob("checkpoint-*"), reverse=True)
 
     def restore(self, default: Any) -> Any:
@@ -122,7 +122,7 @@ class SlotTask(TaskRuntime):
             if digest(data) == checksum:
                 self._saved = checksum
                 return pickle.loads(data)
-            print(f"hpcdispatch: the checkpoint {path} is damaged, and is passed over.")
+            print(f"hpcdispatch: the checkpoint {path} is damaged, and is ignored.")
         if paths:
             raise DispatchError(
                 f"Every checkpoint in {self._folder} is damaged. Move them away to have the task "
@@ -135,7 +135,7 @@ class SlotTask(TaskRuntime):
         if self.rank:  # It must go on until rank 0 has saved, which may need it to.
             return
         is_due = stopping or time.monotonic() - self._saved_at >= every
-        # A state that cannot be saved had better fail now than at the end of the job.
+        # A state that cannot be saved should fail now, not at the end of the job.
         data = _pickle_state(state) if is_due or not self._has_pickled else b""
         self._has_pickled = True
         if is_due:
@@ -176,7 +176,7 @@ def _pickle_state(state: object) -> bytes:
 
 
 class _Signals:
-    """TERM kills an ordinary task. One that can save its state takes it as the warning."""
+    """A slot's signal handling: TERM kills an ordinary task, and warns one that can save."""
 
     def __init__(self) -> None:
         self.count = 0

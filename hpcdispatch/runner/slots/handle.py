@@ -1,4 +1,4 @@
-"""The runner's hold on one slot process.
+"""The runner's handle on one slot process.
 
 A slot must take a ticket, one byte from a pipe, before each task of its batch. So the runner can
 tell which task is running by counting the tickets, and can take back the rest of a batch by
@@ -105,7 +105,7 @@ class Slot:
         return self.batch[self.started - 1] if self.started else None
 
     def ended(self, verdict: Verdict, error: str, now: float) -> Outcome:
-        """For the current task, when the slot cannot report it."""
+        """The outcome of the current task, when the slot cannot report it."""
         assert self.current
         seconds = now - self.since
         started = time.time() - seconds

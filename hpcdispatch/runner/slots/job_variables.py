@@ -60,7 +60,7 @@ class JobVariables:
         return merged
 
     def _search_path(self, name: str, submitted: str) -> str:
-        """The submitter's folders take the place of the inherited ones, among the job's own."""
+        """A search path in which the submitter's folders replace the inherited ones."""
         ours, inherited = self._job[name], self._marks.get(name, "")
         if submitted == inherited:
             return ours
@@ -96,7 +96,7 @@ def _uncommented(path: Path) -> str:
 
 
 def _names_set(commands: str) -> set[str]:
-    """Short of those that keep a value which is there, as in `export N=${N:-4}`."""
+    """The variables that they set, except by default as in `export N=${N:-4}`."""
     exported = " ".join(re.findall(r"\bexport\s([^;\n]*)", commands))
     unset = " ".join(re.findall(r"\bunset\s([^;\n]*)", commands))
     assigned = re.findall(r"""(?:^|\s)(\w+)=(?!"?\$\{\1\b)""", exported)

@@ -66,7 +66,7 @@ class Loader:
         return message
 
     def load(self, submission: Submission, message: bytes) -> Callable[..., Any]:
-        """`message` is the batch that brought it, to be handed over if the slot must restart."""
+        """Load the function. `message` is its batch, to be handed over if the slot must restart."""
         code = submission.code
         self.cleanup.pause()
         if self._initialized is None:
@@ -145,7 +145,7 @@ class Loader:
         sys.argv = [*environment.argv]
 
     def _restart(self, variables: Mapping[str, str], message: bytes) -> None:
-        """The loader and Python itself read some variables only as a process starts."""
+        """Restart the slot, since the loader and Python read some variables only at the start."""
         settings = self._settings
         with tempfile.TemporaryFile() as handover:
             pickle.dump((self._job, message), handover)
@@ -160,7 +160,7 @@ class Loader:
 def import_as_submitted(
     code: Code, fetch: Callable[[Stored], Buffer], directory: RunDirectory
 ) -> SavedModules:
-    """Once for each slot: modules cannot be unloaded, so other ones need another slot."""
+    """Import the saved modules, once per slot. Other ones need another slot."""
     if code.python != python_version():
         raise DispatchError(
             f"The tasks were submitted from Python {code.python}, but this job runs Python "
@@ -238,7 +238,7 @@ def _functions_within(function: object) -> list[FunctionType]:
 
 
 def _held_by(function: FunctionType) -> list[Any]:
-    """Its attributes travel with it too, though they are no part of a key."""
+    """Its bound values and attributes. Those travel with it too, but are no part of a key."""
     attributes = (value for name, value in vars(function).items() if not name.startswith("__"))
     return [*bound_values(function), *attributes]
 
@@ -253,7 +253,7 @@ def _members(value: Any) -> Iterable[object]:
 
 
 def _reseed(values: Iterable[object]) -> None:
-    """Each slot has a copy of the generators that the code holds, and must not repeat others."""
+    """Reseed the generators among the values, or every slot's copy would give the same numbers."""
     numpy_random = sys.modules.get("numpy.random")
     for value in values:
         # `from random import random` gives a method of a generator.

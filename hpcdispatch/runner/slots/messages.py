@@ -20,7 +20,7 @@ class SlotSettings(Struct):
     tickets: int = -1
     #: The names of the variables that were set for this slot.
     fixed: list[str] = []
-    #: After a restart, a file with the job's variables and the batch that was in hand.
+    #: After a restart, a file with the job's variables and the batch that it had received.
     handover: int = -1
 
 

@@ -20,13 +20,15 @@ from hpcdispatch.units import describe_exit, format_duration
 
 #: The time that a batch should take.
 BATCH_SECONDS = 0.1
-#: Intervals between exchanges that the tasks in store should bridge.
+#: Intervals between exchanges that the prefetched tasks should bridge.
 _PREFETCH_INTERVALS = 3
 _MEMORY = 0.7
 _TOLERATED_IDLENESS = 0.02
 
 
 class BatchSizer:
+    """Chooses the size of batches and of the prefetch from how long the last tasks took."""
+
     def __init__(self) -> None:
         self.batch_size = 1
         self._task_seconds = math.inf
@@ -68,6 +70,8 @@ _EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
 
 
 class SlotPool:
+    """Runs the tasks that a node holds on its slots, in batches."""
+
     def __init__(
         self, binder: Binder, journal: JournalWriter, start_slot: Callable[[EnvChanges], Slot]
     ) -> None:
@@ -114,7 +118,7 @@ class SlotPool:
         return self._binder.unused(slot.binding for slot in self._slots.values() if slot.is_busy)
 
     def room(self) -> Room:
-        """For tasks that are to start at once, which none can while others wait here."""
+        """The room for tasks that are to start at once: none while others wait here."""
         return self._unused()[0] if self._is_open and not self._queue else Room()
 
     @property

@@ -160,7 +160,7 @@ class SlotProcess:
         return values.load(self._needed[key], self._sources)
 
     def _stamp(self, inputs: list[str]) -> bytes:
-        """Another node's write may take a while to show."""
+        """A digest of the inputs, waiting a while for another node's write to show."""
         deadline = time.monotonic() + self._settings.file_latency
         while not all(map(os.path.exists, inputs)) and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -218,7 +218,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _format_traceback(error: BaseException) -> str:
-    """From the task's first frame on. A command has no frame of the user's."""
+    """The traceback from the task's first frame on. A command has no frame of the user's."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     if frames and frames.tb_frame.f_globals.get("__name__") == "hpcdispatch.tasks.command":
         frames = None
@@ -242,7 +242,7 @@ def _take_peak_memory() -> int:
 
 
 def _flush_files() -> None:
-    """Python does not promise to, for a file that a cache or a cycle still holds."""
+    """Flush open files. Python may not, for one that a cache or a cycle still holds."""
     for each in gc.get_objects():
         if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with suppress(OSError, ValueError):
@@ -254,7 +254,7 @@ def main() -> None:
     settings = msgspec.json.decode(sys.argv.pop(), type=SlotSettings)
     for fd in (settings.connection, settings.tickets, settings.warning):
         os.set_inheritable(fd, False)
-    # Bash starts background commands deaf to INT, and a warning may be sent to every process.
+    # Bash starts background commands with INT ignored, and a warning may be sent to every process.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGUSR1, signals.note)
     streams.open_streams()

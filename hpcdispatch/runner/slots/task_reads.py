@@ -44,13 +44,13 @@ class TaskReads:
         return len(self._lasting) >= _MAX_LASTING
 
     def keep(self, reads: Iterable[Read]) -> None:
-        """Every later task of this slot rests on these."""
+        """Count these as read by every later task of this slot."""
         if new := [read for read in reads if read not in self._known]:
             self._known.update(new)
             self._lasting = [*self._lasting, self._directory.store(encode_reads(Reads(new)))]
 
     def loaded(self, script: Iterable[dict[str, Any]]) -> None:
-        """A function is ready, with these globals of the user's script."""
+        """Note that a function is ready, with these globals of the user's script."""
         self._script, self._is_short = list(script), False
         self._values = CachedValues(self._script)
 

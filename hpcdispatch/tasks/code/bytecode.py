@@ -116,12 +116,12 @@ def imports(code: CodeType, package: str | None) -> set[str]:
 
 
 def names_written(code: CodeType) -> set[str]:
-    """Globals and attributes."""
+    """The globals and attributes to which it assigns."""
     return {i.argval for i in _instructions(code) if i.opname in ("STORE_GLOBAL", "STORE_ATTR")}
 
 
 def strings_in(code: CodeType) -> set[str]:
-    """Those that it loads, which leaves out docstrings."""
+    """The strings that it loads, which leaves out docstrings."""
     found: set[str] = set()
     for each in _instructions(code):
         if each.opname == "LOAD_CONST":

@@ -40,7 +40,7 @@ _ESSENTIALS: dict[str, Callable[[Any], object]] = {
     "CachingFileManager": lambda manager: (manager._args, manager._mode),
     "ContextVar": lambda variable: variable.get(None),
 }
-#: Packages whose objects encode alike in every process, short of those above.
+#: Packages whose objects encode alike in every process, except those above.
 _STABLE = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn"}
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, PurePath, date, UUID)
 

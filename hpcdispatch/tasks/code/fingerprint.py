@@ -102,7 +102,7 @@ class Fingerprint:
             self._todo = [value for value in self._todo if id(value) not in self._seen]
 
     def _add_module_state(self) -> None:
-        """A changed global may hold code, which may reach further ones."""
+        """Add the changed globals, until the code that they hold reaches no further ones."""
         compared = None
         while compared != self.places:
             for module, names in self._read.items():
@@ -168,7 +168,7 @@ class Fingerprint:
         return sorted(s for s in self._strings if _BINARY_DATA.fullmatch(s) and s.isprintable())
 
     def format_1_differences(self, old: Mapping[str, bytes]) -> list[str]:
-        """Format 1 covered less, in another encoding. Only what it has can be compared."""
+        """The names that differ from a fingerprint of format 1, which covered less."""
         extras = "the initializer", "upload_files"
         added = {name for name in extras if old.get(name) != self._added.get(name)}
         common = old.keys() & self._values.keys()
@@ -256,7 +256,7 @@ class Fingerprint:
             self._visit_source(imported, attributes)
 
     def _note_code(self, code: CodeType) -> set[str]:
-        """Returns its texts."""
+        """Note the names that the code uses. Returns its strings."""
         self._mentioned |= bytecode.globals_read(code) | bytecode.attributes_read(code)
         self._written |= bytecode.names_written(code)
         self._computes_attributes |= bytecode.computes_attributes(code)
@@ -324,7 +324,7 @@ class Fingerprint:
             self._visit_making(module, name)
 
     def _add_place(self, module: str, name: str) -> bool:
-        """Returns whether it is one: a global that a slot's import will make anew."""
+        """Returns whether it is one: a global that a slot's import will make again."""
         if module == "__main__" or not is_users(module) or name.startswith("__"):
             return False
         if name not in vars(sys.modules[module]) or self._states.is_cache(module, name):
@@ -333,7 +333,7 @@ class Fingerprint:
         return True
 
     def _visit_making(self, module: str, name: str) -> None:
-        """For a value that cannot be compared: the statements that make it, and what they use."""
+        """Visit the statements that make a value which cannot be compared, and what they use."""
         if not (text := self._states.top_level(module)):
             return
         statements, used = text.making(name)
@@ -352,7 +352,7 @@ class Fingerprint:
         return self._record(name, value)
 
     def _visit_source(self, module: str, names: set[str]) -> None:
-        """A module that is imported inside a function is read, since it may not run here."""
+        """Visit the source of a module that a function imports, since it may not run here."""
         self.modules.add(module)
         is_known = module in self._read and names <= self._read[module]
         if is_known or not (source := self._states.modules.source(module)):
@@ -400,7 +400,7 @@ def _public(namespace: Mapping[str, Any]) -> set[str]:
 
 
 def _whole(names: set[str], attributes: set[str]) -> set[str]:
-    """`module.__dict__` looks like an attribute, but gives them all."""
+    """The names that count as used whole: all of them, if the code takes a `__dict__`."""
     return names | attributes if "__dict__" in attributes else set()
 
 

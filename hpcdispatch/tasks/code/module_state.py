@@ -1,6 +1,6 @@
 """What the submitter has changed in its modules since importing them, as in `config.J = 5`.
 
-A slot imports the modules afresh, and then makes those changes. What an import computes, such as a
+A slot imports the modules itself, and then makes those changes. What an import computes, such as a
 host's name, is so the node's own.
 """
 
@@ -108,7 +108,7 @@ class ModuleStates:
         return not all(map(is_compared, variables)) or (is_read and is_credential(name))
 
     def _is_assigned(self, module: str, name: str) -> bool:
-        """By the script or another module."""
+        """Whether the script or another module assigns to it."""
         script = self.top_level("__main__")
         is_any = script and "*" in script.assigned
         return is_any or any(name in text.assigned for text in self._others(module))
@@ -116,7 +116,7 @@ class ModuleStates:
     def patches(
         self, places: Collection[Place], written: Collection[str]
     ) -> tuple[dict[Place, list[Patch]], FreshImport]:
-        """For the places that have changed. `written` has the names that the task assigns to."""
+        """The patches for the places that have changed. `written` is what the task assigns to."""
         unsure = {place for place in places if not self._is_as_written(*place)}
         fresh = self._fresh(unsure, modules_of(places)) if unsure else FreshImport({}, set(), [])
         outliner, found, pinned = Outliner(), {}, self._pinned()
@@ -159,7 +159,7 @@ class ModuleStates:
         ]
 
     def _pinned(self) -> dict[Place, list[Patch]]:
-        """After `model.DEVICE = "cpu"` a node must not choose, though this host's import agrees."""
+        """Values that the script set, like `model.DEVICE = "cpu"`, even if an import agrees."""
         return self._assignments(
             lambda module, patch, is_certain: (
                 is_certain and is_users(module) and isinstance(patch.value, IMMUTABLE)
@@ -176,7 +176,7 @@ class ModuleStates:
     def _assignments(
         self, is_wanted: Callable[[str, Patch, bool], bool]
     ) -> dict[Place, list[Patch]]:
-        """The script's into what it has imported, with the values that are there now."""
+        """The script's assignments into what it has imported, with their current values."""
         script = self.top_level("__main__")
         found: dict[Place, list[Patch]] = {}
         for origin, nodes, is_certain in script.imported_targets if script else ():
@@ -238,7 +238,7 @@ class ModuleStates:
         fresh: FreshImport,
         script: dict[str, Any],
     ) -> list[Buffer]:
-        """Nothing if a slot has nothing to do."""
+        """The pickled changes, or nothing if a slot has nothing to do."""
         modules, import_reads = modules_of([*places, *patches]), fresh.reads
         # One module's import may change another, as a plugin fills a registry.
         if not (patches or import_reads or script or (fresh.outlines and len(modules) > 1)):
@@ -255,9 +255,9 @@ class ModuleStates:
         try:
             return values.dump_state(tuple(changes), by_value)
         except Exception as error:
-            culprits = (f"{m}{spell(p.path)}" for m, p in listed if not _can_travel(p.value))
+            causes = (f"{m}{spell(p.path)}" for m, p in listed if not _can_travel(p.value))
             raise UsageTypeError(
-                f"{next(culprits, 'A global')} was changed after its module was imported, and "
+                f"{next(causes, 'A global')} was changed after its module was imported, and "
                 f"cannot be sent to other nodes: {error}. Make that object in the module itself, "
                 "inside the function, or in an `initializer`."
             ) from None
@@ -281,13 +281,13 @@ def _hides_its_state(value: object) -> bool:
 
 
 def _is_slots_own(patch: Patch, written: Collection[str]) -> bool:
-    """Such as a connection that the task's code opens on first use, as it will in a slot."""
+    """Whether a slot makes this value itself, such as a connection that opens on first use."""
     names = (step.name if isinstance(step, Attribute) else step for step in patch.path)
     return any(name in written for name in names) and not _can_travel(patch.value)
 
 
 def modules_of(places: Iterable[Place]) -> list[str]:
-    """In the order in which their imports ended."""
+    """Their modules, in the order in which their imports ended."""
     names = {module for module, _ in places}
     return [name for name in list(sys.modules) if name in names]
 
@@ -301,7 +301,7 @@ def _is_literal(node: ast.expr, value: object) -> bool:
 
 
 def _took_its_names_place(patch: Patch) -> bool:
-    """As after `model.f = timed(model.f)`. By its name, a slot would find the old function."""
+    """Whether a function replaced the one of its name, as in `model.f = timed(model.f)`."""
     name = getattr(patch.value, "__qualname__", None)
     return isinstance(patch.value, FunctionType) and spell(patch.path) == f".{name}"
 
@@ -328,7 +328,7 @@ def _have_changed(reads: list[Read]) -> bool:
 
 
 def apply_changes(dumped: Buffer) -> tuple[dict[str, Any], bool]:
-    """In a slot. Returns the script's globals, and whether what the imports read was edited."""
+    """Apply them in a slot. Returns the script's globals, and whether an import's input changed."""
     changes = ModuleChanges(*pickles.load(dumped))
     for module in changes.modules:
         with suppress(Exception):  # If the task needs the module, loading it will tell.

@@ -101,7 +101,7 @@ def origin_of(thing: Any) -> str | None:
 
 
 def _is_exported(function: FunctionType) -> bool:
-    """As a library's generated functions are."""
+    """Whether a library's module exports it, as it does its generated functions."""
     home = getattr(sys.modules.get(function.__module__), "__dict__", {})
     is_there = function.__qualname__.partition(".")[0] in home
     return is_there and not is_own(function.__module__)
@@ -176,7 +176,7 @@ def own_import_path() -> list[str]:
 
 
 def adopt_import_path(path: Sequence[str]) -> None:
-    """In a process that `python -m` has started."""
+    """Take on the submitter's import path, in a process that `python -m` has started."""
     place = path.index("") if "" in path else len(path)
     sys.path[:] = *path[:place], *sys.path[1:], *path[place + 1 :]
 
@@ -215,7 +215,7 @@ class OwnModules:
         return self._read[name][1]
 
     def check_unedited(self, name: str, function: FunctionType) -> None:
-        """Slots get the file's text, so that must be the text from which the function came."""
+        """Refuse a function whose file was edited after its import, as slots get the file."""
         spec, code = _spec_of(sys.modules.get(name)), function.__code__
         # Other loaders, like pytest's, compile something else than the text.
         if not (spec and type(spec.loader) is SourceFileLoader and (source := self.source(name))):
@@ -230,7 +230,7 @@ class OwnModules:
         return [name for name in list(sys.modules) if is_own(name) and name != "__main__"]
 
     def save(self, imported_later: Iterable[str]) -> bytes:
-        """All that are loaded, and all that those or the given names would import."""
+        """The sources of the loaded modules, and of all that they or these names would import."""
         todo = {*self.loaded(), *imported_later}
         seen, sources = set(todo), {}
         while todo:
@@ -291,14 +291,14 @@ class _SavedLoader(SourceFileLoader):
 
 
 def import_saved(saved: SavedModules, cache: Path) -> None:
-    """From now on. Caches that go by a source file must not take the saved text for that file's."""
+    """Import from the saved modules from now on, and keep caches from using the files instead."""
     sys.meta_path.insert(0, saved)
     if saved.sources:
         os.environ["NUMBA_CACHE_DIR"] = str(cache)
     texts, open_source = dict(saved.sources.values()), tokenize.open
 
     def open_saved(file: Any) -> IO[str]:
-        """It is how `inspect` and joblib's `Memory` get a function's source."""
+        """Open the saved text. This is how `inspect` and joblib's `Memory` get a source."""
         text = texts.get(str(file))
         return (
             open_source(file) if text is None else io.StringIO(importlib.util.decode_source(text))

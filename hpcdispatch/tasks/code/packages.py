@@ -24,7 +24,7 @@ class Package(NamedTuple):
 
 @functools.cache
 def package_of(module: str, file: str) -> Package | None:
-    """The one that a module's file belongs to. None for Python's own, and for hpcdispatch."""
+    """The package of a module's file. None for Python's own, and for hpcdispatch."""
     top = module.partition(".")[0]
     path = Path(file)
     depth = module.count(".") + (path.stem == "__init__")
@@ -44,7 +44,7 @@ def forget_packages() -> None:
 
 @functools.cache
 def _find(site: Path, top: str) -> Package | None:
-    """`importlib.metadata.packages_distributions` would read every package's files."""
+    """The package with this top-level name. `importlib.metadata` would read all packages' files."""
     infos = sorted(site.glob("*.*-info"), key=lambda info: _name(info) != top.lower())
     listed = re.compile(rf"^{re.escape(top)}[/.]", re.MULTILINE)
     for info in infos:

@@ -23,7 +23,7 @@ _globals_read = functools.lru_cache(maxsize=1024)(bytecode.globals_read)
 
 
 def variant_of(code: object) -> Hashable:
-    """The same for closures of one function, until the script changes a global that they read."""
+    """An identity that closures of one function share, until a global that they read changes."""
     if isinstance(code, FunctionType):
         read = sorted(_globals_read(code.__code__))
         identity: Hashable = code.__code__
@@ -43,7 +43,7 @@ class Snapshot:
         self._parts = _parts_of(function)
 
     def matches(self, function: object) -> bool:
-        """Never if it holds anything that could have been changed in place."""
+        """Whether it is unchanged. Never if it holds anything that can be changed in place."""
         if not (self._parts and (parts := _parts_of(function))):
             return False
         return len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
@@ -134,7 +134,7 @@ class _Sink(io.RawIOBase):
 
 
 class _QuickPickler(pickle.Pickler):
-    """Its pickles are only for comparing, within one process."""
+    """A pickler whose output is only for comparing, within one process."""
 
     def reducer_override(self, value: Any) -> Any:
         if value is int:

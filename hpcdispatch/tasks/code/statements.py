@@ -36,7 +36,7 @@ def _is_main_guard(statement: ast.If) -> bool:
 
 
 def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
-    """A decorator or a call may register something, so it counts though its name is not used."""
+    """Whether it counts. A decorator or a call may register something, so those always do."""
     match statement:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return statement.name in names or bool(statement.decorator_list)
@@ -88,7 +88,7 @@ class TopLevel:
 
     @functools.cached_property
     def attributes(self) -> set[str]:
-        """Those that it mentions or imports anywhere."""
+        """The attributes that it mentions or imports anywhere."""
         nodes = ast.walk(self.tree)
         return {
             node.attr if isinstance(node, ast.Attribute) else node.name

@@ -14,6 +14,8 @@ from hpcdispatch.tasks.reads import FileStat, Kind, Read
 
 
 class Change(NamedTuple):
+    """Something that a stored result depends on, and that differs now."""
+
     #: For the user.
     what: str
     #: Digests of it as it was and as it is, by which a `keep` is remembered.
@@ -27,7 +29,7 @@ class Change(NamedTuple):
 
 
 class ReadChecker:
-    """It looks at each file, folder and program once."""
+    """Compares recorded reads with today's state. It checks each file, folder and program once."""
 
     def __init__(self, directory: str, environ: Mapping[str, str], run: str = "\0") -> None:
         """The `run` directory is no part of a folder that holds it."""
@@ -40,7 +42,8 @@ class ReadChecker:
     def change_in(
         self, read: Read, origin: str, written: Callable[[], Collection[bytes]]
     ) -> Change | None:
-        """`origin` is where the task was submitted. `written` gives what its like have written."""
+        """How a read differs now. `origin` is where the task was submitted, and `written` gives the
+        files that tasks of its function wrote."""
         name = os.fsdecode(read.name)
         if read.kind is Kind.VARIABLE:
             now = reads.variable_value(self._environ.get(name))

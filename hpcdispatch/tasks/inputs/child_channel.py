@@ -11,7 +11,7 @@ from hpcdispatch.tasks.reads import FileStat, Read
 
 
 class ChildRead(msgspec.Struct, array_like=True):
-    """Of a file that was read, that was named when it had this status, or else written."""
+    """A child's report of a file that it read, that it named with this status, or that it wrote."""
 
     path: bytes
     read: Read | None = None
@@ -40,7 +40,7 @@ class ChildChannel:
         self._reports.write(len(data).to_bytes(4, "big") + data)
 
     def is_new_turn(self) -> bool:
-        """A worker may outlive a task, and must then report its reads again for the next."""
+        """Whether the slot has moved on, so that a worker must report its reads again."""
         before, self._turn = self._turn, os.fstat(self._turns.fileno()).st_size
         return self._turn != before
 

@@ -17,7 +17,7 @@ _BAD_CALL = TypeError, ValueError, OSError
 
 
 class _Hooked:
-    """Not a function, which as a class's attribute would bind where a built-in one does not."""
+    """A function with a listener. It is an object so that, like a built-in, it does not bind."""
 
     def __init__(self, original: Callable[..., Any], listener: Listener) -> None:
         functools.update_wrapper(self, original, updated=())
@@ -67,7 +67,7 @@ def before_method(owner: type, name: str, listener: Listener) -> None:
 
 
 def before_compiled(names: Mapping[str, str], listener: Listener) -> None:
-    """For a function or class in each of some extension modules, from when that is imported."""
+    """Hook a function or class in each of some extension modules, from when that is imported."""
     load = ExtensionFileLoader.exec_module
 
     def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
@@ -80,7 +80,7 @@ def before_compiled(names: Mapping[str, str], listener: Listener) -> None:
 
 
 def _hooked_class(original: type, listener: Listener) -> type:
-    """A compiled class cannot be changed. This subclass makes and recognises the original's."""
+    """A hooked subclass of a compiled class, which makes and recognises the original's objects."""
     make = _Hooked(original, listener)
 
     class Meta(type):
@@ -95,7 +95,7 @@ def _hooked_class(original: type, listener: Listener) -> type:
 
 
 def before_variable(listener: Callable[[str], object], known: Container[str]) -> None:
-    """For each name but the `known` ones. Code may ask for those in its inner loop."""
+    """Call the listener for each variable that is read, except the `known` ones, for speed."""
     original = type(os.environ).__getitem__
 
     def get_variable(environ: Any, name: str) -> str:

@@ -26,7 +26,7 @@ from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.reads import Kind
 from hpcdispatch.tasks.variables import raw_variables
 
-#: These open and list for Python's own ends: imports, tracebacks, entry points, tidying up.
+#: These open and list for Python's own ends: imports, tracebacks, entry points, clean-up.
 _PLUMBING = re.compile(
     r"(_frozen_)?importlib(_external|[._](_boot|metadata).*)?|linecache|tokenize|pkgutil"
     r"|pkg_resources|tempfile|glob"
@@ -40,7 +40,7 @@ _COMPILED_OPENERS = {"_sqlite3": "connect", "netCDF4._netCDF4": "Dataset"}
 
 
 class Listeners:
-    """Each `_on_` method takes the calling frame, and then the arguments of the call."""
+    """Hooks that feed a tracker. Each `_on_` method takes a frame, then the call's arguments."""
 
     def __init__(self, tracker: ReadTracker) -> None:
         self._tracker = tracker
@@ -85,7 +85,7 @@ class Listeners:
         hooks.before_compiled(_COMPILED_OPENERS, on_opener)
         hooks.before_variable(self._on_variable, tracker.asked)
         os.register_at_fork(before=tracker.channel, after_in_child=tracker.become_child)
-        # This is pickled for each process that multiprocessing or joblib starts afresh.
+        # This is pickled for each process that multiprocessing or joblib spawns.
         multiprocessing.current_process()._config["hpcdispatch"] = self  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -169,7 +169,7 @@ class Listeners:
         self._tracker.read(re.sub(r"__pycache__/([^.]*)\.[^/]*pyc$", r"\1.py", path), Kind.CODE)
 
     def _on_import(self, caller: FrameType, name: str, package: str | None = None) -> None:
-        """Each task that asks for a module by name rests on it, though only the first loads it."""
+        """Count a module as read by each task that asks for it, though only the first loads it."""
         if self._is_users(caller):
             named = NamedFiles({}, self._tracker.directory)
             named.module(importlib.util.resolve_name(name, package), sys.path)
@@ -206,7 +206,7 @@ class Listeners:
             tracker.tell_news(is_program=False)
 
     def _on_all_variables(self, caller: FrameType, _: object) -> None:
-        """A copy gets each variable in turn, which is not asking for it by name."""
+        """Handle a copy of all variables, which gets each in turn without asking for it by name."""
         tracker = self._tracker
         names = map(os.fsdecode, reversed(raw_variables()))
         tracker.being_copied[:] = (name for name in names if name not in tracker.asked)
@@ -226,7 +226,7 @@ def _listen_in_child(directory: str, channel: list[str]) -> Listeners | None:
 
 
 def _value_of(name: str) -> str | None:
-    """`os.environ` would call the listener again."""
+    """A variable's value, read without `os.environ`, which would call the listener again."""
     raw = raw_variables().get(name.encode(sys.getfilesystemencoding(), "surrogateescape"))
     return None if raw is None else os.fsdecode(raw)
 

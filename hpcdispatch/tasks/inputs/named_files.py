@@ -52,7 +52,7 @@ _MAX_GUESSED = 30
 
 
 class NamedFiles:
-    """All paths are absolute."""
+    """The files, programs and variables that a command names. All paths are absolute."""
 
     def __init__(self, environ: Mapping[str, str], directory: str) -> None:
         #: Programs and scripts, and the names of those that are looked up on PATH.
@@ -168,7 +168,7 @@ class NamedFiles:
         self._script(path, ())
 
     def _source_text(self, text: str, folder: str, arguments: Sequence[str]) -> None:
-        """Of any language but the shell's."""
+        """Scan source code of any language but the shell's."""
         text = re.sub(r"(?m)^\s*#.*", "", text)
         self.variables.update(_LOOKUP.findall(text))
         words = _quoted(text, arguments)
@@ -195,7 +195,7 @@ class NamedFiles:
         return {*self._paths(word), os.path.normpath(f"{folder}/{word}")}
 
     def module(self, name: str, folders: Iterable[str] = ()) -> None:
-        """A Python module, with those that it imports."""
+        """Scan a Python module, and those that it imports."""
         searched = [*filter(None, self._environ.get("PYTHONPATH", "").split(":"))]
         installed = [folder for folder in sys.path if folder.endswith("-packages")]
         roots = [*folders, *self._directories, *self._import_path, *searched, *installed]
@@ -205,7 +205,7 @@ class NamedFiles:
                     self.on_python_path.setdefault(file, os.path.realpath(path))
 
     def line(self, text: str, arguments: Sequence[str] = ()) -> NamedFiles:
-        """Shell code. `arguments` begin with its `$0`."""
+        """Scan shell code. `arguments` begin with its `$0`."""
         before = dict(self._assigned)
         self._scan_shell(text, arguments)
         if (guessed := guesses.with_guesses(text)) != text:
@@ -215,7 +215,7 @@ class NamedFiles:
     def _guess(
         self, text: str, guessed: str, arguments: Sequence[str], assigned: dict[str, list[str]]
     ) -> None:
-        """A guess is never certain to be read or written."""
+        """Scan with guesses for computed text. A guess is never certain to be read or written."""
         given = (self._given[name] for name in guesses.functions_in(text))
         words = [*dict.fromkeys(chain(arguments[1:], *given))][:_MAX_GUESSED]
         is_listed = "_LINE" in guessed or "_FIELD" in guessed
@@ -314,7 +314,7 @@ def _quoted(text: str, arguments: Sequence[str]) -> set[str]:
 
 
 def _files_of_module(name: str, root: str) -> Iterable[str]:
-    """Those that its import may run, relative to a folder of the import path."""
+    """The files that its import may run, relative to a folder of the import path."""
     folder = ""
     for part in filter(None, name.split(".")):
         yield f"{folder}{part}.py"
@@ -326,7 +326,7 @@ def _files_of_module(name: str, root: str) -> Iterable[str]:
 
 @functools.lru_cache(maxsize=64)
 def _text_of(path: str, status: object) -> str:
-    """Nothing for a binary."""
+    """A file's text, or nothing for a binary."""
     try:
         data = Path(path).read_bytes()
     except OSError:

@@ -32,7 +32,7 @@ class _Busy(threading.local):
 
 
 class ReadTracker:
-    """There is one in a process. Its paths are absolute until `collect` gives them out."""
+    """Records a task's reads, one per process. Paths are absolute until `collect` returns them."""
 
     def __init__(self, run: str) -> None:
         self._run = run
@@ -78,7 +78,7 @@ class ReadTracker:
         self.directory, self.is_active = directory, True
 
     def declare(self, inputs: Iterable[str], outputs: Iterable[str]) -> None:
-        """Declared files are compared in another way."""
+        """Leave out the declared files, which are compared in another way."""
         self._declared, self.is_dirty = tuple(f"{path}/" for path in (*inputs, *outputs)), True
 
     def tell_news(self, *, is_program: bool) -> None:
@@ -152,7 +152,7 @@ class ReadTracker:
             self.variable(name, environ.get(name))
 
     def _look_up(self, kind: Kind, name: str, found: str | None, named: NamedFiles) -> None:
-        # One that the job's set-up supplies is not the one that a client would find by its name.
+        # One that the job's setup supplies is not the one that a client would find by its name.
         submitters = _find(kind, name, self.variables.get(reads.SEARCHED[kind]))
         if found is not None and found == submitters:
             named.code.discard(found)
@@ -161,7 +161,7 @@ class ReadTracker:
             self._record(kind, name, value, status)
 
     def name_files(self, value: object) -> None:
-        """Any text in a task's arguments may name a file for a C library to open."""
+        """Note each text in a task's arguments, since it may name a file that a C library opens."""
         self.busy.is_set = True
         try:
             for text in _texts_in(value):
@@ -170,7 +170,7 @@ class ReadTracker:
             self.busy.is_set = False
 
     def name_text(self, text: str) -> None:
-        """Only a folder with a suffix counts, such as a Zarr store."""
+        """Note a text that may name a file, or a folder with a suffix such as a Zarr store."""
         self.name(text, may_be_folder=bool(re.search(r"\w\.\w+/?$", text)))
 
     def name(self, word: str, may_be_folder: bool = False) -> None:
@@ -194,7 +194,7 @@ class ReadTracker:
                 self.name(file)
 
     def _settle_named(self) -> None:
-        """A file or folder that is as it was when it was named has been read, or else written."""
+        """Count each named file or folder as read if it is unchanged, and else as written."""
         made = filter(None, map(self._path, filter(status_of, self._named_absent)))
         self._named |= dict.fromkeys(made, (0, 0, 0))
         changed = {path for path, status in self._named.items() if status_of(path) != status}
@@ -215,7 +215,7 @@ class ReadTracker:
     # Recording
 
     def _path(self, file: Any) -> str | None:
-        """None for one that is not compared."""
+        """The absolute path, or None for one that is not compared."""
         path = os.path.abspath(os.fsdecode(file))
         is_left_out = f"{path}/".startswith((f"{self._run}/", *self._declared))
         return path if not is_left_out and path != "/" and reads.is_data(path) else None
@@ -294,7 +294,7 @@ class ReadTracker:
         )
 
     def end(self) -> Reads | None:
-        """None if the task has read nothing, as most short ones have not."""
+        """End the task. Returns its reads, or None if there are none, as for most short tasks."""
         self.is_active = False
         if self._channel:
             self._take_from_children(self._channel)
@@ -324,7 +324,7 @@ _saved_digest = functools.lru_cache(maxsize=256)(reads.code_digest)
 
 
 def _files_under(folder: str) -> list[str] | None:
-    """None if there are too many, which it tells without listing them all."""
+    """The files under a folder, or None if there are too many, without listing them all."""
     files: list[str] = []
     folders = [folder]
     for parent in folders:

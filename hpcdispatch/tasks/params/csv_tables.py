@@ -20,7 +20,7 @@ _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b", re.IGNORECASE)
 
 
 class CsvTable:
-    """`tell` hears of anything that was skipped, or read in a way that may surprise."""
+    """A parsed CSV file. `tell` hears of anything skipped, or read in a way that may surprise."""
 
     def __init__(self, source: str, lines: Iterator[str], tell: Callable[[str], None]) -> None:
         self._source, self._tell = source, tell
@@ -117,7 +117,7 @@ class CsvTable:
                 raise self._error(line, problem)
 
     def _values(self, name: str, cells: list[str]) -> list[Any]:
-        """One cell of text keeps its whole column text, so ids like 007, 12 and 1e5 stay ids."""
+        """A column's values. One cell of text keeps it all text, so 007, 12 and 1e5 stay ids."""
         values = [read_value(cell.strip()) if cell.strip() else None for cell in cells]
         texts = [index for index, value in enumerate(values) if isinstance(value, str)]
         if not texts:
@@ -148,8 +148,8 @@ class CsvTable:
             cell, index = next(iter(dotted.items()))
             raise self._error(
                 self._line_numbers[index],
-                f"{name} is {cell}, and with semicolons that point may part thousands. Drop it if "
-                "it does; if not, save the file with commas.",
+                f"{name} is {cell}, and with semicolons that point may separate thousands. Drop it "
+                "if it does; if not, save the file with commas.",
             )
 
 
@@ -158,7 +158,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _cells(line: str) -> list[str]:
-    """The filled ones, by the delimiter that gives the most."""
+    """The line's filled cells, by the delimiter that gives the most."""
     cells = max((_split(line, delimiter) for delimiter in _DELIMITERS), key=len)
     return [cell.strip() for cell in cells if cell.strip()]
 
@@ -174,7 +174,7 @@ class _Line(NamedTuple):
 
 
 def _find_header(source: str, lines: list[str]) -> int:
-    """Its index. A line is a title only if a line below it makes a better header."""
+    """The header's index. A line is a title only if a line below it makes a better header."""
     filled = [_Line(at, line, cells) for at, line in enumerate(lines) if (cells := _cells(line))]
     for count, line in enumerate(filled[:-1], start=1):
         if not (_is_comment(line, filled[count]) or _is_title(source, line, filled[count:])):
@@ -183,7 +183,7 @@ def _find_header(source: str, lines: list[str]) -> int:
 
 
 def _is_comment(line: _Line, below: _Line) -> bool:
-    """`# made in May` is one, but `# T,L` above two cells is a header as NumPy writes it."""
+    """Whether it is a comment like `# made in May`, and not a header like NumPy's `# T,L`."""
     could_head = line.is_named and len(line.cells) == len(below.cells)
     return line.text.startswith("# ") and not could_head
 

@@ -37,7 +37,7 @@ def read_parameters(
 
 
 def read_commands(path: str) -> list[str]:
-    """One on each line, apart from empty lines and comments."""
+    """The commands in a file: one on each line, apart from empty lines and comments."""
     commands = []
     for number, line in enumerate(_lines(path), 1):
         if (command := line.lstrip().rstrip("\n")) and not command.startswith("#"):

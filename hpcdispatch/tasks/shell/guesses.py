@@ -33,7 +33,7 @@ def with_guesses(text: str) -> str:
 
 
 def values(text: str, words: Sequence[str], lists: Iterable[str]) -> dict[str, list[str]]:
-    """`words` are the script's arguments and its functions'. `lists` are the texts of files."""
+    """Candidate values, from the script's arguments (`words`) and the texts of files (`lists`)."""
     numbers = [int(word) for word in words if re.fullmatch("[0-9]{1,9}", word)]
     names = [word.rpartition("/")[2] for word in words]
     tables = [each.splitlines() for each in lists]

@@ -74,7 +74,7 @@ def _substituted(token: str, values: Mapping[str, str]) -> str:
 
 
 def _trimmed(value: str, operator: str, pattern: str) -> str:
-    """As in `${name%.txt}`."""
+    """The value trimmed by a pattern, as in `${name%.txt}`."""
     sizes = range(len(value) + 1)
     for size in reversed(sizes) if operator[1:] else sizes:
         cut = len(value) - size if operator[0] == "%" else size

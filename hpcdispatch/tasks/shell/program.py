@@ -11,6 +11,8 @@ from hpcdispatch.processes import Child
 
 
 class Tail:
+    """The last bytes of a stream."""
+
     def __init__(self, limit: int) -> None:
         #: How many bytes have been added.
         self.seen = 0
@@ -84,7 +86,7 @@ class Program:
         return process.returncode
 
     def _reap(self, flags: int) -> bool:
-        """Popen's own wait would not tell the memory."""
+        """Reap the process if it has ended. Popen's own wait would not tell its memory."""
         pid, status, usage = os.wait4(self._child.process.pid, flags)
         if pid:
             self._child.process.returncode = os.waitstatus_to_exitcode(status)

@@ -76,7 +76,7 @@ class Autoscaler:
                 self._tracker.submit(load.pool, now)
 
     def needed_pools(self) -> set[str]:
-        """Those in which a waiting task could start."""
+        """The pools in which a waiting task could start."""
         return {pool.id for queue in self._ready for pool in queue.pools}
 
     def keeps_jobs(self) -> bool:

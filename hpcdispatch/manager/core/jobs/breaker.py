@@ -29,7 +29,7 @@ class CircuitBreaker:
         return bool(breaker.delay) and breaker.failed_probes >= self._state.settings.max_failed_jobs
 
     def holds_back(self, pool: str, is_probing: bool, now: float) -> bool:
-        """After a failure, jobs go as probes: one at a time, each after the delay."""
+        """Whether a job must wait. After a failure, jobs go as probes: one at a time, delayed."""
         delay, failed_at = self._state.breaker(pool).delay, self._failed_at.get(pool, self._began)
         return bool(delay) and (is_probing or now - failed_at < delay)
 
@@ -47,7 +47,7 @@ class CircuitBreaker:
         return is_allowed
 
     def note_progress(self, pool: str, *, of_probe: bool) -> None:
-        """Only a probe shows that new jobs work. An older job shows that the run can go on."""
+        """Reset the breaker for a probe's progress. An older job's resets only its counts."""
         old = self._state.breaker(pool)
         reset = Breaker(old.config_count, pool)
         self._set(reset if of_probe else replace(old, failed_probes=0, bisections=0))

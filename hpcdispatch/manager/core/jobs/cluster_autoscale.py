@@ -18,7 +18,7 @@ _EXIT_TIMEOUT = 10.0
 
 @dataclass
 class _Deadlines:
-    """Those of one job, on the manager's clock."""
+    """One job's deadlines, on the manager's clock."""
 
     #: When its replacement is due to be submitted, and when it is warned of its walltime.
     replace_at: float = math.inf
@@ -28,17 +28,17 @@ class _Deadlines:
 
 
 class ClusterAutoscaler:
-    """It takes the place of `Autoscaler`, and follows the engine's load rather than our tasks."""
+    """The `Autoscaler` of a `Cluster`: it follows the engine's load rather than our tasks."""
 
     def __init__(self, recorder: Recorder, tracker: JobTracker, outcomes: OutcomeHandler) -> None:
         self._recorder, self._state = recorder, recorder.state
         self._tracker, self._outcomes = tracker, outcomes
-        self._survey, self._has_head = ClusterLoad(), False
+        self._load, self._has_head = ClusterLoad(), False
         self._times: defaultdict[TrackedJob, _Deadlines] = defaultdict(_Deadlines)
         self._peak, self._peak_at = 0, -math.inf
 
-    def observe(self, survey: ClusterLoad) -> None:
-        self._survey, self._has_head = survey, True
+    def observe(self, load: ClusterLoad) -> None:
+        self._load, self._has_head = load, True
 
     def needed_pools(self) -> set[str]:
         return {pool.id for pool in self._state.current_pools} if self._target else set()
@@ -47,7 +47,7 @@ class ClusterAutoscaler:
         return False
 
     def step(self, now: float) -> None:
-        wanted, jobs = self._survey.wanted, list(self._tracker)
+        wanted, jobs = self._load.wanted, list(self._tracker)
         # It grows at once, and shrinks after `idle_timeout`.
         if wanted >= self._peak or now - self._peak_at > self._state.settings.idle_timeout:
             self._peak, self._peak_at = wanted, now
@@ -61,7 +61,7 @@ class ClusterAutoscaler:
             return
         [pool] = self._state.current_pools
         young = [job for job in jobs if job.is_wanted and now < self._times[job].replace_at]
-        young.sort(key=lambda job: (not job.record.workers, job.name not in self._survey.busy))
+        young.sort(key=lambda job: (not job.record.workers, job.name not in self._load.busy))
         for job in young[self._target :]:
             self._retire(job, now)
         self._retire_oldest(pool, now)
@@ -76,7 +76,7 @@ class ClusterAutoscaler:
         return min(max(scaled.minimum, math.ceil(self._peak / scaled.workers)), scaled.maximum)
 
     def _follow(self, job: TrackedJob, now: float) -> None:
-        times, workers = self._times[job], self._survey.workers.get(job.name, 0)
+        times, workers = self._times[job], self._load.workers.get(job.name, 0)
         if workers > job.record.workers:
             self._outcomes.note_progress(job.name)
         job.set_workers(workers)
@@ -90,7 +90,7 @@ class ClusterAutoscaler:
             if node.cause:
                 times.replace_at = min(times.replace_at, now)
                 times.warned_at = min(times.warned_at, now)
-        if now > times.warned_at - 1 and job.name in self._survey.busy:
+        if now > times.warned_at - 1 and job.name in self._load.busy:
             self._recorder.tell(
                 f"{job} is at its walltime with a task running, which starts again "
                 "elsewhere. One that is longer than a job never ends: raise the walltime.",
@@ -102,7 +102,7 @@ class ClusterAutoscaler:
             job.cancel()
 
     def _retire_oldest(self, pool: Pool, now: float) -> None:
-        """It goes when its replacement has come, needs its place, or can come no more."""
+        """Retire the oldest job once its replacement has come, needs its place, or is too late."""
         serving = [job for job in self._tracker if job.is_wanted and job.record.workers]
         oldest = min(serving, key=lambda job: self._times[job].warned_at, default=None)
         if not oldest or len(serving) < 2 or now < self._times[oldest].replace_at:

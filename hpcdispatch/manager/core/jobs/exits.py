@@ -60,7 +60,7 @@ class JobExitHandler:
         self._stop_if_stuck()
 
     def handle_own_exit(self, now: float) -> None:
-        """The job that this manager runs in is ending, and no other manager may come."""
+        """Settle the job that this manager runs in as it ends, since no other manager may come."""
         self._note_progress()
         if (own := self._tracker.own) and all(node.has_left for node in own.nodes.values()):
             causes = (node.cause for node in own.nodes.values() if node.cause)
@@ -157,7 +157,7 @@ class JobExitHandler:
         self._recorder.tell(f"{job} ended without progress: {reason}.{said}")
 
     def _stop_if_stuck(self) -> None:
-        """The run stops only when no pool is left for any task that could start."""
+        """Stop the run if no working pool is left for any task that could start."""
         refusals, has_tripped = self._tracker.throttle.refusals, self._breaker.has_tripped
         troubled = {pool for pool in self._state.pools if pool in refusals or has_tripped(pool)}
         if not (self._state.has_work and troubled):
@@ -174,7 +174,7 @@ class JobExitHandler:
                 return
 
     def _handle_tripped_breaker(self, pool: str, *, is_final: bool) -> bool:
-        """Returns False while it waits for a log."""
+        """Stop the run, or tell of the pool's failures. Returns False while it waits for a log."""
         topic, job = f"breaker {pool}", self._state.jobs[self._state.breaker(pool).job]
         if not is_final and (len(self._state.current_pools) < 2 or self._recorder.has_told(topic)):
             return True

@@ -152,7 +152,7 @@ class TrackedJob:
         self._update(id=job_id, state=JobState.PENDING if is_new else self.record.state)
 
     def mark_unconfirmed(self, error: QueueError, now: float) -> None:
-        """The job may be queued in spite of the error, so it is to be looked up."""
+        """Schedule a look-up after a failed submission, since the job may be queued anyway."""
         self.submit_error = error
         self._find_at = now if isinstance(error, RefusedError) else now + _LOOKUP_DELAY
 
@@ -209,7 +209,7 @@ class TrackedJob:
         return False
 
     def _may_be_forgotten(self, polled_at: float) -> bool:
-        """A listing may lag behind a submission, and a runner that answers outranks any listing."""
+        """Whether an unlisted job has ended. Listings lag, so a live runner outranks them."""
         if not self.is_active:
             return True
         if any(node.heard_at > polled_at - _LISTING_DELAY for node in self.nodes.values()):
@@ -247,7 +247,7 @@ class TrackedJob:
     # Ending
 
     def drain(self, now: float, *, is_excused: bool = False, misfit: str = "") -> None:
-        """Runners that can hear it leave by themselves, once their running tasks have ended."""
+        """Give it no more tasks. Its runners leave by themselves once their running ones end."""
         self._enter(Phase.DRAINING)
         self.draining_at, self.misfit = now, self.misfit or misfit
         self.is_excused |= is_excused

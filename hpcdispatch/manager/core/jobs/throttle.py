@@ -13,7 +13,7 @@ _EXIT_GRACE = 1.0
 
 
 class SubmitThrottle:
-    """It lets one submission out at a time, so that a refusal is met only once."""
+    """Decides when to submit. One submission is out at a time, so that a refusal is met once."""
 
     def __init__(self, recorder: Recorder, jobs: Mapping[str, TrackedJob], now: float) -> None:
         self.breaker = CircuitBreaker(recorder, now)
@@ -65,5 +65,5 @@ class SubmitThrottle:
         self._retry_at[pool] = now + self._delays[pool]
 
     def reset(self) -> None:
-        """Something has changed that may let a submission through."""
+        """Forget refusals and delays, since something has changed that may let a job through."""
         self.refusals, self._delays, self._retry_at = {}, {}, {}

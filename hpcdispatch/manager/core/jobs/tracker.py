@@ -17,7 +17,7 @@ _FIRST_POLL_DELAY = 3.0
 
 
 class JobTracker:
-    """Each job from its submission until it is gone. We run in `own_job`, if there is one."""
+    """Follows each job from its submission until it is gone. We run in `own_job`, if any."""
 
     def __init__(
         self, recorder: Recorder, nodes: Nodes, now: float, token: str, own_job: str | None

@@ -73,7 +73,7 @@ class Admission:
             self._to_fail[task] = str(why)
 
     def _is_blocked(self, task: Task) -> bool:
-        """Two attempts of a resumable command would write the same files."""
+        """Whether it must wait for its last job to go: two attempts would write the same files."""
         return (
             self._state.submissions[task.submission].options.get("resumable", False)
             and retry.ended_with_its_job(task.past_attempts)
@@ -81,7 +81,7 @@ class Admission:
         )
 
     def _admit(self, tasks: list[Task]) -> None:
-        """Open tasks of one submission. Most have no past and wait for nothing."""
+        """Queue open tasks of one submission. Most have no past and wait for nothing."""
         if (
             any([task.past.history or task.details or task.origin.after for task in tasks])  # noqa: C419
             or self._dependencies.is_halted(tasks[0])
@@ -93,7 +93,7 @@ class Admission:
             self._ready.add(tasks, first=False)
 
     def _remove_all(self, tasks: list[Task]) -> None:
-        """Settled tasks. Most have succeeded, and leave nothing to be done."""
+        """Forget settled tasks. Most have succeeded, and leave nothing to be done."""
         awaited = self._dependencies.awaited, self._predecessors.awaited
         if tasks[0].status is not DONE or self._is_involved(tasks, *awaited):
             for task in tasks:

@@ -26,7 +26,7 @@ class Assignments:
         self.gangs: dict[tuple[str, Key, int, int], Gang] = {}
 
     def give(self, node: Node, queue: ReadyQueue, count: int) -> bool:
-        """Up to so many of the queue's tasks. Returns False if the node's next exchange is full."""
+        """Give it up to `count` tasks. Returns False if its next exchange is full."""
         size, given = 0, []
         for task in self.ready.take(queue, count):
             given.append(work := self._work(task))
@@ -62,7 +62,7 @@ class Assignments:
                 self._hold(node, each.attempt, kind)
 
     def adopt(self, node: Node, attempt: Attempt) -> None:
-        """A task that an earlier manager gave out."""
+        """Take over a task that an earlier manager gave out."""
         task = self._table.get(attempt.key[:KEY_BYTES])
         self.release(node, attempt.key)
         self.ready.discard(attempt.key[:KEY_BYTES])
@@ -70,7 +70,7 @@ class Assignments:
         self._hold(node, attempt, None if kind and kind.is_plain else kind)
 
     def _hold(self, node: Node, attempt: Attempt, kind: TaskClass | None) -> None:
-        """`kind` is None for a plain task."""
+        """Count an attempt as held by the node. `kind` is None for a plain task."""
         key = attempt.key[:KEY_BYTES]
         holders = self.holders[key] = self.holders.get(key, 0) + 1
         node.hold({attempt.key: attempt}, kind)

@@ -39,7 +39,7 @@ class Dependencies:
         self._halted_by: dict[str, Task] = {}
 
     def are_met(self, task: Task) -> bool:
-        """If not, `settled` gives the task back when it is worth asking again."""
+        """Whether all are done. If not, `settled` returns the task when to ask again."""
         if self._halted_by and self.is_halted(task):
             cause = self._halted_by[self._halt_group(task)]
             raise UnmetDependency(self._explain(cause, "Its graph stopped at"))
@@ -85,7 +85,7 @@ class Dependencies:
         return submission.halt_group if submission else ""
 
     def _wait_list(self, keys: list[Key]) -> _WaitList | None:
-        """None if all are done. Tasks that share a list come in a row, so the last answers stay."""
+        """The wait list for these keys, or None if all are done. The last answers are cached."""
         if keys is self._last_met:
             return None
         if wait_list := self._wait_lists.get(id(keys)):
@@ -135,7 +135,7 @@ class Predecessors:
         self._left: dict[int, tuple[object, int]] = {}
 
     def have_ended(self, task: Task) -> bool:
-        """If not, `take_released` gives the task back when it is worth asking again."""
+        """Whether all have ended. If not, `take_released` returns the task when to ask again."""
         if not (earlier := self._table.predecessors.get(task.key)):
             return True
         _, left = self._left.get(id(earlier), (earlier, len(earlier)))
@@ -153,7 +153,7 @@ class Predecessors:
         return task.status is not OPEN and key not in self._held
 
     def notice(self, key: Key) -> None:
-        """The task has settled, or has left a node."""
+        """Note that the task has settled, or has left a node."""
         if key in self.awaited:
             self.ended.add(key)
 

@@ -35,7 +35,7 @@ class Gang:
                 node.drop(key)
 
     def end(self, key: Key, outcome: Outcome | None, *, ranks_save_alone: bool) -> None:
-        """`outcome` is None for a rank that was given back."""
+        """End one rank. `outcome` is None if it was given back."""
         self.held.pop(key, None)
         if outcome:
             self.outcomes[split_key(key)[1]] = outcome

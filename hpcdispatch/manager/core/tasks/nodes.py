@@ -117,7 +117,7 @@ class Node:
         self._occupy(demand, len(work))
 
     def _occupy(self, demand: Demand, count: int) -> None:
-        """Tasks beyond its room wait on the node, and leave no room for any that come later."""
+        """Use up its room for these tasks. Any beyond that are prefetched, and count too."""
         self.prefetch -= max(0, count - self.room.count(demand))
         for _ in range(min(count, self.size.cores + 1)):
             self.room.take(demand, self.room.choose_gpus(demand))

@@ -102,7 +102,7 @@ class OutcomeHandler:
                 self._recorder.record(r.Running(node.job, keys))
 
     def abort_partial_gangs(self) -> None:
-        """Those whose manager died while sending them out."""
+        """Abort the gangs whose manager died while sending them out."""
         for gang in list(self._assignments.gangs.values()):
             nodes = self._nodes.of(gang.job).values()
             if len(gang.seen) < gang.size and all(n.has_replied or n.is_written_off for n in nodes):
@@ -130,7 +130,7 @@ class OutcomeHandler:
         return self._end_gang(gang)
 
     def _end_gang(self, gang: Gang) -> bool:
-        """If its last rank has ended. Returns whether its task has failed."""
+        """End the gang if its last rank has ended. Returns whether its task has failed."""
         if gang.held or not (gang.is_aborted or len(gang.seen) == gang.size):
             return False
         self._assignments.release_gang(gang)

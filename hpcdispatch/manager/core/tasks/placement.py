@@ -106,7 +106,7 @@ class Placement:
             self._give(queue, group[0], count)
 
     def _isolation_room(self, queue: ReadyQueue, job: str) -> float:
-        """A task that may kill jobs shares one only with other such tasks, and with so many."""
+        """How many more the job may take. Tasks that may kill jobs run apart from the rest."""
         if not queue.kind.isolation_limit:
             return math.inf
         nodes = self._nodes.of(job).values()
@@ -137,7 +137,7 @@ class Placement:
         return True
 
     def _reserve(self, queue: ReadyQueue, groups: list[NodeGroup], earlier: Node | None) -> None:
-        """A group that already runs its kind stays open to tasks that are as urgent."""
+        """Keep a group for this class. If it runs one, it stays open to equally urgent tasks."""
         kind = queue.kind
         if groups and not kind.isolation_limit:
             best = max(groups, key=lambda g: (earlier in g, sum(node.room.cores for node in g)))
@@ -150,7 +150,7 @@ def _index(node: Node) -> int:
 
 
 def _runs(group: NodeGroup, kind: TaskClass) -> bool:
-    """Where a task of a kind runs, the next gets its turn when that one ends."""
+    """Whether the group runs a task of this class, whose place the next one will get."""
     return any(kind in node.kind_counts for node in group)
 
 

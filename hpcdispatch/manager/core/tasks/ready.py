@@ -67,7 +67,7 @@ class ReadyQueues:
         self._config_count = self._state.config_count
 
     def __iter__(self) -> Iterator[ReadyQueue]:
-        """Those with a task that may start, the most urgent first."""
+        """The queues with a task that may start, the most urgent first."""
         queues = sorted(self._queues.values(), key=lambda queue: queue.kind, reverse=True)
         return filter(self.startable, queues)
 
@@ -106,7 +106,7 @@ class ReadyQueues:
         )
 
     def add(self, tasks: list[Task], *, first: bool) -> None:
-        """All of one kind."""
+        """Queue tasks of one class."""
         kind = self.kind_of(tasks[0])
         if (queue := self._queues.get(kind)) is None:
             queue = self._queues[kind] = ReadyQueue(kind, self._pools_for(kind))
@@ -120,7 +120,7 @@ class ReadyQueues:
             queue.count -= 1
 
     def take(self, queue: ReadyQueue, count: int) -> Iterator[Task]:
-        """Up to so many. Each leaves the queue only as it is yielded."""
+        """Take up to `count` tasks. Each leaves the queue only as it is yielded."""
         places, next_entry, end = self.places, queue.entries.popleft, max(0, queue.count - count)
         while queue.count > end:
             if places.get((task := next_entry()).key) is queue:
@@ -143,6 +143,6 @@ class ReadyQueues:
         return sorted(pools, key=self.cost)
 
     def cost(self, pool: Pool) -> tuple[bool, int, int, int]:
-        """Machines that need no waiting come first, and then the smallest jobs."""
+        """A sort key: machines that need no waiting come first, and then the smallest jobs."""
         size = pool.size
         return self._limits_of(pool).is_batch, size.gpus, size.cores * size.nodes, size.memory or 0
