@@ -94,7 +94,7 @@ class Sweep:
                     found += [process] if is_ours else []
         return found
 
-    def harm(self, chance):
+    def inject_fault(self, chance):
         """Returns what it did, or None if there was no such victim."""
         part = chance.choice([*PARTS, "job"])
         is_freeze, seconds = chance.random() < 0.3, chance.choice([2, TAKEOVER + 5])
@@ -183,12 +183,15 @@ def _await(condition, complaint):
         time.sleep(0.5)
 
 
-def harass(folder, backend, faults, chance):
+def run_with_faults(folder, backend, faults, chance):
     """One sweep, with up to so many faults. Returns a tally."""
-    sweep, tally = Sweep(folder, backend, 6 * faults, nodes=chance.choice([1, 2])), Counter()
+    sweep, tally = (
+        Sweep(folder, backend, 6 * max(faults, 10), nodes=chance.choice([1, 2])),
+        Counter(),
+    )
     while tally.total() < faults and not sweep.is_done(comes_back=chance.random() < 0.1):
         time.sleep(chance.uniform(0, 3 if backend == "dask" else 5))
-        tally.update(filter(None, [sweep.harm(chance)]))
+        tally.update(filter(None, [sweep.inject_fault(chance)]))
     _await(lambda: sweep.is_done(comes_back=False), f"the run in {folder} hangs")
     _await(lambda: not sweep.leftovers(), f"the run in {folder} left something behind")
     return tally, sweep.check(), sweep.stops
@@ -206,7 +209,9 @@ def main():
     backends = itertools.cycle(arguments.backends)
     while (left := arguments.faults - faults.total()) > 0:
         folder, backend = Path(tempfile.mkdtemp(prefix="chaos")), next(backends)
-        tally, repeated, stops = harass(folder, backend, min(left, FAULTS_PER_SWEEP), chance)
+        tally, repeated, stops = run_with_faults(
+            folder, backend, min(left, FAULTS_PER_SWEEP), chance
+        )
         shutil.rmtree(folder)  # After a failed check it stays, to be looked at.
         faults += tally
         print(

@@ -283,6 +283,7 @@ class World:
         self.config = r.RunConfig({"takeover_after": TAKEOVER, "file_latency": LATENCY}, pools)
         self.manager_journal, self.client_journal = [], [self.config, *self.records(), r.Closed()]
         self.may_repeat = False
+        self.manager = Manager(self)
 
     def plan(self):
         """Sets the pools, and returns the tasks. Half the worlds have only plain ones."""
@@ -396,35 +397,37 @@ class World:
             for runner in job.runners:
                 runner.frozen_until = max(runner.frozen_until, self.now + TICK)
 
-    def play(self):
-        manager, stops = Manager(self), 0
-        for _ in range(20_000):
-            self.now += TICK
-            live = [job for job in self.jobs.values() if not job.end]
-            if live and self.fault(0.1):
-                self.inject(self.random.choice(live))
-            for job in self.jobs.values():
-                if not job.end or any(runner.is_alive for runner in job.runners):
-                    job.step()
-            if not manager.step():
-                manager = Manager(self)
-            wanted = Counter(
-                j.size for j in self.jobs.values() if not j.end and j.name not in self.marked
-            )
-            assert max(wanted.values(), default=0) <= self.max_jobs, "more jobs than max_jobs"
-            self.watch(manager)
-            if manager.is_over:
-                assert all(job.end for job in self.jobs.values()), "a job was left behind"
-                if not manager.state.table.totals[Status.OPEN]:
-                    return self.check(Manager(self).state)
-                assert manager.state.stopped, "the run ended without saying why"
-                assert (stops := stops + 1) <= 3, "the breaker stops a run that could finish"
-                self.client_journal.append(self.config)
-                manager = Manager(self)
-        raise AssertionError("the run hangs")
+    def tick(self):
+        self.now += TICK
+        live = [job for job in self.jobs.values() if not job.end]
+        if live and self.fault(0.1):
+            self.inject(self.random.choice(live))
+        for job in self.jobs.values():
+            if not job.end or any(runner.is_alive for runner in job.runners):
+                job.step()
+        if not self.manager.step():
+            self.manager = Manager(self)
+        wanted = (job for job in self.jobs.values() if not job.end and job.name not in self.marked)
+        most = max(Counter(job.size for job in wanted).values(), default=0)
+        assert most <= self.max_jobs, "more jobs than max_jobs"
 
-    def watch(self, manager):
-        pass
+    def resume(self):
+        self.client_journal.append(self.config)
+        self.manager = Manager(self)
+
+    def play(self):
+        """Run to the end, resuming after a stop as a user would, and check the outcomes."""
+        stops = 0
+        for _ in range(20_000):
+            self.tick()
+            if self.manager.is_over:
+                assert all(job.end for job in self.jobs.values()), "a job was left behind"
+                if not self.manager.state.table.totals[Status.OPEN]:
+                    return self.check(Manager(self).state)
+                assert self.manager.state.stopped, "the run ended without saying why"
+                assert (stops := stops + 1) <= 3, "the breaker stops a run that could finish"
+                self.resume()
+        raise AssertionError("the run hangs")
 
     def check(self, state):
         for key, planned in self.tasks.items():
@@ -456,7 +459,8 @@ class Mix(World):
     def running(self):
         return sum(len(runner.running) for job in self.jobs.values() for runner in job.runners)
 
-    def watch(self, manager):
+    def tick(self):
+        super().tick()
         if len(self.finished) + self.running() < len(self.tasks):
             for runner in (each for j in self.jobs.values() if not j.end for each in j.runners):
                 self.held += runner.job.size.cores

@@ -16,7 +16,7 @@ import hpcdispatch as hd
 
 import pbs_standin
 import private_slurm
-from helpers import Site, processes, unavailable
+from helpers import TESTS, Site, processes, unavailable
 
 settings.register_profile(
     "seeded",
@@ -39,6 +39,15 @@ def pytest_addoption(parser):
         metavar="JSON",
         help="Test on the SLURM or PBS that is on PATH, giving its jobs these options.",
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.path.is_relative_to(TESTS / "system"):
+            item.add_marker("quick")
+    # The main job waits out real walltimes, so the other tests should run meanwhile.
+    items.sort(key=lambda item: item.path.name != "test_main_job.py")
 
 
 @pytest.fixture(autouse=True)

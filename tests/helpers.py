@@ -37,7 +37,7 @@ def needs(program, package=None):
         unavailable(f"{program} is missing. Run: sudo apt-get install {package or program}")
 
 
-def wait_for(condition, timeout=400):
+def wait_for(condition, timeout=240):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"

@@ -48,7 +48,7 @@ def _environment(credential: object, extra: Mapping[str, str]) -> dict[str, str]
 
 
 def start_hook(params: Any, is_head: bool) -> None:
-    """Patch Ray's private names as `ray start` begins. tests/system/test_ray.py pins each one."""
+    """Patch Ray's private names as `ray start` begins. A test in test_ray.py pins each one."""
     from ray._private import node, ray_constants, services
 
     # The API server probes cloud metadata addresses, even with no dashboard and no usage report.

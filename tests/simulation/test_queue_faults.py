@@ -1,0 +1,85 @@
+"""What the manager makes of a queue that fails, limits, forgets or does not start its jobs."""
+
+import pytest
+
+from hpcdispatch.journal.records import JobState
+from hpcdispatch.manager.core.messages import Cancel, Poll, Submit
+from hpcdispatch.resources import Size
+from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Report
+
+from scenario import Scenario, tasks
+
+
+def test_failed_polls_change_nothing():
+    world = Scenario(tasks(1), held=[0])
+    world.script[Poll] = lambda _: QueueError("Socket timed out")
+    world.run_until(lambda: len(world.times_of(Poll)) == 100)
+    assert (len(world.times_of(Submit)), world.times_of(Cancel)) == (1, [])
+    assert world.notices.count("Socket timed out") == 1
+
+
+@pytest.mark.parametrize("error", [QueueError("timed out"), RefusedError("status 1")])
+@pytest.mark.parametrize("held", [[], [0]])
+def test_a_job_that_was_queued_in_spite_of_the_answer_is_adopted(error, held):
+    world = Scenario(tasks(5), held=held)
+    world.script[Submit] = lambda request: world.answer(request) and error
+    world.run_until(lambda: world.times_of(Poll))
+    [job] = world.jobs.values()
+    job.starts_at = 0
+    world.play()
+    assert len(world.times_of(Submit)) == len(world.reasons) == 1
+
+
+def test_a_limit_on_queued_jobs_is_lived_with():
+    world = Scenario(tasks(20, seconds=100), max_jobs=10)
+    full = QueueError("QOSMaxSubmitJobPerUserLimit")
+    world.script[Submit] = lambda request: world.answer(request) if len(world.jobs) < 3 else full
+    world.play()
+    assert len(world.jobs) == 3 < len(world.times_of(Submit)) < 15
+    assert world.notices.count("will be tried again") == 1
+
+
+def test_a_refusal_stops_the_run_and_is_not_repeated():
+    world = Scenario(tasks(5), max_jobs=5)
+    world.script[Submit] = lambda _: RefusedError("Invalid account")
+    assert "The job was refused. Invalid account" in world.run_to_end()
+    assert len(world.times_of(Submit)) == 1
+
+
+def test_a_job_that_the_scheduler_forgot_is_replaced():
+    world = Scenario(tasks(1))
+    world.script |= {Submit: lambda _: "987654", Poll: lambda _: {"987654": FORGOTTEN}}
+    world.run_until(lambda: world.reasons and "no longer known" in world.reasons[0])
+    world.script.clear()
+    world.play()
+    assert len(world.reasons) == 2
+
+
+def test_running_jobs_take_all_the_work_from_one_that_never_starts():
+    world = Scenario(tasks(100), max_jobs=3, held=[0])
+    world.play()
+    assert [bool(job.runners) for job in world.jobs.values()] == [False, True, True]
+
+
+def test_pending_jobs_count_as_coming():
+    world = Scenario(tasks(3), Size(2, walltime=3600), max_jobs=10, held=[0, 1])
+    world.run_until(lambda: len(world.times_of(Poll)) == 100)
+    assert (len(world.jobs), world.times_of(Cancel)) == (2, [])
+    next(iter(world.jobs.values())).starts_at = 0
+    world.play()
+    assert len(world.jobs) == 2
+
+
+def test_a_job_that_can_never_start_is_explained_once_and_not_repeated():
+    world = Scenario(tasks(1), max_jobs=10, held=[0])
+    world.script[Poll] = lambda _: {"0": Report(JobState.PENDING, "JobHeldUser", is_stuck=True)}
+    world.run_until(lambda: len(world.times_of(Poll)) == 100)
+    assert world.notices.count("will not start by itself: JobHeldUser") == len(world.jobs) == 1
+
+
+def test_jobs_that_survive_a_cancel_are_named():
+    world = Scenario(tasks(20), max_jobs=2, held=[0])
+    world.script[Cancel] = lambda _: None
+    world.run_to_end()
+    assert world.notices.endswith("cancel them by hand: 0")
+    assert len(world.times_of(Cancel)) > 1

@@ -1,0 +1,87 @@
+"""The docs' examples run as they stand."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from helpers import TESTS, finished, results, script, shadow, start, status
+
+ROOT = TESTS.parent
+
+
+def blocks(page, language=r"\w+"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def bash(lines):
+    return finished(start("bash", "-ec", lines))
+
+
+@pytest.fixture
+def readers_files():
+    shutil.copy(TESTS / "doc_names.py", "doc_names.py")
+    Path("a.fq").touch()
+    Path("params.csv").write_text("id,fq,file\na,a.fq,a.fq\n")
+    Path("commands.txt").write_text("true\n")
+    for program in ("bwa", "gmx", "post", "solver", "app"):
+        shadow(program, "echo $0")
+        Path(program).symlink_to(f"bin/{program}")
+
+
+def test_the_readmes_examples(own_slurm):
+    _, function, commands, program = blocks("README.md")
+    Path("work.py").write_text(function)
+    Path("sweep.py").write_text(program)
+    done = bash(f"{commands}python sweep.py")
+    assert "{'energy': -16.0}" in done.stdout
+    assert "42 finished tasks reused" in done.stderr
+    assert status()["tasks"]["done"] == 45
+
+
+def test_the_first_run(own_slurm):
+    _, profile, doctor, function, submit, look, fix = blocks("docs/first-run.md")
+    Path("hpcdispatch.toml").write_text(profile)
+    Path("work.py").write_text(function)
+    assert "ZeroDivisionError" in bash(doctor + submit + look).stdout
+    Path("work.py").write_text(function.replace("1 / x", "1 / x if x else None"))
+    assert "9 finished tasks reused" in bash(fix).stderr
+    assert results() == [None, *(1 / x for x in range(1, 10))]
+
+
+@pytest.mark.parametrize(
+    ("page", "then", "runs"),
+    [
+        ("usage", "d.submit(train, 500_000)", {"run": 45, "open": 1}),
+        ("workloads", "", {"open": 9}),
+        ("commands", "", {"open": 2}),
+        ("clusters", "", {}),
+    ],
+)
+def test_the_python_of_a_page(own_slurm, readers_files, page, then, runs):
+    examples = "d = own\n".join(["", *blocks(f"docs/{page}.md", "python"), then])
+    opening = "import hpcdispatch as hd\nfrom doc_names import *\n"
+    opening += "own = hd.Dispatcher('open', hd.SLURM(cores=16))\n"
+    finished(script(f"{opening}{examples}\nown.shutdown()"))
+    assert {run: status(run)["tasks"]["done"] for run in runs} == runs
+
+
+@pytest.mark.parametrize("page", ["usage", "workloads", "commands"])
+def test_the_submissions_of_a_page_are_accepted(own_slurm, readers_files, page):
+    shutil.copy("doc_names.py", "work.py")
+    lines = "".join(blocks(f"docs/{page}.md", "sh")).replace("\\\n", "").splitlines()
+    submissions = [line for line in lines if line.startswith("hpcdispatch submit run ")]
+    dry_runs = "\n".join(submissions).replace("submit run ", "submit run --dry-run ")
+    assert bash(dry_runs).stdout.count("#!/bin/bash") == len(submissions) > 0
+
+
+@pytest.mark.parametrize(("index", "printed"), [*enumerate(["285", "285", "True", "285", "10"])])
+def test_our_side_of_the_porting_page(own_slurm, ray, index, printed):
+    page = (ROOT / "docs" / "porting.md").read_text()
+    language, ours = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)[1::2][index]
+    Path("work.py").write_text("def simulate(x): return x * x")
+    Path("ours").write_text(ours)
+    argv = ["python", "ours"] if language == "python" else ["bash", "-e", "ours"]
+    assert printed in subprocess.check_output(argv, text=True).splitlines()
