@@ -15,8 +15,8 @@ from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.submit.checks import check_calls, check_fit, check_programs
-from hpcdispatch.client.submit.order import makers_of
 from hpcdispatch.client.submit.task_files import fill_paths, stamp_inputs
+from hpcdispatch.client.submit.task_order import makers_of
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory

@@ -62,8 +62,8 @@ class Cluster:
             check_dashboard(self._settings.backend)
         self._scheduler = usable_scheduler(scheduler)
         self._processes = checked("processes", optional(at_least(1)), processes)
-        self._config = self._make_config()
-        size = self._config.pools[0].size
+        self._run_config = self._make_config()
+        size = self._run_config.pools[0].size
         per_node = 1 if self._settings.backend == "ray" else self._processes or size.cores
         workers = size.nodes * per_node
         self._scaled = Scaled(0, 0, workers, dashboard, str(Path.cwd()), _import_path())
@@ -100,7 +100,7 @@ class Cluster:
         atexit.register(self.close)
         try:
             with client.connection.lock:
-                client.watcher.configure(self._config)
+                client.watcher.configure(self._run_config)
                 client.connection.append(self._scaled)
                 client.connection.sync()
                 client.watcher.subscribe(self._watch_manager, self._tell_failure)

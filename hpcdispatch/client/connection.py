@@ -51,7 +51,7 @@ class Connection:
         self.written_at = time.monotonic()
         self._journal: JournalWriter | None = None
         self._is_synced = True
-        self._private: dict[bytes, r.Blob] = {}
+        self._private_blobs: dict[bytes, r.Blob] = {}
         for damage in self._replay.damage():
             say(damage)
 
@@ -139,12 +139,14 @@ class Connection:
 
     def store_private(self, data: bytes) -> r.Blob:
         """Store data that may hold a secret. It is deleted once no task needs it."""
-        if data not in self._private:
+        if data not in self._private_blobs:
             try:
-                self._private[data] = store_environment(self._directory, self.register(), data)
+                self._private_blobs[data] = store_environment(
+                    self._directory, self.register(), data
+                )
             except OSError as error:
                 raise self._unwritable(error) from None
-        return self._private[data]
+        return self._private_blobs[data]
 
     def upload(self, paths: list[Path]) -> str:
         return upload(paths, self._directory.uploads)

@@ -26,7 +26,7 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import checked, list_of, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.existing import Existing
+from hpcdispatch.schedulers.existing_cluster import Existing
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks.code.fresh_import import IN_FRESH_IMPORT
 from hpcdispatch.tasks.function import AnyCallable, SlotSetup, pickle_function

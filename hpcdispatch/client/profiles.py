@@ -166,7 +166,7 @@ def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
 def _from_jobqueue(kind: str) -> _Layer:
     """Read dask-jobqueue's settings, in a subprocess since importing Dask has side effects."""
     origin = f"dask-jobqueue's configuration for {kind}"
-    argv = our_module("engines.jobqueue", kind)
+    argv = our_module("engines.jobqueue_config", kind)
     done = subprocess.run(argv, capture_output=True, text=True, cwd="/")
     if done.returncode:
         raise UsageError(f"{origin} cannot be read. {done.stderr.strip()[-500:]}")

@@ -20,7 +20,7 @@ from hpcdispatch.journal.state import RunState
 from hpcdispatch.options import changed, declared, restored, stored
 from hpcdispatch.schedulers import BY_NAME, default_scheduler, merge_pools, scheduler_of
 from hpcdispatch.schedulers.base import FOR_RUNNERS, Scheduler
-from hpcdispatch.schedulers.existing import Existing
+from hpcdispatch.schedulers.existing_cluster import Existing
 from hpcdispatch.schedulers.script import shell
 from hpcdispatch.schedulers.ssh import join_hosts
 from hpcdispatch.settings import RunSettings

@@ -13,7 +13,7 @@ from hpcdispatch.errors import UsageError
 _OLDEST_RAY = (2, 55)
 
 
-def load(backend: str, role: Literal["relay", "cluster", "hosts"]) -> Any:
+def load(backend: str, role: Literal["relay", "cluster", "existing_cluster"]) -> Any:
     """Import an engine, which takes a second or more: to carry a Dispatcher's exchanges, to be a
     `Cluster`, or to reach the workers of someone else's."""
     return import_module(f"{__name__}.{backend}.{role}")

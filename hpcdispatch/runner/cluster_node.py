@@ -14,7 +14,7 @@ from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left, NodeRec
 from hpcdispatch.processes import Child
 from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.output import log
-from hpcdispatch.runner.uplink import AddressProbe, start_worker
+from hpcdispatch.runner.uplink import AddressFinder, start_worker
 from hpcdispatch.timers import Every
 from hpcdispatch.units import describe_exit
 
@@ -31,7 +31,7 @@ class ClusterNode:
         self._journal = JournalWriter(self._folder.journal(allocation.index))
         self._scratch = private_scratch()
         self._monitor = LeaseMonitor(directory)
-        self._address_probe = AddressProbe()
+        self._address_finder = AddressFinder()
         self._workers: Child | None = None
         self._check_due, self._beat = Every(2), Every(settings.takeover_after / 6)
 
@@ -82,7 +82,7 @@ class ClusterNode:
         holder, settings = self._monitor.holder, self._settings
         if not (holder and holder.contact):
             return None
-        if not (route := self._address_probe.route(holder, holder.contact)):
+        if not (route := self._address_finder.route(holder, holder.contact)):
             return None
         path = os.pathsep.join(filter(None, [*settings.path, os.environ.get("PYTHONPATH")]))
         scratch, environment = Path(self._scratch.name, "1"), {**os.environ, "PYTHONPATH": path}

@@ -46,7 +46,7 @@ class Uplink:
 
     def _follow(self, lease: int, now: float) -> None:
         self._stop_worker()
-        self._lease, self._address_probe = lease, AddressProbe()
+        self._lease, self._address_finder = lease, AddressFinder()
         self.heard(now)
 
     def heard(self, now: float) -> None:
@@ -91,7 +91,7 @@ class Uplink:
                 f"manager on {holder.process.host}. If that host cannot connect to this one, set "
                 "`interface`, or use `--manager job`."
             )
-        if route := self._address_probe.route(holder, contact):
+        if route := self._address_finder.route(holder, contact):
             self._start_worker(route, now)
 
     def _start_worker(self, route: Route, now: float) -> None:
@@ -118,19 +118,19 @@ class Uplink:
         self._stop_worker()
 
 
-class AddressProbe:
+class AddressFinder:
     """Finds which of one manager's addresses this node can reach."""
 
     def __init__(self) -> None:
-        self._probe: Future[Route | None] | None = None
+        self._search: Future[Route | None] | None = None
         self._unreachable_at_beat: int | None = None
 
     def route(self, holder: LeaseHolder, contact: HeadAddress) -> Route | None:
         """The route, or None while it is not known. Raises DispatchError if there is none."""
-        self._probe = self._probe or in_background(lambda: first_reachable(contact.addresses))
-        if not wait([self._probe], timeout=0.05).done:
+        self._search = self._search or in_background(lambda: first_reachable(contact.addresses))
+        if not wait([self._search], timeout=0.05).done:
             return None
-        route, self._probe = self._probe.result(), None
+        route, self._search = self._search.result(), None
         if route:
             self._unreachable_at_beat = None
         elif self._unreachable_at_beat is None:

@@ -9,7 +9,7 @@ import pytest
 from helpers import TESTS, finished, script, status
 
 
-@pytest.mark.parametrize(("task", "most"), [("abs", (1, 1)), ("ordinary", (1, 1))])
+@pytest.mark.parametrize(("task", "most"), [("abs", (570, 610)), ("ordinary", (1020, 1100))])
 def test_tasks_from_a_generator_give_an_early_first_result_in_modest_memory(task, most):
     """`most` is the bytes for each task in the client and the manager: a third over today's."""
     program = script(f"""

@@ -41,11 +41,7 @@ def test_no_file_uses_the_private_names_of_another():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("hpcdispatch"):
                 used |= {alias.name for alias in node.names}
         found += [(file, name) for name in used & private - defined[file]]
-    assert (
-        sorted(found)
-        == [  # These are libraries' own, with names that we happen to use too.
-        ]
-    )
+    assert found == []
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.submit.order import is_command
+from hpcdispatch.client.submit.task_order import is_command
 from hpcdispatch.journal.directory import BadBlobError
 from hpcdispatch.journal.records import Key, Pool, Stored, Submission, SubmissionId, Verdict
 from hpcdispatch.journal.task_table import DONE, OPEN, Task

@@ -16,8 +16,8 @@ from hpcdispatch.client.reuse.guard import ReuseGuard
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import Points, check_fit, check_programs
-from hpcdispatch.client.submit.order import TaskOrder
 from hpcdispatch.client.submit.task_files import fill_paths, is_outdated, stamp_inputs
+from hpcdispatch.client.submit.task_order import TaskOrder
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.watcher import Watcher

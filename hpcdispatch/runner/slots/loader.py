@@ -77,7 +77,7 @@ class Loader:
         self.reads.keep(imported if code.tracks_imports else ())
         if self._base:
             changes = code.environment_changes
-            changed = changes and Environment.load(self._private(changes), self._base)
+            changed = changes and Environment.load(self._fetch_private(changes), self._base)
             self._adopt(changed or self._base, code.directory)
         if code.process_settings and code.process_settings != self._initializers_settings:
             self._initializers_settings = None
@@ -92,7 +92,7 @@ class Loader:
     def _start(self, submission: Submission, message: bytes) -> None:
         code = submission.code
         if code.environment:
-            self._base = Environment.load(self._private(code.environment))
+            self._base = Environment.load(self._fetch_private(code.environment))
             variables = self._job_variables.over(self._base.variables)
             if self._settings.handover < 0 and needs_new_process(variables):
                 self._restart(variables, message)
@@ -125,7 +125,7 @@ class Loader:
         self.reads.keep(imported if code.tracks_imports or edited else ())
         return script
 
-    def _private(self, environment: Stored) -> Buffer:
+    def _fetch_private(self, environment: Stored) -> Buffer:
         try:
             return self._fetch(environment)
         except BadBlobError as error:

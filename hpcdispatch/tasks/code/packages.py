@@ -45,11 +45,11 @@ def forget_packages() -> None:
 @functools.cache
 def _find(site: Path, top: str) -> Package | None:
     """The package with this top-level name. `importlib.metadata` would read all packages' files."""
-    infos = sorted(site.glob("*.*-info"), key=lambda info: _name(info) != top.lower())
+    infos = sorted(site.glob("*.*-info"), key=lambda info: _name_of(info) != top.lower())
     listed = re.compile(rf"^{re.escape(top)}[/.]", re.MULTILINE)
     for info in infos:
         record = _read(info / "RECORD")
-        if _name(info) == top.lower() or listed.search(record):
+        if _name_of(info) == top.lower() or listed.search(record):
             return _describe(info, record)
     return None
 
@@ -58,18 +58,18 @@ def _describe(info: Path, record: str) -> Package:
     version = "".join(info.stem.split("-")[1:2])
     origin = _read(info / "direct_url.json")
     if not origin or _read(info / "INSTALLER").strip() == "conda":
-        return Package(_name(info), version)
+        return Package(_name_of(info), version)
     with suppress(ValueError, KeyError):
         url = urlparse(json.loads(origin)["url"])
         is_folder = url.scheme == "file" and Path(unquote(url.path)).is_dir()
         if is_folder and record.count("\n") <= 2 * _MAX_OWN_FILES:
-            return Package(_name(info), version, is_local=True)
+            return Package(_name_of(info), version, is_local=True)
     # Built from a repository or an archive, its code can change while its version stays.
     code = sorted(re.findall(r"^[^,]*\.(?:py|so),[^,]*", record, re.MULTILINE))
-    return Package(_name(info), f"{version}+{xxh3_64_hexdigest(''.join(code).encode())[:8]}")
+    return Package(_name_of(info), f"{version}+{xxh3_64_hexdigest(''.join(code).encode())[:8]}")
 
 
-def _name(info: Path) -> str:
+def _name_of(info: Path) -> str:
     return info.stem.partition("-")[0].lower()
 
 

@@ -16,7 +16,7 @@ from itertools import chain, dropwhile, pairwise
 from pathlib import Path
 
 from hpcdispatch.tasks.reads import MAX_SCRIPT_BYTES, SHELL_SHEBANG, is_data, status_of
-from hpcdispatch.tasks.shell import guesses, lexer
+from hpcdispatch.tasks.shell import computed_words, lexer
 
 _SHELL = re.compile(r"(ba|z|k|da)?sh")
 _SOURCE = {"source", "."}
@@ -208,7 +208,7 @@ class NamedFiles:
         """Scan shell code. `arguments` begin with its `$0`."""
         before = dict(self._assigned)
         self._scan_shell(text, arguments)
-        if (guessed := guesses.with_guesses(text)) != text:
+        if (guessed := computed_words.with_guesses(text)) != text:
             self._guess(text, guessed, arguments, before)
         return self
 
@@ -216,14 +216,14 @@ class NamedFiles:
         self, text: str, guessed: str, arguments: Sequence[str], assigned: dict[str, list[str]]
     ) -> None:
         """Scan with guesses for computed text. A guess is never certain to be read or written."""
-        given = (self._given[name] for name in guesses.functions_in(text))
+        given = (self._given[name] for name in computed_words.functions_in(text))
         words = [*dict.fromkeys(chain(arguments[1:], *given))][:_MAX_GUESSED]
         is_listed = "_LINE" in guessed or "_FIELD" in guessed
         files = {path: status_of(path) for path in (self.read | self.words if is_listed else ())}
         lists = (_text_of(p, s) for p, s in sorted(files.items()) if s and s[0] <= MAX_SCRIPT_BYTES)
         other = NamedFiles(self._environ, self._directories[0])
         other._directories, other._scanned = [*self._directories], self._scanned
-        other._assigned = assigned | guesses.values(text, words, lists)
+        other._assigned = assigned | computed_words.values(text, words, lists)
         other._scan_shell(guessed, arguments)
         self.words |= other.words | other.read | other.written
         self.code |= other.code

@@ -86,6 +86,7 @@ def test_a_frozen_job_is_given_up_and_cancelled(slurm):
     assert slurm.queued() == []
 
 
+@pytest.mark.quick
 def test_a_killed_engine_worker_disturbs_no_task(backend):
     with hd.Dispatcher("run", hd.Local(cores=1), backend=backend) as d:
         values = d.map(work.gated, range(3))

@@ -35,6 +35,12 @@ class ToyQueue:
     def submit(self, name, script, after):
         return self.run("toysub", name, stdin=script).stdout.strip()
 
+    def try_submit(self, script):
+        pass
+
+    def find(self, name):
+        return None
+
     def poll(self, ids):
         live = self.run("toystat", *ids).stdout.split()
         return {id_: Report(JobState.RUNNING) if id_ in live else FORGOTTEN for id_ in ids}

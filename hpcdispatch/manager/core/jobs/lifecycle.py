@@ -1,7 +1,8 @@
 """A job's phases, the moves between them, and the one rule for when a job has ended.
 
 Unknown is not dead. A job ends when its script leaves an exit status (`observe_folder`), when the
-queue says so (`observe_report`), or when all its nodes have long been silent (`check_silence`).
+queue says so (`observe_report`), or when all its nodes have long been silent (`check_silence`). One
+that has not started also ends if it was `never_queued`, or once we cancel it (`confirm_cancel`).
 """
 
 import math

@@ -1,7 +1,7 @@
 """Someone else's Dask or Ray cluster as a place to run job scripts.
 
-`python -m` this serves one `Hosts` to the process that started it: see `schedulers.existing`. So an
-engine that hangs, or ends its process when its head dies, takes nothing else along.
+`python -m` this serves one `ExistingCluster` to `schedulers.existing_cluster`, which started it. So
+an engine that hangs, or ends its process when its head dies, takes nothing else along.
 """
 
 import sys
@@ -13,7 +13,7 @@ from hpcdispatch.engines import load
 from hpcdispatch.resources import Size
 
 
-class Hosts(Protocol):
+class ExistingCluster(Protocol):
     """A cluster's workers, given its address and a file of credentials. Its jobs outlive it."""
 
     def sizes(self, only_free: bool) -> dict[str, Size]:
@@ -61,14 +61,14 @@ def _inspector(folder: str) -> Callable[[], tuple[str, str, str | None, bool]]:
 
 
 def _serve(caller: Connection, backend: str, *arguments: str) -> None:
-    hosts: Hosts | None = None
+    cluster: ExistingCluster | None = None
     while True:
         method, *rest = caller.recv()
         try:
-            hosts = hosts or load(backend, "hosts").Hosts(*arguments)
+            cluster = cluster or load(backend, "existing_cluster").ExistingCluster(*arguments)
             if method == "inspect":
                 rest[1] = _inspector(rest[1])
-            caller.send((True, getattr(hosts, method)(*rest)))
+            caller.send((True, getattr(cluster, method)(*rest)))
         except Exception as error:
             caller.send((False, f"{type(error).__name__}: {error}"))
 

@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 from distributed import Client, Future, fire_and_forget
 
-from hpcdispatch.engines.hosts import run_script
+from hpcdispatch.engines.existing_cluster import run_script
 from hpcdispatch.resources import Size
 
 _PREFIX = "hpcdispatch_job-"
@@ -30,7 +30,7 @@ def _holders(dask_scheduler: Any) -> dict[str, str | None]:
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
-class Hosts:
+class ExistingCluster:
     def __init__(self, address: str, credentials: str) -> None:
         security = json.loads(Path(credentials).read_bytes()) if credentials else None
         self._client = Client(address, security=security, timeout=10, set_as_default=False)

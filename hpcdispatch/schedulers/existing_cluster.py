@@ -216,5 +216,5 @@ class ExistingQueue:
         words = theirs.fileno(), cluster.engine, cluster.address, cluster.credentials
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
         with theirs:
-            argv = our_module("engines.hosts", *words)
+            argv = our_module("engines.existing_cluster", *words)
             return Child(argv, [theirs.fileno()], env=self._environ, cwd="/", **quiet), ours

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from hpcdispatch.engines.hosts import run_script
+from hpcdispatch.engines.existing_cluster import run_script
 from hpcdispatch.resources import Size
 
 _NAMESPACE = "hpcdispatch"
@@ -26,7 +26,7 @@ class _JobActor:
         threading.Thread(target=hold, daemon=True).start()
 
 
-class Hosts:
+class ExistingCluster:
     def __init__(self, address: str, credentials: str) -> None:
         # Ray takes its token from the environment, as it does for the user's own drivers.
         # Otherwise it looks up the route to a public address, to learn its own.
