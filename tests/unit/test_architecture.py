@@ -34,6 +34,7 @@ def defined_in(tree):
 def test_no_file_uses_the_private_names_of_another():
     defined = {file: defined_in(tree) for file, tree in TREES.items()}
     private = {name for names in defined.values() for name in names if re.match("_[^_]", name)}
+    private -= {"_name"}  # ctypes has one too, which we read.
     found = []
     for file, tree in TREES.items():
         used = {node.attr for node in attributes(tree) if not is_own(node)}
