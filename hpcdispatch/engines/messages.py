@@ -2,6 +2,8 @@
 
 What comes back is simply the next bytes of the node's journal. Asking from an offset acknowledges
 all before it, and when the node is gone the manager reads the rest from the file instead.
+
+Jobs of the same version must understand these messages, so a field keeps its name on the wire.
 """
 
 from msgspec import Struct
@@ -45,7 +47,7 @@ class Work(Struct, array_like=True, gc=False):
     rank: Rank | None = None
 
 
-class Request(Struct):
+class Request(Struct, rename={"max_wait": "patience"}):
     """From the manager to a runner."""
 
     #: The manager's lease and a count. A request that may not have arrived is sent again.
@@ -61,7 +63,7 @@ class Request(Struct):
     dismiss: bool
 
 
-class Reply(Struct):
+class Reply(Struct, rename={"prefetch": "spare"}):
     """From a runner to the manager."""
 
     journal: bytes

@@ -16,7 +16,6 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Outcome, Verdict
 from hpcdispatch.resources import Demand
 from hpcdispatch.runner import main, runner
-from hpcdispatch.runner.exchange import Exchange
 from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.handle import Slot
 from hpcdispatch.runner.slots.messages import BatchDone

@@ -51,8 +51,8 @@ if (( ${#first_lines[@]} <= 1 )); then
 fi
 
 # A task that has the whole job gets these back as they are now.
-for name in ${!PBS_*} ${!OMP_*}; do
-    [[ $name == *_JWT ]] || export "HPCDISPATCH_BATCH_$name=${!name}"
+for name in ${!SLURM*} ${!PBS_*} ${!OMP_*}; do
+    [[ $name == SLURM_JWT ]] || export "HPCDISPATCH_BATCH_$name=${!name}"
 done
 {
     declare -p PATH ${!HPCDISPATCH_*}

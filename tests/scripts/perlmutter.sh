@@ -47,8 +47,8 @@ if [[ $SLURM_JOB_NUM_NODES == 1 && $SLURMD_NODENAME ]]; then
 fi
 
 # A task that has the whole job gets these back as they are now.
-for name in ${!SLURM*} ${!OMP_*}; do
-    [[ $name == *_JWT ]] || export "HPCDISPATCH_BATCH_$name=${!name}"
+for name in ${!SLURM*} ${!PBS_*} ${!OMP_*}; do
+    [[ $name == SLURM_JWT ]] || export "HPCDISPATCH_BATCH_$name=${!name}"
 done
 {
     declare -p PATH ${!HPCDISPATCH_*}

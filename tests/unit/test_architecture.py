@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from hpcdispatch.engines.messages import Reply, Request
 from hpcdispatch.journal import records
 
 from helpers import TESTS
@@ -74,4 +75,12 @@ def test_the_tags_of_records_are_those_on_disk():
         """Accepted Added Asked Beat Began Brake Checkpointed Closed Departed Feeding Hello Job Kept
         Leaving Left Notice Observed Opened Ordered Outcome Replaced Returned Running Scaled SetBack
         Stopped Submission Took Withdrawn""".split()  # noqa: SIM905
+    )
+
+
+def test_the_fields_of_an_exchange_keep_their_names_on_the_wire():
+    sent = " ".join(Request.__struct_encode_fields__ + Reply.__struct_encode_fields__)
+    assert sent == (
+        "number offset patience interval submissions work drop dismiss "
+        "journal room spare time_left is_early rendezvous"
     )

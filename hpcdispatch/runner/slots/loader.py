@@ -238,7 +238,7 @@ def _functions_within(function: object) -> list[FunctionType]:
 
 
 def _held_by(function: FunctionType) -> list[Any]:
-    """Its bound values and attributes. Those travel with it too, but are no part of a key."""
+    """Its bound values, and its attributes, which travel with it but are no part of a key."""
     attributes = (value for name, value in vars(function).items() if not name.startswith("__"))
     return [*bound_values(function), *attributes]
 
