@@ -16,6 +16,7 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Outcome, Verdict
 from hpcdispatch.resources import Demand
 from hpcdispatch.runner import main, runner
+from hpcdispatch.runner.exchange import ExchangeServer
 from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.handle import Slot
 from hpcdispatch.runner.slots.messages import BatchDone
@@ -63,7 +64,7 @@ class PretendSlot(Slot):
         self._journal.close()
 
 
-class CountedExchange(Exchange):
+class CountedExchange(ExchangeServer):
     def answer(self, reply, now):
         super().answer(reply, now)
         with Path("exchanges").open("a") as tally:
@@ -110,5 +111,5 @@ def heads_cost(backend, nodes, seconds):
 
 
 if __name__ == "__main__":
-    runner.Slot, runner.Exchange = PretendSlot, CountedExchange
+    runner.Slot, runner.ExchangeServer = PretendSlot, CountedExchange
     main.main()
