@@ -185,10 +185,8 @@ def _await(condition, complaint):
 
 def run_with_faults(folder, backend, faults, chance):
     """One sweep, with up to so many faults. Returns a tally."""
-    sweep, tally = (
-        Sweep(folder, backend, 6 * max(faults, 10), nodes=chance.choice([1, 2])),
-        Counter(),
-    )
+    sweep = Sweep(folder, backend, 6 * max(faults, 10), nodes=chance.choice([1, 2]))
+    tally = Counter()
     while tally.total() < faults and not sweep.is_done(comes_back=chance.random() < 0.1):
         time.sleep(chance.uniform(0, 3 if backend == "dask" else 5))
         tally.update(filter(None, [sweep.inject_fault(chance)]))

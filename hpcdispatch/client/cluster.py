@@ -198,13 +198,11 @@ class Cluster:
     def connect(self) -> Any:
         """Return a `distributed.Client` on Dask. On Ray, this takes the place of `ray.init`."""
         self._check_open()
-        assert self._engine
         return self._engine.open(self)
 
     @property
     def status(self) -> object:
         """The status that `distributed.Client` reads, with `scheduler_address` and `security`."""
-        assert self._engine
         return self._engine.status(self._client.connection.is_closed)
 
     def _check_open(self) -> None:

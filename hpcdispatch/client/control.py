@@ -135,7 +135,7 @@ def _add_again(
 ) -> None:
     """Add the tasks again. The altered ones get copies of their submissions, with new options."""
     submissions = client.state.submissions
-    number = client.connection.register() if altered else 0
+    number = client.connection.register()
     copies = {
         id_: replace(submissions[id_], id=(number, index), options=stored(options[id_]))
         for index, id_ in enumerate(sorted({task.submission for task in altered}))

@@ -30,7 +30,7 @@ class Status(str, Enum):
 
 
 # Looking a member up on its enum costs as much as all else that is done for a short task.
-OPEN, DONE, FAILED, _SUCCESS = Status.OPEN, Status.DONE, Status.FAILED, Verdict.DONE
+OPEN, DONE, _SUCCESS = Status.OPEN, Status.DONE, Verdict.DONE
 #: When a task began, and for how many nanoseconds it ran.
 _TIMES = struct.Struct("=dI")
 

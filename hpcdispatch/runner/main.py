@@ -36,7 +36,7 @@ def main(serialized_runner_kwargs: str) -> None:
         allocation = Allocation.from_environment(os.environ, settings)
         mark_inherited(allocation)
         if allocation.job.startswith(BY_HAND) and allocation.index == "0":
-            register_job(directory, allocation)
+            register_job(allocation)
         kind = ClusterNode if settings.for_cluster else Runner
         sys.exit(kind(allocation).run())
     except (DispatchError, OSError) as error:
@@ -56,8 +56,9 @@ def _read_settings(serialized: str) -> RunnerSettings:
     return msgspec.convert(kwargs, RunnerSettings)
 
 
-def register_job(directory: RunDirectory, allocation: Allocation) -> None:
+def register_job(allocation: Allocation) -> None:
     """Act as the client that asks for the work, and make this job's text that of all later ones."""
+    directory = allocation.directory
     replay = Replay(directory)
     replay.read_clients()
     if (config := replay.state.config) is None:

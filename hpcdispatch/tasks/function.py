@@ -35,7 +35,7 @@ class Call(msgspec.Struct, gc=False):
     key: Key
     arguments: Arguments
     #: The user's functions, classes and modules among the arguments, which are its code too.
-    own_code: Args
+    own_code: tuple[Any, ...]
     promises: list[values.Promise]
     details: Details | None = None
     #: Kept only for a command.
@@ -181,7 +181,11 @@ class Function:
         return digest(Encoder().encode((self.name, self._version, names)))
 
     def save(
-        self, blobs: Blobs, states: ModuleStates, compared: Args, uncompared: Args
+        self,
+        blobs: Blobs,
+        states: ModuleStates,
+        compared: Collection[Any],
+        uncompared: Collection[Any],
     ) -> SavedFunction:
         """Store its code. The last two arguments are the user's code among a call's arguments."""
         initializer, uploads = self._setup

@@ -291,16 +291,20 @@ class Submitter:
             else:
                 self._new_keys.add(key)
             if details or call.keywords:
-                self._order_task(key, submission, call_options, call)
+                self._order_task(key, task, submission, call_options, call)
             after = call_options.after
             if self._unwritten.add(submission.id, round_, after, key, call.arguments, details):
                 self.flush()
             return key
 
     def _order_task(
-        self, key: Key, submission: Submission, call_options: CallOptions, call: Call
+        self,
+        key: Key,
+        task: Task | None,
+        submission: Submission,
+        call_options: CallOptions,
+        call: Call,
     ) -> None:
-        task = self._state.table.get(key)
         if task and task.status is DONE:
             return
         details = call.details or Details()
@@ -379,7 +383,9 @@ class Submitter:
             template.drafts[variants] = self._make_draft(template, compared, uncompared)
         return template.drafts[variants]
 
-    def _make_draft(self, template: TaskTemplate, compared: Args, uncompared: Args) -> Submission:
+    def _make_draft(
+        self, template: TaskTemplate, compared: tuple[Any, ...], uncompared: tuple[Any, ...]
+    ) -> Submission:
         connection, function = self._connection, template.function
         if not self._states:  # Slots import under the same variables as its fresh import does.
             self._states = ModuleStates(OwnModules(), say)

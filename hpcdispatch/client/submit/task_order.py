@@ -14,7 +14,7 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.records import Key, Ordered, Submission, SubmissionId, Withdrawn
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import DONE, FAILED, OPEN, Task
+from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.units import count_of
 
@@ -36,7 +36,9 @@ def makers_of(state: RunState, path: str) -> list[Task]:
         outputs = [output for output in state.table.makers if output.startswith(f"{path}/")]
     found = []
     for output in outputs:
-        standing = [t for t in state.table.makers_of(output) if t.status in (OPEN, DONE, FAILED)]
+        standing = [
+            t for t in state.table.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)
+        ]
         is_shared = Path(output).is_dir() or (output != path and path.startswith(output))
         newest = standing[-1].submission[0] if standing else 0
         found += [t for t in standing if t.submission[0] == newest] if is_shared else standing[-1:]

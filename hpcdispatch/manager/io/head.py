@@ -68,10 +68,8 @@ class HeadServer:
         is_private = plan.is_loopback and not plan.interface
         hosts = [LOOPBACK] if is_private else head_hosts(plan.interface)
         scaled, size = self._state.scaled, self._state.current_pools[0].size
-        credential, has_dashboard = (
-            self._held_lease.lease.credential,
-            bool(scaled and scaled.dashboard),
-        )
+        credential = self._held_lease.lease.credential
+        has_dashboard = bool(scaled and scaled.dashboard)
         engine = load_engine(plan.backend, for_cluster=bool(scaled))
         head = engine.start_head(HeadConfig(hosts, credential, size, has_dashboard))
         dashboard = head.dashboard if isinstance(head, ClusterHead) else None

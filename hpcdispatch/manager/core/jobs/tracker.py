@@ -92,8 +92,8 @@ class JobTracker:
         if not self.jobs:
             self._first_submitted_at = now
         name = f"hd{len(self._state.jobs) + 1}-{self._token}"
-        record = Job(name, pool.id, after=after, queued_at=self._recorder.time_of_day)
-        record.probe = self._state.breaker(pool.id).delay > 0
+        is_probe, queued_at = self._state.breaker(pool.id).delay > 0, self._recorder.time_of_day
+        record = Job(name, pool.id, probe=is_probe, after=after, queued_at=queued_at)
         self._recorder.record(record)
         self._track(record, now)
         self.throttle.begin_submission(name)
