@@ -28,7 +28,7 @@ _GPUS = ("full", "null", "random", "zero")
 _SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 _CONFIG = """\
 ClusterName=private
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost={controller}
 SlurmctldPort={port}
 SlurmUser={user}
 SlurmdUser={user}
@@ -65,19 +65,25 @@ def missing_programs():
     return [name for name in programs if not shutil.which(name, path=_SEARCH_PATH)]
 
 
+class Loopback:
+    """This machine, as the host of every daemon."""
+
+    name, address, prefix = "localhost", "127.0.0.1", ()
+
+
 @contextmanager
-def private_slurm():
+def private_slurm(controller=Loopback, nodes=(Loopback,) * NODES, cores=CORES):
     """Yields the environment variables that lead Slurm's commands to the cluster."""
     with ExitStack() as stack:
         # Not under TMPDIR, which may be too long for the paths of Slurm's sockets.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp")))
-        ports = [stack.enter_context(_reserved_port()) for _ in range(NODES + 1)]
-        variables = {"SLURM_CONF": str(_configure(folder, *ports))}
+        ports = [stack.enter_context(_reserved_port()) for _ in (controller, *nodes)]
+        variables = {"SLURM_CONF": str(_configure(folder, controller, nodes, cores, *ports))}
         environment = {**os.environ, **variables}
 
-        def start(program, *arguments):
+        def start(host, program, *arguments):
             daemon = subprocess.Popen(
-                [shutil.which(program, path=_SEARCH_PATH), *arguments],
+                [*host.prefix, shutil.which(program, path=_SEARCH_PATH), *arguments],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=stack.enter_context((folder / "daemons.log").open("a")),
@@ -86,7 +92,8 @@ def private_slurm():
             )
             stack.callback(_stop, daemon)
 
-        def ask(*argv):
+        def ask(*words):
+            argv = [*controller.prefix, *words]
             return subprocess.run(argv, env=environment, capture_output=True, text=True).stdout
 
         def await_(condition):
@@ -102,26 +109,25 @@ def private_slurm():
 
         files = ("key-file", "socket", "pid-file", "seed-file")
         paths = [f"--{name}={folder}/munge.{name.removesuffix('-file')}" for name in files]
-        start("munged", "--foreground", "--force", *paths)
+        start(Loopback, "munged", "--foreground", "--force", *paths)
         await_((folder / "munge.socket").exists)
-        start("slurmctld", "-D")
+        start(controller, "slurmctld", "-D")
         await_(lambda: "UP" in ask("scontrol", "ping"))
-        for number in range(1, NODES + 1):
-            start("slurmd", "-D", "-N", f"n{number}")
-        await_(
-            lambda: ask("sinfo", "-h", "-N", "-p", "main", "-o", "%T").split() == ["idle"] * NODES
-        )
+        for number, node in enumerate(nodes, 1):
+            start(node, "slurmd", "-D", "-N", f"n{number}")
+        idle = ["idle"] * len(nodes)
+        await_(lambda: ask("sinfo", "-h", "-N", "-p", "main", "-o", "%T").split() == idle)
         stack.callback(drain)
         yield variables
 
 
-def _configure(folder, controller, *ports):
+def _configure(folder, controller, hosts, cores, own_port, *ports):
     nodes = [
-        f"NodeName=n{number} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} "
-        f"CPUs={CORES} RealMemory=64000 Gres=gpu:{len(_GPUS)}"
-        for number, port in enumerate(ports, 1)
+        f"NodeName=n{number} NodeHostname={host.name} NodeAddr={host.address} Port={port} "
+        f"CPUs={cores} RealMemory=64000 Gres=gpu:{len(_GPUS)}"
+        for number, (host, port) in enumerate(zip(hosts, ports, strict=True), 1)
     ]
-    for name in ("state", *(f"spool/n{number}" for number in range(1, NODES + 1))):
+    for name in ("state", *(f"spool/n{number}" for number in range(1, len(hosts) + 1))):
         (folder / name).mkdir(parents=True)
     (folder / "munge.key").touch(mode=0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
@@ -131,7 +137,13 @@ def _configure(folder, controller, *ports):
     config = folder / "slurm.conf"
     user = getpass.getuser()
     config.write_text(
-        _CONFIG.format(port=controller, user=user, folder=folder, nodes="\n".join(nodes))
+        _CONFIG.format(
+            controller=f"{controller.name}({controller.address})",
+            port=own_port,
+            user=user,
+            folder=folder,
+            nodes="\n".join(nodes),
+        )
     )
     return config
 
@@ -146,7 +158,8 @@ def _reserved_port():
 
 
 def _stop(daemon):
-    daemon.terminate()
+    with suppress(ProcessLookupError):  # Its group, since a host's prefix passes no signal on.
+        os.killpg(daemon.pid, signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
         daemon.wait(10)
     daemon.kill()
