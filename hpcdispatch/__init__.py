@@ -12,6 +12,7 @@ from hpcdispatch.errors import (
     SubmitError,
     TaskCrashedError,
     TaskTimeoutError,
+    TooManyFailuresError,
     WalltimeError,
 )
 from hpcdispatch.version import __version__ as __version__
@@ -35,6 +36,7 @@ __all__ = [
     "TaskCrashedError",
     "TaskGraph",
     "TaskTimeoutError",
+    "TooManyFailuresError",
     "WalltimeError",
     "checkpoint",
     "current_task",

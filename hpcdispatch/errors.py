@@ -24,6 +24,10 @@ class MaxRestartsReachedError(DispatchError):
     """Jobs or managers kept ending without progress, so the run stopped."""
 
 
+class TooManyFailuresError(DispatchError):
+    """So many tasks of one name failed that its other tasks were not started."""
+
+
 class CodeChangedError(DispatchError):
     """Stored results rest on code, data, files or variables that have changed."""
 

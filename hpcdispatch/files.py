@@ -1,12 +1,100 @@
-"""Files that appear whole or not at all, the ends of logs, and scratch folders."""
+"""Reading and writing on a shared file system, the ends of logs, and scratch folders.
+
+A host may remember for a minute that a name was absent, and how long a file was. So we list a
+folder before we ask for a name that may be yet to come, and keep rewritten files at one length.
+"""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hpcdispatch.retries import is_transient, retried
+
 Buffer = bytes | memoryview
+
+_PAGE = 4096
+_listed: set[Path] = set()
+
+
+@retried
+def list_names(folder: Path) -> list[str]:
+    """The names in a folder, or none if there is no such folder."""
+    try:
+        return os.listdir(folder)  # noqa: PTH208  Paths would cost more than the listing.
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def has_appeared(path: Path) -> bool:
+    """Whether a listing of its folder has ever shown the file."""
+    if path not in _listed and path.name in list_names(path.parent):
+        _listed.add(path)
+    return path in _listed
+
+
+@retried
+def is_absent(path: Path) -> bool:
+    """Whether the file is certainly not there. Only making the name gets past every cache."""
+    if path.exists():
+        return False
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return not path.exists()  # A link may lead nowhere.
+    except FileNotFoundError:
+        return is_absent(path.parent) or is_absent(path)
+    except OSError as error:
+        if is_transient(error):
+            raise
+        return True
+    path.rmdir()
+    return True
+
+
+def fresh_stat(path: str | Path) -> os.stat_result:
+    """A file's status as the server has it. NFS asks again only when a file is opened."""
+    status = os.stat(path)  # noqa: PTH116
+    if stat.S_ISREG(status.st_mode):
+        with suppress(PermissionError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return os.fstat(file.fileno())
+    return status
+
+
+@retried
+def read_part(path: Path, offset: int = 0, limit: int = -1) -> tuple[bytes, int | None]:
+    """Up to `limit` bytes from `offset` on, and the file's length: None if there is no file."""
+    if has_appeared(path):
+        # Opening it again each time is what makes NFS show another host's writes.
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            length = os.fstat(file.fileno()).st_size
+            file.seek(offset)
+            return file.read(limit if limit < 0 else max(0, min(limit, length - offset))), length
+    return b"", None
+
+
+def read_whole(path: Path) -> bytes:
+    """The file's content, or nothing if there is no file."""
+    return read_part(path)[0]
+
+
+def length_of(path: Path) -> int | None:
+    return read_part(path, limit=0)[1]
+
+
+@retried
+def make_folder(path: Path) -> None:
+    path.mkdir(mode=0o700, exist_ok=True)
+
+
+@retried
+def write_in_place(path: Path, text: bytes) -> None:
+    """Overwrite a private file, padded to whole pages. That works on a full disk too."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        length = max(len(text), os.fstat(file.fileno()).st_size, 1)
+        file.write(text.ljust(length + -length % _PAGE))
 
 
 @contextmanager
@@ -26,12 +114,14 @@ def replacing(path: Path, *, durable: bool = True, mode: int = 0o666) -> Iterato
         sync_directory(path.parent)
 
 
+@retried
 def write_whole(path: Path, *parts: Buffer, durable: bool = True) -> None:
     """Write a private file that no reader sees half-made."""
     with replacing(path, durable=durable, mode=0o600) as draft, draft.open("wb") as file:
         file.writelines(parts)
 
 
+@retried
 def sync_directory(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     with suppress(OSError):  # Some network file systems cannot, and need not.
@@ -42,9 +132,8 @@ def sync_directory(path: Path) -> None:
 def read_tail(path: Path, lines: int = 20) -> str:
     """The end of a log, or nothing if there is none."""
     try:
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 400 * lines))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+        end, _ = read_part(path, max(0, (length_of(path) or 0) - 400 * lines))
+        return "\n".join(end.decode(errors="replace").splitlines()[-lines:])
     except OSError:
         return ""
 

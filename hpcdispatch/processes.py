@@ -17,6 +17,12 @@ from typing import Any
 import msgspec
 import psutil
 
+#: Where our processes start. Python imports from there, so it must not be the user's folder, nor
+#: on a shared file system, where one error would end the process.
+START_FOLDER = "/"
+#: Bytes in a unit of `ru_maxrss`.
+RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024
+
 
 class ProcessId(msgspec.Struct, frozen=True):
     """A process, told apart from any later one with its number."""
@@ -63,6 +69,8 @@ class Child:
     """A process that leads a process group of its own, and whose group dies when we do."""
 
     def __init__(self, argv: Sequence[str], pass_fds: Sequence[int] = (), **popen: Any) -> None:
+        #: Once `reap` has seen its end: the most bytes that it, or any one child of it, held.
+        self.peak_memory = 0
         read_end, self._write_end = os.pipe()
         if sys.version_info >= (3, 11):
             popen["process_group"] = 0
@@ -82,6 +90,15 @@ class Child:
             raise
         finally:
             os.close(read_end)
+
+    def reap(self, *, wait: bool = False) -> int | None:
+        """Its exit status, if it has ended. Popen's own `poll` would not tell its memory."""
+        if self.process.returncode is None:
+            pid, status, usage = os.wait4(self.process.pid, 0 if wait else os.WNOHANG)
+            if pid:
+                self.process.returncode = os.waitstatus_to_exitcode(status)
+                self.peak_memory = usage.ru_maxrss * RUSAGE_UNIT
+        return self.process.returncode
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):

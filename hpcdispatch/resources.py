@@ -40,6 +40,8 @@ class Demand(NamedTuple):
     cores: int = 1
     #: MiB.
     memory: int = 0
+    #: After kills for memory, it is given so many times its cores and memory: see `on`.
+    scale: int = 1
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Demand:
@@ -50,6 +52,15 @@ class Demand(NamedTuple):
             options.get("cores", 1),
             options.get("memory", 0),
         )
+
+    def on(self, node: Size) -> Demand:
+        """What to set aside for it on that node: at most the whole node."""
+        if self.scale == 1:
+            return self
+        cores, memory = min(self.cores * self.scale, node.cores), self.memory * self.scale
+        if node.memory and memory >= node.memory:
+            cores, memory = node.cores, node.memory
+        return self._replace(cores=max(cores, self.cores), memory=max(memory, self.memory), scale=1)
 
     @property
     def spans_job(self) -> bool:
@@ -106,8 +117,14 @@ class Size(msgspec.Struct, array_like=True, frozen=True):
 
     def count(self, demand: Demand) -> int:
         """How many such tasks it can run at once."""
-        count = self.room().count(demand) * self.nodes // max(demand.ranks, 1)
+        count = self.room().count(demand.on(self)) * self.nodes // max(demand.ranks, 1)
         return min(count, 1) if demand.whole_job else count
+
+    def memory_for(self, demand: Demand) -> int:
+        """A task's MiB on this node: what it asks for, or else the share of its cores."""
+        if demand.whole_job or demand.cores >= self.cores:
+            return self.memory or demand.memory
+        return demand.memory or (self.memory or 0) * demand.cores // self.cores
 
     def misfit(self, demand: Demand, expected_time: float = 0) -> str | None:
         """Why it can never run such a task, if it cannot."""

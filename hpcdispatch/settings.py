@@ -42,6 +42,18 @@ def _whole_number(value: object) -> int:
     return int(str(value))
 
 
+def _failure_limit(value: object) -> str:
+    found = re.fullmatch(r"never|[0-9]{1,9}|([0-9]{1,3}(?:\.[0-9]+)?) ?%", str(value).strip())
+    if not found or float(found[1] or 0) > 100:
+        raise ValueError("must be a count like 20, a percentage like 5%, or never")
+    return found[0]
+
+
+def silence_limit(takeover_after: float, file_latency: float) -> float:
+    """How long heartbeats in a file may fail to show. They come six times in `takeover_after`."""
+    return max(takeover_after, file_latency + takeover_after / 3)
+
+
 class RunSettings(Options):
     """The keywords of a Dispatcher."""
 
@@ -57,7 +69,7 @@ class RunSettings(Options):
     log_interval = Option(parse_period, "60s", "How often runners log progress, CPU and memory.")
     idle_timeout = Option(parse_interval, "5m", "How long an idle job waits for more tasks.")
     takeover_after = Option(parse_period, "3m", "Silence that makes a manager or node dead.")
-    file_latency = Option(parse_interval, "30s", "How late the file system may show a write.")
+    file_latency = Option(parse_interval, "60s", "How late the file system may show a write.")
     head_interface = Option(optional(line), None, "The manager's network interface, such as ib0.")
 
     title = "Dispatcher"
@@ -86,6 +98,14 @@ class TaskOptions(Options):
     outputs = Option(list_of(text), (), "A file that a task makes; it may hold {name}.", "outputs")
     force = Option(switch, False, "Redo these tasks and their dependants.")
     max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
+    max_failures = Option(
+        optional(_failure_limit),
+        None,
+        "How many tasks of a name may fail before it stops: a count, a percentage, or never.",
+    )
+    max_tasks_per_child = Option(
+        optional(at_least(1)), None, "The most tasks that one process runs; 1 gives each its own."
+    )
     expected_time = Option(
         optional(parse_duration), None, "A task starts only in a job with this much time left."
     )

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from hpcdispatch.errors import CodeChangedError, DispatchError, UsageError, suggest
+from hpcdispatch.limits import limits_behind
 from hpcdispatch.version import __version__
 
 _VERBS = {
@@ -20,6 +21,8 @@ _VERBS = {
     "report": "Write a page of jobs, progress, resources and failures.",
     "doctor": "Check with one tiny job that a site can run tasks.",
 }
+
+_CLICKS = click.ClickException, click.Abort, click.exceptions.Exit
 
 
 class _Verbs(click.Group):
@@ -45,8 +48,13 @@ class _Verbs(click.Group):
             ctx.exit(130)
         except BrokenPipeError:
             raise  # click leaves quietly.
-        except (DispatchError, OSError) as error:
-            click.echo(f"hpcdispatch: {error}", err=True)
+        except Exception as error:
+            limits = "" if isinstance(error, DispatchError) else limits_behind(repr(error))
+            if isinstance(error, _CLICKS) or not (
+                limits or isinstance(error, DispatchError | OSError)
+            ):
+                raise
+            click.echo(f"hpcdispatch: {str(error) or repr(error)}{limits}", err=True)
             ctx.exit(2 if isinstance(error, UsageError | CodeChangedError) else 1)
 
 

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.summary import is_managed, stored_summary, write_summary
+from hpcdispatch.limits import limits_behind
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import queue_of
 from hpcdispatch.schedulers.queue import QueueError
@@ -42,8 +44,9 @@ class Connection:
         self.lock = threading.Condition(self.mutex)
         with_unaccepted = with_unaccepted and not is_managed(directory)
         self._replay = Replay(directory).refresh()
-        if with_unaccepted:
+        if with_unaccepted or self._replay.is_damaged:
             self._replay.read_unaccepted()
+        self._replay.find_losses()
         self.state, self.manager = self._replay.state, ManagerSupervisor(self._replay)
         #: Zero until `register`.
         self.number = 0
@@ -68,6 +71,8 @@ class Connection:
 
     def append(self, *records: r.ClientRecord) -> None:
         with self.mutex:
+            if self._replay.lost_results:
+                records = (*self._losses_among(records), *records)
             try:
                 journal = self._journal = self._journal or self._open_journal()
                 self._is_synced = False
@@ -84,8 +89,15 @@ class Connection:
                 raise self._unwritable(error) from None
             self.written_at = time.monotonic()
 
+    def _losses_among(self, records: Iterable[r.ClientRecord]) -> list[r.Lost]:
+        """A loss is journalled only for a task that is redone: its file may yet be restored."""
+        lost = self._replay.lost_results
+        keys = (key for each in records if isinstance(each, r.Added) for key in each.keys)
+        rounds = [(key, lost.pop(key)) for key in keys if key in lost]
+        return [r.Lost(rounds)] if rounds else []
+
     def _open_journal(self) -> JournalWriter:
-        self._directory.upgrade()
+        self._directory.prepare_for_writing()
         self.number = self._directory.clients.claim_next()
         self._journal = JournalWriter(self._directory.clients[self.number] / "journal")
         self._journal.append(r.Opened(ProcessId.of(os.getpid())))
@@ -93,7 +105,7 @@ class Connection:
 
     def _unwritable(self, error: OSError) -> DispatchError:
         return DispatchError(
-            f"The run {self} cannot be written: {error.strerror}. "
+            f"The run {self} cannot be written: {error.strerror}.{limits_behind(error)} "
             "Free some space or quota, then run the same command again."
         )
 
@@ -170,15 +182,14 @@ class ManagerSupervisor:
             self._replay.refresh()  # Its last records may say that the work is done.
             if (for_work and self._state.has_work) or self._has_jobs_to_end(for_jobs_since):
                 self._launcher.start_manager()
-        elif holder and self.monitor.silence > _LONG_SILENCE and not self._has_told_of_silence:
+        elif self.monitor.silence > _LONG_SILENCE and not self._has_told_of_silence:
             self._has_told_of_silence = True
-            say(
-                f"The manager on {holder.process.host} has gone silent. Another takes over after "
-                f"{format_duration(holder.takeover_after)} of that."
-            )
+            where = f" on {holder.process.host}" if holder else ""
+            limit = format_duration(self.monitor.silence_limit(self._state.file_latency))
+            say(f"The manager{where} has gone silent. Another takes over after {limit} of that.")
 
     def is_absent(self) -> bool:
-        return self.monitor.is_vacant(self._state.settings.takeover_after)
+        return self.monitor.is_vacant(self._state.file_latency)
 
     def has_shut_down(self, since: int) -> bool:
         """Whether the jobs and the manager have gone, for one who has waited since that lease."""

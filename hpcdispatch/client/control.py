@@ -1,18 +1,19 @@
 """Cancelling and resuming the tasks that a run already has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from hpcdispatch.client.client import Client
+from hpcdispatch.client.moves import Move, moved_details
 from hpcdispatch.client.run_config import update_config
 from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import check_fit
 from hpcdispatch.client.submit.task_files import is_taken_over
 from hpcdispatch.client.views.console import say
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import SubmissionId, Verdict, Withdrawn
+from hpcdispatch.journal.records import Submission, Verdict, Withdrawn
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import changed, restored, stored
@@ -79,24 +80,28 @@ def resume(
         if not (tasks and state.config):
             return []
         directory = RunDirectory(client.connection.path)
-        config = update_config(directory, state.config, scheduler, job_options, settings)
+        move = Move(directory.path, [*state.pools.values()])
+        config = update_config(directory, state.config, move, scheduler, job_options, settings)
+        submissions = {
+            id_: move.submission(state.submissions[id_]) for id_ in {t.submission for t in tasks}
+        }
         options = {
-            id_: changed(restored(TaskOptions, state.submissions[id_].options), **task_options)
-            for id_ in {task.submission for task in tasks}
+            id_: changed(restored(TaskOptions, each.options), **task_options)
+            for id_, each in submissions.items()
         }
         if job_options or task_options or scheduler:
             for id_, each in options.items():
                 check_fit(state.submissions[id_].name, each, config.pools)
         client.watcher.configure(config)
-        altered = {
-            task
-            for task in tasks
-            if task_options
-            and name in (None, state.submissions[task.submission].name)
-            and (_failed_by_itself(task) or not failed_only)
-        }
+        altered = {id_: replace(submissions[id_], options=stored(options[id_])) for id_ in options}
+
+        def submission_for(task: Task) -> Submission:
+            is_named = name in (None, submissions[task.submission].name)
+            is_altered = task_options and is_named and (_failed_by_itself(task) or not failed_only)
+            return (altered if is_altered else submissions)[task.submission]
+
         failed = sum(task.status is Status.FAILED for task in tasks)
-        _add_again(client, tasks, altered, options)
+        _add_again(client, tasks, submission_for)
         say(
             f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed, with the "
             "code as it was submitted. To run edited code, submit again instead."
@@ -128,24 +133,22 @@ def _would_overwrite(state: RunState, task: Task) -> bool:
 
 
 def _add_again(
-    client: Client,
-    tasks: list[Task],
-    altered: set[Task],
-    options: Mapping[SubmissionId, TaskOptions],
+    client: Client, tasks: list[Task], submission_for: Callable[[Task], Submission]
 ) -> None:
-    """Add the tasks again. The altered ones get copies of their submissions, with new options."""
-    submissions = client.state.submissions
-    number = client.connection.register()
-    copies = {
-        id_: replace(submissions[id_], id=(number, index), options=stored(options[id_]))
-        for index, id_ in enumerate(sorted({task.submission for task in altered}))
-    }
+    """Add the tasks again. A submission that is not the stored one is journalled with a new id."""
+    number, submissions = client.connection.register(), client.state.submissions
+    copies: dict[int, Submission] = {}
     buffer, records = TaskBuffer(), []
     for task in tasks:
-        if task.status is not Status.OPEN or task in altered:
-            id_ = copies[task.submission].id if task in altered else task.submission
-            place = id_, task.round_to_run, task.origin.after
-            if buffer.add(*place, task.key, task.arguments or b"", task.details):
+        old, new, details = submissions[task.submission], submission_for(task), task.details
+        if new is not old:
+            if id(new) not in copies:
+                copies[id(new)] = replace(new, id=(number, len(copies)))
+            new = copies[id(new)]
+            details = moved_details(details, old.code.directory, new.code.directory)
+        if task.status is not Status.OPEN or new is not old:
+            place = new.id, task.round_to_run, task.origin.after
+            if buffer.add(*place, task.key, task.arguments or b"", details):
                 records += buffer.take()
     client.connection.append(*copies.values(), *records, *buffer.take())
 

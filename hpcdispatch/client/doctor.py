@@ -14,6 +14,7 @@ from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.files import has_appeared, is_absent
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, JobState, Pool
 from hpcdispatch.schedulers import job_log_tail, queue_of
@@ -98,13 +99,13 @@ class Doctor:
         yield "ok", f"The scheduler accepts the header, as job {self._job.id}."
 
         folder = directory.job(self._job.name)
-        self._comes_true(lambda: folder.log.exists() or "will not start" in self._job.reason)
-        if self._job.state is JobState.PENDING and not folder.log.exists():
+        self._comes_true(lambda: has_appeared(folder.log) or "will not start" in self._job.reason)
+        if self._job.state is JobState.PENDING and not has_appeared(folder.log):
             raise _CheckFailed(
                 f"The job does not start: {self._job.reason or 'it waits in the queue'}. Ask for "
                 "less, or another queue; or, if the queue is only busy, give a longer --timeout."
             )
-        if not folder.log.exists():
+        if is_absent(folder.log):
             raise _CheckFailed(
                 f"The job wrote nothing into {directory.path.parent} ({self._job.reason}), so "
                 "its node most likely does not see that folder. Keep runs on a file system "

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hpcdispatch.client.moves import Move
 from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_installed
 from hpcdispatch.engines.addresses import interface_address
@@ -21,7 +22,6 @@ from hpcdispatch.options import changed, declared, restored, stored
 from hpcdispatch.schedulers import BY_NAME, default_scheduler, merge_pools, scheduler_of
 from hpcdispatch.schedulers.base import FOR_RUNNERS, Scheduler
 from hpcdispatch.schedulers.existing_cluster import Existing
-from hpcdispatch.schedulers.script import shell
 from hpcdispatch.schedulers.ssh import join_hosts
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks import reads
@@ -92,6 +92,7 @@ def check_live_jobs(run: str, state: RunState, config: RunConfig) -> None:
 def update_config(
     directory: RunDirectory,
     last: RunConfig,
+    move: Move,
     kind: str | None,
     job_options: Mapping[str, Any],
     new_settings: Mapping[str, Any],
@@ -110,9 +111,10 @@ def update_config(
         options = {k: v for k, v in job_options.items() if k in own or k not in known}
         scheduler = changed(scheduler, **options)
         scheduler.check_available()
-        new = make_pools(scheduler, directory, settings, Path(old.directory))
-        if not is_reshaped and _script_still_serves(old, directory):
-            new = [replace(old, options=new[0].options)]
+        folder = move.folder(old.directory)
+        new = make_pools(scheduler, directory, settings, Path(folder))
+        if not is_reshaped and folder == old.directory and _script_still_serves(old, directory):
+            new = [replace(old, options=new[0].options, is_loopback=new[0].is_loopback)]
         elif old.is_edited:
             raise UsageError(
                 "This run's jobs come from a script that was edited by hand, and a new one would "
@@ -125,7 +127,7 @@ def update_config(
 
 def _script_still_serves(pool: Pool, directory: RunDirectory) -> bool:
     """Whether the script is still valid: not after an upgrade, a move, or its allocation's end."""
-    is_current = pool.version == __version__ and shell(directory.jobs) in pool.script
+    is_current = pool.version == __version__ and pool.run_dir == str(directory.path)
     return is_current and pool.scheduler in BY_NAME
 
 

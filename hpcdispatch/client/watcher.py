@@ -11,6 +11,7 @@ from hpcdispatch.client.views.console import Console
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, RunConfig
 from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.limits import limits_behind
 from hpcdispatch.timers import Every, pause_after
 
 #: Hears of awaited tasks that have settled, or of the error that ended the wait for all others.
@@ -51,7 +52,7 @@ class Watcher:
         connection = self._connection
         with self._lock:
             check_live_jobs(str(connection), connection.refresh(), config)
-            connection.append(config)
+            connection.append(self._state.numbered(config))
             self.has_configured, self.failure = True, None
             connection.manager.monitor.refresh()
             connection.manager.reset_starts()
@@ -151,6 +152,10 @@ class Watcher:
         return bool(client and not client.closed and not self.failure and +client.open_inputs)
 
     @property
+    def _awaits_open_task(self) -> bool:
+        return any(self._state.table[key].status is OPEN for key in self.awaited)
+
+    @property
     def _hosts_cluster(self) -> bool:
         is_over = self._connection.is_closed or self.failure
         return bool(self._state.scaled and self.has_configured and not is_over)
@@ -161,14 +166,15 @@ class Watcher:
             self._before_poll()
             connection.sync()
             connection.refresh()
-            if (self.awaited or self._hosts_cluster) and (stopped := self._state.stopped):
+            if (stopped := self._state.stopped) and (self._awaits_open_task or self._hosts_cluster):
                 raise stopped.to_error()
             if self._ensure_due(time.monotonic()):
                 self._ensure_manager()
         except DispatchError as error:
             failure = error
         except Exception as error:  # Whatever it is, those who wait must hear of it.
-            failure = DispatchError(f"The run directory {connection} cannot be followed: {error!r}")
+            why = f"{type(error).__name__}: {error}.{limits_behind(repr(error))}"
+            failure = DispatchError(f"The run directory {connection} cannot be followed: {why}")
             failure.__cause__ = error
         changed = self._state.table.take_changes()
         if settled := [t for t in changed if t.status is not OPEN and t.key in self.awaited]:

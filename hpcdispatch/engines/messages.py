@@ -45,6 +45,10 @@ class Work(Struct, array_like=True, gc=False):
     #: The results that its details say it needs.
     values: list[r.Stored] | None = None
     rank: Rank | None = None
+    #: See `Demand.scale`.
+    scale: int = 1
+    #: The latest attempt that is known to have saved a checkpoint.
+    saved_by: r.Attempt | None = None
 
 
 class Request(Struct, rename={"max_wait": "patience"}):

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 
+from hpcdispatch.files import list_names
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalReader
 from hpcdispatch.journal.records import KEY_BYTES, Key, NodeRecord, Stored, Verdict
@@ -49,12 +50,14 @@ class Attempts:
     def has_checkpoint(self, task: Task) -> bool:
         """Whether it has a checkpoint, or anything else from which its next attempt would go on."""
         if self._folders is None:
-            self._folders = {path.name for path in self._directory.task(b"").iterdir()}
+            self._folders = set(list_names(self._directory.task(b"")))
         if task.key.hex() in self._folders:
             folder = self._directory.task(task.key)
-            return any(folder.glob("checkpoint-*")) or any(folder.glob("files/*"))
-        is_resumable = self._state.submissions[task.submission].options.get("resumable")
-        return bool(is_resumable and task.past.history)
+            names = list_names(folder)
+            is_saved = any(name.startswith("checkpoint-") for name in names)
+            return is_saved or ("files" in names and bool(list_names(folder / "files")))
+        submission = self._state.submissions.get(task.submission)
+        return bool(submission and submission.options.get("resumable") and task.past.history)
 
     def reads(self, task: Task) -> list[Stored]:
         """What its running attempt has read, and the attempts that saved checkpoints."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shlex
 import stat
@@ -9,6 +10,7 @@ import time
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from io import FileIO
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,10 +18,19 @@ from typing import Any, Protocol
 from xxhash import xxh3_128
 
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
-from hpcdispatch.files import Buffer, write_whole
+from hpcdispatch.files import (
+    Buffer,
+    is_absent,
+    list_names,
+    make_folder,
+    read_whole,
+    write_in_place,
+    write_whole,
+)
 from hpcdispatch.journal import pickles
 from hpcdispatch.journal.records import Blob, JobFiles, Key, Stored
 from hpcdispatch.options import user_path
+from hpcdispatch.retries import retried
 
 FORMAT = 2
 #: Larger values get a file of their own.
@@ -29,6 +40,8 @@ BY_HAND = "by-hand-"
 
 #: A larger one is checked where it lies, and not copied into memory for that.
 _MAPPED_FROM = 2**24
+#: MADV_POPULATE_READ, of Linux 5.14 and later.
+_READ_NOW = 22
 _MARKER = "hpcdispatch-format"
 _FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
 
@@ -48,10 +61,13 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise UsageTypeError(f'A folder for the run comes first, as in ("run", {path!r:.80}).')
-        self.path = user_path(path).resolve()
+        self.path = retried(user_path(path).resolve)()
         self.clients = NumberedFolders(self.path / "clients")
         self.leases = NumberedFolders(self.path / "leases")
         self.jobs = self.path / "jobs"
+        self.blobs = self.path / "blobs"
+        self.marker = self.path / _MARKER
+        self.stop_note = self.path / "stop-note.json"
         self.scheduler_logs = self.path / "logs"
         self.uploads = self.path / "uploads"
         self.cache = self.path / "cache"
@@ -67,21 +83,43 @@ class RunDirectory:
             return shlex.quote(str(self.path))
 
     def exists(self) -> bool:
-        return (self.path / _MARKER).exists()
+        """Whether it is a run. A purge takes the marker first, so its folders count too."""
+        names = set(list_names(self.path))
+        if _MARKER in names:
+            return True
+        return "jobs" in names and any(each.numbers() for each in (self.clients, self.leases))
+
+    def is_elsewhere(self, path: str) -> bool:
+        """Whether that path, which this run's files name as their own, holds another run. Then
+        this one is a copy of it, and was not just moved."""
+        with suppress(OSError):
+            return not self.is_at(path) and RunDirectory(path).exists()
+        return False
+
+    def is_at(self, path: str) -> bool:
+        """Whether that path, if one is known, leads here. Hosts may have their own ways to it."""
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            return path in ("", str(self.path)) or retried(self.path.samefile)(path)
+        return False
+
+    def _format(self) -> str:
+        if _MARKER not in list_names(self.path):
+            return "0"  # A record that only a newer version reads is refused where it is met.
+        return read_whole(self.marker).decode(errors="replace").strip()
 
     def check(self) -> RunDirectory:
         """Refuse anything but a run that this version can read."""
-        marker = self.path / _MARKER
+        marker = self.marker
         try:
-            found = marker.read_text(errors="replace").strip()
-        except (FileNotFoundError, NotADirectoryError):
+            found = self._format() if self.exists() else None
+        except OSError as error:
+            raise UsageError(f"Cannot open the run {self}: {error}") from None
+        if found is None:
             problem = f"it has no file {_MARKER}" if self.path.exists() else "it does not exist"
             raise UsageError(
                 f"{self} is not a run directory: {problem}. "
                 "Give the folder that you gave to `submit` or to Dispatcher."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot open the run {self}: {error}") from None
+            )
         if not found.isdecimal():
             raise UsageError(
                 f"{marker} is damaged: it should hold the format's number. The other files are "
@@ -94,6 +132,7 @@ class RunDirectory:
             )
         return self
 
+    @retried
     def check_private(self) -> None:
         """Loading a pickle runs code, so refuse a directory into which others could put one."""
         status = self.path.stat()
@@ -108,6 +147,7 @@ class RunDirectory:
             f"`hpcdispatch status` still works. If you trust what it holds, {remedy}."
         )
 
+    @retried
     def check_usable(self) -> None:
         """Refuse a path that is neither a run of ours nor free to become one."""
         if not str(self.path).isprintable():
@@ -116,9 +156,9 @@ class RunDirectory:
             return
         if not self.path.is_dir():
             raise UsageError(f"{self} is a file. Name a new or empty folder for the run.")
-        if not (names := {entry.name for entry in self.path.iterdir() if entry.name[0] != "."}):
+        if all(name[0] == "." for name in list_names(self.path)):
             return
-        if _MARKER not in names:
+        if not self.exists():
             raise UsageError(
                 f"{self} holds other files and is not a run directory. "
                 "Name a new or empty folder for the run."
@@ -130,11 +170,10 @@ class RunDirectory:
         try:
             self.check_usable()
             if not self.exists():
-                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self.path.chmod(0o700)
-                write_whole(self.path / _MARKER, f"{FORMAT}\n".encode())
-            for name in _FOLDERS:
-                (self.path / name).mkdir(mode=0o700, exist_ok=True)
+                self._make_private()
+                write_whole(self.marker, f"{FORMAT}\n".encode())
+            for name in {*_FOLDERS}.difference(list_names(self.path)):
+                make_folder(self.path / name)
         except OSError as error:
             raise UsageError(
                 f"Cannot make the run directory {self}: {error.strerror}. "
@@ -142,10 +181,20 @@ class RunDirectory:
             ) from None
         return self
 
-    def upgrade(self) -> None:
-        """Mark the run with this format, before adding what older versions would misread."""
-        if int((self.path / _MARKER).read_text()) < FORMAT:
-            write_whole(self.path / _MARKER, f"{FORMAT}\n".encode())
+    @retried
+    def _make_private(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # With the setgid bit, its files get a project's group, and count against that quota.
+        if (mode := self.path.stat().st_mode) & 0o777 != 0o700:
+            self.path.chmod(0o700 | mode & stat.S_ISGID)
+
+    def prepare_for_writing(self) -> None:
+        """Mark the run with this format, before adding what older versions would misread. Also
+        set space aside for the stop note, which is needed most once the disk is full."""
+        if int(self._format()) < FORMAT:
+            write_whole(self.marker, f"{FORMAT}\n".encode())
+        if self.stop_note.name not in list_names(self.path):
+            write_in_place(self.stop_note, b"")
 
     def job(self, name: str) -> JobFolder:
         return JobFolder(self.jobs / name)
@@ -164,7 +213,7 @@ class RunDirectory:
             try:
                 self._read_blob(blob)
             except BadBlobError:
-                write_whole(self.path / "blobs" / blob.name, *parts)
+                write_whole(self.blobs / blob.name, *parts)
             self._checked_blobs.add(blob.name)
         return blob
 
@@ -182,13 +231,19 @@ class RunDirectory:
     def unpickle(self, value: Stored, latency: float = 0) -> Any:
         return pickles.load(self.fetch(value, latency))
 
+    def missing_blobs(self, names: set[str]) -> set[str]:
+        """Those of them that have no file."""
+        unlisted = names.difference(list_names(self.blobs)) if names else names
+        return {name for name in unlisted if is_absent(self.blobs / name)}
+
+    @retried
     def _read_blob(self, blob: Blob) -> Buffer:
-        path = self.path / blob.name if blob.span else self.path / "blobs" / blob.name
+        path = self.path / blob.name if blob.span else self.blobs / blob.name
         offset, length, checksum = blob.span or (0, -1, None)
         try:
             with path.open("rb", buffering=0) as file:
                 if not blob.span and file.seek(0, os.SEEK_END) > _MAPPED_FROM:
-                    data: Buffer = memoryview(mmap(file.fileno(), 0, access=ACCESS_READ))
+                    data: Buffer = _mapped(file)
                 else:
                     file.seek(offset)
                     data = file.read(length)
@@ -201,6 +256,17 @@ class RunDirectory:
 
 class BadBlobError(DispatchError):
     """A value's file is missing or damaged, or another host's write has not shown yet."""
+
+
+def _mapped(file: FileIO) -> memoryview:
+    """The file in memory. It is read now, since a failure later on would be a SIGBUS."""
+    mapped = mmap(file.fileno(), 0, access=ACCESS_READ)
+    try:
+        mapped.madvise(_READ_NOW)
+    except OSError as error:
+        if error.errno == errno.EFAULT:
+            raise OSError(errno.EIO, os.strerror(errno.EIO), file.name) from None
+    return memoryview(mapped)
 
 
 def _blob_name(*parts: Buffer) -> str:
@@ -220,15 +286,12 @@ class NumberedFolders:
         return self.path / f"{number:06}"
 
     def numbers(self) -> list[int]:
-        try:
-            names = [entry.name for entry in self.path.iterdir()]
-        except FileNotFoundError:
-            return []
-        return sorted(int(name) for name in names if name.isdecimal())
+        return sorted(int(name) for name in list_names(self.path) if name.isdecimal())
 
     def last(self) -> int:
         return max(self.numbers(), default=0)
 
+    @retried
     def claim(self, number: int) -> bool:
         try:
             self[number].mkdir(mode=0o700)
@@ -245,7 +308,7 @@ class NumberedFolders:
 
 @dataclass(frozen=True)
 class JobFolder:
-    """The files of one job. Its script makes `log`, `script.sh` and the exit markers."""
+    """The files of one job. Its script makes `log`, `script.sh`, and markers of hosts and exits."""
 
     path: Path
 
@@ -270,17 +333,15 @@ class JobFolder:
     def mark_cancelled(self) -> None:
         """Make the job leave at once, should it start in spite of being cancelled."""
         with suppress(OSError):  # The cancel itself must go ahead, even on a full disk.
-            self.path.mkdir(mode=0o700, exist_ok=True)
-            self.cancelled.touch()
+            make_folder(self.path)
+            retried(self.cancelled.touch)()
 
     def listing(self) -> JobFiles:
-        try:
-            names = [entry.name.partition(".") for entry in self.path.iterdir()]
-        except FileNotFoundError:
-            return JobFiles()
+        names = [name.partition(".") for name in list_names(self.path)]
         return JobFiles(
             nodes=frozenset(stem for stem, _, kind in names if kind == "journal"),
             exit_status=next((int(kind) for stem, _, kind in names if stem == "exit"), None),
             exited_nodes=frozenset(stem for stem, _, kind in names if kind == "exited"),
             is_cancelled=any(stem == self.cancelled.name for stem, _, _ in names),
+            hosts={stem: kind[3:] for stem, _, kind in names if kind.startswith("on.")},
         )

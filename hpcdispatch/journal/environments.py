@@ -9,10 +9,12 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Blob
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.task_table import Status
+from hpcdispatch.retries import retried
 
 _NAME = "environment"
 
 
+@retried
 def store_environment(directory: RunDirectory, client: int, data: bytes) -> Blob:
     path = directory.clients[client] / _NAME
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
@@ -35,7 +37,7 @@ class EnvironmentCleaner:
     def remove_unneeded(self) -> None:
         state = self._replay.state
         closed = {number for number, client in state.clients.items() if client.closed}
-        if not (candidates := closed - self._removed) or self._replay.damage():
+        if not (candidates := closed - self._removed) or self._replay.unreadable():
             return
         for number in candidates - self._needed():
             with suppress(OSError):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +14,15 @@ from typing import Any
 
 import msgspec
 
-from hpcdispatch.files import write_whole
+from hpcdispatch.files import length_of, read_whole, write_in_place, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.processes import ProcessId
-from hpcdispatch.settings import RunSettings
+from hpcdispatch.retries import retried
+from hpcdispatch.settings import RunSettings, silence_limit
 
 _LONGEST_GAP = 3
+#: For a claimant to write the holder, and for a superseded manager to notice and leave.
+_REACTION_TIME = 10
 #: A manager that has lived this long was not crashing at its start.
 STABLE_AFTER = 600
 
@@ -43,10 +48,20 @@ class LeaseHolder(msgspec.Struct, frozen=True):
     #: It only submits jobs, and yields to the first of them that starts.
     stand_in: bool = False
     released: bool = False
+    file_latency: float = 0
+    #: Whether any node has reached its head, which shows that there is a route.
+    is_reached: bool = False
+    run_dir: str = ""
+    #: Once released: how much it had read or written of each journal, by its path in the run.
+    lengths: dict[str, int] = {}
+
+    @property
+    def silence_limit(self) -> float:
+        return silence_limit(self.takeover_after, 0 if self.process.is_local else self.file_latency)
 
     def is_alive(self, silence: float = 0) -> bool:
         """The one rule for whether a manager lives, given the seconds since its last heartbeat."""
-        return not (self.released or self.process.is_gone() or silence > self.takeover_after)
+        return not (self.released or self.process.is_gone() or silence > self.silence_limit)
 
 
 @dataclass(frozen=True)
@@ -78,38 +93,54 @@ class Lease:
 
     def holder(self) -> LeaseHolder | None:
         try:
-            return msgspec.json.decode((self.folder / "holder.json").read_bytes(), type=LeaseHolder)
-        except (OSError, msgspec.DecodeError):
+            holder = msgspec.json.decode(read_whole(self._holder_file), type=LeaseHolder)
+        except (PermissionError, msgspec.DecodeError):
             return None
+        if self.directory.is_elsewhere(holder.run_dir):  # It manages the original of this copy.
+            return msgspec.structs.replace(holder, released=True)
+        return holder
+
+    @property
+    def _holder_file(self) -> Path:
+        return self.folder / "holder.json"
 
     def live_holder(self) -> LeaseHolder | None:
         """The holder if it is alive, for display. On another host, its age is its silence."""
         if not (holder := self.holder()):
             return None
-        age = time.time() - (self.folder / "holder.json").stat().st_mtime
+        age = time.time() - retried(self._holder_file.stat)().st_mtime
         return holder if holder.is_alive(0 if holder.process.is_local else age) else None
 
     def write(self, holder: LeaseHolder) -> None:
-        write_whole(self.folder / "holder.json", msgspec.json.encode(holder), durable=False)
+        write_in_place(self._holder_file, msgspec.json.encode(holder))
 
     def is_superseded(self) -> bool:
-        # By a listing, since NFS remembers for a while that a name did not exist.
         return self.directory.leases.last() > self.number
 
-    def seal(self) -> None:
-        """Fix the journal's length, so that a superseded manager's later writes are ignored."""
+    def is_visible(self) -> bool:
+        """Whether this host is known to see all that the manager wrote, and all that it read."""
+        if not (holder := self.holder()):
+            return self.number == 0
+        if holder.process.is_local:
+            earlier = Lease(self.directory, self.number - 1)
+            has_taken_over = holder.released or earlier.sealed_length() is not None
+            return has_taken_over or earlier.is_visible()
+        lengths = ((self.directory.path / name, length) for name, length in holder.lengths.items())
+        return holder.released and all((length_of(path) or 0) >= n for path, n in lengths)
+
+    def seal(self, lengths: Mapping[str, int]) -> None:
+        """Fix the journal's length, so that a superseded manager's later writes are ignored.
+
+        `lengths` are the last manager's, and may hold a seal that does not show here yet.
+        """
         if self.sealed_length() is None:
-            length = 0
-            # Only opening the file makes NFS ask for its true length.
-            with suppress(FileNotFoundError), self.journal.open("rb") as journal:
-                length = journal.seek(0, os.SEEK_END)
-            write_whole(self.folder / "sealed", str(length).encode())
+            name = str(self.journal.relative_to(self.directory.path))
+            if (length := lengths.get(name, length_of(self.journal))) is not None:
+                write_whole(self.folder / "sealed", str(length).encode())
 
     def sealed_length(self) -> int | None:
-        try:
-            return int((self.folder / "sealed").read_bytes())
-        except (FileNotFoundError, ValueError):
-            return None
+        sealed = read_whole(self.folder / "sealed")
+        return int(sealed) if sealed.isdigit() else None
 
 
 class LeaseMonitor:
@@ -132,12 +163,14 @@ class LeaseMonitor:
             self.lease, self.holder, self.silence = lease, holder, 0
         self._looked_at = now
 
-    def is_vacant(self, takeover_after: float) -> bool:
+    def silence_limit(self, file_latency: float) -> float:
+        return self.holder.silence_limit if self.holder else file_latency + _REACTION_TIME
+
+    def is_vacant(self, file_latency: float) -> bool:
         if self.lease.number == 0:
             return True
         if self.holder is None:
-            # Its claimant writes the holder next thing, so there is no need to wait for long.
-            return self.silence > min(takeover_after, 60)
+            return self.silence > self.silence_limit(file_latency)
         return not self.holder.is_alive(self.silence)
 
 
@@ -151,18 +184,42 @@ class HeldLease:
 
     def __init__(self, lease: Lease, starts: int) -> None:
         self.lease = lease
-        self._holder = LeaseHolder(ProcessId.of(os.getpid()), starts, RunSettings().takeover_after)
+        defaults = RunSettings()
+        self._holder = LeaseHolder(
+            ProcessId.of(os.getpid()),
+            starts,
+            defaults.takeover_after,
+            file_latency=defaults.file_latency,
+            run_dir=str(lease.directory.path),
+        )
         self._lock = threading.Lock()
         self._changed = threading.Event()
         try:
+            retried(lease.journal.touch)(0o600)  # First, so that one that is missing was lost.
             lease.write(self._holder)
         except OSError:
-            lease.folder.rmdir()  # Or the next claimant would wait for us.
+            shutil.rmtree(lease.folder)  # Or the next claimant would wait for us.
             raise
-        for number in range(1, lease.number):
-            Lease(lease.directory, number).seal()
         # In a thread, since replaying a large run may take longer than `takeover_after`.
         threading.Thread(target=self._beat, name="lease", daemon=True).start()
+
+    def take_over(self, file_latency: float) -> None:
+        """Seal the earlier journals, once this host sees all that their managers wrote and read."""
+        directory = self.lease.directory
+        last, began = Lease(directory, self.lease.number - 1), time.monotonic()
+        first_seen = last.holder()
+        while not last.is_visible():
+            holder = last.holder()
+            wait = max(file_latency, holder.file_latency if holder else 0)
+            if holder != first_seen:  # It lives, so it has to see our claim, and we its answer.
+                wait = 2 * wait + _REACTION_TIME
+            if time.monotonic() - began >= wait:
+                break
+            time.sleep(0.1)
+        lengths = holder.lengths if (holder := last.holder()) else {}
+        for number in directory.leases.numbers():
+            if number < self.lease.number:
+                Lease(directory, number).seal(lengths)
 
     def announce(self, **changes: Any) -> None:
         if any(getattr(self._holder, name) != value for name, value in changes.items()):

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +12,9 @@ from zlib import crc32
 import msgspec
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import sync_directory
+from hpcdispatch.files import read_part, sync_directory
 from hpcdispatch.journal.records import Accepted, Blob, Record, Stored
+from hpcdispatch.retries import retried
 
 R = TypeVar("R")
 
@@ -30,32 +32,67 @@ def _checksum_seed(path: Path) -> int:
 class JournalWriter:
     """Appends records. Several processes may share a file if they are on one host."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_shared: bool = False) -> None:
         self.path = path
         self._seed = _checksum_seed(path)
         self._encode = msgspec.msgpack.Encoder().encode
-        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._entry_synced = False
+        self._fd = retried(self._open)(os.O_APPEND)
+        self._entry_synced = self._has_failed = False
+        #: What a sole writer has appended since its last sync, and where that begins.
+        self._unsynced: list[bytes] | None = None if is_shared else []
+        self._synced = retried(os.fstat)(self._fd).st_size
+
+    def _open(self, flags: int) -> int:
+        return os.open(self.path, os.O_WRONLY | os.O_CREAT | flags, 0o600)
 
     def append(self, *records: Record) -> bytes:
         """Returns the bytes that it wrote."""
         data = self._frame(records[0]) if len(records) == 1 else b"".join(map(self._frame, records))
-        written = os.write(self._fd, data)
+        written = 0
         # Only a full disk cuts a write short, and then the next write says so.
         while written < len(data):
-            written += os.write(self._fd, data[written:])
+            written += self._write(data[written:])
         return data
 
     def _frame(self, record: Record) -> bytes:
         body = self._encode(record)
         return _HEADER.pack(_MARKER, len(body), crc32(body, self._seed)) + body
 
+    @retried
+    def _write(self, data: bytes) -> int:
+        if self._has_failed:
+            self._recover()
+        self._has_failed = True
+        count = os.write(self._fd, data)
+        self._has_failed = False
+        if self._unsynced is not None:
+            self._unsynced.append(data[:count])
+        return count
+
+    @retried
     def sync(self) -> None:
+        if self._has_failed:
+            self._recover()
+        self._has_failed = True
         os.fsync(self._fd)
+        self._has_failed = False
+        if self._unsynced:
+            self._synced += sum(map(len, self._unsynced))
+            self._unsynced.clear()
         if not self._entry_synced:
             sync_directory(self.path.parent)
             sync_directory(self.path.parent.parent)
             self._entry_synced = True
+
+    def _recover(self) -> None:
+        """Open the file again. An error also drops the writes that were yet to reach the server."""
+        if self._unsynced:
+            with os.fdopen(self._open(0), "wb") as file:
+                file.seek(self._synced)
+                file.writelines(self._unsynced)
+        stale, self._fd = self._fd, self._open(os.O_APPEND)
+        with suppress(OSError):
+            os.close(stale)
 
     def close(self) -> None:
         os.close(self._fd)
@@ -78,6 +115,8 @@ class JournalReader(Generic[R]):
         self.offset = 0
         #: What has been seen beyond `offset`: so far, no whole record.
         self.tail = b""
+        #: Whether the last `read` found no file.
+        self.is_missing = False
         self._seed = _checksum_seed(path)
         self._decode = msgspec.msgpack.Decoder(record_type).decode
 
@@ -88,20 +127,20 @@ class JournalReader(Generic[R]):
 
     def read(self, limit: int | None = None) -> Iterable[R]:
         """The new records in the file, or in its first `limit` bytes."""
-        # Opening it again each time is what makes NFS show another host's writes.
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
-            for start, end in self.gaps[:]:
-                self.gaps.remove((start, end))
-                file.seek(start)
-                records, scanned = self._scan(file.read(end - start), start)
-                if start + scanned < end:
-                    self.gaps.append((start + scanned, end))
-                yield from records
-            self.tail = b""
-            file.seek(self.offset)
-            size = os.fstat(file.fileno()).st_size if limit is None else limit
-            while data := file.read(max(0, min(_READ_SIZE + len(self.tail), size - self.position))):
-                yield from self.feed(data)
+        for start, end in self.gaps[:]:
+            data, _ = read_part(self.path, start, end - start)
+            self.gaps.remove((start, end))
+            records, scanned = self._scan(data, start)
+            if start + scanned < end:
+                self.gaps.append((start + scanned, end))
+            yield from records
+        self.tail, end = b"", sys.maxsize if limit is None else limit
+        while (wanted := min(_READ_SIZE + len(self.tail), end - self.position)) > 0:
+            data, length = read_part(self.path, self.position, wanted)
+            self.is_missing, end = length is None, min(end, length or 0)
+            if not data:
+                return
+            yield from self.feed(data)
 
     def feed(self, data: bytes) -> list[R]:
         """The new records in the file's next bytes, however those came here."""

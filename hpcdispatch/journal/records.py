@@ -4,6 +4,9 @@ This file is the run format: add fields only at the end, with a default. See doc
 """
 
 import hashlib
+import re
+import shlex
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -76,6 +79,14 @@ class Pool(Part):
     #: Digests of the scripts that `setup` runs and the variables that it names. Not in format 1.
     setup_files: dict[str, str] = {}
     setup_variables: dict[str, str] = {}
+    #: Whether all its runners are on the manager's host.
+    is_loopback: bool = False
+
+    @property
+    def run_dir(self) -> str:
+        """The run directory to which its jobs write."""
+        found = re.search(r"(?m)HPCDISPATCH_JOB=(.+)/\$job_name$", self.script)
+        return shlex.split(found[1])[0].removesuffix("/jobs") if found else ""
 
     @staticmethod
     def id_of(script: str, *digests: str) -> str:
@@ -88,6 +99,8 @@ class RunConfig(Record, tag="Asked"):
 
     settings: dict[str, Any]
     pools: list[Pool]
+    #: One more than any that its client had seen, so the highest is the newest.
+    number: int = 0
 
 
 class Code(Part):
@@ -140,6 +153,12 @@ class Submission(Record):
     versions: dict[str, str] = {}
     #: A digest of each of the code's `named_variables`.
     variables: dict[str, bytes] = {}
+
+    @property
+    def code_seen(self) -> "CodeSeen":
+        options = [sorted(self.options.get("env", {}).items()), self.options.get("ranks")]
+        digest = hashlib.sha256(self.code_id + repr(options).encode(errors="replace")).digest()
+        return CodeSeen(self.lineage, digest[:KEY_BYTES])
 
 
 class Details(Part):
@@ -202,6 +221,12 @@ class Replaced(Record):
     keys: list[Key]
 
 
+class Lost(Record):
+    """Tasks whose result's file is gone, each with the round of that result. They have failed."""
+
+    tasks: list[tuple[Key, int]]
+
+
 class InputProgress(Record, tag="Feeding"):
     """A `map` has begun, or has finished, reading its input."""
 
@@ -242,6 +267,8 @@ class Hello(Record):
     at: float | None = None
     #: For a `Cluster`: seconds until the node's warning, and from then until its end.
     notice: tuple[float, float] | None = None
+    #: The scheduler's name for its host.
+    host: str = ""
 
 
 class Attempt(Part):
@@ -307,6 +334,12 @@ class Verdict(str, Enum):
     #: Its job died, and nothing says why.
     JOB_DIED = "job died"
     DEPENDENCY_FAILED = "dependency failed"
+    #: It was killed for memory, and had less than a whole node.
+    OUT_OF_MEMORY = "out of memory"
+    #: It failed on a host that fails task after task, so it is tried on another.
+    HOST_SUSPECTED = "failed on a suspect host"
+    #: It was done, and its result's file is gone.
+    LOST = "lost"
 
 
 class Outcome(Record):
@@ -330,6 +363,12 @@ class Outcome(Record):
     suspects: int = 0
     #: The files and variables that it read; see `tasks.reads`.
     reads: list[Stored] | None = None
+    #: The manager adds these to an attempt that brought no result: where it ran, and whether it
+    #: saved a checkpoint.
+    host: str = ""
+    has_saved: bool = False
+    #: After a kill for memory: the `Demand.scale` of the task's further attempts.
+    next_scale: int = 0
 
 
 class Heartbeat(Record, tag="Beat"):
@@ -368,6 +407,7 @@ class Accepted(Record):
 
     job: str
     outcomes: list[Outcome]
+    host: str = ""
 
 
 class Requeued(Record, tag="SetBack"):
@@ -431,6 +471,10 @@ class Job(Record):
     cores: int = 0
     #: Those of a `Cluster` that are connected from it.
     workers: int = 0
+    #: The hosts that it was asked to stay off.
+    avoids: list[str] = []
+    #: What is wrong with it while it runs.
+    trouble: str = ""
 
     @property
     def number(self) -> str:
@@ -447,6 +491,8 @@ class JobFiles(NamedTuple):
     #: The exit status of the job script, once it has ended in good order.
     exit_status: int | None = None
     is_cancelled: bool = False
+    #: The host of each node whose part of the job script has begun.
+    hosts: Mapping[str, str] = {}
 
 
 class Breaker(Record, tag="Brake"):
@@ -481,6 +527,54 @@ class Stopped(Record):
         return kind(self.message)
 
 
+class NameStopped(Record):
+    """No more tasks of this name start, until the next `RunConfig`. No message lifts that."""
+
+    config_count: int
+    name: str
+    message: str
+
+
+class HostState(str, Enum):
+    """Whether a host gets tasks."""
+
+    USED = "used"
+    #: Tasks or jobs fail on it, and it is not yet known whether they work elsewhere.
+    SUSPECT = "suspect"
+    EXCLUDED = "excluded"
+
+
+class Host(Record):
+    """A host as it now stands, until the next `RunConfig`."""
+
+    config_count: int
+    name: str
+    state: HostState
+    reason: str = ""
+
+
+class Resized(Record):
+    """The `Demand.scale` of a name's waiting tasks, until the next `RunConfig`."""
+
+    config_count: int
+    name: str
+    scale: int
+
+
+class Idle(Record):
+    """A client has not closed, but jobs wait for it no longer, unless it writes more records."""
+
+    client: int
+    records: int
+
+
+class CodeSeen(Record):
+    """A function has had this code. It vouches for results whose client's journal is lost."""
+
+    lineage: bytes
+    digest: bytes
+
+
 class Notice(Record):
     """Something that a waiting user should be told."""
 
@@ -510,6 +604,7 @@ ClientRecord = (
     | Withdrawn
     | Kept
     | Replaced
+    | Lost
     | InputProgress
     | Scaled
     | Closed
@@ -517,4 +612,17 @@ ClientRecord = (
     | Job
     | Stopped
 )
-ManagerRecord = Accepted | Requeued | Running | Job | Breaker | Stopped | Notice
+ManagerRecord = (
+    Accepted
+    | Requeued
+    | Running
+    | Job
+    | Breaker
+    | Stopped
+    | NameStopped
+    | Host
+    | Resized
+    | Idle
+    | CodeSeen
+    | Notice
+)

@@ -5,7 +5,11 @@ same state whichever of two such records comes first.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.stats import Throughput
@@ -13,6 +17,8 @@ from hpcdispatch.journal.task_table import Status, Task, TaskTable
 from hpcdispatch.options import restored
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.settings import RunSettings
+
+ByName = TypeVar("ByName", r.Host, r.NameStopped, r.Resized)
 
 
 @dataclass
@@ -22,8 +28,15 @@ class ClientState:
     process: ProcessId | None = None
     closed: bool = False
     disconnected: bool = False
+    #: How many records it has written, and how many it had when a manager last found it idle.
+    records: int = 0
+    idle_at: int = -1
     #: For each name, how many of its maps have not reached the end of their input.
     open_inputs: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def may_add_tasks(self) -> bool:
+        return not self.closed and self.records > self.idle_at
 
 
 class RunState:
@@ -48,7 +61,14 @@ class RunState:
         #: How many configurations there have been. Each lifts a stop, and resets the breakers.
         self.config_count = 0
         self.scaled: r.Scaled | None = None
-        self._config_client = 0
+        #: For each function, the digests of all the code that it has had.
+        self.code_seen: defaultdict[bytes, set[bytes]] = defaultdict(set)
+        self._configs_read, self._config_order = 0, (0, 0)
+        #: The highest `config_count` in any record. It is ahead of ours if a journal is lost.
+        self._highest_count = 0
+        self._hosts: dict[str, r.Host] = {}
+        self._name_stops: dict[str, r.NameStopped] = {}
+        self._scales: dict[str, r.Resized] = {}
         self._cluster_owner: ClientState | None = None
         self._breakers: dict[str, r.Breaker] = {}
         self._stopped: r.Stopped | None = None
@@ -67,6 +87,35 @@ class RunState:
     def stopped(self) -> r.Stopped | None:
         stop = self._stopped
         return stop if stop and stop.config_count >= self.config_count else None
+
+    @property
+    def file_latency(self) -> float:
+        """How late another process's write may show here."""
+        is_one_host = self.config and all(pool.is_loopback for pool in self.config.pools)
+        return 0 if is_one_host else self.settings.file_latency
+
+    def numbered(self, config: r.RunConfig) -> r.RunConfig:
+        """The configuration as the run's newest."""
+        return replace(config, number=max(self.config_count, self._highest_count) + 1)
+
+    @property
+    def bad_hosts(self) -> dict[str, r.Host]:
+        """The hosts that are suspect or excluded."""
+        current = self._current(self._hosts)
+        return {name: host for name, host in current if host.state is not r.HostState.USED}
+
+    @property
+    def stopped_names(self) -> dict[str, str]:
+        """Each name whose tasks no longer start, and why."""
+        current = self._current(self._name_stops)
+        return {name: stop.message for name, stop in current if stop.message}
+
+    @property
+    def scales(self) -> dict[str, int]:
+        return {name: resized.scale for name, resized in self._current(self._scales)}
+
+    def _current(self, records: dict[str, ByName]) -> Iterator[tuple[str, ByName]]:
+        return (item for item in records.items() if item[1].config_count >= self.config_count)
 
     def breaker(self, pool: str) -> r.Breaker:
         found, count = self._breakers.get(pool), self.config_count
@@ -93,7 +142,7 @@ class RunState:
     def may_get_work(self) -> bool:
         """Whether a client might yet add tasks, for which jobs and manager should stay a while."""
         is_cancelled = self.cancels and any(each.everything for each in self.standing_withdrawals())
-        is_open = any(not client.closed for client in self.clients.values())
+        is_open = any(client.may_add_tasks for client in self.clients.values())
         return is_open and not (self.stopped or is_cancelled)
 
     def live_jobs(self) -> list[r.Job]:
@@ -107,6 +156,7 @@ class RunState:
 
     def apply_client(self, number: int, record: r.ClientRecord) -> None:
         client = self.clients[number]
+        client.records += 1
         match record:
             case r.Added(submission) if submission in self.submissions:
                 self.table.add(record)
@@ -115,10 +165,11 @@ class RunState:
             case r.Opened(process):
                 client.process = process
             case r.RunConfig(pools=pools):
-                self.config_count += 1
+                self._configs_read += 1
+                self.config_count = max(self.config_count, self._configs_read, record.number)
                 self.pools.update((pool.id, pool) for pool in pools)
-                if number >= self._config_client:
-                    self.config, self._config_client = record, number
+                if (record.number, number) >= self._config_order:
+                    self.config, self._config_order = record, (record.number, number)
             case r.Submission(lineage=lineage):
                 self.submissions[record.id] = record
                 self.lineages[lineage].append(record)
@@ -137,6 +188,9 @@ class RunState:
             case r.Replaced(keys):
                 for key in keys:
                     self.table.replace(key)
+            case r.Lost(tasks):
+                for key, round_ in tasks:
+                    self.table.lose(key, round_)
             case r.InputProgress(name, finished):
                 client.open_inputs[name] += -1 if finished else 1
             case r.Scaled():
@@ -153,9 +207,10 @@ class RunState:
                 self.apply_manager(record)
 
     def apply_manager(self, record: r.ManagerRecord) -> None:
+        self._highest_count = max(self._highest_count, getattr(record, "config_count", 0))
         match record:
-            case r.Accepted(job, outcomes):
-                self.table.accept(job, outcomes)
+            case r.Accepted(job, outcomes, host):
+                self.table.accept(job, outcomes, host)
                 self.throughput.add(outcomes)
             case r.Requeued(job, outcomes):
                 for outcome in outcomes:
@@ -172,5 +227,15 @@ class RunState:
             case r.Stopped(config_count):
                 if not self._stopped or config_count > self._stopped.config_count:
                     self._stopped = record
+            case r.NameStopped(name=name):
+                self._name_stops[name] = record
+            case r.Host(name=name):
+                self._hosts[name] = record
+            case r.Resized(name=name):
+                self._scales[name] = record
+            case r.Idle(number, records) if number in self.clients:
+                self.clients[number].idle_at = records
+            case r.CodeSeen(lineage, digest):
+                self.code_seen[lineage].add(digest)
             case r.Notice():
                 self.notices.append(record)

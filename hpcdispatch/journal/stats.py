@@ -14,6 +14,14 @@ _GROUPS_KEPT = 20
 _PARTICULARS = re.compile(r"""(exit code \d+|signal \d+)|`.*`|'[^']*'|"[^"]*"|(?<!\S)\S*[\d/]\S*""")
 
 
+def gist_of(error: str) -> str:
+    """What errors that are alike have in common."""
+    first, _, rest = error.partition("\n")
+    if first.startswith("CommandError"):  # Only its last words tell what went wrong.
+        first = first[:400] + " " + rest.rpartition("\n")[2]
+    return _PARTICULARS.sub(lambda found: found[1] or "", first[:600])
+
+
 class FailureGroup(msgspec.Struct):
     name: str
     count: int
@@ -31,12 +39,8 @@ class Failures:
 
     def add(self, name: str, outcome: Outcome) -> None:
         error, key = outcome.error or "", outcome.attempt.key
-        first, _, rest = error.partition("\n")
-        if first.startswith("CommandError"):  # Only its last words tell what went wrong.
-            first = first[:400] + " " + rest.rpartition("\n")[2]
-        gist = _PARTICULARS.sub(lambda found: found[1] or "", first[:600])
-        self._kinds[key] = name, gist
-        self._groups.setdefault((name, gist), {})[key] = error
+        kind = self._kinds[key] = name, gist_of(error)
+        self._groups.setdefault(kind, {})[key] = error
 
     def remove(self, key: Key) -> None:
         kind = self._kinds.pop(key)

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import msgspec
 
-from hpcdispatch.files import write_whole
+from hpcdispatch.files import read_whole, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import Lease
-from hpcdispatch.journal.records import Job
+from hpcdispatch.journal.records import Host, Job
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.stats import FailureGroup
 from hpcdispatch.journal.task_table import Status
@@ -38,6 +38,10 @@ class Summary(msgspec.Struct):
     #: How much of each client's journal, and of which lease's, this sums up.
     client_lengths: dict[int, int]
     serves_cluster: bool
+    #: The hosts that get no tasks, and why each stopped name was stopped.
+    bad_hosts: list[Host]
+    stopped_names: dict[str, str]
+    run_dir: str
     lease: int = 0
     lease_length: int = 0
 
@@ -67,6 +71,9 @@ def summarize(replay: Replay) -> Summary:
         rate=state.throughput.rate,
         client_lengths=replay.client_lengths(),
         serves_cluster=state.serves_cluster,
+        bad_hosts=list(state.bad_hosts.values()),
+        stopped_names=state.stopped_names,
+        run_dir=str(replay.directory.path),
     )
 
 
@@ -78,7 +85,7 @@ def write_summary(replay: Replay, lease: Lease) -> None:
 
 def stored_summary(directory: RunDirectory) -> Summary | None:
     try:
-        return msgspec.json.decode(directory.summary.read_bytes(), type=Summary)
+        return msgspec.json.decode(read_whole(directory.summary), type=Summary)
     except (OSError, msgspec.DecodeError):
         return None
 
@@ -100,14 +107,17 @@ def read_summary(directory: RunDirectory, is_managed: bool) -> Summary:
         if (summary := stored_summary(directory)) and _is_current(summary, directory, is_managed):
             return summary
     replay = Replay(directory).refresh()
-    if not is_managed:
+    if not is_managed or replay.is_damaged:
         replay.read_unaccepted()
+    replay.find_losses()
     return summarize(replay)
 
 
 def _is_current(summary: Summary, directory: RunDirectory, is_managed: bool) -> bool:
     clients = directory.clients.numbers()
     if summary.lease != directory.leases.last() or clients != sorted(summary.client_lengths):
+        return False
+    if not directory.is_at(summary.run_dir):
         return False
     if is_managed and sum(sum(count.values()) for count in summary.counts.values()) > 10_000:
         return True  # About a second old, and too large a run to replay for the sake of that.
@@ -116,6 +126,11 @@ def _is_current(summary: Summary, directory: RunDirectory, is_managed: bool) -> 
     lengths = {directory.clients[n] / "journal": size for n, size in summary.client_lengths.items()}
     lengths[Lease(directory, summary.lease).journal] = summary.lease_length
     made = directory.summary.stat().st_mtime_ns
+    # A purge changes the time of each folder from which it takes a file.
+    leases = map(directory.leases.__getitem__, range(1, summary.lease))
+    folders = directory.blobs, directory.clients.path, *leases
+    if not directory.marker.exists() or any(each.stat().st_mtime_ns > made for each in folders):
+        return False
     # A journal of the same length that is newer than its summary has been tampered with.
     return all(
         (journal := path.stat()).st_size == length and journal.st_mtime_ns <= made

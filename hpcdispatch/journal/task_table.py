@@ -2,8 +2,9 @@
 
 import itertools
 import struct
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -36,15 +37,18 @@ _TIMES = struct.Struct("=dI")
 
 
 class Past(NamedTuple):
-    """A task's earlier attempts, and whether it was cancelled or replaced."""
+    """A task's earlier attempts, and whether it was cancelled or replaced, or lost its result."""
 
     #: Each attempt that ended without settling it, after its job.
     history: tuple[tuple[str, Outcome], ...] = ()
     cancelled_round: int = -1
     is_replaced: bool = False
+    #: A success of this round or an earlier one does not count.
+    lost_round: int = -1
 
 
 NO_HISTORY = Past()
+_LOST = "The file of its result is gone from blobs/. Submit the same work again to redo it."
 
 
 class Origin(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -73,6 +77,8 @@ class Task(msgspec.Struct, eq=False, gc=False):
     past: Past = NO_HISTORY
     #: Those of its outcome. Tasks that read the same share one list.
     reads: list[Stored] | None = None
+    #: The host of its outcome.
+    host: str = ""
 
     @property
     def submission(self) -> SubmissionId:
@@ -99,6 +105,11 @@ class Task(msgspec.Struct, eq=False, gc=False):
         if isinstance(ending := self.ending, bytes):
             return ending[_TIMES.size :]
         return ending.value if ending else None
+
+    @property
+    def has_result(self) -> bool:
+        ending = self.ending
+        return isinstance(ending, bytes) or bool(ending and ending.verdict is _SUCCESS)
 
     @property
     def label(self) -> str | None:
@@ -169,6 +180,9 @@ class TaskTable:
     def __len__(self) -> int:
         return len(self._tasks)
 
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self._tasks.values())
+
     def of_submissions(self, ids: Container[SubmissionId]) -> list[Task]:
         return [task for task in self._tasks.values() if task.origin.submission in ids]
 
@@ -204,8 +218,13 @@ class TaskTable:
     def is_first_success(self, outcome: Outcome) -> bool:
         """Whether to accept it. A success of any attempt counts, even of a cancelled task."""
         task = self._tasks.get(outcome.attempt.key)
-        earlier = task and task.ending and task.outcome
-        return outcome.verdict is _SUCCESS and not (earlier and earlier.verdict is _SUCCESS)
+        if (
+            task
+            and task.ending
+            and (task.has_result or outcome.attempt.round <= task.past.lost_round)
+        ):
+            return False
+        return outcome.verdict is _SUCCESS
 
     def take_changes(self) -> list[Task]:
         changed, self._changed = self._changed, []
@@ -227,6 +246,15 @@ class TaskTable:
         task = self._task(key)
         task.past = task.past._replace(is_replaced=True)
         self._recount(task)
+
+    def lose(self, key: Key, round_: int) -> None:
+        task = self._task(key)
+        if round_ > task.past.lost_round:
+            task.past = task.past._replace(lost_round=round_)
+            if not (known := task.outcome) or known.attempt.round <= round_:
+                task.ending = Outcome(Attempt(key, round_, 0), Verdict.LOST, error=_LOST)
+                task.reads = None
+            self._recount(task)
 
     def mark_running(self, job: str, keys: list[Key]) -> None:
         self.running.update((key, job) for key in keys if self._task(key).status is OPEN)
@@ -271,12 +299,14 @@ class TaskTable:
         if makers[key] < newest:  # Another client's journal was read first.
             self.makers[path] = dict(sorted(makers.items(), key=lambda item: item[1]))
 
-    def accept(self, job: str, outcomes: list[Outcome]) -> None:
-        done, find = [], self._tasks.get
+    def accept(self, job: str, outcomes: list[Outcome], host: str) -> None:
+        done, find, host = [], self._tasks.get, sys.intern(host)
         for outcome in outcomes:
             task = find(outcome.attempt.key)
+            if task and task.ending and outcome.attempt.round <= task.past.lost_round:
+                continue
             if task and task.status is OPEN and outcome.verdict is _SUCCESS:
-                task.ending, task.job, task.status = _compact(outcome), job, DONE
+                task.ending, task.job, task.status, task.host = _compact(outcome), job, DONE, host
                 done.append(task)
                 if outcome.reads:
                     if outcome.reads != self._last_reads:
@@ -286,6 +316,7 @@ class TaskTable:
                 task = self._task(outcome.attempt.key)
                 if (known := task.outcome) is None or _precedence(outcome) > _precedence(known):
                     task.ending, task.job, task.reads = outcome, job, outcome.reads
+                    task.host = host
                     self._recount(task)
         for submission, count in Counter([task.origin.submission for task in done]).items():
             self._count(submission, OPEN, -count)

@@ -3,20 +3,26 @@
 import os
 import sys
 import traceback
+from contextlib import suppress
 
 from hpcdispatch.interpreter import block_heavy_imports, collect_rarely, without_colours
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import HeldLease
+from hpcdispatch.journal.stop_note import leave_stop_note
+from hpcdispatch.limits import limits_behind
+from hpcdispatch.retries import retried
 
 if __name__ == "__main__":
     collect_rarely()
     run_dir, number, starts, node = sys.argv[1:]
     try:
-        held_lease = HeldLease.claim(RunDirectory(run_dir), int(number), int(starts))
+        directory = RunDirectory(run_dir)
+        retried(os.chdir)(run_dir)  # Jobs are submitted from here.
+        held_lease = HeldLease.claim(directory, int(number), int(starts))
     except OSError as error:
         sys.exit(f"The run directory cannot be written: {error}. Free some space or quota.")
     if held_lease:
-        log = os.open(held_lease.lease.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        log = retried(os.open)(held_lease.lease.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         os.dup2(log, 1)
         os.dup2(log, 2)
 
@@ -32,7 +38,11 @@ if __name__ == "__main__":
             else:
                 block_heavy_imports()
             loop.serve()
-        except Exception:
-            traceback.print_exc()
+        except Exception as error:
+            why = f"{type(error).__name__}: {error}"
+            where = f"{why}.{limits_behind(why)} See {held_lease.lease.log}."
+            leave_stop_note(directory, f"The last manager failed with {where}")
+            with suppress(OSError):
+                traceback.print_exc()
         # Engines and hung scheduler commands leave threads that would delay a normal exit.
         os._exit(0)

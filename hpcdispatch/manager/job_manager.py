@@ -7,6 +7,7 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import HeldLease, LeaseMonitor
 from hpcdispatch.manager.loop import ManagerLoop
+from hpcdispatch.settings import RunSettings
 
 
 class JobManager:
@@ -21,7 +22,7 @@ class JobManager:
         monitor = LeaseMonitor(self._directory)
         monitor.refresh()
         first_seen = monitor.lease, monitor.holder
-        while not monitor.is_vacant(60):
+        while not monitor.is_vacant(RunSettings().file_latency):
             if monitor.holder and (monitor.lease, monitor.holder) != first_seen:
                 process = monitor.holder.process
                 raise UsageError(

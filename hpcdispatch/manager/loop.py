@@ -15,18 +15,22 @@ from hpcdispatch.engines.base import ClusterHead, Head
 from hpcdispatch.engines.messages import exchange_interval
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.events import event_log
+from hpcdispatch.files import length_of
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.environments import EnvironmentCleaner
 from hpcdispatch.journal.lease import HeldLease
 from hpcdispatch.journal.log import JournalWriter, offload
 from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.stop_note import leave_stop_note
 from hpcdispatch.journal.summary import write_summary
+from hpcdispatch.limits import limits_behind
 from hpcdispatch.manager.core import messages as m
 from hpcdispatch.manager.core.step import ManagerCore
 from hpcdispatch.manager.io.channels import NodeChannels
 from hpcdispatch.manager.io.head import HeadServer
 from hpcdispatch.manager.io.scheduler_client import SchedulerClient
+from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import job_log_tail, limits_of
 from hpcdispatch.timers import Every, pause_after
 
@@ -51,8 +55,11 @@ class ManagerLoop:
         self._may_stand_in = may_stand_in and not inside
         self._events = event_log(self._lease.events, lease=self._lease.number)
         self._journal, self._journal_length = JournalWriter(self._lease.journal), 0
-        self._replay = Replay(self._directory).refresh()
+        self._replay = Replay(self._directory)
         self.state = state = self._replay.state
+        self._replay.read_clients()
+        held.take_over(state.file_latency)
+        self._replay.refresh().find_losses()
         self._environments = EnvironmentCleaner(self._replay)
         self._core = ManagerCore(
             state,
@@ -60,6 +67,7 @@ class ManagerLoop:
             limits_of=limits_of,
             token=os.urandom(3).hex(),
             own_node=self._own_node,
+            scope=ProcessId.of(os.getpid()).scope,
         )
         self._alarm = threading.Event()
         wake = self._alarm.set
@@ -69,7 +77,8 @@ class ManagerLoop:
         self._head: Head | ClusterHead | None = None
         self._logs_to_read: list[m.ReadLog] = []
         #: Whether to look in the nodes' journals for results that a damaged one has lost.
-        self._needs_recovery = bool(self._replay.damage())
+        self._needs_recovery = self._replay.is_damaged
+        self._checked_config = 0
         self._is_terminated, self._is_summary_stale = False, True
         self._active_at, self._summarize = time.monotonic(), Every(0.5)
 
@@ -89,6 +98,7 @@ class ManagerLoop:
                 self._alarm.wait(pause_after(quiet))
                 self._alarm.clear()
             if not self._lease.is_superseded():
+                self._replay.find_losses()
                 self._write_summary()
             self._held_lease.announce(starts=0)
         except _JournalFullError as error:
@@ -98,7 +108,8 @@ class ManagerLoop:
                 signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
             self._head_server.close()
             self._events.info("manager ended")
-            self._held_lease.announce(released=True)
+            own = {str(self._journal.path.relative_to(self._directory.path)): self._journal_length}
+            self._held_lease.announce(released=True, lengths=self._replay.lengths() | own)
 
     def _terminate(self, *_: object) -> None:
         self._is_terminated = True
@@ -120,8 +131,14 @@ class ManagerLoop:
         return not decisions.is_over
 
     def _observe(self, now: float) -> Iterator[m.Observation]:
-        takeover_after = self.state.settings.takeover_after
-        self._held_lease.announce(takeover_after=takeover_after, stand_in=self._stands_in)
+        settings = self.state.settings
+        self._held_lease.announce(
+            takeover_after=settings.takeover_after,
+            file_latency=settings.file_latency,
+            stand_in=self._stands_in,
+        )
+        if self._channels.has_reached_a_node or self._has_cluster_workers:
+            self._held_lease.announce(is_reached=True)
         if self._needs_recovery:
             self._needs_recovery = False
             yield from self._replay.unaccepted()
@@ -144,8 +161,22 @@ class ManagerLoop:
         self._replay.read_managers(own=self._lease.number)
         if lengths != self._replay.client_lengths():
             self._active_at, self._is_summary_stale = now, True
+        if self._checked_config != self.state.config_count:
+            self._checked_config = self.state.config_count
+            yield from self._check_place()
         if self._must_leave():
             yield m.Shutdown()
+
+    def _check_place(self) -> Iterator[r.Stopped]:
+        """Stop a run that was moved or copied, since its jobs would write to the old place."""
+        pools = self.state.current_pools
+        places = [pool.run_dir for pool in pools if not self._directory.is_at(pool.run_dir)]
+        if places and self.state.has_work:
+            error = DispatchError(
+                f"The run was moved or copied from {min(places)}. To go on with it here, submit "
+                "again or run `hpcdispatch resume`."
+            )
+            yield r.Stopped.by(error, self.state.config_count)
 
     def _act(self, requests: list[m.Request], now: float) -> None:
         head = self._head
@@ -170,6 +201,10 @@ class ManagerLoop:
         are_batch = all(limits_of(pool).is_batch for pool in self.state.current_pools)
         return self.state.settings.manager == "job" and are_batch and self._may_stand_in
 
+    @property
+    def _has_cluster_workers(self) -> bool:
+        return any(job.record.workers for job in self._core.jobs.values())
+
     def _must_leave(self) -> bool:
         if self._is_terminated or self._head_server.is_outdated:
             return True
@@ -188,7 +223,7 @@ class ManagerLoop:
             written = self._journal.append(*records)
             self._journal.sync()
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise _JournalFullError(error) from None
             raise
         offload(records, self._journal.path, written, self._journal_length)
@@ -212,12 +247,15 @@ class ManagerLoop:
     def _abandon(self, error: _JournalFullError) -> None:
         """Cancel the jobs and stop the run, since nothing more can be recorded."""
         message = (
-            f"The run stopped, since its directory cannot be written: {error}. Free some space or "
-            "quota, then run `hpcdispatch resume`. No stored result is lost."
+            f"The run stopped, since its directory cannot be written: {error}."
+            f"{limits_behind(error)} Free some space or quota, then run `hpcdispatch resume`. "
+            "No stored result is lost."
         )
         if self._lease.is_superseded():
             return
+        leave_stop_note(self._directory, message)
         for job in self.state.live_jobs():
             self._queues.run(m.Cancel([job]))
         with suppress(OSError):
             self._journal.append(r.Stopped.by(DispatchError(message), self.state.config_count))
+        self._journal_length = length_of(self._journal.path) or 0

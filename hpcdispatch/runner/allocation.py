@@ -60,6 +60,8 @@ class Allocation:
     job_id: str
     #: Which of the job's nodes this is.
     index: str
+    #: The scheduler's name for this host.
+    host: str
     size: Size
     gpus: list[str]
     #: Where the job's other nodes can reach this one.
@@ -94,6 +96,7 @@ class Allocation:
             job=Path(environ["HPCDISPATCH_JOB"]).name,
             job_id=environ["HPCDISPATCH_JOB_ID"],
             index=environ.get("HPCDISPATCH_RANK", "0"),  # So named in stored job scripts.
+            host=environ.get("HPCDISPATCH_HOSTNAME", ""),
             size=Size(cores, mebibytes, len(gpus)),
             gpus=gpus,
             address=outward(hosts),
@@ -106,7 +109,8 @@ class Allocation:
         return f"{self.job}/{self.index}"
 
     def hello(self, notice: tuple[float, float] | None = None) -> Hello:
-        return Hello(ProcessId.of(os.getpid()), self.job_id, self.size, time.time(), notice)
+        process = ProcessId.of(os.getpid())
+        return Hello(process, self.job_id, self.size, time.time(), notice, self.host)
 
 
 def mark_inherited(allocation: Allocation) -> None:

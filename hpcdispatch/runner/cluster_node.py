@@ -14,7 +14,7 @@ from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left, NodeRec
 from hpcdispatch.processes import Child
 from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.output import log
-from hpcdispatch.runner.uplink import AddressFinder, start_worker
+from hpcdispatch.runner.uplink import AddressFinder, patience_with, start_worker
 from hpcdispatch.timers import Every
 from hpcdispatch.units import describe_exit
 
@@ -26,7 +26,7 @@ class ClusterNode:
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, lambda number, _: self._signals.add(number))
         self._settings, self._allocation = settings, allocation
-        self._parent = os.getppid()
+        self._parent, self._began = os.getppid(), time.monotonic()
         self._folder = directory.job(allocation.job)
         self._journal = JournalWriter(self._folder.journal(allocation.index))
         self._scratch = private_scratch()
@@ -71,18 +71,21 @@ class ClusterNode:
             return Cause.DISMISSED
         if self._check_due(now) or not self._workers:
             self._monitor.refresh()
-            if self._monitor.is_vacant(self._settings.takeover_after):
+            latency = self._settings.file_latency
+            # Until we have seen our manager, an earlier Cluster's lease may be all that shows.
+            if self._monitor.is_vacant(latency) and (self._workers or now > self._began + latency):
                 return Cause.DISMISSED
-            if self._folder.cancelled.exists():
+            if self._folder.listing().is_cancelled:
                 return Cause.TERMINATED
         self._workers = self._workers or self._attach()
         return None
 
     def _attach(self) -> Child | None:
         holder, settings = self._monitor.holder, self._settings
-        if not (holder and holder.contact):
+        if not (holder and holder.contact and holder.is_alive()):
             return None
-        if not (route := self._address_finder.route(holder, holder.contact)):
+        patience = patience_with(holder, was_heard=False)
+        if not (route := self._address_finder.route(holder, holder.contact, patience)):
             return None
         path = os.pathsep.join(filter(None, [*settings.path, os.environ.get("PYTHONPATH")]))
         scratch, environment = Path(self._scratch.name, "1"), {**os.environ, "PYTHONPATH": path}

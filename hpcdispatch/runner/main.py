@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import time
 from pathlib import Path
 
 import click
@@ -12,11 +13,13 @@ import msgspec
 
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.files import read_whole
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Disconnected, Job, JobState, Pool, RunConfig
 from hpcdispatch.journal.replay import Replay
+from hpcdispatch.limits import limits_behind
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
 from hpcdispatch.runner.cluster_node import ClusterNode
 from hpcdispatch.runner.runner import Runner
@@ -39,8 +42,11 @@ def main(serialized_runner_kwargs: str) -> None:
             register_job(allocation)
         kind = ClusterNode if settings.for_cluster else Runner
         sys.exit(kind(allocation).run())
-    except (DispatchError, OSError) as error:
-        sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}")
+    except (DispatchError, OSError, MemoryError, RuntimeError) as error:
+        limits = limits_behind(repr(error))
+        if not (limits or isinstance(error, DispatchError | OSError)):
+            raise
+        sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}{limits}")
 
 
 def _read_settings(serialized: str) -> RunnerSettings:
@@ -60,15 +66,19 @@ def register_job(allocation: Allocation) -> None:
     """Act as the client that asks for the work, and make this job's text that of all later ones."""
     directory = allocation.directory
     replay = Replay(directory)
+    deadline = time.monotonic() + allocation.settings.file_latency
     replay.read_clients()
+    while not replay.state.config and time.monotonic() < deadline:
+        time.sleep(0.5)
+        replay.read_clients()
     if (config := replay.state.config) is None:
         raise UsageError(f"{directory} has no tasks. Store some with `hpcdispatch script`.")
-    script = directory.job(allocation.job).script.read_text(errors="replace")
+    script = read_whole(directory.job(allocation.job).script).decode(errors="replace")
     pool = config.pools[0]
     if script.strip() != pool.script.strip():
         pool = msgspec.structs.replace(pool, id=Pool.id_of(script), script=script, is_edited=True)
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
-    journal.append(RunConfig(config.settings, [pool]), job, Disconnected())
+    journal.append(replay.state.numbered(RunConfig(config.settings, [pool])), job, Disconnected())
     journal.sync()
     journal.close()

@@ -14,7 +14,7 @@ import psutil
 from hpcdispatch.engines.messages import Reply
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.events import event_log
-from hpcdispatch.files import private_scratch
+from hpcdispatch.files import length_of, private_scratch, read_part
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left
 from hpcdispatch.processes import kill_marked
@@ -50,7 +50,7 @@ class Runner:
         self._parent = os.getppid()
         self._folder = directory.job(allocation.job)
         self._events = event_log(self._folder.events(allocation.index), node=allocation.node)
-        self._journal = JournalWriter(self._folder.journal(allocation.index))
+        self._journal = JournalWriter(self._folder.journal(allocation.index), is_shared=True)
         self._synced = 0
         self._scratch = private_scratch()
         self._uplink = Uplink(allocation, Path(self._scratch.name))
@@ -164,11 +164,8 @@ class Runner:
 
     def _reply(self, now: float) -> None:
         assert self._exchange.held
-        with self._journal.path.open("rb") as file:
-            file.seek(self._exchange.held.offset)
-            data = file.read(_MAX_REPLY_BYTES)
-            # Nobody hears of an outcome before it is on disk.
-            self._sync(file.tell())
+        data, _ = read_part(self._journal.path, self._exchange.held.offset, _MAX_REPLY_BYTES)
+        self._sync(self._exchange.held.offset + len(data))  # Before anyone hears of an outcome.
         self._slots.has_news = len(data) == _MAX_REPLY_BYTES
         left = self._leave_at - now
         reply = Reply(
@@ -187,11 +184,11 @@ class Runner:
             self._synced = length
 
     def _check_manager(self, now: float) -> None:
-        if self._folder.cancelled.exists():
+        if self._folder.listing().is_cancelled:
             self._terminate(now)
         if now - self._exchange.answered_at > self._beat.period and self._beat(now):
             self._journal.append(Heartbeat())
-        self._sync(self._journal.path.stat().st_size)
+        self._sync(length_of(self._journal.path) or 0)
         if self._leaving and self._leaving.cause is Cause.TERMINATED:
             return
         try:

@@ -16,9 +16,12 @@ from hpcdispatch.engines.base import RUNNER_SOCKET, WorkerConfig
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.launcher import ManagerLauncher
 from hpcdispatch.journal.lease import HeadAddress, Lease, LeaseHolder
-from hpcdispatch.processes import Child, our_module
+from hpcdispatch.limits import limits_behind
+from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.runner.allocation import Allocation
+from hpcdispatch.runner.output import log
 from hpcdispatch.timers import in_background
+from hpcdispatch.units import format_duration
 
 #: A waiting client should win the race to start a manager: its manager outlives any job.
 _CLIENTS_HEAD_START = 2.0
@@ -27,6 +30,10 @@ _MAX_WORKER_STARTS = 5
 _MIN_WORKER_TIMEOUT = 60
 #: Beats of the manager, during which no address answered, that prove the network to be at fault.
 _UNREACHABLE_BEATS = 2
+#: How long a route is waited for that has worked for this node, or else for another.
+_OWN_ROUTE_TIMEOUT, _OTHERS_ROUTE_TIMEOUT = 900.0, 300.0
+#: Between the starts of workers, once many in a row have failed.
+_RESTART_DELAY = 10.0
 
 #: The head's address that answers, and the address of ours that leads there.
 Route = tuple[tuple[str, int], str]
@@ -42,15 +49,21 @@ class Uplink:
         self._vacant_since: float | None = None
         self._worker: Child | None = None
         self._workers_started = 0
+        #: The hosts from which a manager has reached us.
+        self._heard_from: set[str] = set()
         self._follow(0, time.monotonic())
 
     def _follow(self, lease: int, now: float) -> None:
         self._stop_worker()
         self._lease, self._address_finder = lease, AddressFinder()
-        self.heard(now)
+        self._heard_at = self._quiet_since = now
+        self._failed_starts = 0
 
     def heard(self, now: float) -> None:
-        self._quiet_since, self._failed_starts = now, 0
+        self._heard_at = self._quiet_since = now
+        self._failed_starts = 0
+        if holder := self._launcher.monitor.holder:
+            self._heard_from.add(holder.process.host)
 
     @property
     def is_attached(self) -> bool:
@@ -63,7 +76,7 @@ class Uplink:
         if monitor.lease.number != self._lease:
             self._follow(monitor.lease.number, now)
         holder = monitor.holder
-        if monitor.is_vacant(self._settings.takeover_after):
+        if monitor.is_vacant(self._settings.file_latency):
             self._vacant_since = self._vacant_since or now
             if now - self._vacant_since >= _CLIENTS_HEAD_START or not monitor.lease.number:
                 self._launcher.start_manager()
@@ -85,13 +98,17 @@ class Uplink:
             if self._worker.process.poll() is None and not silent:
                 return
             self._stop_worker()
+        patience = patience_with(holder, was_heard=holder.process.host in self._heard_from)
         if self._failed_starts >= _MAX_WORKER_STARTS:
-            raise DispatchError(
-                f"{_MAX_WORKER_STARTS} {contact.backend} workers in a row brought no word from the "
-                f"manager on {holder.process.host}. If that host cannot connect to this one, set "
-                "`interface`, or use `--manager job`."
-            )
-        if route := self._address_finder.route(holder, contact):
+            if now - self._heard_at >= patience:
+                raise DispatchError(
+                    f"Its {contact.backend} workers brought no word from the manager on "
+                    f"{holder.process.host}.{limits_behind('')} If that host cannot connect to "
+                    "this one, set `interface`, or use `--manager job`."
+                )
+            if now - self._quiet_since < _RESTART_DELAY:
+                return
+        if route := self._address_finder.route(holder, contact, patience):
             self._start_worker(route, now)
 
     def _start_worker(self, route: Route, now: float) -> None:
@@ -118,14 +135,20 @@ class Uplink:
         self._stop_worker()
 
 
+def patience_with(holder: LeaseHolder, *, was_heard: bool) -> float:
+    """How long to wait for a route to this manager. One that never worked is set up wrongly."""
+    return _OWN_ROUTE_TIMEOUT if was_heard else _OTHERS_ROUTE_TIMEOUT if holder.is_reached else 0
+
+
 class AddressFinder:
     """Finds which of one manager's addresses this node can reach."""
 
     def __init__(self) -> None:
         self._search: Future[Route | None] | None = None
         self._unreachable_at_beat: int | None = None
+        self._unreachable_since = 0.0
 
-    def route(self, holder: LeaseHolder, contact: HeadAddress) -> Route | None:
+    def route(self, holder: LeaseHolder, contact: HeadAddress, patience: float) -> Route | None:
         """The route, or None while it is not known. Raises DispatchError if there is none."""
         self._search = self._search or in_background(lambda: first_reachable(contact.addresses))
         if not wait([self._search], timeout=0.05).done:
@@ -134,8 +157,14 @@ class AddressFinder:
         if route:
             self._unreachable_at_beat = None
         elif self._unreachable_at_beat is None:
-            self._unreachable_at_beat = holder.beat
-        elif holder.beat - self._unreachable_at_beat >= _UNREACHABLE_BEATS:
+            self._unreachable_at_beat, self._unreachable_since = holder.beat, time.monotonic()
+            if patience:
+                waiting = f"Waiting up to {format_duration(patience)} for the network"
+                log(f"hpcdispatch: {holder.process.host} cannot be reached. {waiting}.\n".encode())
+        elif (
+            holder.beat - self._unreachable_at_beat >= _UNREACHABLE_BEATS
+            and time.monotonic() - self._unreachable_since >= patience
+        ):
             tried = ", ".join(f"{host}:{port}" for host, port in contact.addresses)
             raise DispatchError(
                 f"The manager on {holder.process.host} is alive, but {socket.gethostname()} cannot "
@@ -163,4 +192,4 @@ def start_worker(
         processes=settings.processes,
     )
     argv = our_module("engines", msgspec.json.encode(config).decode())
-    return Child(argv, cwd=None if settings.for_cluster else lease.directory.path, env=env)
+    return Child(argv, cwd=None if settings.for_cluster else START_FOLDER, env=env)

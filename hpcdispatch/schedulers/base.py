@@ -126,7 +126,10 @@ class Scheduler(Options):
 
     def pool(self, text: str, cwd: Path) -> Pool:
         options, version = stored(self), __version__
-        return Pool(Pool.id_of(text), self.kind, options, text, self.size(), str(cwd), version)
+        id_, size = Pool.id_of(text), self.size()
+        return Pool(
+            id_, self.kind, options, text, size, str(cwd), version, is_loopback=self.is_loopback
+        )
 
     def check(self) -> None:
         if self.walltime and self.warn_before and self.warn_before >= self.walltime:

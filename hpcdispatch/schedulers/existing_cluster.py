@@ -119,7 +119,7 @@ class ExistingQueue:
             return size
         return Size(cores=1)
 
-    def submit(self, name: str, script: str, after: str | None) -> str:
+    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
         with self._locked():
             self._script(name).write_text(script)
             if not self._waiting:

@@ -70,7 +70,7 @@ class LocalQueue:
         self._started: list[subprocess.Popen[bytes]] = []
         self._terminated_at: dict[str, float] = {}
 
-    def submit(self, name: str, script: str, after: str | None) -> str:
+    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
         path = self._directory.job(name).path / "local.sh"
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)

@@ -207,7 +207,7 @@ class PbsQueue:
         self._is_torque = is_torque
         self._has_history = not is_torque
 
-    def submit(self, name: str, script: str, after: str | None) -> str:
+    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
         dependency = ["-W", f"depend=afterany:{after}"] if after else []
         return self._qsub(script, "-N", name, *dependency)
 

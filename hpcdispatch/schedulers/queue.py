@@ -30,6 +30,10 @@ class Report(NamedTuple):
     #: It will not start unless someone acts.
     is_stuck: bool = False
     is_suspended: bool = False
+    #: It waits since none of the nodes that it may have is up.
+    lacks_nodes: bool = False
+    #: Where it runs or ran, if that is one host.
+    host: str = ""
 
 
 FORGOTTEN = Report(JobState.ENDED, "no longer known to the scheduler", JobEnd.FORGOTTEN)
@@ -52,8 +56,11 @@ class RefusedError(QueueError):
 class Queue(Protocol):
     """The commands of one pool's scheduler. Each method may raise QueueError."""
 
-    def submit(self, name: str, script: str, after: str | None) -> str:
-        """Queue a job, if need be to wait for the end of job `after`. Returns its id."""
+    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
+        """Queue a job, if need be to wait for the end of job `after`. Returns its id.
+
+        If the scheduler can be told so, the job stays off the hosts in `avoid`.
+        """
 
     def try_submit(self, script: str) -> None:
         """Raise what `submit` would, but leave no job."""

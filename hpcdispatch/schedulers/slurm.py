@@ -193,8 +193,8 @@ _TRANSIENT_ERROR = re.compile(
     re.IGNORECASE,
 )
 # No character here means anything to a shell, which `command_prefix="ssh ..."` puts in between.
-_COLUMNS = "%i@%T@%r@%j"
-_ROW = re.compile(r"^(\d+)@([A-Z_]+)@([^@\n]*)@(.*)$", re.MULTILINE)
+_COLUMNS = "%i@%T@%r@%j@%N"
+_ROW = re.compile(r"^(\d+)@([A-Z_]+)@([^@\n]*)@(.*?)(?:@([^@\n]*))?$", re.MULTILINE)
 _ENDS = {
     "TIMEOUT": JobEnd.WALLTIME,
     "PREEMPTED": JobEnd.PREEMPTED,
@@ -216,10 +216,14 @@ class SlurmQueue:
         self._commands = commands
         self._clusters = clusters
 
-    def submit(self, name: str, script: str, after: str | None) -> str:
+    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
         flags = ["--parsable", "--ignore-pbs", f"--job-name={name}"]
         if after:
             flags.append(f"--dependency=afterany:{after.partition(';')[0]}")
+        # This flag takes the place of the header's, which cannot be added to if it names a file.
+        own = re.findall(r"""(?m)^#SBATCH.*\s(?:--exclude[= ]|-x ?)["']?([^\s"']+)""", script)[-1:]
+        if avoid and "/" not in "".join(own):
+            flags.append(f"--exclude={','.join([*own, *avoid])}")
         reply = self._commands.run("sbatch", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
         if reply.status == 0 and (found := _SUBMITTED.findall(reply.stdout)):
             return ";".join(filter(None, found[-1]))
@@ -245,7 +249,7 @@ class SlurmQueue:
         reports: dict[str, Report] = {}
         for cluster, numbers in self._by_cluster(ids).items():
             rows = _ROW.findall(self._squeue(f"--jobs={','.join(numbers)}", cluster))
-            found = {number: _report(state, reason) for number, state, reason, _ in rows}
+            found = {row[0]: _report(*row[1:3])._replace(host=_one_host(row[4])) for row in rows}
             reports |= {id_: found.get(number, FORGOTTEN) for number, id_ in numbers.items()}
         return reports
 
@@ -278,6 +282,10 @@ def _cluster_flag(cluster: str | None) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
+def _one_host(nodes: str) -> str:
+    return nodes if re.fullmatch(r"\w[\w.-]*", nodes) else ""
+
+
 def _report(state: str, reason: str) -> Report:
     reason = "" if reason == "None" else reason
     if state in _ENDS:
@@ -285,6 +293,8 @@ def _report(state: str, reason: str) -> Report:
         reason = "killed by a signal" if reason in ("JobLaunchFailure", "RaisedSignal") else reason
         return Report(JobState.ENDED, f"{state} ({reason})" if reason else state, _ENDS[state])
     if state in _WAITING:
-        return Report(JobState.PENDING, reason, is_stuck=bool(_STUCK.search(reason + state)))
+        is_stuck = bool(_STUCK.search(reason + state))
+        lacks_nodes = reason.startswith(("ReqNodeNotAvail", "Nodes required"))
+        return Report(JobState.PENDING, reason, is_stuck=is_stuck, lacks_nodes=lacks_nodes)
     is_suspended = state in ("SUSPENDED", "STOPPED")
     return Report(JobState.RUNNING, "" if state == "RUNNING" else state, is_suspended=is_suspended)

@@ -108,7 +108,7 @@ class SshQueue:
         self._host, self._directory, self._walltime = host, directory, walltime
         self._commands = Commands([], environ)
 
-    def submit(self, name: str, script: str, after: str | None) -> str:
+    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
         folder = self._directory.job(name).path
         reply = self._run(
             f"[ -d {shell(self._directory.jobs)} ] || {{ echo no folder; finish; }}",

@@ -17,6 +17,8 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
+from hpcdispatch.files import fresh_stat
+from hpcdispatch.retries import retried
 from hpcdispatch.tasks.code.bytecode import normal_form
 from hpcdispatch.tasks.code.packages import package_of
 from hpcdispatch.tasks.keys import Encoder
@@ -112,10 +114,13 @@ def variable_value(value: str | None) -> bytes:
     return ABSENT if value is None else xxh3_128_digest(os.fsencode(value))
 
 
-def status_of(path: str) -> FileStat | None:
+_stat, _fresh_stat = retried(os.stat, for_task=True), retried(fresh_stat, for_task=True)
+
+
+def status_of(path: str, *, is_fresh: bool = False) -> FileStat | None:
     """A file's size and times, or None for anything but an ordinary file."""
     try:
-        status = os.stat(path)
+        status = _fresh_stat(path) if is_fresh else _stat(path)
     except (OSError, ValueError):
         return None
     is_file = stat.S_ISREG(status.st_mode)
@@ -131,7 +136,8 @@ def is_settled(status: FileStat) -> bool:
 def content(kind: Kind, path: str, status: FileStat) -> bytes:
     """A digest of a file. It is read again only if its status differs."""
     is_code = kind is not Kind.FILE and status[0] <= MAX_SCRIPT_BYTES
-    return (_content if is_settled(status) else _content.__wrapped__)(path, is_code, status)
+    read = _content if is_settled(status) else _content.__wrapped__
+    return retried(read, for_task=True)(path, is_code, status)
 
 
 @functools.lru_cache(maxsize=100_000)
@@ -175,7 +181,7 @@ def names_in(kind: Kind, path: str, run: str) -> set[str]:
         found = glob.glob(path, recursive=True)
     else:
         try:
-            found = [f"{path}/{name}" for name in os.listdir(path)]
+            found = [f"{path}/{name}" for name in retried(os.listdir, for_task=True)(path)]
         except OSError:
             found = []
     # Editors and NFS leave hidden files about.

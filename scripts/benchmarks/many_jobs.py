@@ -119,7 +119,7 @@ class World:
         self._ages = itertools.chain(ages, itertools.repeat(0))
         self._submitted = []
 
-    def submit(self, name, script, after):
+    def submit(self, name, script, after, avoid):
         self._submitted.append(name)
         return name
 

@@ -27,6 +27,8 @@ export HPCDISPATCH_TIME_LEFT=$(timeout 20 squeue --noheader --jobs="$SLURM_JOB_I
 
 start_runner() {
     export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${SLURM_CPUS_ON_NODE:-128}
+    export HPCDISPATCH_HOSTNAME=${SLURMD_NODENAME:-$(uname -n)}
+    : >"$HPCDISPATCH_JOB/${HPCDISPATCH_RANK:-0}.on.$HPCDISPATCH_HOSTNAME"
     cd / || exit
     # Lines that set up each node, such as `module load`, go here.
     exec python -m hpcdispatch.runner --serialized-runner-kwargs KWARGS

@@ -31,6 +31,8 @@ first_lines=($(awk '!seen[$0]++ { print NR - 1 }' "$PBS_NODEFILE"))
 
 start_runner() {
     export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${HPCDISPATCH_NCPUS:-${NCPUS:-${PBS_NUM_PPN:-32}}}
+    export HPCDISPATCH_HOSTNAME=$(uname -n)
+    : >"$HPCDISPATCH_JOB/${HPCDISPATCH_RANK:-0}.on.$HPCDISPATCH_HOSTNAME"
     cd / || exit
     unset OMP_NUM_THREADS
     # Lines that set up each node, such as `module load`, go here.

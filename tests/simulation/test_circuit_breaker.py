@@ -49,7 +49,9 @@ def test_a_run_of_fifteen_jobs_in_a_row_never_trips_the_breaker():
 
 
 def test_the_breaker_stops_a_run_whose_every_task_takes_its_job_down():
-    world = Scenario(tasks(1000, kind="deadly"), Size(128, walltime=3600), max_jobs=2)
+    world = Scenario(
+        tasks(1000, kind="deadly", max_failures="never"), Size(128, walltime=3600), max_jobs=2
+    )
     assert "its jobs end without progress" in world.run_to_end()
     assert len(world.jobs) < 150
 

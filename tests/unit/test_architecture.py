@@ -74,7 +74,7 @@ def test_the_tags_of_records_are_those_on_disk():
     assert tags == set(
         """Accepted Added Asked Beat Began Brake Checkpointed Closed Departed Feeding Hello Job Kept
         Leaving Left Notice Observed Opened Ordered Outcome Replaced Returned Running Scaled SetBack
-        Stopped Submission Took Withdrawn""".split()  # noqa: SIM905
+        Stopped Submission Took Withdrawn CodeSeen Host Idle Lost NameStopped Resized""".split()  # noqa: SIM905
     )
 
 

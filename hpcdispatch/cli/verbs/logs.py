@@ -16,7 +16,7 @@ from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Job, Verdict
+from hpcdispatch.journal.records import Job, Outcome, Verdict
 from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.schedulers import job_logs
 from hpcdispatch.timers import Every
@@ -60,6 +60,11 @@ def command(
         logs.connection.refresh()
     if failed and not logs.printed:
         say("No task has failed.")
+
+
+def _describe_attempt(outcome: Outcome) -> str:
+    where = f" on {outcome.host}" if outcome.host else ""
+    return f"attempt {outcome.attempt.number}{where}: {outcome.verdict.value} {outcome.error or ''}"
 
 
 class _Logs:
@@ -156,9 +161,10 @@ class _Logs:
         self._print_heading(
             f"task {task.key.hex()}: {self._state.submissions[task.submission].name}({params}), "
             + (f"{status} in job {job.id}" if job else status)
+            + (f" on {task.host}" if task.host and task.status is not Status.OPEN else "")
         )
         past = task.past_attempts
-        lines = [f"attempt {a.attempt.number}: {a.verdict.value} {a.error or ''}" for a in past]
+        lines = list(map(_describe_attempt, past))
         lines.append(self._outcomes.output(task))
         if task.outcome and task.status is Status.FAILED:
             lines.append(task.outcome.traceback or task.outcome.error or "")

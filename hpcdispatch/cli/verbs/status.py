@@ -55,10 +55,20 @@ def _render(status: Json, directory: RunDirectory) -> str:
         "\n".join(_overview(status)),
         _jobs(status["jobs"]),
         "\n".join(_failures(status)),
-        *(printable(remark) for remark in (status["reason"], *status["damage"]) if remark),
+        *map(printable, _remarks(status)),
         _next_step(status, directory),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _remarks(status: Json) -> Iterator[str]:
+    hosts = (
+        "Host {host} is {state}, since {reason}".format(**host) for host in status["bad_hosts"]
+    )
+    yield "\n".join(line.partition("\n")[0][:300] for line in hosts)
+    yield (reason := status["reason"] or "")
+    yield from (message for message in status["stopped_names"].values() if message not in reason)
+    yield from status["damage"]
 
 
 def _overview(status: Json) -> Iterator[str]:

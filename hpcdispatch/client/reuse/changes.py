@@ -87,6 +87,10 @@ class ChangeFinder:
             found.append(Change.of(what, task.key, path))
         return [*found, *self._overwritten(task, old)]
 
+    def in_orphan(self, task: Task, new: Submission) -> list[Change]:
+        """The changes in what a task read whose own submission is lost."""
+        return [change for part in task.reads or () for change in self._in(part, new)]
+
     def _overwritten(self, task: Task, old: Submission) -> Iterator[Change]:
         """Its files that another command has overwritten, such as a correction that was undone."""
         if not (task.reads and is_command(old)) or old.id[0] == max(self._state.clients):

@@ -29,6 +29,8 @@ class ReuseGuard:
         self.policy = policy
         self._changes, self._attempts = changes, changes.attempts
         self._checked: set[bytes] = set()
+        #: As it was before a manager could note our own code too.
+        self._codes_before = {name: {*codes} for name, codes in self._state.code_seen.items()}
         self._spent: set[int] = set()
         self._told: set[object] = set()
 
@@ -105,6 +107,19 @@ class ReuseGuard:
             counted = self._with_others(stale, new) if self.policy == "error" else stale
             self.resolve(counted, new.name)
 
+    def check_orphan(self, task: Task, new: Submission) -> None:
+        """Check a result whose submission is lost, against what the managers noted of that."""
+        seen = new.code_seen
+        codes = self._codes_before.get(new.lineage, set())
+        changes = self._changes.in_orphan(task, new)
+        if codes != {seen.digest}:
+            what = "the record of its code is lost, so it cannot be compared"
+            changes.append(CodeChange(what, b"".join(sorted(codes)), seen.digest))
+        if self.policy != "rerun":
+            changes = [each for each in changes if (each.old, each.new) not in self._state.kept]
+        if changes:
+            self.resolve({task: changes}, new.name)
+
     def _with_others(self, stale: Stale, new: Submission) -> Stale:
         """Add all tasks that depend on the same changes, for the count in the error message."""
         whats = {change.what for changes in stale.values() for change in changes}
@@ -119,8 +134,8 @@ class ReuseGuard:
     def resolve(self, stale: Stale, name: str, files: Collection[Task] = ()) -> None:
         """Stop, or do as the user has chosen. The tasks in `files` count as learners' files."""
         changes = list(dict.fromkeys(each for found in stale.values() for each in found))
-        finished = [task for task in stale if task.status is DONE and task not in files]
-        saved = [t for t in stale if t.status is not DONE and self._attempts.has_checkpoint(t)]
+        finished = [task for task in stale if task.has_result and task not in files]
+        saved = [t for t in stale if not t.has_result and self._attempts.has_checkpoint(t)]
         saved = [task for task in saved if task not in files]
         counts = {
             "finished task": len(finished),
@@ -141,7 +156,7 @@ class ReuseGuard:
             kept = {(c.old, c.new) for t in (stale if is_all_kept else finished) for c in stale[t]}
             self._connection.append(*(Kept(*pair) for pair in sorted(kept)))
             if not is_all_kept:
-                self.replace(task.key for task in stale if task.status is not DONE)
+                self.replace(task.key for task in stale if not task.has_result)
             consequence = _what_is_kept(is_all_kept, has_unfinished=len(stale) > len(finished))
         if (topic := (name, frozenset(each.what for each in changes))) not in self._told:
             self._told.add(topic)

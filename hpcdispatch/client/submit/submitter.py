@@ -80,6 +80,10 @@ class CallOptions:
         self.salt = digest(Encoder().encode((set(after), node))) if after or node else b""
 
 
+def _with_pools(config: RunConfig, pools: list[Pool]) -> RunConfig:
+    return replace(config, pools=merge_pools([*config.pools, *pools]))
+
+
 class Submitter:
     """Gives each call its key, finds the stored task that it may reuse, or journals a new one."""
 
@@ -120,9 +124,11 @@ class Submitter:
 
     def add_pools(self, pools: list[Pool]) -> None:
         with self._connection.lock:
-            self.config = replace(self.config, pools=merge_pools([*self.config.pools, *pools]))
+            self.config = _with_pools(self.config, pools)
             if self._watcher.has_configured or self._watcher.awaited:
-                self._watcher.configure(self.config)
+                # Another client may have asked for other jobs since, and those stay.
+                current = self._connection.refresh().config
+                self._watcher.configure(_with_pools(current, pools) if current else self.config)
 
     def _notice_new_cell(self) -> None:
         """Start over in each notebook cell, which counts as another run of a script."""
@@ -343,6 +349,8 @@ class Submitter:
                     self.guard.replace([key])
             if not task.is_replaced and task.status is not Status.UNKNOWN:
                 self.guard.check_task(task, submission)
+            elif not task.is_replaced and task.has_result:
+                self.guard.check_orphan(task, submission)
             if not task.is_replaced:
                 return key
             remaking, replaced = self._changes.being_remade(task), task

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.errors import UsageError, suggest
+from hpcdispatch.files import is_absent
 from hpcdispatch.journal.records import Details
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task_table import Status, Task
@@ -57,7 +58,7 @@ def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     are_made = all(maker and maker.status is Status.DONE for maker in makers)
     if task.status in (Status.DONE, Status.OPEN) and not are_made:
         return True
-    if task.status is not Status.DONE or not task.outcome:
+    if not (task.has_result and task.outcome):
         is_comparable = old.stamp and details.stamp and bool(old.makers) == bool(details.makers)
         return bool(is_comparable and old.stamp != details.stamp)
     if any(_is_lost(state, task, path) for path in details.outputs):
@@ -68,7 +69,7 @@ def is_outdated(state: RunState, task: Task, details: Details) -> bool:
 
 
 def _is_lost(state: RunState, task: Task, output: str) -> bool:
-    return is_taken_over(state, task, output) or not Path(output).exists()
+    return is_taken_over(state, task, output) or is_absent(Path(output))
 
 
 def is_taken_over(state: RunState, task: Task, output: str) -> bool:

@@ -75,13 +75,16 @@ class Outcomes:
         status = self.status(task)
         params, result, error = {}, None, outcome and outcome.error
         try:
+            result = self._load_value(task) if status == "done" else None
+        except Exception as unreadable:
+            error = f"The task's result cannot be loaded here: {unreadable!r}"
+        try:
             params = self.params(task)
             if task.details and task.details.node and "node" not in params:
                 params = {"node": task.details.node, **params}
             params |= {name: value for name, value in traits.items() if name not in params}
-            result = self._load_value(task) if status == "done" else None
         except Exception as unreadable:
-            error = f"The task's values cannot be loaded here: {unreadable!r}"
+            error = error or f"The task's arguments cannot be loaded here: {unreadable!r}"
         measures = (outcome.seconds, outcome.peak_memory) if outcome else (None, None)
         cells = result, status, error, *measures
         columns = dict(zip(OUTCOME_COLUMNS, cells, strict=True), **extra)

@@ -159,7 +159,7 @@ def _spans(state: RunState, tasks: Iterable[Task]) -> Iterator[tuple[str, _Span]
     for task in tasks:
         demand = Demand.of(state.submissions[task.submission].options)
         for job, attempt in (*task.past.history, (task.job, final := task.outcome)):
-            if job and attempt and attempt.started:
+            if job and job in state.jobs and attempt and attempt.started:
                 end, is_final = attempt.started + (attempt.seconds or 0), attempt is final
                 asked = demand.cores * max(demand.ranks, 1)
                 cores = state.jobs[job].cores if demand.whole_job else asked

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from hpcdispatch.errors import UsageError
 from hpcdispatch.files import read_tail, write_whole
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
-from hpcdispatch.journal.records import Job, JobState
+from hpcdispatch.journal.records import HostState, Job, JobState
 from hpcdispatch.journal.replay import Replay
+from hpcdispatch.journal.stop_note import read_stop_note
 from hpcdispatch.journal.summary import COUNTED, Summary, is_managed, live_manager, read_summary
 from hpcdispatch.journal.task_table import check_name
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
@@ -41,7 +42,9 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
         counts.update(waiting=counts["running"], running=-counts["running"])
     goes_on = manager or has_jobs or any(p.is_local and not p.is_gone() for p in summary.watchers)
     state, reason = _state_of(summary, names, counts, bool(goes_on))
-    if reason == _UNATTENDED and not jobs:
+    if reason == _UNATTENDED and (note := read_stop_note(directory)):
+        reason = note
+    elif reason == _UNATTENDED and not jobs:
         reason = f"{reason} {_MAYBE_BY_HAND}{_unknown_jobs_words(directory)}"
     is_busy = state == "running" and any(job.state is JobState.RUNNING for job in jobs)
     rate = summary.rate if is_busy else None
@@ -53,13 +56,27 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
         "time_left": rate and (counts["waiting"] + counts["running"]) / rate,
         "failures": [msgspec.structs.asdict(f) for f in summary.failures if f.name in names],
         "jobs": [
-            {"id": job.id, "state": job.state.value, "reason": job.reason, "seconds": _age(job)}
+            {"id": job.id, "state": job.state.value, "reason": _reason(job), "seconds": _age(job)}
             for job in sorted(jobs, key=lambda job: job.queued_at or job.started_at or math.inf)
             if job.id or job.state is not JobState.ENDED
         ],
         "manager": manager and {"host": manager.host, "pid": manager.pid},
         "damage": summary.damage,
+        "bad_hosts": [
+            {"host": host.name, "state": host.state.value, "reason": host.reason}
+            for host in summary.bad_hosts
+            if host.state is HostState.EXCLUDED or state == "running"
+        ],
+        "stopped_names": {
+            each: message
+            for each, message in summary.stopped_names.items()
+            if each in names and summary.counts[each]["waiting"]
+        },
     }
+
+
+def _reason(job: Job) -> str:
+    return job.trouble if job.trouble and job.state is JobState.RUNNING else job.reason
 
 
 def _unknown_jobs_words(directory: RunDirectory) -> str:

@@ -28,11 +28,6 @@ class Recorder:
     def poll_interval(self, pool: str) -> float:
         return self.limits_of(self.state.pools[pool]).poll_interval
 
-    @property
-    def file_latency(self) -> float:
-        is_one_host = all(self.limits_of(pool).is_loopback for pool in self.state.current_pools)
-        return 0 if is_one_host else self.state.settings.file_latency
-
     def record(self, record: ManagerRecord) -> None:
         self.state.apply_manager(record)
         self.records.append(record)

@@ -7,14 +7,17 @@ from hpcdispatch.engines.messages import ClusterLoad
 from hpcdispatch.journal.records import JobState, Pool
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.manager.core import messages as m
+from hpcdispatch.manager.core.clients import ClientMonitor
 from hpcdispatch.manager.core.jobs.autoscale import Autoscaler
 from hpcdispatch.manager.core.jobs.cluster_autoscale import ClusterAutoscaler
 from hpcdispatch.manager.core.jobs.exits import JobExitHandler
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
+from hpcdispatch.manager.core.jobs.links import LinkMonitor
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.admission import Admission
 from hpcdispatch.manager.core.tasks.assignments import Assignments
+from hpcdispatch.manager.core.tasks.hosts import HostMonitor
 from hpcdispatch.manager.core.tasks.nodes import Nodes
 from hpcdispatch.manager.core.tasks.outcomes import OutcomeHandler
 from hpcdispatch.manager.core.tasks.placement import Placement
@@ -35,16 +38,19 @@ class ManagerCore:
         limits_of: Callable[[Pool], PoolLimits],
         token: str,
         own_node: tuple[str, str] | None = None,
+        scope: str | None = None,
     ) -> None:
         """The caller keeps `state` up to date with the clients' journals. `token` makes job names
-        unique. `own_node` is the job and index of the node that this manager runs on, if any."""
+        unique. `own_node` is the job and index of the node that this manager runs on, if any.
+        `scope` is that of its `ProcessId`."""
         self._state, self._own_node = state, own_node
         self._recorder = recorder = Recorder(state, limits_of)
         self._nodes = nodes = Nodes()
-        assignments = Assignments(recorder, nodes)
+        self._assignments = assignments = Assignments(recorder, nodes)
+        self._hosts = hosts = HostMonitor(recorder, nodes)
         self._admission = admission = Admission(recorder, assignments)
-        self._outcomes = outcomes = OutcomeHandler(recorder, assignments, admission)
-        self._placement = Placement(recorder, assignments)
+        self._outcomes = outcomes = OutcomeHandler(recorder, assignments, admission, hosts)
+        self._placement = Placement(recorder, assignments, hosts)
         self._tracker = tracker = JobTracker(recorder, nodes, now, token, own_node and own_node[0])
         self._scaler = (
             ClusterAutoscaler(recorder, tracker, outcomes)
@@ -52,8 +58,9 @@ class ManagerCore:
             else Autoscaler(recorder, tracker, assignments.ready, self._placement)
         )
         self._exits = JobExitHandler(
-            recorder, tracker, outcomes, admission, self._scaler.needed_pools, now
+            recorder, tracker, outcomes, admission, hosts, self._scaler.needed_pools, now, scope
         )
+        self._links, self._clients = LinkMonitor(recorder, tracker), ClientMonitor(recorder, now)
         queued = (job for job in tracker if job.record.id)
         self._inherited = [job for job in queued if job.record.state is not JobState.PENDING]
         self._began = self._stepped_at = now
@@ -67,10 +74,12 @@ class ManagerCore:
         recorder = self._recorder
         recorder.time_of_day = time_of_day
         self._exits.logs.clear()
+        self._hosts.begin_step(now)
         for observation in observations:
             self._observe(observation, now)
         own = self._own_node and self._nodes.of(self._own_node[0]).get(self._own_node[1])
         self._has_own_node_left |= bool(own and own.has_left)
+        self._clients.step(now)
         if self._has_own_node_left:
             self._exits.handle_own_exit(now)
             return recorder.end_step(is_over=not recorder.requests)
@@ -115,10 +124,17 @@ class ManagerCore:
         self._stepped_at, nodes = now, list(self._nodes)
         self._tracker.update(now)
         if not self._awaits_inherited_nodes(now):
+            self._outcomes.judge_failures()
             self._exits.step(now)
             self._outcomes.abort_partial_gangs()
             self._admission.step(now)
+            self._assignments.failure_limits.step()
+            self._assignments.ready.refresh()
             self._placement.assign(now)
+            self._outcomes.judge_failures(after_placement=True)
+            self._admission.update()
+            self._stop_if_only_stopped_names_wait()
+            self._links.step(now)
             self._scaler.step(now)
             if self._state.has_work or self._scaler.keeps_jobs():
                 self._winding_down_since = None
@@ -130,10 +146,16 @@ class ManagerCore:
             self._recorder.request(request)
         return self._wind_down(now)
 
+    def _stop_if_only_stopped_names_wait(self) -> None:
+        if self._state.stopped_names and not any(self._assignments.ready):
+            is_pending = self._hosts.holds_failures or self._admission.is_waiting
+            if not (self._assignments.holders or is_pending):
+                self._assignments.failure_limits.stop_run()
+
     def _awaits_inherited_nodes(self, now: float) -> bool:
         """What a node took from the last manager may not show in its journal yet."""
         self._inherited = [job for job in self._inherited if not job.is_fully_known]
-        is_early = now < self._began + self._recorder.file_latency
+        is_early = now < self._began + self._state.file_latency
         return bool(self._inherited and self._state.has_work and is_early)
 
     def _longest_poll_interval(self, now: float) -> float:

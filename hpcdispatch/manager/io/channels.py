@@ -52,6 +52,10 @@ class NodeChannels:
     def __len__(self) -> int:
         return len(self._channels)
 
+    @property
+    def has_reached_a_node(self) -> bool:
+        return any(channel.has_replied for channel in self._channels.values())
+
     def _channel(self, job: str, index: str) -> _Channel:
         if (job, index) not in self._channels:
             path = self._directory.job(job).journal(index)
@@ -141,6 +145,8 @@ class NodeChannels:
                     channel.is_woken = True
                     head.call(channel.member, WAKE)
             elif channel.request and now - channel.called_at > _RETRY_DELAY:
+                # What was read from disk meanwhile may be just what the network cannot carry.
+                channel.request.offset = channel.reader.position
                 channel.call = head.call(channel.member, msgspec.msgpack.encode(channel.request))
                 channel.call.add_done_callback(lambda _: self._wake())
                 channel.called_at, channel.is_woken = now, False

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 
+from hpcdispatch.files import make_folder
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.manager.core.messages import Answer, Cancel, Find, Poll, QueueRequest, Submit
@@ -46,8 +47,8 @@ class SchedulerClient:
             match request:
                 case Submit(job, after_id):
                     with suppress(OSError):  # The job would make it, but NFS would show that late.
-                        self._directory.job(job.name).path.mkdir(mode=0o700)
-                    return queue.submit(job.name, pool.script, after_id)
+                        make_folder(self._directory.job(job.name).path)
+                    return queue.submit(job.name, pool.script, after_id, job.avoids)
                 case Find(job):
                     return queue.find(job.name)
                 case Poll():

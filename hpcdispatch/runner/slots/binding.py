@@ -38,7 +38,7 @@ class Binder:
 
     def __init__(self, allocation: Allocation) -> None:
         self._allocation = allocation
-        self.cores = allocation.size.cores
+        self.size = allocation.size
         mask = own_cpus()
         # A wider mask is shared with other jobs, and we cannot know which CPUs those use.
         self._cpus = mask if len(mask) == allocation.size.cores else []
@@ -82,8 +82,8 @@ class Binder:
         if demand.whole_job:
             return {**_batch_environment(), **options.get("env", {})}
         changes: EnvChanges = {}
-        if demand.cores > 1:
-            changes |= dict.fromkeys(THREAD_SETTINGS, str(demand.cores))
+        if (cores := options.get("cores", 1)) > 1:  # Any more are set aside only for their memory.
+            changes |= dict.fromkeys(THREAD_SETTINGS, str(cores))
         if demand.gpus or (self._allocation.gpus and not self._allocation.settings.shares_gpus):
             changes |= self._show_only(sorted({index for each in bindings for index in each.gpus}))
         if rank:

@@ -13,6 +13,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from hpcdispatch.retries import retried
 from hpcdispatch.tasks import process_settings
 from hpcdispatch.tasks.inputs.hooks import before_functions, before_method
 from hpcdispatch.tasks.process_settings import SETTINGS, current_settings, loaded_settings
@@ -96,7 +97,8 @@ class Cleanup:
         if self._directory:
             self._directory()
         # Going back by name would ask a shared file system after each task.
-        self._directory_fd = os.open(directory, getattr(os, "O_PATH", os.O_RDONLY))
+        self._directory_name = directory
+        self._directory_fd = retried(os.open)(directory, getattr(os, "O_PATH", os.O_RDONLY))
         self._directory = weakref.finalize(self, os.close, self._directory_fd)
         self._variables, self._raw_variables = dict(os.environ), raw_variables()
         self._raw_copy = dict(self._raw_variables)
@@ -132,7 +134,10 @@ class Cleanup:
         self._variables |= {os.fsdecode(k): os.fsdecode(v) for k, v in added.items()}
 
     def remove(self) -> None:
-        os.fchdir(self._directory_fd)
+        try:
+            os.fchdir(self._directory_fd)
+        except OSError:  # Its handle has gone stale.
+            retried(os.chdir)(self._directory_name)
         if self._undo:
             self._is_watching = False
             for undo in self._undo.values():

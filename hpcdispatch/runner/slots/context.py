@@ -1,5 +1,6 @@
 """`current_task()` as it is within a run: its checkpoints, its deadline and its warning."""
 
+import itertools
 import math
 import os
 import pickle
@@ -15,11 +16,13 @@ from typing import Any
 
 import psutil
 
+from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import sync_directory, write_whole
+from hpcdispatch.files import is_absent, list_names, make_folder, sync_directory, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
+from hpcdispatch.retries import retried
 from hpcdispatch.runner.output import log
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import values
@@ -54,10 +57,10 @@ class SlotTask(TaskRuntime):
     _has_pickled = False
 
     def __init__(
-        self, node: NodeContext, attempt: Attempt, options: Mapping[str, Any], cores: int
+        self, node: NodeContext, work: Work, options: Mapping[str, Any], cores: int
     ) -> None:
-        self._node = node
-        self._attempt = attempt
+        self._node, self._work = node, work
+        self._attempt = attempt = work.attempt
         self.options = options
         self._began = self._saved_at = time.monotonic()
         self._earlier_signals = signals.count
@@ -75,7 +78,7 @@ class SlotTask(TaskRuntime):
 
     @cached_property
     def dir(self) -> Path:
-        (self._folder / "files").mkdir(parents=True, exist_ok=True)
+        retried((self._folder / "files").mkdir)(parents=True, exist_ok=True)
         return self._folder / "files"
 
     @property
@@ -109,15 +112,18 @@ class SlotTask(TaskRuntime):
 
     def _checkpoints(self) -> list[Path]:
         """The task's checkpoints, newest first: one per attempt, as a "dead" one may still run."""
-        return sorted(self._folder.glob("checkpoint-*"), reverse=True)
+        names = (name for name in list_names(self._folder) if name.startswith("checkpoint-"))
+        return sorted((self._folder / name for name in names), reverse=True)
 
     def restore(self, default: Any) -> Any:
         signals.outlive_termination()
-        paths = self._checkpoints()
+        known = [self._checkpoint_of(self._work.saved_by)] if self._work.saved_by else []
+        # A listing may lack the one that another node has just saved.
+        paths = sorted({*itertools.filterfalse(is_absent, known), *self._checkpoints()})[::-1]
         if self.world_size > 1:  # Rank 0 may have gone on and saved, before this rank has begun.
             paths = [path for path in paths if path != self._own_checkpoint]
         for path in paths:
-            content = path.read_bytes()
+            content = retried(path.read_bytes)()
             checksum, data = content[:16], content[16:]
             if digest(data) == checksum:
                 self._saved = checksum
@@ -150,19 +156,22 @@ class SlotTask(TaskRuntime):
 
     @property
     def _own_checkpoint(self) -> Path:
-        return self._folder / f"checkpoint-{self._attempt.round:06}-{self._attempt.number:06}"
+        return self._checkpoint_of(self._attempt)
+
+    def _checkpoint_of(self, attempt: Attempt) -> Path:
+        return self._folder / f"checkpoint-{attempt.round:06}-{attempt.number:06}"
 
     def _save(self, content: bytes) -> None:
         path = self._own_checkpoint
-        is_first = not path.exists()
-        self._folder.mkdir(exist_ok=True)
+        is_first = not retried(path.exists)()
+        make_folder(self._folder)
         self._node.publish_reads()
         write_whole(path, content)
         if is_first:
             sync_directory(self._folder.parent)
             self.note_progress()
             for outdated in self._checkpoints()[2:]:
-                outdated.unlink(missing_ok=True)
+                retried(outdated.unlink)(missing_ok=True)
 
 
 def _pickle_state(state: object) -> bytes:

@@ -18,9 +18,10 @@ import msgspec
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
-from hpcdispatch.processes import Child, our_module
-from hpcdispatch.resources import Demand
+from hpcdispatch.processes import START_FOLDER, Child, our_module
+from hpcdispatch.resources import Demand, Size
 from hpcdispatch.runner.slots.binding import Binding, EnvChanges
+from hpcdispatch.runner.slots.memory import MemoryGauge
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
 
 #: Every pipe holds at least this many tickets.
@@ -43,14 +44,19 @@ class Slot:
         self.connection, theirs = Pipe()
         self._tickets, self._ticket_writer = os.pipe()
         os.set_blocking(self._tickets, False)
+        self.gauge = MemoryGauge()
         settings = msgspec.structs.replace(
-            settings, connection=theirs.fileno(), tickets=self._tickets, fixed=[*changes]
+            settings,
+            connection=theirs.fileno(),
+            tickets=self._tickets,
+            gauge=self.gauge.fd,
+            fixed=[*changes],
         )
         variables = {**os.environ, **changes, SLOT_MARK: settings.journal}
         self.child = Child(
             our_module("runner.slots.process", msgspec.json.encode(settings).decode()),
-            (settings.connection, settings.tickets, settings.warning),
-            cwd=settings.run_dir,
+            settings.descriptors,
+            cwd=START_FOLDER,
             env={k: v for k, v in variables.items() if v is not None},
             stdout=output,
             stderr=output,
@@ -60,6 +66,9 @@ class Slot:
         #: The tasks that it has started or may start. Empty when it is idle.
         self.batch: list[Work] = []
         self.is_busy = self.needs_restart = False
+        self.tasks_run = 0
+        #: Whether another slot was busy at any time in its batch.
+        self.had_neighbours = False
         #: Its latest, which it keeps only while it is busy.
         self.binding = Binding(Demand(), [], [])
         #: How many of the batch it had started at the last `observe`, and since when.
@@ -71,11 +80,13 @@ class Slot:
         return changes == self.changes and (not loaded or _imports(loaded) == _imports(code))
 
     def run(
-        self, submission: Submission, batch: list[Work], binding: Binding, cores: int, now: float
+        self, submission: Submission, batch: list[Work], binding: Binding, node: Size, now: float
     ) -> None:
         unloaded = None if submission is self.submission else submission
-        message = Batch(unloaded, batch, cores, binding.cpus)
-        self.binding = binding
+        cores = node.cores if binding.demand.whole_job else submission.options.get("cores", 1)
+        memory = node.memory_for(binding.demand) * 2**20
+        message = Batch(unloaded, batch, cores, binding.cpus, memory)
+        self.binding, self.had_neighbours = binding, False
         self.submission, self.batch, self.is_busy = submission, batch, True
         self.started, self.since = 0, now
         os.write(self._ticket_writer, bytes(len(batch)))
@@ -128,3 +139,4 @@ class Slot:
         self.connection.close()
         os.close(self._tickets)
         os.close(self._ticket_writer)
+        os.close(self.gauge.fd)

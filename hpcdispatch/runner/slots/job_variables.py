@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from hpcdispatch.retries import retried
 from hpcdispatch.tasks.variables import (
     INHERITED,
     SEARCH_PATHS,
@@ -91,7 +92,7 @@ def _commands_in(script: Path) -> str:
 
 def _uncommented(path: Path) -> str:
     with suppress(OSError):
-        return re.sub(r"(?m)^\s*#.*", "", path.read_text(errors="replace"))
+        return re.sub(r"(?m)^\s*#.*", "", retried(path.read_text)(errors="replace"))
     return ""
 
 

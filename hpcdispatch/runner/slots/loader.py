@@ -17,10 +17,11 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import Buffer
+from hpcdispatch.files import Buffer, list_names
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.records import Code, Stored, Submission
 from hpcdispatch.processes import our_module
+from hpcdispatch.retries import retried
 from hpcdispatch.runner.slots.cleanup import Cleanup
 from hpcdispatch.runner.slots.job_variables import JobVariables, needs_new_process
 from hpcdispatch.runner.slots.messages import SlotSettings
@@ -129,9 +130,7 @@ class Loader:
         try:
             return self._fetch(environment)
         except BadBlobError as error:
-            raise DispatchError(
-                f"{error} It held their variables. Submit the tasks again."
-            ) from None
+            raise BadBlobError(f"{error} It held the task's variables.") from None
 
     def _adopt(self, environment: Environment, directory: str) -> None:
         variables = self._job_variables.over(environment.variables)
@@ -150,7 +149,7 @@ class Loader:
         with tempfile.TemporaryFile() as handover:
             pickle.dump((self._job, message), handover)
             handover.seek(0)
-            for fd in (settings.connection, settings.tickets, settings.warning, handover.fileno()):
+            for fd in (*settings.descriptors, handover.fileno()):
                 os.set_inheritable(fd, True)
             settings = msgspec.structs.replace(settings, handover=handover.fileno())
             argv = our_module("runner.slots.process", msgspec.json.encode(settings).decode())
@@ -167,11 +166,13 @@ def import_as_submitted(
             f"{python_version()} ({sys.executable}). Point `python` or `setup` at a Python "
             f"{code.python}."
         )
-    os.chdir(code.directory)
+    retried(os.chdir)(code.directory)
     adopt_import_path(code.path)
     if code.uploads:
         folder = directory.uploads / code.uploads
-        archives = sorted(p for p in folder.iterdir() if p.suffix in (".zip", ".egg", ".whl"))
+        archives = [
+            folder / n for n in sorted(list_names(folder)) if n.endswith((".zip", ".egg", ".whl"))
+        ]
         sys.path[:0] = map(str, [folder, *archives])
         os.environ["HPCDISPATCH_UPLOADS"] = str(folder)
     saved = SavedModules(fetch(code.modules))
@@ -198,7 +199,7 @@ def script_globals(function: object) -> Iterator[dict[str, Any]]:
 def load_function(
     code: Code, fetch: Callable[[Stored], Buffer], initialized: dict[str, Any]
 ) -> Callable[..., Any]:
-    os.chdir(code.directory)
+    retried(os.chdir)(code.directory)
     script = sys.modules["__main__"] = ModuleType("__main__")
     function: Callable[..., Any] = pickle.loads(fetch(code.function))
     inner = _functions_within(function)

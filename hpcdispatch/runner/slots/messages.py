@@ -18,10 +18,15 @@ class SlotSettings(Struct):
     is_batch: bool = False
     connection: int = -1
     tickets: int = -1
+    gauge: int = -1
     #: The names of the variables that were set for this slot.
     fixed: list[str] = []
     #: After a restart, a file with the job's variables and the batch that it had received.
     handover: int = -1
+
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        return self.connection, self.tickets, self.gauge, self.warning
 
 
 class Batch(Struct):
@@ -32,6 +37,8 @@ class Batch(Struct):
     cores: int
     #: To pin the slot to, if any.
     cpus: list[int]
+    #: The bytes that each task may count on.
+    memory: int
 
 
 class BatchDone(Struct, array_like=True, tag=True):
@@ -47,5 +54,16 @@ class Broken(Struct, array_like=True, tag=True):
     message: str
 
 
-#: An outcome here is a failure, which the runner journals once it knows that the task is to blame.
-SlotMessage = Outcome | BatchDone | Broken
+class Exhausted(Struct, array_like=True, tag=True):
+    """The slot has run out of descriptors or memory, which its earlier tasks may have used up."""
+
+
+class Failed(Struct, array_like=True, tag=True):
+    """A failure, which the runner journals once it knows that the task is to blame."""
+
+    outcome: Outcome
+    #: Whether its program died of a SIGKILL.
+    was_killed: bool
+
+
+SlotMessage = Failed | BatchDone | Broken | Exhausted

@@ -12,11 +12,14 @@ from hpcdispatch.engines.messages import SHORTEST_INTERVAL, Work
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Key, Outcome, Submission
+from hpcdispatch.limits import limits_behind
+from hpcdispatch.processes import kill_tree
 from hpcdispatch.resources import Demand, Room
 from hpcdispatch.runner.slots.binding import Binder, Binding, EnvChanges
 from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
-from hpcdispatch.runner.slots.messages import BatchDone, Broken
-from hpcdispatch.units import describe_exit, format_duration
+from hpcdispatch.runner.slots.memory import NodeMemory
+from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed
+from hpcdispatch.units import describe_exit, format_duration, format_memory
 
 #: The time that a batch should take.
 BATCH_SECONDS = 0.1
@@ -65,6 +68,9 @@ _RETURN_AFTER = 1.0
 #: hears why. A failure is charged only after this wait, which is longer for a death by signal.
 _CONFIRM_FAILURE, _CONFIRM_KILL = 0.5, 2.0
 _MAX_DEATHS_WHILE_LOADING = 3
+_SAMPLED_FROM = 0.1
+#: A task that fails this soon after the kernel has killed for memory has likely lost a child.
+_AFTER_A_KILL = 30.0
 #: Seconds for a slot's exit handlers, and for those of one whose GPU another task waits for.
 _EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
 
@@ -84,7 +90,10 @@ class SlotPool:
         self.early_until = math.inf
         #: Why this node cannot run tasks, once that is known.
         self.fault: str | None = None
-        self._binder, self._size = binder, binder.cores
+        self._binder, self._size = binder, binder.size.cores
+        self._memory = NodeMemory()
+        #: Tasks that met an exhausted slot, and run again in a new one.
+        self._needs_new_slot: set[Key] = set()
         self._journal = journal
         self._start_slot = start_slot
         # One starts while the engine attaches; the rest only when there is work for them.
@@ -201,11 +210,13 @@ class SlotPool:
 
     def _check_slots(self, now: float) -> None:
         for number, slot in list(self._slots.items()):
-            status = slot.child.process.poll()
-            if fault := self._listen(slot, now):
-                self.fault = fault
+            status = slot.child.reap()
+            if isinstance(last_word := self._listen(slot, now), Broken):
+                self.fault = last_word.message
                 self.close(now, signalled=False)
                 self._slots.pop(number).kill()
+            elif last_word:
+                self._replace_exhausted(number, now)
             elif status is not None:
                 self._handle_exit(number, status, now)
             elif slot.is_busy:
@@ -216,6 +227,8 @@ class SlotPool:
 
     def step(self, now: float) -> None:
         self._check_slots(now)
+        busy = (s for s in self._slots.values() if s.current and now - s.since > _SAMPLED_FROM)
+        self._memory.sample({slot.child.process.pid: slot.gauge for slot in busy}, now)
         self.charge_failures(now)
         if self._is_open:
             self._start_batches(now)
@@ -231,7 +244,8 @@ class SlotPool:
         if surplus := [self._queue.pop().attempt.key for _ in range(len(self._queue) - keep)]:
             self._write(r.Returned(surplus[::-1]))
 
-    def _listen(self, slot: Slot, now: float) -> str | None:
+    def _listen(self, slot: Slot, now: float) -> Broken | Exhausted | None:
+        """Handle its messages. Returns the one after which it cannot go on, if any."""
         for message in slot.messages():
             match message:
                 case BatchDone(tasks, seconds, needs_restart):
@@ -242,12 +256,41 @@ class SlotPool:
                     self._sizer.learn(tasks, seconds)
                     self._deaths_while_loading = 0
                     self.finished += tasks
+                    slot.tasks_run += tasks
                     self.has_news = True
-                case Outcome():
-                    self._unconfirmed.append((now + _CONFIRM_FAILURE, message))
-                case Broken(text):
-                    return text
+                case Failed(outcome, was_killed):
+                    since = now - min((outcome.seconds or 0) + 1, _AFTER_A_KILL)
+                    if was_killed or self._memory.has_killed_since(since, now):
+                        self._blame_memory(slot, outcome)
+                    self._unconfirmed.append((now + _CONFIRM_FAILURE, outcome))
+                case _:
+                    return message
         return None
+
+    def _replace_exhausted(self, number: int, now: float) -> None:
+        slot = self._slots[number]
+        self._requeue(slot.revoke(now))
+        if slot.current:
+            self._requeue([slot.current])
+            self._needs_new_slot.add(slot.current.attempt.key)
+        self._queue_moved_at = now
+        self._dismiss(number, now)
+
+    def _blame_memory(self, slot: Slot, outcome: Outcome) -> None:
+        """Have the task run again with more room, unless it had all that there is."""
+        demand, node = slot.binding.demand, self._binder.size
+        peak = f"It held {format_memory(outcome.peak_memory)}" if outcome.peak_memory else ""
+        limit = f"the limit on this node is {format_memory((node.memory or 0) * 2**20)}"
+        outcome.error = (
+            f"{outcome.error} That is most often the kernel's answer to running out of memory. "
+            + (f"{peak} at its peak, and {limit}." if peak else f"{limit.capitalize()}.")
+        )
+        if demand.cores < node.cores and not demand.spans_job:
+            outcome.verdict = r.Verdict.OUT_OF_MEMORY
+            # If it ran alone anyway, only the whole node is worth another try.
+            outcome.next_scale = 2 * slot.batch[0].scale if slot.had_neighbours else node.cores
+        for other in self._slots.values():  # They may hold what earlier tasks have left.
+            other.needs_restart |= bool(other.tasks_run) and not other.is_busy
 
     def _watch(self, number: int, now: float) -> None:
         slot = self._slots[number]
@@ -262,38 +305,45 @@ class SlotPool:
             if limit and now - slot.since > limit:
                 error = f"The task ran past its time_limit of {format_duration(limit)}."
                 outcome = slot.ended(r.Verdict.TIMED_OUT, error, now)
+                kill_tree(slot.child.process.pid)
+                slot.child.reap(wait=True)
+                outcome.peak_memory = slot.gauge.peak_of_dead(slot.child.peak_memory) or None
                 self._slots.pop(number).kill()
                 self._write(outcome)
 
     def _handle_exit(self, number: int, status: int, now: float) -> None:
         slot = self._slots.pop(number)
         self._requeue(slot.revoke(now))
+        peak = slot.gauge.peak_of_dead(slot.child.peak_memory)
         slot.kill()
         how = describe_exit(status)
         if slot.current:
-            error = f"The task's process ended with {how}."
+            error = f"The task's process ended with {how}.{limits_behind(how)}"
+            outcome = slot.ended(r.Verdict.CRASHED, error, now)
+            outcome.peak_memory = peak or None
             if status == -signal.SIGKILL:
-                error += " That is most often the kernel's answer to running out of memory."
+                self._blame_memory(slot, outcome)
             was_killed = -status in (signal.SIGTERM, signal.SIGKILL)
             delay = _CONFIRM_KILL if was_killed else _CONFIRM_FAILURE
-            self._unconfirmed.append((now + delay, slot.ended(r.Verdict.CRASHED, error, now)))
+            self._unconfirmed.append((now + delay, outcome))
         elif slot.is_busy and self._is_open:
             self._deaths_while_loading += 1
             if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:
                 self.fault = f"Slots keep ending with {how} while they load the code."
+                self.fault += limits_behind(how)
         self.has_news = True
 
     def _start_batches(self, now: float) -> None:
         if not self._queue:
             return
-        room, cpus = self._unused()
+        (room, cpus), has_started = self._unused(), False
         while self._queue:
             first = self._queue[0]
             submission = self._submissions[first.submission]
-            demand = Demand.of(submission.options)
+            demand = Demand.of(submission.options)._replace(scale=first.scale).on(self._binder.size)
             fitting = room.count(demand)
             if fitting < (first.rank.local_size if first.rank else 1):
-                return
+                break
             if first.rank:
                 self._binder.free_port(first.rank.port)
                 ranks = min(first.rank.local_size, len(self._queue))
@@ -305,18 +355,26 @@ class SlotPool:
             bindings = [self._binder.take(demand, room, cpus) for _ in batches]
             for batch, binding in zip(batches, bindings, strict=True):
                 changes = self._binder.changes(submission.options, bindings, batch[0].rank)
-                number = self._find_slot(submission, binding, changes, now)
                 keys = [work.attempt.key for work in batch]
+                most = submission.options.get("max_tasks_per_child", math.inf)
+                if keys[0] in self._needs_new_slot:
+                    self._needs_new_slot.remove(keys[0])
+                    most = 1
+                number = self._find_slot(submission, binding, changes, most, now)
                 self._journal.append(r.BatchStarted(number, keys, now < self.early_until))
-                cores = self._size if demand.whole_job else demand.cores
-                self._slots[number].run(submission, batch, binding, cores, now)
-            self._queue_moved_at = now
+                self._slots[number].run(submission, batch, binding, self._binder.size, now)
+            self._queue_moved_at, has_started = now, True
+        if has_started and self.running > 1:
+            for slot in self._slots.values():
+                slot.had_neighbours = True
 
     def _find_slot(
-        self, submission: Submission, binding: Binding, changes: EnvChanges, now: float
+        self, submission: Submission, binding: Binding, changes: EnvChanges, most: float, now: float
     ) -> int:
+        """An idle slot that suits, and has run fewer than `most` tasks; or else a new one."""
         idle = {number: slot for number, slot in self._slots.items() if not slot.is_busy}
-        suitable = (n for n, slot in idle.items() if slot.suits(submission.code, changes))
+        usable = (n for n, slot in idle.items() if slot.tasks_run < most and not slot.needs_restart)
+        suitable = (n for n in usable if idle[n].suits(submission.code, changes))
         if (found := next(suitable, None)) is not None:
             return found
         for number, slot in idle.items():  # An idle one may still hold the device's memory.
@@ -336,8 +394,10 @@ class SlotPool:
 
     def _next_batch(self, size: int) -> list[Work]:
         queue = self._queue
-        batch = [queue.popleft()]
-        while len(batch) < size and queue and queue[0].submission == batch[0].submission:
+        batch = [first := queue.popleft()]
+        while len(batch) < size and queue and queue[0].submission == first.submission:
+            if queue[0].scale != first.scale:
+                break
             batch.append(queue.popleft())
         return batch
 

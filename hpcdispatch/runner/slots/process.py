@@ -20,16 +20,27 @@ from typing import Any, NoReturn
 import msgspec
 
 from hpcdispatch.engines.messages import Work
-from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import Buffer
-from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.errors import CommandError, DispatchError
+from hpcdispatch.files import Buffer, is_absent
+from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Key, Observed, Outcome, Stored, Submission, Verdict
+from hpcdispatch.limits import limits_behind
 from hpcdispatch.resources import visible_gpus
+from hpcdispatch.retries import PersistentError, is_transient
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
 from hpcdispatch.runner.slots.loader import Loader
-from hpcdispatch.runner.slots.messages import Batch, BatchDone, Broken, SlotMessage, SlotSettings
+from hpcdispatch.runner.slots.memory import MemoryGauge, SlotMemory
+from hpcdispatch.runner.slots.messages import (
+    Batch,
+    BatchDone,
+    Broken,
+    Exhausted,
+    Failed,
+    SlotMessage,
+    SlotSettings,
+)
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import command_of
 from hpcdispatch.tasks.context import EndAttempt, set_current
@@ -38,6 +49,10 @@ from hpcdispatch.tasks.inputs.declared import stamp
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
 _MEASURED_FROM = 0.1
+#: Seconds of tasks after which the slot looks at what they have left behind.
+_LEAK_PERIOD = 0.005
+_EXHAUSTION = re.compile("Too many open files|MemoryError|Cannot allocate memory|start new thread")
+_NOT_STARTED, _KILLED = 127, (-signal.SIGKILL, 128 + signal.SIGKILL)
 _DONE = Verdict.DONE
 _NUMBERS = frozenset({int, float, bool}).issuperset
 
@@ -47,7 +62,7 @@ class SlotProcess:
         self._settings = settings
         self._runner = Connection(settings.connection)
         self._directory = RunDirectory(settings.run_dir)
-        self._journal = JournalWriter(Path(settings.journal))
+        self._journal = JournalWriter(Path(settings.journal), is_shared=True)
         self._pid = os.getpid()
         self._function: Callable[..., Any] | None = None
         self._cpus: list[int] = []
@@ -64,8 +79,26 @@ class SlotProcess:
         )
         self._reads.publish = self._publish
         self._running: Key | None = None
+        self._memory = SlotMemory(MemoryGauge(settings.gauge))
+        self._tasks_run, self._unmeasured = 0, math.inf
+        #: Why the submission's tasks cannot run, if that is no fault of this node.
+        self._load_error: str | None = None
 
     def serve(self) -> None:
+        try:
+            self._serve()
+        except (MemoryError, OSError) as error:
+            self._leave_if_exhausted(repr(error))
+            raise
+
+    def _leave_if_exhausted(self, error: str) -> None:
+        if _EXHAUSTION.search(error):
+            self._needs_restart = True
+            if self._tasks_run and os.getpid() == self._pid:
+                self._tell(Exhausted())
+                raise SystemExit
+
+    def _serve(self) -> None:
         decode = msgspec.msgpack.Decoder(Batch).decode
         while True:
             message = self._loader.take_handover() or self._runner.recv_bytes()
@@ -76,11 +109,19 @@ class SlotProcess:
             if batch.submission:
                 self._load(batch.submission, message)
             began, count = time.perf_counter(), 0
+            most = self._options.get("max_tasks_per_child", math.inf)
             for work in batch.work:
                 if self._needs_restart or not self._take_ticket():
                     break
-                self._attempt(work)
+                self._unmeasured += self._attempt(work)
                 count += 1
+                self._tasks_run += 1
+                if self._unmeasured >= _LEAK_PERIOD:
+                    self._unmeasured = 0
+                    self._memory.reset(after_task=True)
+                    self._needs_restart |= self._memory.has_outgrown(batch.memory)
+                if self._tasks_run >= most:
+                    self._needs_restart = True
             self._tell(BatchDone(count, time.perf_counter() - began, self._needs_restart))
 
     def _pin(self, cpus: list[int]) -> None:
@@ -90,14 +131,20 @@ class SlotProcess:
                 os.sched_setaffinity(int(thread.name), cpus)
 
     def _load(self, submission: Submission, message: bytes) -> None:
+        self._options, self._code, self._load_error = submission.options, submission.code, None
         try:
             self._function = self._loader.load(submission, message)
+        except BadBlobError as error:
+            self._load_error = f"{error} Submit the same work again, which stores it anew."
+            return
         except DispatchError as error:
             self._give_up(f"{submission.name} cannot be loaded. {error}")
         except BaseException as error:
-            self._give_up(f"{submission.name} cannot be loaded:\n{_format_traceback(error)}")
-        self._options = submission.options
-        self._code = submission.code
+            self._leave_if_exhausted(trace := _format_traceback(error))
+            if is_transient(error):  # An import met it, so it takes another process.
+                raise
+            self._give_up(f"{submission.name} cannot be loaded:\n{trace}{limits_behind(trace)}")
+        self._memory.reset(after_task=False)
         # A command's words are looked at as it starts, and its other keywords name nothing.
         self._is_command = command_of(self._function, {"command": "true"}) is not None
 
@@ -111,12 +158,18 @@ class SlotProcess:
         except BlockingIOError:
             return False
 
-    def _attempt(self, work: Work) -> None:
+    def _attempt(self, work: Work) -> float:
+        """Run a task and report how it ended. Returns how long it took."""
+        if self._load_error:
+            lost = Outcome(work.attempt, Verdict.RAISED, error=_storable(self._load_error))
+            self._tell(Failed(lost, was_killed=False))
+            return 0
         assert self._function
         started, began = time.time(), time.perf_counter()
         verdict, error, trace, stamped, ended = _DONE, None, None, None, None
         parts: list[Buffer] = []
-        set_current(task := SlotTask(self._node, work.attempt, self._options, self._cores))
+        returncode = None
+        set_current(task := SlotTask(self._node, work, self._options, self._cores))
         try:
             if details := work.details:
                 self._needed = dict(zip(details.needs, work.values or (), strict=True))
@@ -133,11 +186,15 @@ class SlotProcess:
                 self._check_outputs(details.outputs)
         except EndAttempt as end:
             verdict = end.verdict
-        except StorageFailed as failure:
+        except (StorageFailed, PersistentError) as failure:
             self._storage_failed(failure)
         except Exception as raised:
             ended, parts = time.perf_counter(), []
             verdict, error, trace = Verdict.RAISED, _describe(raised), _format_traceback(raised)
+            returncode = vars(raised).get("returncode") if type(raised) is CommandError else None
+            if returncode in (None, _NOT_STARTED):  # A program has limits of its own.
+                self._leave_if_exhausted(trace)
+                error += limits_behind(error) if self._needs_restart else ""
             with suppress(Exception):
                 parts = values.dump_parts(raised)
         except BaseException as raised:
@@ -151,10 +208,12 @@ class SlotProcess:
         self._cleanup.remove()
         signals.restore_termination()
         output = streams.take_output()
-        peak = max(_take_peak_memory(), task.programs_peak) if seconds >= _MEASURED_FROM else 0
+        is_measured = seconds >= _MEASURED_FROM or returncode
+        peak = self._memory.peak(task.programs_peak) if is_measured else 0
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
         outcome.output, outcome.stamp = output, stamped
-        self._report(outcome, parts, seconds)
+        self._report(outcome, parts, seconds, returncode)
+        return seconds
 
     def _result_of(self, key: Key) -> Any:
         return values.load(self._needed[key], self._sources)
@@ -168,10 +227,12 @@ class SlotProcess:
 
     def _check_outputs(self, outputs: list[str]) -> None:
         for path in outputs:
-            if not Path(path).exists():
+            if is_absent(Path(path)):
                 raise DispatchError(f"The task ended without making its output {path}.")
 
-    def _report(self, outcome: Outcome, value: list[Buffer], seconds: float) -> None:
+    def _report(
+        self, outcome: Outcome, value: list[Buffer], seconds: float, returncode: int | None
+    ) -> None:
         try:
             self._running = None
             if reads := self._reads.end(seconds):
@@ -182,7 +243,7 @@ class SlotProcess:
             if outcome.error is None:
                 self._journal.append(outcome)
             else:
-                self._tell(outcome)
+                self._tell(Failed(outcome, was_killed=returncode in _KILLED))
                 # After an error in a kernel, every later CUDA call of this process would fail.
                 self._needs_restart |= self._sees_gpus
         except OSError as error:
@@ -195,7 +256,15 @@ class SlotProcess:
         self._runner.send_bytes(msgspec.msgpack.encode(message))
 
     def _storage_failed(self, error: BaseException) -> NoReturn:
-        self._give_up(f"The run directory cannot be written: {error}. Free some space or quota.")
+        self._leave_if_exhausted(str(error))
+        advice = (
+            "Check the file system."
+            if type(error) is PersistentError
+            else "Free some space or quota."
+        )
+        self._give_up(
+            f"The run directory cannot be written: {error}.{limits_behind(error)} {advice}"
+        )
 
     def _give_up(self, message: str) -> NoReturn:
         self._tell(Broken(_storable(message)))
@@ -232,15 +301,6 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _take_peak_memory() -> int:
-    """The most bytes that this process has held since the last call. Linux only."""
-    with suppress(OSError):
-        peak = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
-        Path("/proc/self/clear_refs").write_bytes(b"5")
-        return int(peak[1]) * 1024 if peak else 0
-    return 0
-
-
 def _flush_files() -> None:
     """Flush open files. Python may not, for one that a cache or a cycle still holds."""
     for each in gc.get_objects():
@@ -252,7 +312,7 @@ def _flush_files() -> None:
 def main() -> None:
     atexit.register(_flush_files)  # The first to be registered runs last.
     settings = msgspec.json.decode(sys.argv.pop(), type=SlotSettings)
-    for fd in (settings.connection, settings.tickets, settings.warning):
+    for fd in settings.descriptors:
         os.set_inheritable(fd, False)
     # Bash starts background commands with INT ignored, and a warning may be sent to every process.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -65,7 +65,7 @@ class ReadChecker:
 
     def _status(self, path: str) -> FileStat | None:
         if path not in self._statuses:
-            self._statuses[path] = reads.status_of(path)
+            self._statuses[path] = reads.status_of(path, is_fresh=True)
         return self._statuses[path]
 
     def _file(self, read: Read, what: str, path: str, status: FileStat) -> Change | None:

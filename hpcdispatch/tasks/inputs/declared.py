@@ -10,6 +10,8 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from hpcdispatch.errors import UsageError
+from hpcdispatch.files import fresh_stat
+from hpcdispatch.retries import is_transient, retried
 
 #: A larger file is told by its size and time, since reading it would load the login node.
 _HASHED_UP_TO = 32 * 2**20
@@ -19,10 +21,14 @@ _SETTLED_AFTER = 2e9
 
 def stamp(paths: Iterable[str]) -> bytes:
     """A digest of these files and folders. Raises OSError for one that is missing."""
+    return retried(_stamp, for_task=True)(list(paths))
+
+
+def _stamp(paths: list[str]) -> bytes:
     total = xxh3_128()
     for path in map(Path, paths):
         for file in _files_in(path):
-            status = file.stat()
+            status = fresh_stat(file)
             total.update(b"%b\0" % os.fsencode(file.relative_to(path)))
             if status.st_size > _HASHED_UP_TO or not file.is_file():
                 total.update(b"%d %d\0" % (status.st_size, status.st_mtime_ns))
@@ -38,11 +44,16 @@ def _files_in(path: Path) -> Iterator[Path]:
         yield path
         return
     seen = set()
-    for folder, subfolders, names in os.walk(path, followlinks=True):
+    for folder, subfolders, names in os.walk(path, onerror=_raise_transient, followlinks=True):
         seen.add(Path(folder).resolve())
         unseen = (name for name in subfolders if Path(folder, name).resolve() not in seen)
         subfolders[:] = sorted({*unseen} - {"__pycache__"})
         yield from (file for name in sorted(names) if (file := Path(folder, name)).exists())
+
+
+def _raise_transient(error: OSError) -> None:
+    if is_transient(error):
+        raise error
 
 
 @functools.lru_cache(maxsize=10_000)

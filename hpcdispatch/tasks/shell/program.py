@@ -2,7 +2,6 @@
 
 import os
 import select
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,7 +45,6 @@ class Program:
 
     def __init__(self, argv: Sequence[str], **popen: Any) -> None:
         self.stdout, self.stderr = Tail(TAIL_BYTES), Tail(TAIL_BYTES)
-        self.peak_memory = 0
         self._pipes: dict[int, Tail] = {}
         self._poll = select.poll()
         sinks = []
@@ -73,8 +71,8 @@ class Program:
                 if self._pipes:
                     self._read(echo, _TICK)
                     if self._pipes:
-                        self._reap(os.WNOHANG)
-                elif not self._reap(os.WNOHANG if meanwhile else 0):
+                        self._child.reap()
+                elif self._child.reap(wait=not meanwhile) is None:
                     time.sleep(_TICK / 5)
                 if meanwhile and process.returncode is None:
                     meanwhile()
@@ -85,14 +83,6 @@ class Program:
                 os.close(source)
         return process.returncode
 
-    def _reap(self, flags: int) -> bool:
-        """Reap the process if it has ended. Popen's own wait would not tell its memory."""
-        pid, status, usage = os.wait4(self._child.process.pid, flags)
-        if pid:
-            self._child.process.returncode = os.waitstatus_to_exitcode(status)
-            self.peak_memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return bool(pid)
-
     def _read(self, echo: Callable[[bytes], object], timeout: float) -> None:
         for source, _ in self._poll.poll(timeout * 1000):
             if data := os.read(source, 2**20):
@@ -102,6 +92,10 @@ class Program:
                 self._poll.unregister(source)
                 del self._pipes[source]
                 os.close(source)
+
+    @property
+    def peak_memory(self) -> int:
+        return self._child.peak_memory
 
     @property
     def pid(self) -> int:

@@ -32,7 +32,7 @@ class ToyQueue:
     def __init__(self, commands):
         self.run = commands.run
 
-    def submit(self, name, script, after):
+    def submit(self, name, script, after, avoid):
         return self.run("toysub", name, stdin=script).stdout.strip()
 
     def try_submit(self, script):

@@ -122,7 +122,7 @@ def test_a_sealed_journal_is_followed_until_all_of_it_shows_and_no_further():
     first, _ = (Lease(directory, directory.leases.claim_next()) for _ in range(2))
     writer = JournalWriter(first.journal)
     writer.append(r.Notice("in time"))
-    first.seal()
+    first.seal({})
     writer.append(r.Notice("from a superseded manager"))
     writer.close()
     whole = first.journal.read_bytes()

@@ -43,7 +43,7 @@ def queue_for(name, *more):
     ],
 )
 def test_a_submissions_id(name, job_id):
-    assert queue_for(name).submit("name", "", None) == job_id
+    assert queue_for(name).submit("name", "", None, []) == job_id
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_submissions_id(name, job_id):
 )
 def test_which_refusals_are_final(name, is_final):
     with pytest.raises(QueueError) as refusal:
-        queue_for(name).submit("name", "", None)
+        queue_for(name).submit("name", "", None, [])
     assert isinstance(refusal.value, RefusedError) == is_final
     assert transcript(name)["stderr"].strip() in str(refusal.value)
 
@@ -77,7 +77,7 @@ def test_which_refusals_are_final(name, is_final):
 )
 def test_a_submission_that_succeeds_without_an_id_is_not_refused(queue):
     with pytest.raises(QueueError) as error:
-        queue.submit("name", "", None)
+        queue.submit("name", "", None, [])
     assert not isinstance(error.value, RefusedError)
 
 
@@ -116,7 +116,7 @@ def test_a_forgotten_job(name, job_id):
 def test_the_cluster_is_kept_for_polling_and_cancelling(answer):
     commands = Playback({"stdout": f"{answer}\n"}, {"stdout": "CLUSTER: c2\n42@RUNNING@None@x\n"})
     queue = SlurmQueue(commands, None)
-    job_id = queue.submit("x", "", None)
+    job_id = queue.submit("x", "", None, [])
     assert queue.poll([job_id])[job_id].state is JobState.RUNNING
     queue.cancel([job_id])
     assert commands.asked[1].endswith("--jobs=42 --clusters=c2")
@@ -202,7 +202,7 @@ def test_torque_gets_none_of_the_flags_that_mean_something_else_to_it():
     listing = "Job Id: 7.srv\n    job_state = C\n    exit_status = -11\n"
     commands = Playback({"stdout": "7.srv\n"}, {"stdout": listing})
     queue = PbsQueue(commands, is_torque=True)
-    assert queue.poll([queue.submit("x", "", None)])["7.srv"].end is JobEnd.WALLTIME
+    assert queue.poll([queue.submit("x", "", None, [])])["7.srv"].end is JobEnd.WALLTIME
     assert commands.asked == ["qsub -N x", "qstat -f 7.srv"]
 
 
@@ -220,7 +220,7 @@ def test_torque_gets_none_of_the_flags_that_mean_something_else_to_it():
 def test_a_busy_controller_has_not_refused(words):
     queue = SlurmQueue(Playback({"exit": 1, "stderr": f"sbatch: error: {words}"}), None)
     with pytest.raises(QueueError) as trouble:
-        queue.submit("name", "", None)
+        queue.submit("name", "", None, [])
     assert not isinstance(trouble.value, RefusedError)
 
 

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hpcdispatch.journal.records import Pool
+from hpcdispatch.journal.records import Host, HostState, Pool
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
 from hpcdispatch.manager.core.recorder import Recorder
@@ -64,6 +65,8 @@ class Autoscaler:
         self._idle_since: dict[TrackedJob, float] = {}
 
     def step(self, now: float) -> None:
+        if bad_hosts := self._state.bad_hosts:
+            self._leave_bad_hosts(bad_hosts, now)
         loads = self._share_work(now)
         self._scale_down(loads, now)
         if not self._state.has_work:
@@ -82,6 +85,18 @@ class Autoscaler:
     def keeps_jobs(self) -> bool:
         """Whether any job is being kept for work that may yet come."""
         return self._state.may_get_work and any(job.is_wanted for job in self._tracker)
+
+    def _leave_bad_hosts(self, bad: Mapping[str, Host], now: float) -> None:
+        """Dismiss the nodes on excluded hosts. A suspect's are kept for a while: see `_drain`."""
+        for job in filter(lambda job: job.is_wanted, self._tracker):
+            nodes = job.nodes.values()
+            if on_bad := [n for n in nodes if n.host in bad and n.has_replied and n.is_open]:
+                for node in on_bad:
+                    if bad[node.host].state is HostState.EXCLUDED:
+                        node.dismiss()
+                is_whole = len(nodes) >= self._state.pools[job.pool].size.nodes
+                if is_whole and not any(node.is_open for node in nodes):
+                    job.turn_away(on_bad[0].host, now)
 
     def _share_work(self, now: float) -> dict[str, _PoolLoad]:
         queues = list(self._ready) if self._state.has_work else []
@@ -181,7 +196,10 @@ class Autoscaler:
     def _drain(self, job: TrackedJob, is_eligible: bool, now: float) -> None:
         nodes = job.nodes.values()
         has_replied, is_busy = any(n.has_replied for n in nodes), any(n.held for n in nodes)
-        if job.is_wanted:
+        bad = [node.host for node in nodes if node.host in self._state.bad_hosts]
+        if job.is_wanted and is_eligible and bad:
+            job.turn_away(bad[0], now)
+        elif job.is_wanted:
             is_unfit = is_eligible and has_replied
             job.drain(now, is_excused=not is_unfit, misfit=self._misfit(job) if is_unfit else "")
         for node in nodes:

@@ -9,8 +9,10 @@ from hpcdispatch.manager.core.jobs.tracker import JobTracker
 from hpcdispatch.manager.core.messages import ReadLog
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.admission import Admission
+from hpcdispatch.manager.core.tasks.hosts import HostMonitor
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.manager.core.tasks.outcomes import OutcomeHandler
+from hpcdispatch.settings import silence_limit
 from hpcdispatch.units import count_of
 
 _REASONS = {
@@ -31,8 +33,10 @@ class JobExitHandler:
         tracker: JobTracker,
         outcomes: OutcomeHandler,
         admission: Admission,
+        hosts: HostMonitor,
         needed_pools: Callable[[], set[str]],
         now: float,
+        scope: str | None,
     ) -> None:
         self.has_seen_progress = False
         #: By their jobs, the ends of the logs that were read for this step.
@@ -40,14 +44,14 @@ class JobExitHandler:
         self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
         self._outcomes, self._admission, self._needed_pools = outcomes, admission, needed_pools
         self._breaker = tracker.throttle.breaker
-        self._stepped_at = now
+        self._hosts, self._stepped_at, self._scope = hosts, now, scope
 
     def step(self, now: float) -> None:
         absence, self._stepped_at = now - self._stepped_at, now
         if absence > self._state.settings.takeover_after / 3:
             # Silence counts only while we listen: what held us up may have held up the nodes too.
             for node in self._tracker.nodes:
-                node.hear(min(now, node.heard_at + absence))
+                node.excuse_silence(absence, now)
         self._note_progress()
         for job in self._tracker:
             for node in () if job.is_settled else job.nodes.values():
@@ -89,14 +93,17 @@ class JobExitHandler:
     def _check_node(self, job: TrackedJob, node: Node, now: float) -> None:
         ended_at = node.ended_at or job.ended_at
         if job.is_live and not node.ended_at:
-            if job.looked_at - node.heard_at > self._state.settings.takeover_after:
+            is_here = node.hello and node.hello.process.scope == self._scope
+            latency = 0 if is_here else self._state.file_latency
+            limit = silence_limit(self._state.settings.takeover_after, latency)
+            if job.looked_at - node.heard_at > limit:
                 self._write_off(job, node, "its node fell silent", JobEnd.OUTSIDE)
         elif node.has_left:
             # Only the queue knows whether the signal came for using too much memory.
             needs_poll = node.was_signalled and self._outcomes.runs_retried_task(node)
             if not (needs_poll and self._awaits_poll(job, ended_at, now)):
                 self._write_off(job, node, job.record.reason)
-        elif job.looked_at >= ended_at + (self._recorder.file_latency if node.held else 0):
+        elif job.looked_at >= ended_at + (self._state.file_latency if node.held else 0):
             self._write_off(job, node, job.record.reason or "its runner died")
 
     def _check_live_job(self, job: TrackedJob, now: float) -> None:
@@ -142,19 +149,28 @@ class JobExitHandler:
         warned = (node for node in nodes if node.cause in (Cause.WALLTIME, Cause.WARNED))
         if killed := sum(node.died_saving for node in warned):
             reason += f", and killed {count_of(killed, 'task')} yet to save: raise warn_before"
+        self._note_progress()  # Its last failures count only now.
         self._tracker.settle(job, reason)
         if not self._state.has_work or (job.is_excused and not nodes):
             return
         self._admission.update()
+        for host in job.failed_hosts if job.pool in self._needed_pools() else ():
+            self._hosts.note_failed_start(host, job.pool, reason)
         is_failure = job.is_failure and job.pool in self._needed_pools()
         if not is_failure or (job.was_bisection and self._breaker.allow_bisection(job.pool)):
             is_routine = reason in (_REASONS[Cause.WALLTIME], _REASONS[Cause.DISMISSED])
             self._recorder.tell(f"{job} ended: {reason}.", routine=is_routine)
             return
         self._breaker.note_failure(job.record, now)
+        has_no_node = not any(node.is_open for node in self._tracker.nodes)
+        if job.was_turned_away and has_no_node and self._breaker.has_tripped(job.pool):
+            self._hosts.readmit_all()
+            self._breaker.note_progress(job.pool, of_probe=True)
+            return
         last_lines = "\n".join(self.logs[job.name].splitlines()[-2:])
         said = f" Its log ends:\n{last_lines}" if last_lines else ""
-        self._recorder.tell(f"{job} ended without progress: {reason}.{said}")
+        where = f" on {', '.join(job.failed_hosts)}" if job.failed_hosts else ""
+        self._recorder.tell(f"{job} ended without progress{where}: {reason}.{said}")
 
     def _stop_if_stuck(self) -> None:
         """Stop the run if no working pool is left for any task that could start."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdispatch.journal.records import Hello, Job, JobEnd, JobFiles, JobState
+from hpcdispatch.journal.records import Cause, Hello, Job, JobEnd, JobFiles, JobState
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.schedulers.queue import QueueError, RefusedError, Report
 from hpcdispatch.units import describe_exit, format_duration
@@ -82,6 +82,9 @@ class TrackedJob:
         self.was_bisection = False
         #: Why it could not run the tasks that wait.
         self.misfit = ""
+        #: The host of each node, even of one whose runner never started.
+        self.hosts: dict[str, str] = {}
+        self.was_turned_away = False
         self._exit_status: int | None = None
         self._was_listed, self._has_runner = False, self.phase is Phase.RUNNING
 
@@ -128,6 +131,14 @@ class TrackedJob:
     def is_failure(self) -> bool:
         """Whether its end counts against its pool, if work waited for it."""
         return not (self.made_progress or self.is_excused or self.record.end is JobEnd.PREEMPTED)
+
+    @property
+    def failed_hosts(self) -> list[str]:
+        """Once it has ended: the hosts on which it failed by itself before it could run tasks."""
+        if self.was_cancelled or self.record.end in (JobEnd.PREEMPTED, JobEnd.OUTSIDE):
+            return []
+        causes = {index: node.cause for index, node in self.nodes.items() if node.hello}
+        return [h for i, h in self.hosts.items() if causes.get(i, Cause.BROKEN) is Cause.BROKEN]
 
     @property
     def is_fully_known(self) -> bool:
@@ -182,6 +193,7 @@ class TrackedJob:
 
     def observe_folder(self, files: JobFiles, now: float) -> None:
         self.looked_at = now
+        self.hosts |= files.hosts
         # The manager that queued this successor has also cancelled it.
         self.is_excused |= bool(files.is_cancelled and self.record.after and not files.nodes)
         if (status := files.exit_status) is not None and self._exit_status is None:
@@ -191,6 +203,8 @@ class TrackedJob:
 
     def observe_report(self, report: Report, polled_at: float, now: float) -> bool:
         """Returns whether the job waits or runs as the report says, and is not to be cancelled."""
+        if report.host:
+            self.hosts.setdefault("0", report.host)
         if report.state is JobState.ENDED:
             if report.end is not JobEnd.FORGOTTEN or self._may_be_forgotten(polled_at):
                 is_vague = self.was_cancelled or report.end in (JobEnd.OTHER, JobEnd.FORGOTTEN)
@@ -236,6 +250,10 @@ class TrackedJob:
             self.cancel()
             self.end(f"given up after {format_duration(timeout)} of silence", now)
 
+    def set_trouble(self, trouble: str) -> None:
+        if trouble != self.record.trouble:
+            self._update(trouble=trouble)
+
     def set_workers(self, count: int) -> None:
         self._update(workers=count)
 
@@ -252,6 +270,12 @@ class TrackedJob:
         self._enter(Phase.DRAINING)
         self.draining_at, self.misfit = now, self.misfit or misfit
         self.is_excused |= is_excused
+
+    def turn_away(self, host: str, now: float) -> None:
+        """Drain it, since its hosts are bad. That is a failure unless it helped to find that."""
+        self.was_turned_away = True
+        is_excused = any(node.has_taken for node in self.nodes.values())
+        self.drain(now, is_excused=is_excused, misfit=f"tasks fail on its host, {host}")
 
     def cancel(self, *, is_excused: bool = False) -> None:
         self.needs_cancel |= not self.was_cancelled

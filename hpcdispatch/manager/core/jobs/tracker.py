@@ -4,6 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from msgspec.structs import replace
+
 from hpcdispatch.journal.records import Job, JobFiles, JobState, Pool
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.manager.core.jobs.throttle import SubmitThrottle
@@ -14,6 +16,8 @@ from hpcdispatch.schedulers.queue import QueueError, RefusedError, Report
 
 #: A poll straight after the first submission could not yet say why the job waits.
 _FIRST_POLL_DELAY = 3.0
+#: For how long jobs may land on bad hosts again, after the queue had no place for one that may not.
+_AVOIDANCE_PAUSE = 3600.0
 
 
 class JobTracker:
@@ -27,7 +31,7 @@ class JobTracker:
         self.throttle = SubmitThrottle(recorder, self.jobs, now)
         self._recorder, self._state, self._token = recorder, recorder.state, token
         self._jobs_seen, self._config_count = 0, self._state.config_count
-        self._first_submitted_at = -math.inf
+        self._first_submitted_at = self._avoidance_failed_at = -math.inf
         self._polled_at: dict[str, float] = {}
         #: Each pool's polls and cancels under way. A poll that overlaps a cancel tells nothing.
         self._unanswered: Counter[str] = Counter()
@@ -55,8 +59,13 @@ class JobTracker:
         if self._jobs_seen != len(self._state.jobs):
             self._jobs_seen = len(self._state.jobs)
             for record in list(self._state.jobs.values()):
-                if record.name not in self.jobs and not (record.settled and record.gone):
+                if record.name in self.jobs or (record.settled and record.gone):
+                    continue
+                if record.pool in self._state.pools:
                     self._track(record, now).adopt(now)
+                else:  # Being settled, it is marked as cancelled, and leaves by itself.
+                    lost = replace(record, state=JobState.ENDED, reason="its options are lost")
+                    self._recorder.record(replace(lost, settled=True, gone=True))
 
     def _write(self, record: Job) -> None:
         self._recorder.record(record)
@@ -67,6 +76,7 @@ class JobTracker:
         """Take in a new configuration, jobs of others, and runners that have started."""
         if self._config_count != self._state.config_count:
             self._config_count = self._state.config_count
+            self._avoidance_failed_at = -math.inf
             self.throttle.reset()
         self._adopt(now)
         for job in self:
@@ -77,7 +87,7 @@ class JobTracker:
                     self.throttle.end_submission(job.name)
                 if job.is_live:
                     job.set_queue_state(Report(JobState.RUNNING), now)
-                    host = hellos[0].process.host
+                    host = hellos[0].host or hellos[0].process.host
                     self._recorder.tell(f"{job} is running on {host}.", routine=True)
 
     def settle(self, job: TrackedJob, reason: str) -> None:
@@ -94,6 +104,8 @@ class JobTracker:
         name = f"hd{len(self._state.jobs) + 1}-{self._token}"
         is_probe, queued_at = self._state.breaker(pool.id).delay > 0, self._recorder.time_of_day
         record = Job(name, pool.id, probe=is_probe, after=after, queued_at=queued_at)
+        if now - self._avoidance_failed_at > _AVOIDANCE_PAUSE:
+            record.avoids = sorted(self._state.bad_hosts)
         self._recorder.record(record)
         self._track(record, now)
         self.throttle.begin_submission(name)
@@ -164,6 +176,9 @@ class JobTracker:
             message = f"A job may or may not be queued, and will be looked for again. {answer}"
             self._recorder.tell(message, topic="find")
             job.repeat_lookup(now)
+        elif job.record.avoids and isinstance(error, RefusedError):
+            self._avoidance_failed_at = now
+            job.never_queued(now)
         else:
             job.never_queued(now)
             self.throttle.note_not_queued(job.pool, error, now)
@@ -182,7 +197,11 @@ class JobTracker:
             job, report = self.jobs.get(record.name), answer.get(record.id or "")
             if not (job and report and job.observe_report(report, began, now)):
                 continue
-            if report.is_stuck:
+            has_no_place = record.avoids and (report.is_stuck or report.lacks_nodes)
+            if has_no_place and not any(node.is_open for node in self.nodes):
+                self._avoidance_failed_at = now
+                job.cancel(is_excused=True)
+            elif report.is_stuck:
                 advice = "Change the job's options and submit again, or ask the site."
                 message = f"{job} will not start by itself: {report.reason}. {advice}"
                 tell(message, topic=report.reason)

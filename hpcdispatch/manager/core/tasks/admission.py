@@ -35,11 +35,16 @@ class Admission:
         self.update()
         if not self._dependencies.unknown:
             self._unknown_since = None
-        elif now - (since := self._unknown_since or now) <= self._recorder.file_latency:
+        elif now - (since := self._unknown_since or now) <= self._state.file_latency:
             self._unknown_since = since
         else:
             error = "It needs a task whose record is lost. Submit the same work again."
             self._to_fail = dict.fromkeys(self._dependencies.give_up_on_unknown(), error)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether tasks wait for something other than tasks."""
+        return bool(self._blocked or self._dependencies.unknown)
 
     def update(self) -> None:
         """Bring the ready queues up to date with the state."""

@@ -7,6 +7,7 @@ from hpcdispatch.journal.records import KEY_BYTES, Attempt, Key, rank_key
 from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.dependencies import Predecessors
+from hpcdispatch.manager.core.tasks.failure_limits import FailureLimits
 from hpcdispatch.manager.core.tasks.gangs import Gang
 from hpcdispatch.manager.core.tasks.nodes import Node, Nodes
 from hpcdispatch.manager.core.tasks.ready import ReadyQueue, ReadyQueues, TaskClass
@@ -23,19 +24,27 @@ class Assignments:
         #: How often each task is held: once for each rank, and perhaps twice after a takeover.
         self.holders: dict[Key, int] = {}
         self.predecessors = Predecessors(self._table, self.holders)
+        self.failure_limits = FailureLimits(recorder, self.ready)
         self.gangs: dict[tuple[str, Key, int, int], Gang] = {}
 
     def give(self, node: Node, queue: ReadyQueue, count: int) -> bool:
         """Give it up to `count` tasks. Returns False if its next exchange is full."""
-        size, given = 0, []
+        size, trials, scale = 0, self.failure_limits.trials, queue.kind.demand.scale
+        given: list[Work] = []
         for task in self.ready.take(queue, count):
+            trial = trials and trials.get(task.submission)
+            if trial and not trial.allow(len(node.held) + len(given) >= node.size.cores):
+                self.ready.add([task], first=True)
+                break
             given.append(work := self._work(task))
+            work.scale = scale
             size += len(work.arguments)
             if work.values:
                 size += sum(len(value) for value in work.values if isinstance(value, bytes))
             if size >= _MAX_REQUEST_BYTES:
                 break
-        self._send(node, given, queue.kind)
+        if given:
+            self._send(node, given, queue.kind)
         return size < _MAX_REQUEST_BYTES
 
     def give_rank(self, node: Node, task: Task, kind: TaskClass, rank: Rank) -> None:
@@ -47,6 +56,10 @@ class Assignments:
         origin = task.origin
         attempt = task.next_attempt if task.past.history else Attempt(task.key, origin.round, 0)
         work = Work(attempt, origin.submission, task.arguments or b"", task.details)
+        if task.past.history or task.ending:
+            ended = (*(outcome for _, outcome in task.past.history), task.outcome)
+            saved = [each.attempt for each in ended if each and each.has_saved]
+            work.saved_by = max(saved, key=lambda each: (each.round, each.number), default=None)
         if task.details:
             work.values = [self._table[key].value or b"" for key in task.details.needs]
         return work

@@ -23,6 +23,7 @@ class Gang:
     size: int
     #: The node of each rank that has yet to end.
     held: dict[Key, Node] = field(default_factory=dict)
+    nodes: dict[Node, None] = field(default_factory=dict)
     seen: set[Key] = field(default_factory=set)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     is_aborted: bool = False
@@ -30,7 +31,7 @@ class Gang:
     def add(self, key: Key, node: Node) -> None:
         if key not in self.seen:
             self.seen.add(key)
-            self.held[key] = node
+            self.held[key], self.nodes[node] = node, None
             if self.is_aborted:
                 node.drop(key)
 
@@ -53,6 +54,7 @@ class Gang:
         """The outcome of the whole task, once no rank is held."""
         if unfinished := [x for x in self.outcomes.items() if x[1].verdict is not Verdict.DONE]:
             rank, first = min(unfinished, key=lambda item: _precedence(item[1]))
+            first = replace(first, has_saved=any(o.has_saved for o in self.outcomes.values()))
             if first.verdict not in CHARGED:
                 return replace(first, attempt=self.attempt)
             where = f"Rank {rank} of {self.size} was the first to fail"

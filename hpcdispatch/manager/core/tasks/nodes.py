@@ -17,6 +17,8 @@ class Node:
 
     def __init__(self, job: str, index: str, now: float) -> None:
         self.job, self.index, self.heard_at = job, index, now
+        #: When it last replied or, until it has, when it was first seen.
+        self.replied_at = now
 
         # From its journal, so a new manager knows these too.
         self.hello: r.Hello | None = None
@@ -59,6 +61,16 @@ class Node:
         return self.hello.size if self.hello else Size(cores=0)
 
     @property
+    def host(self) -> str:
+        return (self.hello.host or self.hello.process.host) if self.hello else ""
+
+    def room_for(self, demand: Demand) -> int:
+        return self.room.count(demand.on(self.size))
+
+    def demand_of(self, key: Key) -> Demand:
+        return kind.demand if (kind := self.kinds.get(key)) else Demand()
+
+    @property
     def is_open(self) -> bool:
         return not (self.cause or self._is_dismissed or self.is_written_off or self.ended_at)
 
@@ -76,6 +88,10 @@ class Node:
 
     def hear(self, when: float) -> None:
         self.heard_at = when
+
+    def excuse_silence(self, seconds: float, now: float) -> None:
+        self.heard_at = min(now, self.heard_at + seconds)
+        self.replied_at = min(now, self.replied_at + seconds)
 
     def observe(self, record: r.NodeRecord, now: float) -> None:
         match record:
@@ -95,14 +111,14 @@ class Node:
                 self.end(now)
 
     def observe_reply(self, reply: Reply, now: float) -> None:
-        self.has_replied, self.heard_at, self._unanswered = True, now, None
+        self.has_replied, self._unanswered = True, None
+        self.heard_at = self.replied_at = now
         self.room, self.prefetch, self.is_early = reply.room, reply.prefetch, reply.is_early
         self.deadline = math.inf if reply.time_left is None else now + reply.time_left
         is_port_taken = any(work.rank for work in self._outbox)
         self.rendezvous = None if is_port_taken else reply.rendezvous
         for work in self._outbox:
-            kind = self.kinds.get(work.attempt.key)
-            self._occupy(kind.demand if kind else Demand(), 1)
+            self._occupy(self.demand_of(work.attempt.key), 1)
 
     def take_started(self) -> list[Key]:
         """The tasks that may have started since the last call."""
@@ -118,6 +134,7 @@ class Node:
 
     def _occupy(self, demand: Demand, count: int) -> None:
         """Use up its room for these tasks. Any beyond that are prefetched, and count too."""
+        demand = demand.on(self.size)
         self.prefetch -= max(0, count - self.room.count(demand))
         for _ in range(min(count, self.size.cores + 1)):
             self.room.take(demand, self.room.choose_gpus(demand))
@@ -131,6 +148,7 @@ class Node:
 
     def release(self, key: Key) -> TaskClass | None:
         del self.held[key]
+        self.checkpointed.discard(key)
         if kind := self.kinds.pop(key, None):
             self.kind_counts -= Counter([kind])
         return kind

@@ -14,6 +14,8 @@ from hpcdispatch.manager.core.tasks import retry
 from hpcdispatch.manager.core.tasks.admission import Admission
 from hpcdispatch.manager.core.tasks.assignments import Assignments
 from hpcdispatch.manager.core.tasks.gangs import Gang
+from hpcdispatch.manager.core.tasks.hosts import HostMonitor
+from hpcdispatch.manager.core.tasks.memory import MemoryScales
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.options import restored
 from hpcdispatch.settings import TaskOptions
@@ -25,7 +27,11 @@ _RUNNING_PERIOD = 0.2
 class OutcomeHandler:
     """Reads the nodes' records, and journals how each attempt ended. `retry` has the rules."""
 
-    def __init__(self, recorder: Recorder, assignments: Assignments, admission: Admission) -> None:
+    def __init__(
+        self, recorder: Recorder, assignments: Assignments, admission: Admission, hosts: HostMonitor
+    ) -> None:
+        self._hosts, self._limits = hosts, assignments.failure_limits
+        self._memory = MemoryScales(recorder)
         self._recorder, self._state, self._table = recorder, recorder.state, recorder.state.table
         self._assignments, self._admission, self._nodes = assignments, admission, assignments.nodes
         self._progressed: defaultdict[str, bool] = defaultdict(bool)
@@ -40,19 +46,18 @@ class OutcomeHandler:
         return progressed
 
     def observe(self, node: Node, records: Iterable[r.NodeRecord], now: float) -> None:
-        successes, record = [], None
+        successes: list[Outcome] = []
+        record = None
         release, is_first_success = self._assignments.release, self._table.is_first_success
         for record in records:
             if type(record) is Outcome:  # Nearly all are, and `match` is slow.
-                key = record.attempt.key
-                release(node, key)
-                if len(key) > KEY_BYTES:
-                    self._end_rank(node, record.attempt, record)
-                elif is_first_success(record):
+                if len(key := record.attempt.key) == KEY_BYTES and is_first_success(record):
+                    release(node, key)
                     successes.append(record)
                 else:
-                    self._progressed[node.job] |= self._is_due(record)
-                    self._retry_or_fail(node.job, record)
+                    self._accept(node, successes)  # First, since a success ends a host's streak.
+                    successes = []
+                    self._end_attempt(node, record, is_reported=True)
                 continue
             node.observe(record, now)
             match record:
@@ -66,8 +71,12 @@ class OutcomeHandler:
                     self._progressed[node.job] |= node.has_replied
         if record:
             node.hear(now)
-        if successes:
-            self._accept(node.job, successes)
+        self._accept(node, successes)
+
+    def judge_failures(self, *, after_placement: bool = False) -> None:
+        """Conclude the failures whose hosts have been judged."""
+        self._hosts.judge(after_placement=after_placement)
+        self._conclude(self._hosts.take_released())
 
     def write_off(self, node: Node, end: r.JobEnd | None, reason: str) -> bool:
         """Take its tasks from a node that has ended. Returns whether that helped to find a task
@@ -80,12 +89,13 @@ class OutcomeHandler:
             saved, first = key in node.checkpointed, key in node.first_tasks
             verdict = retry.verdict_on_cut(node.cause, end, saved=saved, had_whole_job=first)
             outcome = Outcome(node.held[key], verdict, error=reason, suspects=suspects)
-            self._assignments.release(node, key)
-            if len(key) > KEY_BYTES:
-                failed |= self._end_rank(node, outcome.attempt, outcome, is_reported=False)
-            else:
-                failed |= self._retry_or_fail(node.job, outcome)
+            demand = node.demand_of(key)
+            is_shared = not demand.spans_job and demand.on(node.size).cores < node.size.cores
+            if verdict is r.Verdict.JOB_DIED and end is r.JobEnd.MEMORY and is_shared:
+                outcome.next_scale = 2 * demand.scale
+            failed |= self._end_attempt(node, outcome, is_reported=False)
         self._take_back(node, list(node.held))
+        self._conclude(self._hosts.take_released(ended=node))
         return failed or (was_isolated and node.cause is None)
 
     def runs_retried_task(self, node: Node) -> bool:
@@ -108,6 +118,20 @@ class OutcomeHandler:
             if len(gang.seen) < gang.size and all(n.has_replied or n.is_written_off for n in nodes):
                 gang.abort()
                 self._end_gang(gang)
+
+    def _end_attempt(self, node: Node, outcome: Outcome, *, is_reported: bool) -> bool:
+        """End a rank, or an attempt with no new result. Returns whether its task has failed."""
+        key = outcome.attempt.key
+        if outcome.verdict is not r.Verdict.DONE:
+            outcome.host, outcome.has_saved = node.host, key in node.checkpointed
+        if outcome.next_scale and self._is_due(outcome):
+            self._memory.note_kill(node, node.demand_of(key), outcome)
+        self._assignments.release(node, key)
+        if len(key) > KEY_BYTES:
+            return self._end_rank(node, outcome.attempt, outcome, is_reported=is_reported)
+        if is_reported and outcome.verdict not in retry.CHARGED:
+            self._progressed[node.job] |= self._is_due(outcome)
+        return self._hold_or_conclude(node.job, outcome)
 
     def _take_back(self, node: Node, keys: list[Key]) -> None:
         for key in reversed(keys):
@@ -135,13 +159,30 @@ class OutcomeHandler:
             return False
         self._assignments.release_gang(gang)
         if not self._table.is_first_success(outcome := gang.outcome()):
-            return self._retry_or_fail(gang.job, outcome)
-        self._accept(gang.job, [outcome])
+            return self._hold_or_conclude(gang.job, outcome)
+        first, *others = gang.nodes
+        for node in others:
+            self._hosts.note_successes(node.host, [outcome])
+        self._accept(first, [outcome])
         return False
 
-    def _accept(self, job: str, successes: list[Outcome]) -> None:
-        self._progressed[job] = True
-        self._recorder.record(Accepted(job, successes))
+    def _accept(self, node: Node, successes: list[Outcome]) -> None:
+        if successes:
+            self._progressed[node.job] = True
+            self._recorder.record(Accepted(node.job, successes, node.host))
+            self._hosts.note_successes(node.host, successes)
+            self._limits.note_successes(successes)
+            self._memory.note_successes(node, successes)
+
+    def _hold_or_conclude(self, job: str, outcome: Outcome) -> bool:
+        is_failure = outcome.verdict in retry.CHARGED and self._is_due(outcome)
+        if is_failure and self._hosts.hold(job, outcome, self._table[outcome.attempt.key]):
+            return False
+        return self._retry_or_fail(job, outcome)
+
+    def _conclude(self, failures: list[tuple[str, Outcome]]) -> None:
+        for job, outcome in failures:
+            self._retry_or_fail(job, outcome)
 
     def _is_due(self, outcome: Outcome) -> bool:
         """Whether the task waits for this very attempt, and not one that was handled before."""
@@ -156,9 +197,11 @@ class OutcomeHandler:
         if not self._is_due(outcome):
             self._admission.review(task, first=True)
             return False
+        self._progressed[job] |= outcome.verdict in retry.CHARGED
         options = restored(TaskOptions, self._state.submissions[task.submission].options)
         if error := retry.reason_not_to_retry(outcome, task.past_attempts, options):
-            self._recorder.record(Accepted(job, [replace(outcome, error=error)]))
+            self._recorder.record(Accepted(job, [replace(outcome, error=error)], outcome.host))
+            self._limits.note_failure(task, replace(outcome, error=error))
         else:
             self._recorder.record(r.Requeued(job, [replace(outcome, value=None)]))
         return bool(error)

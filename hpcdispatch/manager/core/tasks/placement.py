@@ -7,25 +7,29 @@ enough has ended there.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from hpcdispatch.engines.messages import Rank
 from hpcdispatch.journal.records import split_key
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.assignments import Assignments
+from hpcdispatch.manager.core.tasks.hosts import HostMonitor
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.manager.core.tasks.ready import ReadyQueue, TaskClass
 from hpcdispatch.resources import Demand
 
 #: The nodes of a job, for a task that spans one; else a single node.
 NodeGroup = list[Node]
+#: How long retries wait for room on another host, before they go where they have failed.
+_OTHER_HOST_WAIT = 15.0
 
 
 class Placement:
     """Chooses a node for each ready task."""
 
-    def __init__(self, recorder: Recorder, assignments: Assignments) -> None:
-        self._state, self._assignments = recorder.state, assignments
+    def __init__(self, recorder: Recorder, assignments: Assignments, hosts: HostMonitor) -> None:
+        self._state, self._assignments, self._hosts = recorder.state, assignments, hosts
+        self._waiting_since: dict[ReadyQueue, float] = {}
         self._nodes, self._queues = assignments.nodes, assignments.ready
         self._reservations: dict[ReadyQueue, Node] = {}
         #: The nodes that had all their time and no task when this step began.
@@ -36,12 +40,15 @@ class Placement:
         self._thresholds: dict[Node, tuple[object, ...]] = {}
 
     def is_reserved(self, job: str) -> bool:
-        return any(node.job == job for node in self._reservations.values())
+        """Whether it is kept for a task, or until its host is judged."""
+        is_suspect = any(not self._hosts.allowance(node) for node in self._nodes.of(job).values())
+        return is_suspect or any(node.job == job for node in self._reservations.values())
 
     def assign(self, now: float) -> None:
         """Give the nodes what can start at once, and then tasks to prefetch."""
         queues = [] if self._state.stopped else list(self._queues)
         earlier, self._reservations = self._reservations, {}
+        self._waiting_since = {queue: self._waiting_since.get(queue, now) for queue in queues}
         if not queues:
             return
         jobs_by_pool: defaultdict[str, list[NodeGroup]] = defaultdict(list)
@@ -53,7 +60,7 @@ class Placement:
         self._closed, self._thresholds = set(), {}
         lowest = min(queue.kind.priority for queue in queues)
         for queue in queues:
-            groups = list(self._groups(queue, jobs_by_pool, now))
+            groups = self._prefer_other_hosts(queue, self._groups(queue, jobs_by_pool, now), now)
             for group in groups:
                 if queue.count:
                     self._fill(queue, group)
@@ -66,6 +73,15 @@ class Placement:
             if queue.count and queue.kind.may_wait_on_node:
                 for [node] in self._groups(queue, jobs_by_pool, now):
                     self._give(queue, node, node.prefetch)
+
+    def _prefer_other_hosts(
+        self, queue: ReadyQueue, groups: Iterable[NodeGroup], now: float
+    ) -> list[NodeGroup]:
+        others, same = list[NodeGroup](), list[NodeGroup]()
+        for group in groups:
+            (same if any(n.host == queue.kind.failed_on for n in group) else others).append(group)
+        is_overdue = now - self._waiting_since[queue] > _OTHER_HOST_WAIT
+        return others + same if is_overdue or not (others and queue.kind.failed_on) else others
 
     def _holds(self, job: str, test: Callable[[TaskClass], object]) -> bool:
         return any(test(kind) for node in self._nodes.of(job).values() for kind in node.kind_counts)
@@ -84,11 +100,12 @@ class Placement:
                     yield suitable
 
     def _admits(self, node: Node, kind: TaskClass) -> bool:
-        return node not in self._closed and kind > self._thresholds.get(node, ())
+        is_open = node not in self._closed and self._hosts.allowance(node) > 0
+        return is_open and kind > self._thresholds.get(node, ())
 
     def _suits(self, node: Node, kind: TaskClass, now: float) -> bool:
         has_time = not kind.needs_fresh_job and kind.expected_time <= max(0, node.deadline - now)
-        return bool(node.size.room().count(kind.demand)) and (node in self._fresh or has_time)
+        return bool(_capacity(node, kind)) and (node in self._fresh or has_time)
 
     def _fill(self, queue: ReadyQueue, group: NodeGroup) -> None:
         demand, job = queue.kind.demand, self._nodes.of(group[0].job).values()
@@ -102,7 +119,7 @@ class Placement:
         elif demand.ranks:
             while allowed and self._give_gang(queue, group):
                 allowed -= 1
-        elif count := min(allowed, group[0].room.count(demand)):
+        elif count := min(allowed, group[0].room_for(demand)):
             self._give(queue, group[0], count)
 
     def _isolation_room(self, queue: ReadyQueue, job: str) -> float:
@@ -115,8 +132,10 @@ class Placement:
         return max(0, min([queue.kind.isolation_limit, *limits]) - len(limits))
 
     def _give(self, queue: ReadyQueue, node: Node, count: float) -> None:
-        if count > 0 and not self._assignments.give(node, queue, int(count)):
-            self._closed.add(node)
+        if (count := min(count, self._hosts.allowance(node))) > 0:
+            self._hosts.note_given(node)
+            if not self._assignments.give(node, queue, int(count)):
+                self._closed.add(node)
 
     def _give_gang(self, queue: ReadyQueue, group: NodeGroup) -> bool:
         demand, counts = queue.kind.demand, dict[Node, int]()
@@ -130,6 +149,7 @@ class Placement:
         master.use_rendezvous()
         [task], ranks = self._queues.take(queue, 1), iter(range(demand.ranks))
         for node in sorted(counts, key=_index):
+            self._hosts.note_given(node)
             for local in range(counts[node]):
                 address = host if len(counts) > 1 else None
                 rank = Rank(next(ranks), local, counts[node], address, port)
@@ -149,6 +169,10 @@ def _index(node: Node) -> int:
     return int(node.index)
 
 
+def _capacity(node: Node, kind: TaskClass) -> int:
+    return node.size.room().count(kind.demand.on(node.size))
+
+
 def _runs(group: NodeGroup, kind: TaskClass) -> bool:
     """Whether the group runs a task of this class, whose place the next one will get."""
     return any(kind in node.kind_counts for node in group)
@@ -156,5 +180,5 @@ def _runs(group: NodeGroup, kind: TaskClass) -> bool:
 
 def _is_filled_by(group: NodeGroup, kind: TaskClass) -> bool:
     """Whether no more of this kind would fit, even if all other tasks were to end."""
-    places = sum(node.size.room().count(kind.demand) - node.kind_counts[kind] for node in group)
+    places = sum(_capacity(node, kind) - node.kind_counts[kind] for node in group)
     return places < max(kind.demand.ranks, 1)

@@ -1,7 +1,7 @@
 """The tasks that could start now, in one queue for each class of task."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,9 @@ class TaskClass(NamedTuple):
     max_running: int
     #: Left empty unless `max_running` counts by it.
     name: str
+    #: The host on which its last attempt failed.
+    failed_on: str = ""
+    is_stopped: bool = False
 
     @property
     def urgency(self) -> tuple[int, bool, int]:
@@ -39,7 +42,7 @@ class TaskClass(NamedTuple):
     @property
     def may_wait_on_node(self) -> bool:
         has_needs = self.isolation_limit or self.needs_fresh_job or self.expected_time
-        return not (has_needs or self.max_running or self.demand.spans_job)
+        return not (has_needs or self.max_running or self.demand.spans_job or self.failed_on)
 
 
 @dataclass(eq=False)
@@ -65,6 +68,7 @@ class ReadyQueues:
         self.places: dict[Key, ReadyQueue] = {}
         self._kinds: dict[SubmissionId, TaskClass] = {}
         self._config_count = self._state.config_count
+        self._scales, self._stopped = self._state.scales, self._state.stopped_names
 
     def __iter__(self) -> Iterator[ReadyQueue]:
         """The queues with a task that may start, the most urgent first."""
@@ -72,14 +76,30 @@ class ReadyQueues:
         return filter(self.startable, queues)
 
     def refresh(self) -> None:
-        """Forget the empty queues, and follow a change of pools."""
+        """Forget the empty queues, and follow a change of pools, scales or stopped names."""
+        scales, stopped = self._state.scales, self._state.stopped_names
+        if changes := (scales.items() ^ self._scales.items()) | (
+            stopped.items() ^ self._stopped.items()
+        ):
+            self._scales, self._stopped, self._kinds = scales, stopped, {}
+            for task in self.named({name for name, _ in changes}):
+                self.discard(task.key)
+                self.add([task], first=False)
         self._queues = {kind: queue for kind, queue in self._queues.items() if queue.count}
         if self._config_count != self._state.config_count:
             self._config_count = self._state.config_count
             for queue in self._queues.values():
                 queue.pools = self._pools_for(queue.kind)
 
+    def named(self, names: Container[str]) -> list[Task]:
+        """The ready tasks of these names, in order."""
+        ids = {id_ for id_, each in self._state.submissions.items() if each.name in names}
+        entries = (task for queue in self._queues.values() for task in queue.entries)
+        return [t for t in dict.fromkeys(entries) if t.submission in ids and t.key in self.places]
+
     def startable(self, queue: ReadyQueue) -> int:
+        if queue.kind.is_stopped:
+            return 0
         if not (limit := queue.kind.max_running):
             return queue.count
         return max(0, min(queue.count, limit - self.running[queue.kind.name]))
@@ -87,22 +107,28 @@ class ReadyQueues:
     def kind_of(self, task: Task) -> TaskClass:
         if (kind := self._kinds.get(task.submission)) is None:
             submission = self._state.submissions[task.submission]
-            options = submission.options
+            options, demand = submission.options, Demand.of(submission.options)
+            scale = 1 if demand.spans_job else self._scales.get(submission.name, 1)
             kind = self._kinds[task.submission] = TaskClass(
                 isolation_limit=0,
                 needs_fresh_job=False,
                 priority=options.get("priority", 0),
                 client=task.submission[0],
-                demand=Demand.of(options),
+                demand=demand._replace(scale=scale),
                 expected_time=options.get("expected_time", 0),
                 max_running=options.get("max_running", 0),
                 name=submission.name if "max_running" in options else "",
+                is_stopped=submission.name in self._stopped,
             )
         if not task.past.history:
             return kind
+        past = task.past_attempts
+        scale = max([kind.demand.scale, *(attempt.next_scale for attempt in past)])
         return kind._replace(
-            isolation_limit=retry.isolation_limit(task.past_attempts) or 0,
-            needs_fresh_job=retry.needs_fresh_job(task.past_attempts),
+            isolation_limit=retry.isolation_limit(past) or 0,
+            needs_fresh_job=retry.needs_fresh_job(past),
+            demand=kind.demand._replace(scale=scale),
+            failed_on=retry.host_to_avoid(past),
         )
 
     def add(self, tasks: list[Task], *, first: bool) -> None:

@@ -70,7 +70,13 @@ def isolation_limit(past_attempts: Sequence[Outcome]) -> int | None:
 
 
 def ended_with_its_job(past_attempts: Sequence[Outcome]) -> bool:
-    return bool(past_attempts) and past_attempts[-1].verdict not in (*CHARGED, Verdict.UNFINISHED)
+    alone = (*CHARGED, Verdict.UNFINISHED, Verdict.OUT_OF_MEMORY, Verdict.HOST_SUSPECTED)
+    return bool(past_attempts) and past_attempts[-1].verdict not in alone
+
+
+def host_to_avoid(past_attempts: Sequence[Outcome]) -> str:
+    blamed = (*CHARGED, Verdict.HOST_SUSPECTED, Verdict.JOB_DIED)
+    return next((each.host for each in reversed(past_attempts) if each.verdict in blamed), "")
 
 
 def needs_fresh_job(past_attempts: Sequence[Outcome]) -> bool:
