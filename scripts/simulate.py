@@ -20,9 +20,10 @@ from hpcdispatch.manager.core import messages as m
 from hpcdispatch.manager.core.step import ManagerCore
 from hpcdispatch.resources import Demand, Room, Size
 from hpcdispatch.schedulers import limits_of
-from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, Report
+from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Report
 
-TICK, WALLTIME, WARNING, LATENCY, TAKEOVER, POLL_INTERVAL = 10, 200, 20, 30, 60, 30
+TICK, WALLTIME, WARNING, TAKEOVER, POLL_INTERVAL = 10, 200, 20, 60, 30
+BAD_DISK = "OSError: [Errno 5] Input/output error"
 #: What each kind of task should come to, whatever happens around it.
 VERDICTS = {
     "good": r.Verdict.DONE,
@@ -38,6 +39,10 @@ class Task:
     seconds: float
     options: dict = field(default_factory=dict)
     needs: list = field(default_factory=list)
+    name: str = "f"
+    error: str = "ValueError: raised"
+    #: The MiB that it really uses.
+    memory: int = 0
 
     @property
     def demand(self):
@@ -50,20 +55,20 @@ class Runner:
 
     world: "World"
     job: "Job"
+    host: str
     journal: list = field(default_factory=list)
     running: dict = field(default_factory=dict)
     leaving: bool = False
     is_alive: bool = True
     frozen_until: float = 0
+    cut_until: float = 0
 
     def write(self, record):
-        self.journal.append((self.world.now + self.world.random.uniform(0, LATENCY - TICK), record))
+        self.journal.append(record)
 
-    def visible(self):
-        return [
-            record
-            for _, record in itertools.takewhile(lambda e: e[0] <= self.world.now, self.journal)
-        ]
+    @property
+    def answers(self):
+        return self.is_awake and self.world.now >= self.cut_until
 
     @property
     def is_awake(self):
@@ -72,6 +77,10 @@ class Runner:
     @property
     def is_early(self):
         return self.world.now <= self.job.started_at + 2 * TICK
+
+    @property
+    def is_bad(self):
+        return self.host in self.world.fail_tasks
 
     def receive(self, exchanges):
         self.take([work for each in exchanges for work in each.work])
@@ -88,49 +97,59 @@ class Runner:
             if self.leaving:
                 self.write(r.Returned([key]))
                 continue
-            assert self.room().count(task.demand), "a node was given more than it has room for"
+            demand = task.demand._replace(scale=each.scale).on(self.job.size)
+            assert self.room().count(demand), "a node was given more than it has room for"
             self.world.note_start(key)
             slot = min(set(range(self.job.size.cores)) - self.running.keys())
             self.write(r.BatchStarted(slot, [key], self.is_early))
-            self.running[slot] = each.attempt, self.world.now + task.seconds
+            seconds = 1 if self.is_bad else task.seconds
+            self.running[slot] = each, demand, self.world.now + seconds
 
     def drop(self, keys):
         self.running = {
-            slot: each for slot, each in self.running.items() if each[0].key not in keys
+            slot: each for slot, each in self.running.items() if each[0].attempt.key not in keys
         }
         self.write(r.Returned(keys))
 
     def room(self):
         room = Room() if self.leaving else self.job.size.room()
-        for attempt, _ in () if self.leaving else self.running.values():
-            demand = self.world.task(attempt.key).demand
+        for _, demand, _ in () if self.leaving else self.running.values():
             room.take(demand, room.choose_gpus(demand))
         return room
 
     def step(self):
-        for slot, (attempt, ends_at) in list(self.running.items()):
-            kind, rank = self.world.task(attempt.key).kind, r.split_key(attempt.key)[1]
+        for slot, (work, demand, ends_at) in list(self.running.items()):
+            task, rank = self.world.task(key := work.attempt.key), r.split_key(work.attempt.key)[1]
             # When rank 0 fails, the others are stuck.
-            if self.world.now < ends_at or (rank and kind != "good"):
+            if self.world.now < ends_at or (rank and task.kind != "good" and not self.is_bad):
                 continue
-            if kind == "deadly":
+            if task.kind == "deadly" and not self.is_bad:
                 self.job.kill(JobEnd.OTHER)
                 return
             del self.running[slot]
-            value = self.world.random.randbytes(4)
-            self.write(
-                r.Outcome(
-                    attempt, VERDICTS[kind], value, error="raised" if kind == "raises" else None
-                )
-            )
-            if kind == "good":
-                self.world.finished.setdefault(attempt.key, self)
+            self.write(outcome := self.outcome(task, work, demand))
+            if outcome.verdict is r.Verdict.DONE:
+                self.world.finished.setdefault(key, self)
         self.write(r.Heartbeat())
         time_left = self.job.started_at + self.job.size.walltime - self.world.now
         if self.job.name in self.world.marked:
             self.leave(r.Cause.TERMINATED, at_once=True)
         elif time_left <= WARNING or self.leaving:
             self.leave(r.Cause.WALLTIME, at_once=time_left <= TICK)
+
+    def outcome(self, task, work, demand):
+        outcome = r.Outcome(work.attempt, r.Verdict.RAISED, self.world.random.randbytes(4))
+        room = self.job.size.memory_for(demand)
+        outcome.peak_memory = min(task.memory, room) * 2**20
+        if self.is_bad or task.kind == "raises":
+            outcome.error = BAD_DISK if self.is_bad else task.error
+        elif task.memory <= room:
+            outcome.verdict = r.Verdict.DONE
+        elif demand.cores < self.job.size.cores:
+            outcome.verdict, outcome.next_scale = r.Verdict.OUT_OF_MEMORY, 2 * work.scale
+        else:
+            outcome.verdict, outcome.error = r.Verdict.CRASHED, "killed"
+        return outcome
 
     def leave(self, cause, at_once):
         if not self.leaving:
@@ -148,6 +167,9 @@ class Job:
     id: str
     starts_at: float
     size: Size
+    #: Those that it may have, in the order in which the queue hands them out.
+    allowed: list
+    hosts: list = field(default_factory=list)
     started_at: float = 0
     runners: list = field(default_factory=list)
     end: JobEnd | None = None
@@ -157,13 +179,7 @@ class Job:
         now = self.world.now
         if not (self.end or self.runners) and now >= self.starts_at:
             self.started_at = now
-            self.runners = [Runner(self.world, self) for _ in range(self.size.nodes)]
-            for runner in self.runners:
-                runner.write(
-                    r.Hello(
-                        self.world.process, self.id, Size(self.size.cores, None, self.size.gpus)
-                    )
-                )
+            self.start()
         for runner in self.runners:
             if runner.is_awake:
                 runner.step()
@@ -172,6 +188,24 @@ class Job:
                 self.end, self.exit_status = JobEnd.OTHER, 0
             elif now > self.started_at + self.size.walltime:
                 self.kill(JobEnd.WALLTIME)
+
+    def start(self):
+        taken = Counter(
+            host for job in self.world.jobs.values() if not job.end for host in job.hosts
+        )
+        self.hosts = sorted(self.allowed, key=taken.__getitem__)[: self.size.nodes]
+        if not self.world.fail_jobs.isdisjoint(self.hosts):
+            self.end, self.exit_status = JobEnd.OTHER, 1
+            return
+        self.runners = [Runner(self.world, self, host) for host in self.hosts]
+        size = Size(self.size.cores, self.size.memory, self.size.gpus)
+        for runner in self.runners:
+            runner.write(r.Hello(self.world.process, self.id, size, host=runner.host))
+
+    def files(self):
+        has_started = self.world.fail_jobs.intersection(self.hosts) or self.hosts
+        hosts = {str(i): host for i, host in enumerate(self.hosts) if host in has_started}
+        return r.JobFiles(exit_status=self.exit_status, hosts=hosts)
 
     def kill(self, end):
         self.end = self.end or end
@@ -187,8 +221,22 @@ class Job:
 
     def report(self):
         if self.end:
-            return Report(r.JobState.ENDED, self.end.name, self.end)
+            host = self.hosts[0] if len(self.hosts) == 1 else ""
+            return Report(r.JobState.ENDED, self.end.name, self.end, host=host)
         return Report(r.JobState.RUNNING if self.runners else r.JobState.PENDING)
+
+
+class View:
+    """A host's cache of the file system. What it has once seen stands for up to the latency."""
+
+    def __init__(self, world):
+        self.world, self._cached = world, {}
+
+    def look(self, name, truth):
+        if self.world.now >= self._cached.get(name, (0,))[0]:
+            lifetime = self.world.random.choice([0, self.world.latency])
+            self._cached[name] = self.world.now + lifetime, truth
+        return self._cached[name][1]
 
 
 class Manager:
@@ -204,6 +252,7 @@ class Manager:
         self.core = ManagerCore(self.state, world.now, limits_of=limits_of, token=token)
         self.answers, self.offsets, self.polled_at = [], Counter(), Counter()
         self.unsent, self.is_over = defaultdict(list), False
+        self.view = world.random.choice(world.views)
 
     def step(self):
         """Returns False if it is killed."""
@@ -225,7 +274,7 @@ class Manager:
         for place, runner in answering:
             if world.fault(0.005):
                 return False  # With a gang half sent out.
-            if runner.is_awake:
+            if runner.answers:
                 runner.receive(self.unsent.pop(place, []))
         return not world.fault(0.02)
 
@@ -235,19 +284,18 @@ class Manager:
             job = self.world.jobs.get(name)
             for index, runner in enumerate(job.runners if job else ()):
                 place = name, str(index)
-                records = (
-                    [each for _, each in runner.journal] if runner.is_awake else runner.visible()
-                )
+                length = self.view.look(place, len(runner.journal))
+                records = runner.journal if runner.answers else runner.journal[:length]
                 if not records:
                     continue
                 yield m.NodeRecords(*place, news := records[self.offsets[place] :])
                 self.check_accepted(news)
                 self.offsets[place] += len(news)
-                if runner.is_awake:
+                if runner.answers:
                     reply = Reply(b"", runner.room(), 0, None, runner.is_early, ("host", 1))
                     yield m.NodeReply(*place, reply)
                     answering.append((place, runner))
-            yield m.FolderListing(name, r.JobFiles(exit_status=job and job.exit_status))
+            yield m.FolderListing(name, self.view.look(name, job.files() if job else r.JobFiles()))
 
     def check_poll(self, pool):
         is_due = self.world.now >= self.polled_at[pool] + POLL_INTERVAL
@@ -270,6 +318,10 @@ class World:
     def __init__(self, seed, verbose=False):
         self.random, self.verbose, self.now = random.Random(seed), verbose, 1000.0
         self.max_retries, self.faults_left = self.random.choice([0, 1]), self.random.randint(0, 8)
+        self.latency, self.views = self.random.choice([30, 90]), [View(self), View(self)]
+        #: The hosts, those on which every task or every job fails, and if jobs can avoid any.
+        self.hosts, self.fail_tasks, self.fail_jobs = [f"n{n}" for n in range(1, 9)], set(), set()
+        self.can_avoid = True
         self.tasks = {key_of(index): task for index, task in enumerate(self.plan())}
         # Three deaths that nothing explains, one of them alone, do fail an innocent task.
         self.blind_kills = 0 if any(task.kind == "deadly" for task in self.tasks.values()) else 2
@@ -280,7 +332,7 @@ class World:
         pools = [
             r.Pool(id_, "slurm", options, "", size, "", "") for id_, size in self.sizes.items()
         ]
-        self.config = r.RunConfig({"takeover_after": TAKEOVER, "file_latency": LATENCY}, pools)
+        self.config = r.RunConfig({"takeover_after": TAKEOVER, "file_latency": self.latency}, pools)
         self.manager_journal, self.client_journal = [], [self.config, *self.records(), r.Closed()]
         self.may_repeat = False
         self.manager = Manager(self)
@@ -301,6 +353,7 @@ class World:
             [[], [], *([kind] for kind in VERDICTS)]
         )
         self.random.shuffle(kinds)
+        pick([self.fail_tasks, self.fail_jobs, set(), set()]).add(pick(self.hosts[:2]))
         tasks = [Task(kind, 1e9 if kind == "endless" else pick([1, 1, 30, 100])) for kind in kinds]
         for index, task in enumerate([] if is_plain else tasks):
             task.options = pick(shapes)
@@ -313,7 +366,7 @@ class World:
         code = r.Code(b"", b"", "", [], "")
         for index, (key, task) in enumerate(self.tasks.items()):
             options = {"max_retries": self.max_retries, **task.options}
-            yield r.Submission((1, index), "f", code, options, [], b"", {}, b"")
+            yield r.Submission((1, index), task.name, code, options, [], b"", {}, b"")
             yield r.Added((1, index), 0, [key], [b""], [r.Details(needs=task.needs)])
 
     def fault(self, chance):
@@ -352,9 +405,15 @@ class World:
     def answer(self, request):
         match request:
             case m.Submit(job):
-                starts_at = self.now + self.random.choice([0, 0, 30, 150])
+                starts_at, size = (
+                    self.now + self.random.choice([0, 0, 30, 150]),
+                    self.sizes[job.pool],
+                )
+                allowed = [h for h in self.hosts if not (self.can_avoid and h in job.avoids)]
+                if len(allowed) < size.nodes:
+                    return RefusedError("Requested node configuration is not available")
                 self.jobs[job.name] = Job(
-                    self, job.name, str(len(self.jobs)), starts_at, self.sizes[job.pool]
+                    self, job.name, str(len(self.jobs)), starts_at, size, allowed
                 )
                 return self.jobs[job.name].id
             case m.Find(job):
@@ -372,7 +431,9 @@ class World:
         return None
 
     def inject(self, job):
-        match self.random.choice(["cancel", "preempt", "kill", "lose node", "freeze", "stall"]):
+        match self.random.choice(
+            ["cancel", "preempt", "kill", "lose node", "freeze", "stall", "cut"]
+        ):
             case "cancel":
                 job.terminate(JobEnd.OUTSIDE)
             case "preempt":
@@ -384,6 +445,8 @@ class World:
                 job.end, self.may_repeat = JobEnd.OUTSIDE, True
             case "stall":  # The file system holds up the manager and all runners alike.
                 self.stall()
+            case "cut" if job.runners:  # It lives and writes, so nothing may run twice for that.
+                self.random.choice(job.runners).cut_until = self.now + self.random.choice([30, 150])
             case "freeze" if job.runners:
                 self.may_repeat = True
                 self.random.choice(job.runners).frozen_until = self.now + self.random.choice(
@@ -435,6 +498,15 @@ class World:
             if any(state.table[each].status is Status.FAILED for each in planned.needs):
                 assert task.outcome.verdict is r.Verdict.DEPENDENCY_FAILED
                 continue
+            attempts = [*task.past_attempts, task.outcome]
+            if charged := [
+                a for a in attempts if a.verdict is r.Verdict.RAISED and BAD_DISK in a.error
+            ]:
+                # With so few tasks, a bad host may not have failed enough of them to be found.
+                assert {each.host for each in charged} <= self.fail_tasks, (
+                    "the wrong host was recorded"
+                )
+                continue
             assert task.outcome.verdict is VERDICTS[kind], (
                 f"a {kind} task ended {task.outcome.verdict}"
             )
@@ -464,7 +536,7 @@ class Mix(World):
         if len(self.finished) + self.running() < len(self.tasks):
             for runner in (each for j in self.jobs.values() if not j.end for each in j.runners):
                 self.held += runner.job.size.cores
-                self.busy += sum(self.task(a.key).demand.cores for a, _ in runner.running.values())
+                self.busy += sum(demand.cores for _, demand, _ in runner.running.values())
 
 
 def busy_share(seed):

@@ -9,8 +9,9 @@ from simulate import Task, World
 HOUR_LONG = Size(1, walltime=3600)
 
 
-def tasks(count, seconds=1, kind="good", **options):
-    return [Task(kind, seconds, options) for _ in range(count)]
+def tasks(count, seconds=1, kind="good", *, of=None, **options):
+    """`of` has further fields of a `Task`."""
+    return [Task(kind, seconds, options, **(of or {})) for _ in range(count)]
 
 
 class Scenario(World):
@@ -20,11 +21,11 @@ class Scenario(World):
     the queue. It may call `answer` for what the queue would have done.
     """
 
-    def __init__(self, planned, size=HOUR_LONG, max_jobs=1, held=()):
+    def __init__(self, planned, size=HOUR_LONG, max_jobs=1, held=(), seed=0):
         self._plan, self.held, self.script = (planned, size, max_jobs), held, {}
         #: Each request to the queue, and the key of each task that started, in order.
         self.requests, self.starts = [], []
-        super().__init__(seed=0)
+        super().__init__(seed)
 
     def plan(self):
         planned, size, self.max_jobs = self._plan
@@ -37,7 +38,7 @@ class Scenario(World):
 
     def answer(self, request):
         answer = super().answer(request)
-        if isinstance(request, m.Submit):
+        if isinstance(request, m.Submit) and request.job.name in self.jobs:
             is_held = len(self.jobs) - 1 in self.held
             self.jobs[request.job.name].starts_at = float("inf") if is_held else self.now
         return answer
@@ -64,6 +65,13 @@ class Scenario(World):
     @property
     def notices(self):
         return "\n".join(each.message for each in self.manager_journal if type(each) is r.Notice)
+
+    @property
+    def state(self):
+        return self.manager.state
+
+    def count(self, status):
+        return self.state.table.totals[status]
 
     @property
     def reasons(self):

@@ -147,10 +147,10 @@ class ManagerCore:
         return self._wind_down(now)
 
     def _stop_if_only_stopped_names_wait(self) -> None:
-        if self._state.stopped_names and not any(self._assignments.ready):
-            is_pending = self._hosts.holds_failures or self._admission.is_waiting
-            if not (self._assignments.holders or is_pending):
-                self._assignments.failure_limits.stop_run()
+        if self._state.stopped_names:
+            assignments = self._assignments
+            if not (any(assignments.ready) or assignments.holders or self._admission.is_waiting):
+                assignments.failure_limits.stop_run()
 
     def _awaits_inherited_nodes(self, now: float) -> bool:
         """What a node took from the last manager may not show in its journal yet."""

@@ -17,7 +17,8 @@ class LinkMonitor:
 
     def __init__(self, recorder: Recorder, tracker: JobTracker) -> None:
         self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
-        self._told_at, self._is_told = -math.inf, False
+        self._told_at = -math.inf
+        self._told_of: Node | None = None
 
     def step(self, now: float) -> None:
         if self._state.scaled:  # A Cluster's nodes are not asked.
@@ -29,12 +30,11 @@ class LinkMonitor:
             job.set_trouble(f"{late.host} does not answer over the network" if late else "")
             troubled += [(job, late)] if late else []
         if troubled and now - self._told_at > _REPEAT_AFTER:
-            self._told_at, self._is_told = now, True
+            self._told_at, self._told_of = now, troubled[0][1]
             self._recorder.tell(_describe(*troubled[0], others=len(troubled) - 1))
-        elif self._is_told and not troubled:
-            self._is_told = False
-            if any(node.is_open for node in self._tracker.nodes):
-                self._recorder.tell("The nodes answer over the network again.", routine=True)
+        elif self._told_of and self._told_of.replied_at > self._told_at:
+            self._recorder.tell(f"{self._told_of.host} answers again.", routine=True)
+            self._told_of = None
 
 
 def _is_late(node: Node, now: float) -> bool:
@@ -45,8 +45,8 @@ def _is_late(node: Node, now: float) -> bool:
 def _describe(job: TrackedJob, node: Node, others: int) -> str:
     also = f", like {others:,} more" if others else ""
     return (
-        f"{job} on {node.host} does not answer over the network{also}, so it gets no tasks. It is "
-        "waited for, and its results are read from disk. If this lasts, the network is cut or "
-        f"loses large packets: compare `ping {node.host}` with `ping -s 8000 {node.host}` on the "
-        "manager's host, and try `--manager job` or another `--interface`."
+        f"{job} on {node.host} does not answer over the network{also}, so it gets no tasks. "
+        "Unless it has died, it is waited for, and its results are read from disk. If this lasts, "
+        f"the network is cut or loses large packets: compare `ping {node.host}` with `ping -s 8000 "
+        f"{node.host}` on the manager's host, and try `--manager job` or another `--interface`."
     )

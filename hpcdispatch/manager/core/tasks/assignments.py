@@ -113,6 +113,14 @@ class Assignments:
         if key in node.held:
             self._count_release(key[:KEY_BYTES], node.release(key))
 
+    def withhold(self, key: Key) -> None:
+        """Keep a task that has left its node out of the ready queues, until `let_go`."""
+        self.holders[key] = self.holders.get(key, 0) + 1
+        self.ready.discard(key)
+
+    def let_go(self, key: Key) -> None:
+        self._count_release(key, None)
+
     def release_gang(self, gang: Gang) -> None:
         attempt = gang.attempt
         del self.gangs[gang.job, attempt.key, attempt.round, attempt.number]

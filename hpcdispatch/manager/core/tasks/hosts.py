@@ -69,10 +69,6 @@ class HostMonitor:
         self._released: list[Failure] = []
         self._now, self._config_count = 0.0, self._state.config_count
 
-    @property
-    def holds_failures(self) -> bool:
-        return bool(self._released) or any(self._hosts[name].held for name in self._watched)
-
     def allowance(self, node: Node) -> float:
         """How many tasks the node may be given now."""
         if node.host not in self._watched or node.host not in self._state.bad_hosts:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hpcdispatch.journal.records import Outcome, Resized
+from hpcdispatch.journal.task_table import DONE
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.resources import Demand
@@ -43,7 +44,7 @@ class MemoryScales:
             task = self._state.table.get(outcome.attempt.key)
             if (
                 task
-                and task.arguments
+                and task.status is DONE
                 and (scale := scales.get(name := self._name(outcome), 1)) > 1
             ):
                 demand = Demand.of(self._state.submissions[task.submission].options)
@@ -51,7 +52,7 @@ class MemoryScales:
                 is_small = (outcome.peak_memory or 0) < half / 2
                 self._small_results[name] = self._small_results[name] + 1 if is_small else 0
                 # Each kill makes it more cautious, since kills cost more than room does.
-                if self._small_results[name] >= _SMALL_RESULTS * self._kills[name, scale] > 0:
+                if self._small_results[name] >= _SMALL_RESULTS * max(self._kills[name, scale], 1):
                     scales[name], self._small_results[name] = scale // 2, 0
                     self._recorder.record(Resized(self._state.config_count, name, scale // 2))
 

@@ -129,7 +129,8 @@ class OutcomeHandler:
         self._assignments.release(node, key)
         if len(key) > KEY_BYTES:
             return self._end_rank(node, outcome.attempt, outcome, is_reported=is_reported)
-        if is_reported and outcome.verdict not in retry.CHARGED:
+        # A failure is progress only once it is known to be the task's own.
+        if is_reported and not (outcome.verdict in retry.CHARGED and self._is_due(outcome)):
             self._progressed[node.job] |= self._is_due(outcome)
         return self._hold_or_conclude(node.job, outcome)
 
@@ -177,11 +178,13 @@ class OutcomeHandler:
     def _hold_or_conclude(self, job: str, outcome: Outcome) -> bool:
         is_failure = outcome.verdict in retry.CHARGED and self._is_due(outcome)
         if is_failure and self._hosts.hold(job, outcome, self._table[outcome.attempt.key]):
+            self._assignments.withhold(outcome.attempt.key)
             return False
         return self._retry_or_fail(job, outcome)
 
     def _conclude(self, failures: list[tuple[str, Outcome]]) -> None:
         for job, outcome in failures:
+            self._assignments.let_go(outcome.attempt.key)
             self._retry_or_fail(job, outcome)
 
     def _is_due(self, outcome: Outcome) -> bool:
@@ -197,7 +200,8 @@ class OutcomeHandler:
         if not self._is_due(outcome):
             self._admission.review(task, first=True)
             return False
-        self._progressed[job] |= outcome.verdict in retry.CHARGED
+        if outcome.verdict in retry.CHARGED:
+            self._progressed[job] = True
         options = restored(TaskOptions, self._state.submissions[task.submission].options)
         if error := retry.reason_not_to_retry(outcome, task.past_attempts, options):
             self._recorder.record(Accepted(job, [replace(outcome, error=error)], outcome.host))
