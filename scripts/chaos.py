@@ -1,37 +1,42 @@
 #!/usr/bin/env python3
-"""Run real task graphs on Slurm while killing, freezing and cancelling their parts at random.
+"""Run real task graphs on the test bed, while their processes are killed or frozen, their jobs
+cancelled, and their hosts stalled, cut off or given file system errors at random. It needs root.
 
-    scripts/isolated scripts/private_slurm.py scripts/chaos.py --faults 500
+    scripts/chaos.py --faults 250
 
 The seed fixes which faults come and when, though not what the run is doing at that moment.
 """
 
 import argparse
 import itertools
+import json
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections import Counter, defaultdict
-from contextlib import suppress
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 import hpcdispatch as hd
 
+from chaos_checks import IN_FLIGHT, JournalWatch, check_results
+from private_hosts import private_hosts
+
 CLIENT = """
-import os, sys, time
+import os, socket, sys, time
 import hpcdispatch as hd
 
 def note(*words):
-    with open("record", "a") as record:
-        print(time.time(), os.getpid(), *words, file=record)
+    with open(os.environ["CHAOS_FOLDER"] + "/record", "a") as record:
+        print(time.time(), f"{socket.gethostname()}:{os.getpid()}", *words, file=record)
 
 def task(i, earlier):
     token, kind = os.urandom(4).hex(), "rank" if hd.current_task().world_size > 1 else "task"
@@ -40,14 +45,14 @@ def task(i, earlier):
     note("end", i, token, kind)
     return {"square": i * i, "token": token, "earlier": earlier}
 
-backend, (tasks, nodes, takeover) = sys.argv[1], map(int, sys.argv[2:])
+backend, manager, (tasks, nodes, takeover, cache) = *sys.argv[1:3], map(int, sys.argv[3:])
 graph, added = hd.TaskGraph(), []
 for i in range(tasks):
     options = {3: {"cores": 2}, 7: {"ranks": nodes + 1}}.get(i % 10, {})
     earlier = added[i - 5] if i > 5 and i % 4 == 0 else None
     added.append(graph.add(str(i), task, (i, earlier), **options))
 slurm = hd.SLURM(cores=2, nodes=nodes, max_jobs=3 - nodes, walltime="1m", poll_interval=2)
-settings = {"backend": backend, "file_latency": 2, "takeover_after": takeover}
+settings = dict(backend=backend, manager=manager, file_latency=cache, takeover_after=takeover)
 with hd.Dispatcher("run", slurm, max_retries=99, **settings) as d:  # A killed slot costs a retry.
     d.run_graph(graph)
 """
@@ -59,140 +64,168 @@ PARTS = {
     "engine worker": "hpcdispatch.engines|start --block --address",
     "slot": "hpcdispatch.runner.slots.process",
 }
-FAULTS_PER_SWEEP, TAKEOVER, TIMEOUT = 25, 10, 400
+FAULTS_PER_SWEEP, TAKEOVER, TIMEOUT = 25, 10, 600
 
 
 class Sweep:
-    def __init__(self, folder, backend, tasks, nodes):
-        self.folder, self.tasks = folder, tasks
+    """One run in the shared folder. Its script, log and tasks' record lie beside that."""
+
+    def __init__(self, hosts, arguments, chance):
+        self.hosts, self.folder, self.run = hosts, hosts.folder.parent, hosts.folder / "run"
         self.stops = []
-        self._seen = {}
-        (folder / "client.py").write_text(CLIENT)
-        self._argv = [sys.executable, "client.py", backend, *map(str, (tasks, nodes, TAKEOVER))]
+        self._chance, self._seen = chance, {}
+        (script := self.folder / "client.py").write_text(CLIENT)
+        self._words = [f"CHAOS_FOLDER={self.folder}", sys.executable, script, *map(str, arguments)]
         self._start_client()
-        while not (folder / "run" / "summary.json").exists():
-            time.sleep(0.1)
-        self.run = hd.Run(folder / "run")
+        _await((self.run / "summary.json").exists, f"the run in {self.folder} does not start")
 
     def _start_client(self):
+        host = self._chance.choice([self.hosts.login, self.hosts.login2])
         with (self.folder / "client.log").open("a") as log:
-            self.client = subprocess.Popen(
-                self._argv,
-                cwd=self.folder,
-                env={**os.environ, "CHAOS_FOLDER": str(self.folder)},
-                stderr=log,
-            )
+            self.client = subprocess.Popen(self.hosts.argv(host, *self._words), stderr=log)
 
     def processes(self, marks=""):
-        """Only those that descend from our client, which is how they came by this variable."""
+        """Each with its host. Only ours, which came by this variable through our client."""
         found = []
         for process in psutil.process_iter():
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 command = " ".join(process.cmdline())
-                if any(mark in command for mark in marks.split("|")):
-                    is_ours = process.environ().get("CHAOS_FOLDER") == str(self.folder)
-                    found += [process] if is_ours else []
+                is_part = any(mark in command for mark in marks.split("|"))
+                if is_part and process.environ().get("CHAOS_FOLDER") == str(self.folder):
+                    found += [(process, host) for host in self.hosts.all if host.has(process.pid)]
         return found
 
-    def inject_fault(self, chance):
-        """Returns what it did, or None if there was no such victim."""
-        part = chance.choice([*PARTS, "job"])
-        is_freeze, seconds = chance.random() < 0.3, chance.choice([2, TAKEOVER + 5])
-        if part == "job":
-            jobs = [
-                job["id"]
-                for job in self.run.status()["jobs"]
-                if job["id"] and job["state"] != "ended"
-            ]
-            if not jobs:
-                return None
-            subprocess.run(
-                ["scancel", *chance.sample(jobs, chance.randint(1, len(jobs)))], check=True
-            )
-            return "cancel job"
-        with suppress(psutil.Error, IndexError):
-            victim = chance.choice(self.processes(PARTS[part]))
-            victim.send_signal(signal.SIGSTOP if is_freeze else signal.SIGKILL)
-            if is_freeze:
-                threading.Timer(seconds, _thaw, [victim]).start()
-            return f"{'freeze' if is_freeze else 'kill'} {part}"
-        return None
+    def jobs(self):
+        return self.hosts.ask("squeue", "-h", "-o%i").split()
 
     def is_done(self, comes_back):
         """The user comes back, if at all, to a run that has said why it stopped."""
-        for row in self.run.results():
+        for row in hd.Run(self.run).results():
             if row["i"] in self._seen or row["status"] == "done":
-                assert self._seen.setdefault(row["i"], row["result"]) == row["result"], (
-                    "a result changed"
-                )
-        status = self.run.status()
-        state = status["state"]
-        if (
-            self.client.poll() is not None
-            and state != "done"
-            and (comes_back or state != "running")
-        ):
+                first = self._seen.setdefault(row["i"], row["result"])
+                assert first == row["result"], f"a result changed in {self.folder}"
+        if self.client.poll() is None:
+            return False
+        asked = self.hosts.ask(sys.executable, "-m", "hpcdispatch", "status", "run", "--json")
+        state = (status := json.loads(asked))["state"]
+        if state != "done" and (comes_back or state != "running"):
             self.stops += [] if state == "running" else [(status["reason"] or state).split(".")[0]]
             self._start_client()
         return state == "done"
 
-    def check(self):
-        """Against the tasks' own record. Returns how many ran to their end more than once."""
-        tokens, last_ended, journalled_by = defaultdict(set), {}, {}
-        for line in (self.folder / "record").read_text().splitlines():
-            when, slot, event, i, token, kind = line.split()
-            if event == "end":
-                tokens[int(i)].add(token)
-                if kind == "task":  # A rank that ended runs again if another did not.
-                    last_ended[slot] = i
-                continue
-            if slot in last_ended:  # A slot writes its outcome before it starts another task.
-                journalled_by.setdefault(last_ended.pop(slot), float(when))
-            # A node that was given up may finish a task whose copy is on its way to a frozen one.
-            assert float(when) < journalled_by.get(i, float(when)) + TAKEOVER + 6, (
-                f"task {i} was lost"
-            )
-        rows = self.run.results()
-        assert [row["i"] for row in rows] == list(range(self.tasks)), "a task is missing"
-        repeated = 0
-        for i, row in enumerate(rows):
-            ranks = row["result"] if isinstance(row["result"], list) else [row["result"]]
-            earlier = row["earlier"] and rows[i - 5]["result"]
-            for rank in ranks:
-                is_right = (rank["square"], rank["earlier"]) == (i * i, earlier)
-                assert is_right and rank["token"] in tokens[i], f"wrong: {row}"
-            repeated += len(tokens[i]) > len(ranks)
-        return repeated
 
-    def leftovers(self):
-        self.client.poll()
-        names = {path.name for path in (self.folder / "run" / "jobs").iterdir()}
-        queued = subprocess.check_output(["squeue", "--me", "-h", "-o%j"], text=True).split()
-        return self.processes() or names.intersection(queued)
+class Faults:
+    """Injects faults. Those that last are ended by a thread of their own."""
+
+    def __init__(self, sweep, chance, longest, threads):
+        self._sweep, self._chance, self._longest, self._threads = sweep, chance, longest, threads
+        self._faulty_hosts = {}
+        #: The host, the beginning and the end of each fault that lasts.
+        self._delays = []
+        self.endings = []
+
+    def inject(self):
+        """Returns what it did, or None if there was no such victim."""
+        kind = self._chance.choice([*PARTS, "job", "stall", "errors", "cut"])
+        seconds = self._chance.choice([2, self._longest])
+        with suppress(psutil.Error, IndexError):
+            if kind == "job":
+                return self._cancel_jobs()
+            if kind in PARTS:
+                return self._harm_process(kind, seconds)
+            return self._harm_host(kind, seconds)
+
+    def was_held_up(self, host, when):
+        spans = (span for name, *span in self._delays if name == host)
+        return any(began <= when + IN_FLIGHT and when <= ended for began, ended in spans)
+
+    def _cancel_jobs(self):
+        if jobs := self._sweep.jobs():
+            chosen = self._chance.sample(jobs, self._chance.randint(1, len(jobs)))
+            self._sweep.hosts.ask("scancel", *chosen)
+        return "cancel job" if jobs else None
+
+    def _harm_process(self, part, seconds):
+        victim, host = self._chance.choice(self._sweep.processes(PARTS[part]))
+        if self._chance.random() < 0.3:
+            self._keep_up(_frozen(victim), host, seconds)
+            return f"freeze {part}"
+        victim.kill()
+        return f"kill {part}"
+
+    def _harm_host(self, kind, seconds):
+        _, host = self._chance.choice(self._sweep.processes("|".join(PARTS.values())))
+        if host in self._faulty_hosts and not self._faulty_hosts[host].done():
+            return None
+        error, one_in = self._chance.choice(["EIO", "ESTALE"]), self._chance.choice([1, 3, 20])
+        fault = {
+            "stall": host.stalled,
+            "errors": lambda: host.failing(error, one_in=one_in),
+            "cut": lambda: self._sweep.hosts.cut(host),
+        }[kind]()
+        self._faulty_hosts[host] = self._keep_up(fault, host, seconds)
+        return kind
+
+    def _keep_up(self, fault, host, seconds):
+        (stack := ExitStack()).enter_context(fault)
+        self._delays.append((host.name, time.time(), time.time() + seconds))
+        self.endings.append(self._threads.submit(lambda: (time.sleep(seconds), stack.close())))
+        return self.endings[-1]
 
 
-def _thaw(process):
+@contextmanager
+def _frozen(process):
+    process.suspend()
+    yield
     with suppress(psutil.Error):
         process.resume()
+
+
+@contextmanager
+def _watching(journals, threads):
+    over = threading.Event()
+
+    def watch():
+        while not over.wait(0.2):
+            journals.look()
+
+    watcher = threads.submit(watch)
+    try:
+        yield
+    finally:
+        over.set()
+    watcher.result()
 
 
 def _await(condition, complaint):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, complaint
-        time.sleep(0.5)
+        time.sleep(1)
 
 
-def run_with_faults(folder, backend, faults, chance):
-    """One sweep, with up to so many faults. Returns a tally."""
-    sweep = Sweep(folder, backend, 6 * max(faults, 10), nodes=chance.choice([1, 2]))
-    tally = Counter()
-    while tally.total() < faults and not sweep.is_done(comes_back=chance.random() < 0.1):
-        time.sleep(chance.uniform(0, 3 if backend == "dask" else 5))
-        tally.update(filter(None, [sweep.inject_fault(chance)]))
-    _await(lambda: sweep.is_done(comes_back=False), f"the run in {folder} hangs")
-    _await(lambda: not sweep.leftovers(), f"the run in {folder} left something behind")
-    return tally, sweep.check(), sweep.stops
+def run_with_faults(folder, backend, manager, count, chance, cache=5):
+    """One sweep, with up to so many faults. Returns a tally of those, the sweep's stops, and the
+    figures of `check_results`."""
+    tasks, tally, longest = 8 * max(count, 10), Counter(), TAKEOVER + cache + 5
+    arguments = backend, manager, tasks, chance.choice([1, 2]), TAKEOVER, cache
+    (folder / "shared").mkdir()
+    with private_hosts(folder / "shared", cache=cache) as hosts, ThreadPoolExecutor(30) as threads:
+        sweep = Sweep(hosts, arguments, chance)
+        faults, journals = Faults(sweep, chance, longest, threads), JournalWatch(sweep.run)
+        with _watching(journals, threads):
+            while tally.total() < count and not sweep.is_done(comes_back=chance.random() < 0.1):
+                time.sleep(chance.uniform(0, 3 if backend == "dask" else 5))
+                tally.update(filter(None, [faults.inject()]))
+            for ending in faults.endings:
+                ending.result()
+            _await(lambda: sweep.is_done(comes_back=False), f"the run in {folder} hangs")
+            left = f"the run in {folder} left something behind"
+            _await(lambda: not (sweep.processes() or sweep.jobs()), left)
+    accepted_at = journals.check(faults.was_held_up)
+    assert accepted_at, "no acceptance was seen"
+    figures = check_results(sweep.run, folder / "record", tasks, accepted_at, 2 * longest)
+    return tally, sweep.stops, *figures
 
 
 def main():
@@ -201,19 +234,25 @@ def main():
     )
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cache", type=int, default=5, help="seconds; also the file_latency")
     parser.add_argument("--backends", nargs="+", default=["dask", "ray"])
+    parser.add_argument("--managers", nargs="+", default=["here", "job"])
     arguments = parser.parse_args()
+    if os.geteuid():
+        sys.exit("Run this as root.")
     chance, faults = random.Random(arguments.seed), Counter()
-    backends = itertools.cycle(arguments.backends)
+    kinds = list(itertools.product(arguments.backends, arguments.managers))
+    kinds = itertools.cycle(chance.sample(kinds, len(kinds)))
     while (left := arguments.faults - faults.total()) > 0:
-        folder, backend = Path(tempfile.mkdtemp(prefix="chaos")), next(backends)
-        tally, repeated, stops = run_with_faults(
-            folder, backend, min(left, FAULTS_PER_SWEEP), chance
+        folder, (backend, manager) = Path(tempfile.mkdtemp(prefix="chaos")), next(kinds)
+        tally, stops, repeated, late = run_with_faults(
+            folder, backend, manager, min(left, FAULTS_PER_SWEEP), chance, arguments.cache
         )
         shutil.rmtree(folder)  # After a failed check it stays, to be looked at.
         faults += tally
         print(
-            f"{backend}: {tally.total()} faults, {repeated} tasks finished twice, stops: {stops}",
+            f"{backend}, manager {manager}: {tally.total()} faults, {repeated} tasks finished "
+            f"twice, {late} started after acceptance, stops: {stops}",
             flush=True,
         )
     print(", ".join(f"{name} {count}" for name, count in sorted(faults.items())))

@@ -74,6 +74,10 @@ class Host:
     def run(self, line):
         subprocess.run([*self.prefix, "bash", "-ec", line], env={"PATH": _PATH}, check=True)
 
+    def has(self, pid):
+        """Whether the process runs on this host."""
+        return Path(f"/proc/{pid}/ns/pid").samefile(f"/proc/{self.pid}/ns/pid")
+
     def mount_view(self, folder, seconds):
         caches = ",".join(f"{kind}_timeout={seconds}" for kind in ("attr", "entry", "negative"))
         self.run(shlex.join(["bindfs", "-o", caches, str(folder), str(folder)]))
@@ -109,7 +113,8 @@ class Hosts:
     """Two login nodes and the compute nodes, on one bridge. Slurm's controller is on the hub."""
 
     def __init__(self, folder, nodes, stack):
-        self.folder = folder
+        #: The shared folder, and the one in which commands start.
+        self.folder = self.cwd = folder
         names = ["hub", "login", "login2", *(f"n{number}" for number in range(1, nodes + 1))]
         self.all = [Host(name, f"10.9.0.{at}", stack) for at, name in enumerate(names, 1)]
         self.hub, self.login, self.login2, *self.nodes = self.all
@@ -132,10 +137,10 @@ class Hosts:
                 f"mount --bind {scratch}/hosts /etc/hosts"
             )
 
-    def argv(self, host, *words, folder=None):
-        """The command line that runs these words on that host, by default in the shared folder."""
+    def argv(self, host, *words):
+        """The command line that runs these words on that host."""
         variables = (f"{name}={value}" for name, value in self.variables.items())
-        return [*host.prefix, "env", f"--chdir={folder or self.folder}", *variables, *words]
+        return [*host.prefix, "env", f"--chdir={self.cwd}", *variables, *words]
 
     def ask(self, *words):
         """What a command prints on the hub, which has no cache and no fault."""

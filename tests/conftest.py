@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 import hpcdispatch as hd
 
 import pbs_standin
+import private_hosts
 import private_slurm
 from helpers import TESTS, Site, processes, unavailable
 
@@ -165,6 +166,27 @@ def isolated(request):
         name != "lo" and psutil.net_if_stats()[name].isup for _, name in socket.if_nameindex()
     ):
         unavailable("needs a network namespace of its own, which scripts/test makes where it can")
+
+
+@pytest.fixture
+def can_make_hosts(isolated):
+    if missing := private_hosts.missing_programs():
+        unavailable(f"{', '.join(missing)} is missing. Run: {private_hosts.INSTALL}")
+    if os.geteuid() or not Path("/dev/fuse").exists():
+        unavailable("the test bed needs root and /dev/fuse")
+
+
+@pytest.fixture
+def hosts(request, can_make_hosts, folder):
+    """The test bed. Only `run` lies in the shared folder, so the tasks' record meets no fault.
+
+    A test may name the seconds of its caches, as an indirect parameter.
+    """
+    Path("shared").mkdir()
+    Path("run").symlink_to("shared/run")
+    with private_hosts.private_hosts("shared", cache=getattr(request, "param", 60)) as hosts:
+        hosts.cwd = folder
+        yield hosts
 
 
 @pytest.fixture

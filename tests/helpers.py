@@ -90,6 +90,21 @@ def start_cli(line):
     return start(*cli_argv(line))
 
 
+def start_on(hosts, line, host=None):
+    """As `start_cli`, on a host of the test bed: by default its first login node."""
+    return start(*hosts.argv(host or hosts.login, *cli_argv(line)))
+
+
+def hear(process, words):
+    """Read its standard error up to a line with these words, and return that line."""
+    said = []
+    for line in process.stderr:
+        if words in line:
+            return line
+        said.append(line)
+    pytest.fail(f"It never said {words!r}, only:\n{''.join(said)}")
+
+
 def copy_work():
     shutil.copy(WORK, "work.py")
 
@@ -141,6 +156,10 @@ def processes(containing=""):
             if process.pid != os.getpid() and containing in " ".join(words):
                 found += [process] if any(folder in each for each in carried) else []
     return found
+
+
+def logs_of_jobs():
+    return "".join(path.read_text() for path in Path("run/jobs").glob("*/log"))
 
 
 def is_gone(pid):

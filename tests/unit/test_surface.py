@@ -1,4 +1,4 @@
-"""What programs may count on. Lines may be added to surface.txt; a released one never goes."""
+"""What programs may count on. A released line of surface.txt changes only with an upgrade step."""
 
 import inspect
 

@@ -256,8 +256,9 @@ def test_managers_that_keep_dying_are_counted_and_given_up(monkeypatch, folder):
     )
     monkeypatch.setenv("PYTHONPATH", str(folder))
     said = cli("submit run WORK:square --grid i=1 --scheduler local", expect=1).stderr
-    assert "10 managers in a row" in said
-    assert "out of memory" in said
+    for told in (said, status()["reason"]):
+        assert "10 managers in a row" in told
+        assert "out of memory" in told
     assert len(list(Path("run/leases").iterdir())) == 10
 
 

@@ -124,6 +124,27 @@ def test_the_cluster_is_kept_for_polling_and_cancelling(answer):
     assert queue.find("x") == job_id
 
 
+@pytest.mark.parametrize(
+    ("header", "excluded"),
+    [
+        ("", "n1,n7"),
+        ("#SBATCH --exclude=gpu[1-3]", "gpu[1-3],n1,n7"),
+        ("#SBATCH -N 2 -x 'old1'", "old1,n1,n7"),
+        ("#SBATCH --exclude=./bad-nodes", ""),
+    ],
+)
+def test_hosts_to_avoid_are_added_to_those_that_the_user_excludes(header, excluded):
+    commands = Playback({"stdout": "42\n"})
+    SlurmQueue(commands, None).submit("x", f"#!/bin/bash\n{header}\n", None, ["n1", "n7"])
+    assert commands.asked[0].partition("--exclude=")[2] == excluded
+
+
+@pytest.mark.parametrize(("nodes", "host"), [("n1", "n1"), ("n[1-2]", ""), ("a,b", ""), ("", "")])
+def test_a_job_on_one_host_names_it(nodes, host):
+    queue = SlurmQueue(Playback({"stdout": f"1@FAILED@NonZeroExitCode@x@{nodes}\n"}), None)
+    assert queue.poll(["1"])["1"].host == host
+
+
 def test_slurm_jobs_that_will_not_start_by_themselves():
     rows = [row.split("|") for row in transcript("slurm/squeue-never-start")["stdout"].splitlines()]
     listing = "".join(f"{id_}@{state}@{reason}@{name}\n" for id_, name, state, reason in rows)
