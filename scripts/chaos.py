@@ -13,6 +13,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -74,6 +75,7 @@ class Sweep:
         self.hosts, self.folder, self.run = hosts, hosts.folder.parent, hosts.folder / "run"
         self.stops = []
         self._chance, self._seen = chance, {}
+        (self.folder / "record").touch()
         (script := self.folder / "client.py").write_text(CLIENT)
         self._words = [f"CHAOS_FOLDER={self.folder}", sys.executable, script, *map(str, arguments)]
         self._start_client()
@@ -94,6 +96,13 @@ class Sweep:
                 if is_part and process.environ().get("CHAOS_FOLDER") == str(self.folder):
                     found += [(process, host) for host in self.hosts.all if host.has(process.pid)]
         return found
+
+    def await_progress(self):
+        """Until another task starts or ends, or for half a minute."""
+        record, deadline = self.folder / "record", time.monotonic() + 30
+        length = record.stat().st_size
+        while record.stat().st_size == length and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def jobs(self):
         return self.hosts.ask("squeue", "-h", "-o%i").split()
@@ -179,6 +188,8 @@ def _frozen(process):
     yield
     with suppress(psutil.Error):
         process.resume()
+        if (parent := process.parent()).name() == "nsenter":  # Which stops when its child does.
+            parent.resume()
 
 
 @contextmanager
@@ -215,7 +226,9 @@ def run_with_faults(folder, backend, manager, count, chance, cache=5):
         faults, journals = Faults(sweep, chance, longest, threads), JournalWatch(sweep.run)
         with _watching(journals, threads):
             while tally.total() < count and not sweep.is_done(comes_back=chance.random() < 0.1):
-                time.sleep(chance.uniform(0, 3 if backend == "dask" else 5))
+                if chance.random() < 0.3:  # Or most faults would meet a run that is recovering.
+                    sweep.await_progress()
+                time.sleep(chance.uniform(0, 3))
                 tally.update(filter(None, [faults.inject()]))
             for ending in faults.endings:
                 ending.result()
@@ -240,6 +253,7 @@ def main():
     arguments = parser.parse_args()
     if os.geteuid():
         sys.exit("Run this as root.")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     chance, faults = random.Random(arguments.seed), Counter()
     kinds = list(itertools.product(arguments.backends, arguments.managers))
     kinds = itertools.cycle(chance.sample(kinds, len(kinds)))

@@ -159,10 +159,7 @@ def _reserved_port():
 
 def _stop(daemon):
     with suppress(ProcessLookupError):  # Its group, since a host's prefix passes no signal on.
-        os.killpg(daemon.pid, signal.SIGTERM)
-    with suppress(subprocess.TimeoutExpired):
-        daemon.wait(10)
-    daemon.kill()
+        os.killpg(daemon.pid, signal.SIGKILL)
     daemon.wait()
 
 

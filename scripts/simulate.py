@@ -43,6 +43,8 @@ class Task:
     error: str = "ValueError: raised"
     #: The MiB that it really uses.
     memory: int = 0
+    #: How long it takes to fail on a bad host.
+    seconds_if_bad: float = 1
 
     @property
     def demand(self):
@@ -102,7 +104,7 @@ class Runner:
             self.world.note_start(key)
             slot = min(set(range(self.job.size.cores)) - self.running.keys())
             self.write(r.BatchStarted(slot, [key], self.is_early))
-            seconds = 1 if self.is_bad else task.seconds
+            seconds = task.seconds_if_bad if self.is_bad else task.seconds
             self.running[slot] = each, demand, self.world.now + seconds
 
     def drop(self, keys):

@@ -131,7 +131,9 @@ class Connection:
                 # Our last record has outdated the summary, and no manager will renew it.
                 (monitor := self.manager.monitor).refresh()
                 if monitor.holder and monitor.holder.released:
-                    write_summary(self._replay.refresh(), monitor.lease)
+                    if self._replay.refresh().damage():  # What was lost may have been redone.
+                        self._replay.find_losses()
+                    write_summary(self._replay, monitor.lease)
 
     # Follow
 

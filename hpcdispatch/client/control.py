@@ -80,7 +80,7 @@ def resume(
         if not (tasks and state.config):
             return []
         directory = RunDirectory(client.connection.path)
-        move = Move(directory.path, [*state.pools.values()])
+        move = Move(directory, [*state.pools.values()])
         config = update_config(directory, state.config, move, scheduler, job_options, settings)
         submissions = {
             id_: move.submission(state.submissions[id_]) for id_ in {t.submission for t in tasks}

@@ -15,7 +15,7 @@ from hpcdispatch.engines.base import ClusterHead, Head
 from hpcdispatch.engines.messages import exchange_interval
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.events import event_log
-from hpcdispatch.files import length_of
+from hpcdispatch.files import length_of, write_whole
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.environments import EnvironmentCleaner
@@ -33,6 +33,9 @@ from hpcdispatch.manager.io.scheduler_client import SchedulerClient
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import job_log_tail, limits_of
 from hpcdispatch.timers import Every, pause_after
+
+_NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_PROBE_BYTES = 2**16
 
 
 class _JournalFullError(Exception):
@@ -223,7 +226,7 @@ class ManagerLoop:
             written = self._journal.append(*records)
             self._journal.sync()
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.errno in _NO_SPACE:
                 raise _JournalFullError(error) from None
             raise
         offload(records, self._journal.path, written, self._journal_length)
@@ -235,8 +238,20 @@ class ManagerLoop:
                 self._events.info(type(record).__name__.lower(), **fields)
             if isinstance(record, r.Job) and record.settled:
                 folder = self._directory.job(record.name)
-                if folder.listing().exit_status is None:
+                if (exit_status := folder.listing().exit_status) is None:
                     folder.mark_cancelled()  # In case it lives on, or turns up after all.
+                if exit_status != 0 and self.state.has_work:
+                    self._check_space()
+
+    def _check_space(self) -> None:
+        """On a full disk jobs fail with empty logs, while our journal fills its last block."""
+        probe = self._lease.folder / "probe"
+        try:
+            write_whole(probe, os.urandom(_PROBE_BYTES))
+            probe.unlink()
+        except OSError as error:
+            if error.errno in _NO_SPACE:
+                raise _JournalFullError(OSError(error.errno, error.strerror)) from None
 
     def _write_summary(self) -> None:
         with suppress(OSError):  # Readers can do without it.

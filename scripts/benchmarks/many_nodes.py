@@ -30,8 +30,9 @@ SLOTS = 128
 class PretendSlot(Slot):
     """It has no process. A task's argument is its length, and its result."""
 
-    child = SimpleNamespace(process=SimpleNamespace(poll=lambda: None), signal=lambda _: None)
-    submission, started = None, 0
+    child = SimpleNamespace(process=SimpleNamespace(pid=0), reap=lambda: None, signal=lambda _: 0)
+    gauge = SimpleNamespace(reading=lambda: [0])
+    submission, started, tasks_run = None, 0, 0
     is_busy = needs_restart = False
 
     def __init__(self, settings, changes, output):
@@ -39,7 +40,7 @@ class PretendSlot(Slot):
         self._journal = JournalWriter(Path(settings.journal))
         self.connection, self._silent_end = Pipe()
 
-    def run(self, submission, batch, binding, cores, now):
+    def run(self, submission, batch, binding, node, now):
         self.submission, self.batch, self.binding = submission, batch, binding
         self.is_busy, self.started, self.since = True, 1, now
         [self._seconds], _ = pickle.loads(batch[0].arguments)

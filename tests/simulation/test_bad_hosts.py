@@ -47,6 +47,12 @@ def test_no_task_fails_for_a_bad_host_even_without_retries(bad, size, seconds):
     assert len(world.starts) < 260
 
 
+def test_a_first_failure_waits_for_slots_that_are_slow_to_start():
+    world = with_bad_hosts([*tasks(1, 100), *tasks(99, 100, of={"seconds_if_bad": 40})], "n1")
+    assert world.run_to_end() is None
+    assert (world.count(Status.DONE), excluded(world)) == (100, {"n1"})
+
+
 def test_later_jobs_stay_off_it_and_a_new_manager_knows():
     world = with_bad_hosts(tasks(300, 100), "n1", size=Size(4, walltime=400))
     world.run_until(lambda: excluded(world))

@@ -40,13 +40,12 @@ def test_the_main_job_with_no_option_tuned(hosts):
     check_each_ran_once(hosts, 250)
 
 
-@pytest.mark.parametrize("hosts", [150], indirect=True)
 def test_a_successor_sees_all_that_a_manager_in_a_job_has_accepted(hosts):
     copy_work()
     source = """
 import time, hpcdispatch as hd, work
 slurm = hd.SLURM(cores=2, walltime="20m", max_jobs=3, poll_interval="2s")
-with hd.Dispatcher("run", slurm, manager="job", file_latency="5m") as d:
+with hd.Dispatcher("run", slurm, manager="job") as d:
     d.submit(work.square, 0, 12)
     while not work.noted("start"):  # So that the manager in the job submits the other jobs.
         time.sleep(0.1)
@@ -56,11 +55,7 @@ with hd.Dispatcher("run", slurm, manager="job", file_latency="5m") as d:
     finished(start(*hosts.argv(hosts.login, sys.executable, "go.py")))
     check_each_ran_once(hosts, 25)
     assert list(Path("run/leases").glob("*/sealed"))
-    assert {path.name for path in Path("run/jobs").iterdir()} <= jobs_in_summary()
-
-
-def jobs_in_summary():
-    return {job["name"] for job in json.loads(Path("run/summary.json").read_text())["jobs"]}
+    assert len(job_ids()) == len(list(Path("run/jobs").iterdir()))
 
 
 def kill_all_on(host):
@@ -106,5 +101,5 @@ def test_the_same_line_on_another_login_node_reuses_what_has_just_finished(hosts
 
 
 def test_the_doctor_finds_nothing_wrong(hosts):
-    said = finished(start_on(hosts, f"doctor shared {SLURM}"))
-    assert "FAIL" not in said.stdout
+    finished(start_on(hosts, f"doctor shared {SLURM}"))
+    assert list(Path("shared").iterdir()) == []

@@ -84,7 +84,7 @@ class Slot:
     ) -> None:
         unloaded = None if submission is self.submission else submission
         cores = node.cores if binding.demand.whole_job else submission.options.get("cores", 1)
-        memory = node.memory_for(binding.demand) * 2**20
+        memory = (binding.demand.memory or node.memory_for(binding.demand)) * 2**20
         message = Batch(unloaded, batch, cores, binding.cpus, memory)
         self.binding, self.had_neighbours = binding, False
         self.submission, self.batch, self.is_busy = submission, batch, True

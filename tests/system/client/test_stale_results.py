@@ -106,17 +106,17 @@ def test_each_task_of_a_slot_rests_on_what_its_own_pool_has_read():
 
 def test_a_rerun_looks_at_a_file_once_and_reads_it_only_if_it_was_touched():
     def calls_on_the_file():
-        subprocess.run(["strace", "-o", "trace", "-e", "%file", *cli_argv(line)], check=True)
-        return re.findall(r"(stat|open)\w*\(.*shared\.txt", Path("trace").read_text())
+        subprocess.run(["strace", "-yo", "trace", "-e", "%file,read", *cli_argv(line)], check=True)
+        return re.findall(r"(open|read)\w*\(.*shared\.txt", Path("trace").read_text())
 
     needs("strace")
     Path("shared.txt").write_text("a")
     Path("task.py").write_text("def f(i): return open('shared.txt').read()")
     line = "submit run task.py:f --grid i=1:50 --scheduler local"
     cli(line)
-    assert calls_on_the_file() == ["stat"]
+    assert calls_on_the_file() == ["open"]  # Which makes NFS ask for its size and time.
     os.utime("shared.txt")
-    assert calls_on_the_file() == ["stat", "open"]
+    assert calls_on_the_file()[:3] == ["open", "open", "read"]
 
 
 def test_a_changed_setup_or_env_stops_and_a_comment_or_a_credential_does_not():

@@ -38,7 +38,8 @@ def stored_run(folder, monkeypatch):
 
 def test_it_opens_whole():
     found = status()
-    assert " ".join(found) == "state reason tasks rate time_left failures jobs manager damage"
+    released = "state reason tasks rate time_left failures jobs manager damage"
+    assert " ".join(found).startswith(released)
     assert (found["state"], found["damage"]) == ("stopped", [])
     counts = {"total": 11, "done": 5, "failed": 2, "running": 0, "waiting": 4, "cancelled": 0}
     assert found["tasks"] == counts

@@ -15,7 +15,7 @@ def f(i):
 
 
 def whole_nodes(slurm, **options):
-    return slurm.flags(cores=2, directive="--exclusive", **options)
+    return slurm.flags(cores=32, task_cores=16, **options)
 
 
 def test_tasks_that_fail_on_one_node_run_again_elsewhere_at_no_cost(own_slurm):

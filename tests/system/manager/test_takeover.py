@@ -80,7 +80,8 @@ def test_a_manager_that_was_only_frozen_does_no_harm_when_it_wakes(slurm):
 
 
 def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, isolated):
-    cli(f"script {GATED} {own_slurm.flags(max_jobs=1, takeover_after='10s', head_interface='lo')}")
+    flags = own_slurm.flags(max_jobs=1, takeover_after="10s", file_latency=1, head_interface="lo")
+    cli(f"script {GATED} {flags}")
     manage = "import socket, hpcdispatch as hd; socket.sethostname('login2'); "
     manage += "hd.JobManager('run').run()"
     elsewhere = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child"]

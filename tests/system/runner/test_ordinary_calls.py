@@ -100,7 +100,7 @@ def test_a_crash_among_many_quick_tasks_costs_no_other_task_anything():
     assert "exit code 9" in str(errors[70])
     assert "SIGSEGV" in str(errors[140])
     assert "memory" in str(errors[170])
-    assert sorted(work.noted("start")) == list(range(200))
+    assert sorted(work.noted("start")) == sorted([*range(200), 170])  # Again, with the whole node.
 
 
 def test_a_long_task_does_not_hold_up_the_rest_of_its_batch():

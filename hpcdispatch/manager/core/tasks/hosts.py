@@ -23,6 +23,8 @@ from hpcdispatch.units import count_of
 _STREAK, _CHANCE, _LONGEST_STREAK = 3, 1e-6, 50
 #: A failure is held for twice as long as it took, within these bounds.
 _SHORTEST_HOLD, _LONGEST_HOLD = 5.0, 600.0
+#: Until a host has had a success, its other slots may be slow to start.
+_SHORTEST_FIRST_HOLD = 60.0
 _MAX_CHECKS_OF_A_TASK = 5
 #: Nodes get repaired.
 _EXCLUDED_FOR = 12 * 3600.0
@@ -93,8 +95,8 @@ class HostMonitor:
         host.failed_pool = ""
         host.streak, host.error = host.streak + 1, outcome.error or ""
         host.held.append((job, outcome))
-        wait = min(max(2 * (outcome.seconds or 0), _SHORTEST_HOLD), _LONGEST_HOLD)
-        host.hold_until = self._now + wait
+        shortest = _SHORTEST_HOLD if host.succeeded else _SHORTEST_FIRST_HOLD
+        host.hold_until = self._now + min(max(2 * (outcome.seconds or 0), shortest), _LONGEST_HOLD)
         return True
 
     def note_successes(self, name: str, successes: list[Outcome]) -> None:
