@@ -37,21 +37,18 @@ def has_appeared(path: Path) -> bool:
 
 @retried
 def is_absent(path: Path) -> bool:
-    """Whether the file is certainly not there. Only making the name gets past every cache."""
+    """Whether the file is not there, whatever this host has cached."""
     if path.exists():
         return False
-    try:
-        path.mkdir()
-    except FileExistsError:
-        return not path.exists()  # A link may lead nowhere.
-    except FileNotFoundError:
-        return is_absent(path.parent) or is_absent(path)
-    except OSError as error:
-        if is_transient(error):
-            raise
-        return True
-    path.rmdir()
-    return True
+    if path != path.parent and not is_absent(path.parent):
+        try:
+            # NFS asks again once the folder is opened, and others for a name that is to be made.
+            os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
+            os.link(path.parent, path)  # Always refused, since that is a folder.
+        except OSError as error:
+            if is_transient(error):
+                raise
+    return not path.exists()
 
 
 def fresh_stat(path: str | Path) -> os.stat_result:

@@ -18,7 +18,7 @@ class _Limit(NamedTuple):
 
 
 _NO_THREAD = "start new thread|pthread_create|temporarily unavailable"
-_NO_MEMORY = f"MemoryError|allocate memory|failed to map|bad_alloc|{_NO_THREAD}"
+_NO_MEMORY = f"MemoryError|allocate memory|malloc|failed to map|bad_alloc|{_NO_THREAD}"
 _LIMITS = (
     _Limit(resource.RLIMIT_NOFILE, "-n", "open files", 1, 128, "Too many open files"),
     _Limit(resource.RLIMIT_NPROC, "-u", "processes and threads", 1, 128, _NO_THREAD),

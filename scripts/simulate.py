@@ -205,8 +205,8 @@ class Job:
             runner.write(r.Hello(self.world.process, self.id, size, host=runner.host))
 
     def files(self):
-        has_started = self.world.fail_jobs.intersection(self.hosts) or self.hosts
-        hosts = {str(i): host for i, host in enumerate(self.hosts) if host in has_started}
+        begun_on = self.world.fail_jobs.intersection(self.hosts) or self.hosts
+        hosts = {str(i): host for i, host in enumerate(self.hosts) if host in begun_on}
         return r.JobFiles(exit_status=self.exit_status, hosts=hosts)
 
     def kill(self, end):

@@ -54,7 +54,9 @@ class _Verbs(click.Group):
                 limits or isinstance(error, DispatchError | OSError)
             ):
                 raise
-            click.echo(f"hpcdispatch: {str(error) or repr(error)}{limits}", err=True)
+            click.echo(
+                f"hpcdispatch: {str(error) or repr(error)}{limits and '.'}{limits}", err=True
+            )
             ctx.exit(2 if isinstance(error, UsageError | CodeChangedError) else 1)
 
 

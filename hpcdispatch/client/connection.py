@@ -48,6 +48,7 @@ class Connection:
             self._replay.read_unaccepted()
         self._replay.find_losses()
         self.state, self.manager = self._replay.state, ManagerSupervisor(self._replay)
+        self.lost_code = self._replay.lost_code()
         #: Zero until `register`.
         self.number = 0
         self.is_closed = self.is_disconnected = False

@@ -1,6 +1,6 @@
 """Cancelling and resuming the tasks that a run already has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,8 +12,10 @@ from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import check_fit
 from hpcdispatch.client.submit.task_files import is_taken_over
 from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import UsageError
+from hpcdispatch.files import is_absent
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Submission, Verdict, Withdrawn
+from hpcdispatch.journal.records import Blob, Submission, Verdict, Withdrawn
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task_table import Status, Task
 from hpcdispatch.options import changed, restored, stored
@@ -80,11 +82,11 @@ def resume(
         if not (tasks and state.config):
             return []
         directory = RunDirectory(client.connection.path)
-        move = Move(directory, [*state.pools.values()])
+        submissions = {id_: state.submissions[id_] for id_ in {task.submission for task in tasks}}
+        _check_stored(directory, submissions.values())
+        move = Move(directory, state.config.pools)
+        submissions = {id_: move.submission(each) for id_, each in submissions.items()}
         config = update_config(directory, state.config, move, scheduler, job_options, settings)
-        submissions = {
-            id_: move.submission(state.submissions[id_]) for id_ in {t.submission for t in tasks}
-        }
         options = {
             id_: changed(restored(TaskOptions, each.options), **task_options)
             for id_, each in submissions.items()
@@ -125,6 +127,17 @@ def _unfinished(state: RunState, name: str | None) -> list[Task]:
             "made. To run such a task all the same, submit it again."
         )
     return [task for task in tasks if task not in superseded]
+
+
+def _check_stored(directory: RunDirectory, submissions: Iterable[Submission]) -> None:
+    """Their files may be purged, and variables are deleted once all their tasks are done."""
+    for each in submissions:
+        for value in (each.code.function, each.code.modules, each.code.environment):
+            if isinstance(value, Blob) and is_absent(path := directory.file_of(value)):
+                raise UsageError(
+                    f"The tasks of {each.name} cannot be resumed, since {path} is gone. Submit "
+                    "the same work again; its finished results are reused."
+                )
 
 
 def _would_overwrite(state: RunState, task: Task) -> bool:

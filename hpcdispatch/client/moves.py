@@ -1,54 +1,64 @@
-"""Following a project that has moved, with its run directory inside or beside it."""
+"""Following a project that was moved or copied, with its run directory inside or beside it."""
 
 import os
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Details, Pool, Submission
+from hpcdispatch.journal.records import Code, Details, Pool, Submission
 from hpcdispatch.tasks.code.modules import SavedModules
 
 
 class Move:
-    """Maps the folders that are gone to where they lie now, seen from the run directory."""
+    """Maps a project's folders to those that now lie at the same place, seen from the run."""
 
     def __init__(self, directory: RunDirectory, pools: list[Pool]) -> None:
-        self._directory, self._run = directory, directory.path
-        self._old_runs = [*dict.fromkeys(pool.run_dir for pool in pools if pool.run_dir)]
-        self._told: set[str] = set()
-
-    def folder(self, old: str) -> str:
-        if not (found := self._find(old)):
-            raise _not_found(old)
-        return found
-
-    def _find(self, old: str) -> str | None:
-        moved = (os.path.normpath(self._run / os.path.relpath(old, run)) for run in self._old_runs)
-        return next(filter(os.path.exists, [old, *moved]), None)
+        """`pools` are the current ones, whose scripts tell where the run was."""
+        self._directory = directory
+        self._old_run = next((pool.run_dir for pool in pools if pool.run_dir), str(directory.path))
+        self._folders: dict[str, str] = {}
 
     def submission(self, old: Submission) -> Submission:
         """The submission itself, unless its folder has moved."""
-        if (folder := self.folder(old.code.directory)) == old.code.directory:
+        before = old.code.directory
+        if before not in self._folders:
+            self._folders[before] = self._find_project(old.code)
+        if (folder := self._folders[before]) == before:
             return old
-        # The run may have moved alone. Then the project's source files are not beside it.
-        saved = SavedModules(self._directory.fetch(old.code.modules, 0)).sources.values()
-        files = [each.file for each in saved if each.file.startswith(f"{old.code.directory}/")]
-        if files and not any(map(self._find, files)):
-            raise _not_found(old.code.directory)
-        if folder not in self._told:
-            self._told.add(folder)
-            say(f"{old.code.directory} no longer exists, so its tasks run in {folder}.")
-        path = [each and (self._find(each) or each) for each in old.code.path]
+        path = [each and (self._counterpart(each) or each) for each in old.code.path]
         return replace(old, code=replace(old.code, directory=folder, path=path))
 
+    def folder(self, old: str) -> str:
+        """Where jobs start. To be asked after the submissions."""
+        if old in self._folders or Path(old).is_dir():
+            return self._folders.get(old, old)
+        return self._counterpart(old) or str(self._directory.path)
 
-def _not_found(folder: str) -> UsageError:
-    return UsageError(
-        f"The tasks were submitted from {folder}, which no longer exists. Submit them again from "
-        "where the project is now; their finished results are reused."
-    )
+    def _counterpart(self, old: str) -> str | None:
+        new = os.path.normpath(self._directory.path / os.path.relpath(old, self._old_run))
+        return new if new != old and Path(new).exists() else None
+
+    def _find_project(self, code: Code) -> str:
+        old, new = code.directory, self._counterpart(code.directory)
+        is_left = Path(old).is_dir()
+        if is_left and not new:
+            return old
+        # The run may have moved alone, so it takes a file of the project to know the new folder.
+        saved = SavedModules(self._directory.fetch(code.modules)).sources.values()
+        files = (each.file for each in saved if each.file.startswith(f"{old}/"))
+        if new and any(map(self._counterpart, files)):
+            say(f"The run has moved with its project, so tasks run in {new} and not in {old}.")
+            return new
+        if not is_left:
+            raise UsageError(
+                f"The tasks were submitted from {old}, which no longer exists. Submit them again "
+                "from where the project is now; their finished results are reused."
+            )
+        say(f"The run has moved, but tasks still run in {old}. To change that, submit again.")
+        return old
 
 
 def moved_details(details: Details | None, old: str, new: str) -> Details | None:

@@ -236,9 +236,12 @@ class RunDirectory:
         unlisted = names.difference(list_names(self.blobs)) if names else names
         return {name for name in unlisted if is_absent(self.blobs / name)}
 
+    def file_of(self, blob: Blob) -> Path:
+        return self.path / blob.name if blob.span else self.blobs / blob.name
+
     @retried
     def _read_blob(self, blob: Blob) -> Buffer:
-        path = self.path / blob.name if blob.span else self.blobs / blob.name
+        path = self.file_of(blob)
         offset, length, checksum = blob.span or (0, -1, None)
         try:
             with path.open("rb", buffering=0) as file:

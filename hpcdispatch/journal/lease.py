@@ -115,7 +115,8 @@ class Lease:
         write_in_place(self._holder_file, msgspec.json.encode(holder))
 
     def is_superseded(self) -> bool:
-        return self.directory.leases.last() > self.number
+        """Whether there is a later lease, or the run has been moved or deleted under this one."""
+        return self.directory.leases.last() != self.number
 
     def is_visible(self) -> bool:
         """Whether this host is known to see all that the manager wrote, and all that it read."""

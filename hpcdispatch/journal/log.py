@@ -85,11 +85,12 @@ class JournalWriter:
             self._entry_synced = True
 
     def _recover(self) -> None:
-        """Open the file again. An error also drops the writes that were yet to reach the server."""
-        if self._unsynced:
+        """Open the file again. An error may have dropped earlier writes, or kept the failed one."""
+        if self._unsynced is not None:
             with os.fdopen(self._open(0), "wb") as file:
                 file.seek(self._synced)
                 file.writelines(self._unsynced)
+                file.truncate()
         stale, self._fd = self._fd, self._open(os.O_APPEND)
         with suppress(OSError):
             os.close(stale)

@@ -158,7 +158,7 @@ class Submission(Record):
     def code_seen(self) -> "CodeSeen":
         options = [sorted(self.options.get("env", {}).items()), self.options.get("ranks")]
         digest = hashlib.sha256(self.code_id + repr(options).encode(errors="replace")).digest()
-        return CodeSeen(self.lineage, digest[:KEY_BYTES])
+        return CodeSeen(self.id[0], self.lineage, digest[:KEY_BYTES])
 
 
 class Details(Part):
@@ -568,9 +568,10 @@ class Idle(Record):
     records: int
 
 
-class CodeSeen(Record):
-    """A function has had this code. It vouches for results whose client's journal is lost."""
+class CodeSeen(Record, frozen=True):  # type: ignore[misc]
+    """A client's function had this code. It vouches for results whose submission is lost."""
 
+    client: int
     lineage: bytes
     digest: bytes
 

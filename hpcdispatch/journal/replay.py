@@ -33,6 +33,7 @@ class Replay:
         #: From `find_losses`: a sentence for each, and the round of each result that is gone.
         self._losses: list[str] = []
         self.lost_results: dict[r.Key, int] = {}
+        self._has_read_unknown_job = False
 
     def refresh(self) -> Replay:
         self.read_clients()
@@ -59,7 +60,7 @@ class Replay:
             path = self.directory.clients[number] / "journal"
             self._clients[number] = JournalReader(path, r.ClientRecord)
         for record in self._clients[number].read():
-            self.state.apply_client(number, self._own(record) if type(record) is r.Job else record)
+            self.state.apply_client(number, self._here(record) if type(record) is r.Job else record)
         return self._clients[number]
 
     def take_own(self, number: int, records: Iterable[r.ClientRecord], length: int) -> None:
@@ -83,12 +84,12 @@ class Replay:
                 continue
             length = lease.sealed_length() if number < latest else None
             for record in reader.read(length):
-                self.state.apply_manager(self._own(record) if type(record) is r.Job else record)
+                self.state.apply_manager(self._here(record) if type(record) is r.Job else record)
             is_whole = length is not None and reader.offset >= length and not reader.gaps
             if is_whole or (own and reader.is_missing):
                 self._complete.add(reader)
 
-    def _own(self, job: r.Job) -> r.Job:
+    def _here(self, job: r.Job) -> r.Job:
         """The job as this run has it. A copy of a live run must leave the original's jobs alone."""
         if job.gone or not (pool := self.state.pools.get(job.pool)):
             return job
@@ -116,6 +117,7 @@ class Replay:
     def read_unaccepted(self) -> None:
         """Show what the next manager will accept."""
         for record in self.unaccepted():
+            self._has_read_unknown_job |= record.job not in self.state.jobs
             self.state.apply_manager(record)
 
     def client_lengths(self) -> dict[int, int]:
@@ -150,20 +152,42 @@ class Replay:
                 self.lost_results[task.key] = task.outcome.attempt.round
                 table.lose(task.key, task.outcome.attempt.round)
         files = [*self._missing_journals(), *(directory.blobs / name for name in sorted(missing))]
+        if self._has_read_unknown_job and not self._missing_leases():
+            files.append(directory.leases[directory.leases.last() + 1])
         if directory.marker.name not in list_names(directory.path):
             files.append(directory.marker)
         self._losses = [describe_loss(files)] if files else []
 
     def _missing_journals(self) -> list[Path]:
         """The newest of each kind may be yet to be made, so it takes other signs to be missed."""
-        directory, table = self.directory, self.state.table
-        has_orphans = len(table) > table.totals.total() and any(
-            task.status is Status.UNKNOWN and task.ending for task in table
-        )
-        missing = [directory.clients[n] / "journal" for n in _missing(self._clients, has_orphans)]
-        has_strays = any(directory.job(job).listing().nodes for job in self._unknown_jobs())
-        leases = (Lease(directory, n) for n in _missing(self._leases, has_strays))
-        return missing + [lease.journal for lease in leases if lease.sealed_length() != 0]
+        clients = _missing(self._clients, self._has_orphans())
+        return [*(self.directory.clients[n] / "journal" for n in clients), *self._missing_leases()]
+
+    def _missing_leases(self) -> list[Path]:
+        numbers = _missing(self._leases, self.has_unknown_jobs())
+        leases = (Lease(self.directory, number) for number in numbers)
+        return [lease.journal for lease in leases if lease.sealed_length() != 0]
+
+    def _has_orphans(self) -> bool:
+        """Whether there are results of tasks that no client is known to have added."""
+        table = self.state.table
+        orphans = (task.status is Status.UNKNOWN and task.ending for task in table)
+        return len(table) > table.totals.total() and any(orphans)
+
+    def has_unknown_jobs(self) -> bool:
+        """Whether jobs have run of which no journal tells, as after a purge of the newest lease."""
+        return any(self.directory.job(job).listing().nodes for job in self._unknown_jobs())
+
+    def lost_code(self) -> set[r.CodeSeen]:
+        """The code that the orphans may come from, or nothing unless all of that is known."""
+        if not self._has_orphans() or self._missing_leases() or self.has_unknown_jobs():
+            return set()
+        # A submission that survives may have lost its tasks, if its journal is damaged.
+        whole = {n for n, reader in self._clients.items() if not (reader.gaps or reader.tail)}
+        known = {each.code_seen for each in self.state.submissions.values()}
+        lost = (self.state.code_seen | known) - {each for each in known if each.client in whole}
+        is_whole = {each.client for each in lost}.issuperset(_missing(self._clients, True))
+        return lost if is_whole else set()
 
     def _unknown_jobs(self) -> list[str]:
         return sorted({*list_names(self.directory.jobs)} - self.state.jobs.keys())

@@ -61,8 +61,7 @@ class RunState:
         #: How many configurations there have been. Each lifts a stop, and resets the breakers.
         self.config_count = 0
         self.scaled: r.Scaled | None = None
-        #: For each function, the digests of all the code that it has had.
-        self.code_seen: defaultdict[bytes, set[bytes]] = defaultdict(set)
+        self.code_seen: set[r.CodeSeen] = set()
         self._configs_read, self._config_order = 0, (0, 0)
         #: The highest `config_count` in any record. It is ahead of ours if a journal is lost.
         self._highest_count = 0
@@ -235,7 +234,7 @@ class RunState:
                 self._scales[name] = record
             case r.Idle(number, records) if number in self.clients:
                 self.clients[number].idle_at = records
-            case r.CodeSeen(lineage, digest):
-                self.code_seen[lineage].add(digest)
+            case r.CodeSeen():
+                self.code_seen.add(record)
             case r.Notice():
                 self.notices.append(record)

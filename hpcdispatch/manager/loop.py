@@ -80,7 +80,7 @@ class ManagerLoop:
         self._head: Head | ClusterHead | None = None
         self._logs_to_read: list[m.ReadLog] = []
         #: Whether to look in the nodes' journals for results that a damaged one has lost.
-        self._needs_recovery = self._replay.is_damaged
+        self._needs_recovery = self._replay.is_damaged or self._replay.has_unknown_jobs()
         self._checked_config = 0
         self._is_terminated, self._is_summary_stale = False, True
         self._active_at, self._summarize = time.monotonic(), Every(0.5)

@@ -46,7 +46,7 @@ def main(serialized_runner_kwargs: str) -> None:
         limits = limits_behind(repr(error))
         if not (limits or isinstance(error, DispatchError | OSError)):
             raise
-        sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}{limits}")
+        sys.exit(f"hpcdispatch on {socket.gethostname()}: {error}{limits and '.'}{limits}")
 
 
 def _read_settings(serialized: str) -> RunnerSettings:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hpcdispatch.journal.records import HostState, JobState, Verdict
+from hpcdispatch.journal.records import Cause, HostState, JobState, Verdict
 from hpcdispatch.journal.task_table import Status
 from hpcdispatch.manager.core.messages import Poll
 from hpcdispatch.resources import Size
@@ -53,6 +53,19 @@ def test_a_first_failure_waits_for_slots_that_are_slow_to_start():
     assert (world.count(Status.DONE), excluded(world)) == (100, {"n1"})
 
 
+@pytest.mark.parametrize(("before", "corner"), [(0, 8), (100, 8), (0, 150), (100, 150)])
+@pytest.mark.parametrize("cores", [1, 8])
+def test_a_corner_that_fails_does_not_wait_for_a_job_that_is_stuck_in_the_queue(
+    before, corner, cores
+):
+    failing = tasks(corner, 100, "raises", of={"error": "CommandError: exit code 1"})
+    planned, size = [*tasks(before, 100), *failing, *tasks(200, 100)], Size(cores, walltime=100_000)
+    world = with_bad_hosts(planned, max_jobs=2, size=size, held=range(1, 99))
+    assert world.run_to_end() is None
+    assert (world.count(Status.DONE), world.count(Status.FAILED)) == (before + 200, corner)
+    assert len(world.starts) < len(planned) + 100
+
+
 def test_later_jobs_stay_off_it_and_a_new_manager_knows():
     world = with_bad_hosts(tasks(300, 100), "n1", size=Size(4, walltime=400))
     world.run_until(lambda: excluded(world))
@@ -66,7 +79,7 @@ def test_later_jobs_stay_off_it_and_a_new_manager_knows():
 def test_the_first_job_may_be_the_bad_one_while_the_others_wait():
     world = with_bad_hosts(tasks(200), "n1", held=range(1, 4))
     world.run_until(lambda: world.now > 1100)
-    assert (world.count(Status.FAILED), len(world.starts)) == (0, 8)
+    assert (world.count(Status.FAILED), len(world.starts)) == (0, 8 + 24)
     assert BAD_DISK in world.notices
     for job in world.jobs.values():
         job.starts_at = 0
@@ -190,3 +203,15 @@ def test_attempts_on_a_suspect_host_cost_no_retry():
         verdicts = [attempt.verdict for attempt in task.past_attempts]
         assert verdicts[0] is Verdict.HOST_SUSPECTED
         assert verdicts.count(Verdict.RAISED) == 1
+
+
+def test_a_failure_that_is_held_is_let_go_when_a_job_fails_on_its_host():
+    planned = [*tasks(1, 400, "raises", of={"error": BAD_DISK}), *tasks(5, 900)]
+    world = with_bad_hosts(planned, max_jobs=2, size=Size(2, walltime=100_000), held=[1])
+    world.run_until(lambda: world.now > 1450)
+    first, second = world.jobs.values()
+    first.runners[0].leave(Cause.WALLTIME, at_once=False)
+    world.fail_jobs, second.allowed, second.starts_at = {"n1"}, ["n1"], world.now + 30
+    world.run_until(lambda: world.count(Status.FAILED))
+    assert world.run_to_end() is None
+    assert world.count(Status.DONE) == 5

@@ -100,6 +100,15 @@ def test_the_same_line_on_another_login_node_reuses_what_has_just_finished(hosts
     check_each_ran_once(hosts, 15)
 
 
+def test_an_output_that_a_node_has_just_made_is_not_taken_for_lost(hosts):
+    """The login node asks for it too early, and so has cached that it is absent."""
+    task = "--outputs shared/out/a --shell 'echo start 0 >>record; mkdir shared/out; >shared/out/a'"
+    hosts.login.run(f"test ! -e {hosts.folder}/out/a")
+    for _ in range(2):
+        finished(start_on(hosts, f"submit run {SLURM} {task}"))
+    assert work.noted("start") == [0]
+
+
 def test_the_doctor_finds_nothing_wrong(hosts):
     finished(start_on(hosts, f"doctor shared {SLURM}"))
     assert list(Path("shared").iterdir()) == []

@@ -54,17 +54,17 @@ def test_an_answer_is_not_retried(number):
     assert time.monotonic() == 0
 
 
-@given(st.lists(st.booleans(), max_size=20), st.sets(st.integers(0, 30), max_size=10))
-def test_a_journal_is_whole_though_each_error_drops_what_was_not_synced(syncs, errors):
+@given(st.lists(st.booleans(), max_size=20), st.dictionaries(st.integers(0, 30), st.booleans()))
+def test_a_journal_is_whole_whether_an_error_drops_writes_or_keeps_its_own(syncs, errors):
     (path := Path("journal").absolute()).write_bytes(b"")
     writer, calls, synced = JournalWriter(path), iter(range(1000)), [0]
 
     def faulty(real):
         def call(*arguments):
-            if next(calls) in errors:
-                os.truncate(path, synced[-1])
-                raise OSError(errno.EIO, "")
-            return real(*arguments)
+            if (is_kept := errors.get(next(calls))) is None:
+                return real(*arguments)
+            real(*arguments) if is_kept else os.truncate(path, synced[-1])
+            raise OSError(errno.EIO, "")
 
         return call
 

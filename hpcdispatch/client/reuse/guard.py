@@ -29,8 +29,6 @@ class ReuseGuard:
         self.policy = policy
         self._changes, self._attempts = changes, changes.attempts
         self._checked: set[bytes] = set()
-        #: As it was before a manager could note our own code too.
-        self._codes_before = {name: {*codes} for name, codes in self._state.code_seen.items()}
         self._spent: set[int] = set()
         self._told: set[object] = set()
 
@@ -110,7 +108,7 @@ class ReuseGuard:
     def check_orphan(self, task: Task, new: Submission) -> None:
         """Check a result whose submission is lost, against what the managers noted of that."""
         seen = new.code_seen
-        codes = self._codes_before.get(new.lineage, set())
+        codes = {each.digest for each in self._connection.lost_code if each.lineage == new.lineage}
         changes = self._changes.in_orphan(task, new)
         if codes != {seen.digest}:
             what = "the record of its code is lost, so it cannot be compared"

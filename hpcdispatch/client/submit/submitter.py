@@ -431,6 +431,10 @@ class Submitter:
         for field, data in template.private.pop(id(submission)).items():
             setattr(code, field, store(data))
         submission.id = self._connection.register(), next(self._numbers)
+        if submission.name in self._state.stopped_names:
+            known = self._state.submissions.values()
+            if not any(each.code_id == submission.code_id for each in known):
+                self._watcher.configure(self.config)  # The stop was for other code.
         self._connection.append(submission)
 
     def flush(self) -> None:

@@ -26,7 +26,7 @@ class ClientMonitor:
         if self._submissions_seen < len(state.submissions):
             new = itertools.islice(state.submissions.values(), self._submissions_seen, None)
             for seen in (submission.code_seen for submission in new):
-                if seen.digest not in state.code_seen[seen.lineage]:
+                if seen not in state.code_seen:
                     self._recorder.record(seen)
             self._submissions_seen = len(state.submissions)
         if now - self._checked_at >= _CHECK_PERIOD and state.may_get_work and not state.scaled:

@@ -47,7 +47,7 @@ class ManagerCore:
         self._recorder = recorder = Recorder(state, limits_of)
         self._nodes = nodes = Nodes()
         self._assignments = assignments = Assignments(recorder, nodes)
-        self._hosts = hosts = HostMonitor(recorder, nodes)
+        self._hosts = hosts = HostMonitor(recorder, nodes, assignments.ready)
         self._admission = admission = Admission(recorder, assignments)
         self._outcomes = outcomes = OutcomeHandler(recorder, assignments, admission, hosts)
         self._placement = Placement(recorder, assignments, hosts)

@@ -66,7 +66,10 @@ class SlotMemory:
         self._settled: int | None = None
 
     def peak(self, of_a_child: int) -> int:
-        return self._gauge.peak(_status("VmHWM"), of_a_child)
+        """The kernel keeps only the peak of the largest child so far, which may be this task's."""
+        largest = _largest_child()
+        is_ours = largest > self._gauge.reading()[2]
+        return self._gauge.peak(_status("VmHWM"), max(of_a_child, largest if is_ours else 0))
 
     def reset(self, *, after_task: bool) -> None:
         """Begin a new peak. What tasks have left behind until now is no part of it."""
@@ -78,14 +81,17 @@ class SlotMemory:
             self._leaked = max(0, self._leaked + held - self._held)
             self._settled = self._settled or held
         self._held, self._readings = held, self._readings + 1
-        children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * RUSAGE_UNIT
-        os.pwrite(self._gauge.fd, _READING.pack(self._readings, self._leaked, children), 0)
+        os.pwrite(self._gauge.fd, _READING.pack(self._readings, self._leaked, _largest_child()), 0)
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_bytes(b"5")
 
     def has_outgrown(self, allowed: int) -> bool:
         growth = self._held - (self._settled or self._held)
         return self._held > allowed > 0 and growth > allowed / 2
+
+
+def _largest_child() -> int:
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * RUSAGE_UNIT
 
 
 def _status(field: str) -> int:

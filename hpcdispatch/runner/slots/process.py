@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any, NoReturn
 
 import msgspec
@@ -191,10 +192,12 @@ class SlotProcess:
         except Exception as raised:
             ended, parts = time.perf_counter(), []
             verdict, error, trace = Verdict.RAISED, _describe(raised), _format_traceback(raised)
-            returncode = vars(raised).get("returncode") if type(raised) is CommandError else None
+            if type(raised) in (CommandError, CalledProcessError):
+                returncode = vars(raised).get("returncode")
             if returncode in (None, _NOT_STARTED):  # A program has limits of its own.
                 self._leave_if_exhausted(trace)
-                error += limits_behind(error) if self._needs_restart else ""
+                if self._needs_restart and (limits := limits_behind(error)):
+                    error += f".{limits}"
             with suppress(Exception):
                 parts = values.dump_parts(raised)
         except BaseException as raised:
@@ -237,7 +240,7 @@ class SlotProcess:
             self._running = None
             if reads := self._reads.end(seconds):
                 outcome.reads = reads
-                self._needs_restart = self._reads.is_full
+                self._needs_restart |= self._reads.is_full
             if value:
                 outcome.value = self._directory.store(*value)
             if outcome.error is None:

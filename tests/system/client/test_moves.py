@@ -41,11 +41,12 @@ os.kill(os.getpid(), 9)
 
 
 def test_cancelling_a_copy_leaves_the_original_alone(site):
-    cli(f"submit run WORK:gated --grid i=0:1 --detach {site.flags(max_jobs=1)}")
+    cli(f"submit run WORK:gated --grid i=0:1 --detach {site.flags(max_jobs=1, file_latency=3)}")
     wait_for(lambda: work.noted("start") and job_ids("running"))
     shutil.copytree("run", "backup")
     assert "of which this is a copy" in here("status backup").stdout
-    cli("cancel backup")
+    said = cli("cancel backup").stderr
+    assert ("Waiting up to 3s" in said) == (site.kind != "local")
     assert status("backup")["state"] == "cancelled"
     work.open_gate()
     assert hd.Run("run").wait()["state"] == "done"
@@ -69,12 +70,47 @@ def test_resume_follows_a_project_that_has_moved(moved_project):
     assert (results("project/run"), len(job_ids(run="project/run"))) == ([0, "read"], 2)
 
 
+def test_a_copy_of_a_project_is_resumed_in_the_copy(monkeypatch, folder):
+    Path("original").mkdir()
+    monkeypatch.chdir("original")
+    Path("task.py").write_text("def f(): return open('input.txt').read()")
+    cli("submit run task.py:f --scheduler local", expect=1)
+    monkeypatch.chdir(folder)
+    shutil.copytree("original", "copy")
+    for name in ("original", "copy"):
+        Path(name, "input.txt").write_text(name)
+    for name in ("copy", "original"):
+        cli(f"resume {name}/run")
+        assert results(f"{name}/run") == [name]
+
+
+def test_a_live_run_that_is_renamed_leaves_no_process_and_can_be_resumed(site):
+    cli(f"submit old WORK:gated --grid i=0:1 --detach {site.flags(max_jobs=1, file_latency=1)}")
+    wait_for(lambda: work.noted("start"))
+    Path("old").rename("run")
+    wait_for(lambda: not processes("hpcdispatch.manager"), timeout=60)
+    work.open_gate()
+    wait_for(lambda: not processes(), timeout=60)
+    cli("resume run")
+    assert (results(), work.noted("start")) == (squares(2), [0, 1])
+
+
 def test_resume_spends_no_job_if_the_project_is_nowhere_to_be_found(moved_project):
     Path("a/b").mkdir(parents=True)
     Path("project/run").rename("a/b/run")
     said = cli("resume a/b/run", expect=2).stderr
     assert "scratch, which no longer exists" in said
     assert len(job_ids(run="a/b/run")) == 1
+
+
+def test_nor_does_it_run_a_command_in_whatever_folder_now_holds_the_run(monkeypatch, folder):
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    cli("submit run --scheduler local --shell 'touch out; false'", expect=1)
+    monkeypatch.chdir(folder)
+    Path("project/run").rename("run")
+    shutil.rmtree("project")
+    assert "project, which no longer exists" in cli("resume run", expect=2).stderr
 
 
 def test_all_files_of_a_run_get_the_group_of_a_setgid_folder(own_slurm):

@@ -35,6 +35,7 @@ def done_tasks():
     [
         ("leases/000001", "leases/000001/journal"),
         ("leases/000001/journal", "leases/000001/journal"),
+        ("leases/000002", "leases/000002"),
         ("leases/000002/journal", "leases/000002/journal"),
         ("hpcdispatch-format", "hpcdispatch-format"),
         ("clients/000001", "clients/000001/journal"),
@@ -64,6 +65,25 @@ def test_when_both_copies_are_gone_only_their_tasks_run_again():
     assert sorted(work.noted("start")[10:]) == list(range(5))
 
 
+def test_when_the_only_lease_is_gone_its_number_hides_nothing():
+    sweep(2)
+    purge("leases/000001")
+    sweep(3)
+    assert (done_tasks(), work.noted("start")) == (4, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("later", [[], ["clients/000002/journal"]])
+def test_newer_code_does_not_vouch_for_results_whose_own_is_lost(later):
+    line = "submit run task.py:f --scheduler local --grid i="
+    Path("task.py").write_text("def f(i): return i")
+    cli(f"{line}1:3")
+    purge("clients/000001/journal", "leases/000001/journal")
+    Path("task.py").write_text("def f(i): return -i")
+    cli(f"{line}4:5")
+    purge(*later)
+    assert "the record of its code is lost" in cli(f"{line}1:5", expect=2).stderr
+
+
 def test_a_result_whose_file_is_gone_has_failed_and_is_redone():
     Path("task.py").write_text(
         "def f(i): print(i, file=open('ran', 'a')); return bytes(100_000 * i)"
@@ -74,6 +94,7 @@ def test_a_result_whose_file_is_gone_has_failed_and_is_redone():
     assert (done_tasks(), status()["state"]) == (2, "failed")
     assert largest.name in status()["damage"][0]
     assert "is gone" in hd.Run("run").results()[2]["error"]
+    assert "Submit the same work again" in cli("resume run", expect=2).stderr
     cli(line)
     assert (list(map(len, results())), status()["damage"]) == ([0, 100_000, 200_000], [])
     assert sorted(Path("ran").read_text().split()) == ["0", "1", "2", "2"]

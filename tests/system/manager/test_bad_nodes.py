@@ -29,6 +29,18 @@ def test_tasks_that_fail_on_one_node_run_again_elsewhere_at_no_cost(own_slurm):
     assert "Host n1 is excluded" in here("status run").stdout
 
 
+def test_so_do_those_that_one_node_kills(own_slurm):
+    line = "--shell 'test $SLURMD_NODENAME != n1 || kill -9 $$; sleep 1' --grid i=0:39"
+    cli(f"submit run {line} {own_slurm.flags(cores=32, task_cores=8, max_jobs=3)}")
+    assert status()["tasks"]["done"] == 40
+
+
+def test_a_name_that_has_failed_on_one_node_alone_names_it(own_slurm):
+    Path("task.py").write_text(TASK)
+    flags = whole_nodes(own_slurm, max_jobs=1)
+    assert "all on n1" in cli(f"submit run task.py:f --grid i=0:99 {flags}", expect=1).stderr
+
+
 def test_jobs_stay_off_a_node_on_which_one_has_failed(own_slurm):
     shadow("sbatch", 'real "$@"')
     flags = whole_nodes(own_slurm, max_jobs=1, setup='test "$SLURMD_NODENAME" != n1')

@@ -7,7 +7,7 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import cli, here, refusal, results, status
+from helpers import cli, here, refusal, results, status, wait_for
 
 TYPO = "submit run task.py:f --grid i=0:4999 --scheduler local --cores 2"
 
@@ -39,6 +39,16 @@ def test_other_names_finish_before_the_run_stops():
         assert list(d.map(abs, range(100))) == list(range(100))
         with pytest.raises(hd.TooManyFailuresError, match="fail_on was stopped"):
             broken[250].result()
+
+
+def test_new_code_under_a_stopped_name_runs_in_the_same_dispatcher():
+    with hd.Dispatcher("run", hd.Local(cores=2)) as d:
+        d.submit(work.gated, 0)
+        named = d.options(name="f")
+        named.map(lambda i: 1 / 0, range(200))
+        wait_for(lambda: status()["stopped_names"])
+        assert named.submit(lambda: 42).result(timeout=120) == 42
+        work.open_gate()
 
 
 @pytest.mark.parametrize(("limit", "is_stopped"), [("never", False), ("3", True), ("2%", True)])

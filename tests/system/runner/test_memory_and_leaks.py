@@ -88,6 +88,16 @@ def test_peak_memory_is_that_of_the_whole_process_tree():
     assert 300 < hd.Run("run").results()[0]["peak_memory"] / MIB < 500
 
 
+def test_so_is_that_of_a_child_that_is_gone_before_it_is_sampled():
+    def brief_child():
+        subprocess.run([sys.executable, "-S", "-c", "b'x' * 150 * 2**20"], check=True)
+        time.sleep(0.1)
+
+    with hd.Dispatcher("run", hd.Local()) as d:
+        d.submit(brief_child)
+    assert hd.Run("run").results()[0]["peak_memory"] / MIB > 150
+
+
 @pytest.mark.parametrize(("most", "slots"), [(1, 6), (3, 2), (None, 1)])
 def test_max_tasks_per_child(most, slots):
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
@@ -114,6 +124,15 @@ def test_a_task_killed_for_memory_gets_more_room_and_its_siblings_learn(capsys):
         assert list(d.map(needs_half_the_node, range(20))) == [150] * 20
     assert 0 < len(work.noted("killed")) < 12
     assert "was killed for memory" in capsys.readouterr().err
+
+
+def test_so_does_one_whose_child_is_killed():
+    def run_child():
+        line = "true" if hd.current_task().attempt else "kill -9 $$"
+        return subprocess.run(line, shell=True, check=True).returncode
+
+    with hd.Dispatcher("run", hd.Local(cores=2)) as d:
+        assert d.submit(run_child).result() == 0
 
 
 def test_with_a_whole_node_it_fails_with_its_peak_and_the_limit():

@@ -13,7 +13,7 @@ from hpcdispatch.manager.core.tasks.hosts import HostMonitor
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.manager.core.tasks.outcomes import OutcomeHandler
 from hpcdispatch.settings import silence_limit
-from hpcdispatch.units import count_of
+from hpcdispatch.units import count_of, format_duration
 
 _REASONS = {
     Cause.DISMISSED: "no longer needed",
@@ -105,6 +105,10 @@ class JobExitHandler:
                 self._write_off(job, node, job.record.reason)
         elif job.looked_at >= ended_at + (self._state.file_latency if node.held else 0):
             self._write_off(job, node, job.record.reason or "its runner died")
+        elif node.held and (latency := self._state.file_latency):
+            waiting = f"Waiting up to {format_duration(latency)} (`file_latency`)"
+            message = f"{job} has ended with tasks in flight. {waiting} for its last writes."
+            self._recorder.tell(message, topic=f"latency {job.name}", routine=True)
 
     def _check_live_job(self, job: TrackedJob, now: float) -> None:
         timeout = self._state.settings.takeover_after

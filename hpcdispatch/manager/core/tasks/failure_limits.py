@@ -12,10 +12,8 @@ from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.ready import ReadyQueues
 from hpcdispatch.units import count_of
 
-#: Of the first failures, so many must be alike. Then so many samples are tried from the rest.
-_FIRST, _ALIKE, _SAMPLES = 12, 9, 24
-#: Its multiples spread evenly over any range, and fall in step with no axis of a grid.
-_GOLDEN_RATIO = 0.6180339887
+#: Of the first failures, so many must be alike. Then a sample of the rest is tried.
+_FIRST, _ALIKE = 12, 9
 
 
 @dataclass(eq=False)
@@ -26,6 +24,7 @@ class Trial:
     submissions: list[SubmissionId] = field(default_factory=list)
     given: int = 0
     errors: list[str] = field(default_factory=list)
+    hosts: set[str] = field(default_factory=set)
     samples: list[Task] = field(default_factory=list)
     #: How many tasks the samples were drawn from.
     population: int = 0
@@ -61,15 +60,17 @@ class FailureLimits:
     def note_failure(self, task: Task, outcome: Outcome) -> None:
         if "max_failures" in self._state.submissions[task.submission].options:
             self._to_count[task.submission] = outcome
-        elif (trial := self.trials.get(task.submission)) and len(trial.errors) < _FIRST:
-            trial.errors.append(outcome.error or "")
-            self._failing.add(trial.name)
+        elif trial := self.trials.get(task.submission):
+            trial.hosts.add(outcome.host)
+            if len(trial.errors) < _FIRST:
+                trial.errors.append(outcome.error or "")
+                self._failing.add(trial.name)
 
     def step(self) -> None:
         if self._config_count != self._state.config_count:
             self._config_count, self._failing = self._state.config_count, set()
             for trial in self._by_name.values():
-                trial.errors, trial.samples = [], []
+                trial.errors, trial.samples, trial.hosts = [], [], set()
         if self._seen < len(self._state.submissions):
             for submission in itertools.islice(self._state.submissions.values(), self._seen, None):
                 self._add(submission)
@@ -115,18 +116,15 @@ class FailureLimits:
         elif not any(task.status is OPEN for task in trial.samples):
             rest = self._ready.named({trial.name})
             if not trial.samples or len(rest) > 2 * trial.population:  # More have come since.
-                self._sample(trial, rest)
+                trial.samples, trial.population = self._ready.promote_sample(rest), len(rest)
             elif rest:
                 self._failing.discard(trial.name)
                 why = "its first tasks all failed alike, as did a sample from across the rest"
+                is_remote = not all(pool.is_loopback for pool in self._state.current_pools)
+                if is_remote and len(trial.hosts) == 1:
+                    why += f", all on {min(trial.hosts)}"
                 error = next(each for each in trial.errors if gist_of(each) == gist)
                 self._stop(trial.name, why, error, "give max_failures=never")
-
-    def _sample(self, trial: Trial, rest: list[Task]) -> None:
-        places = (int(n * _GOLDEN_RATIO % 1 * len(rest)) for n in range(_SAMPLES if rest else 0))
-        trial.samples, trial.population = [rest[-1 - place] for place in places], len(rest)
-        for task in trial.samples:
-            self._ready.add([task], first=True)
 
     def _count(self, submission: Submission, outcome: Outcome) -> None:
         name, limit = submission.name, submission.options["max_failures"]
@@ -150,4 +148,5 @@ class FailureLimits:
             f"submit again or, to run them all the same, {remedy}."
         )
         self._recorder.record(NameStopped(self._state.config_count, name, message))
-        self._recorder.tell(message)
+        first_line = error.partition("\n")[0]  # The whole follows when the run stops.
+        self._recorder.tell(f"No more tasks of {name} start, after: {first_line}")

@@ -2,7 +2,8 @@
 
 Where there is another host to compare with, a failure is held until its host's next outcomes show
 whose fault it is. A host that fails task after task becomes a suspect: it gets no more, and those
-are checked elsewhere. If they succeed there, and it fails one more, it is excluded.
+are checked elsewhere. If they succeed there, and it fails one more, it is excluded. While no other
+host is up, a suspect gets a sample of the waiting tasks, since it may have met a corner that fails.
 """
 
 import math
@@ -16,6 +17,7 @@ from hpcdispatch.journal.records import Host, HostState, JobState, Key, Outcome,
 from hpcdispatch.journal.task_table import Task
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.nodes import Node, Nodes
+from hpcdispatch.manager.core.tasks.ready import ReadyQueues, TaskClass
 from hpcdispatch.units import count_of
 
 #: Failures in a row that make a suspect. Where tasks fail anyway it takes a streak that has no
@@ -26,6 +28,8 @@ _SHORTEST_HOLD, _LONGEST_HOLD = 5.0, 600.0
 #: Until a host has had a success, its other slots may be slow to start.
 _SHORTEST_FIRST_HOLD = 60.0
 _MAX_CHECKS_OF_A_TASK = 5
+#: After a false alarm, it takes so many times the streak.
+_LENIENCY = 4
 #: Nodes get repaired.
 _EXCLUDED_FOR = 12 * 3600.0
 #: These are so seldom a host's fault that they are not worth a wait in the queue.
@@ -45,16 +49,18 @@ class _History:
     failed: int = 0
     streak: int = 0
     error: str = ""
-    #: How many times the usual streak it takes. Each false alarm raises it.
+    #: How many times the usual streak it takes.
     leniency: int = 1
     held: list[Failure] = field(default_factory=list)
     hold_until: float = 0
     #: As a suspect: its tasks that are yet to end elsewhere, and their successes less failures.
     checks: set[Key] = field(default_factory=set)
     votes: int = 0
-    #: The streak at which it was offered one more task, and whether that is yet to be given.
+    was_sampled: bool = False
+    #: The streak at which it was offered one last task.
     retested_at: int | None = None
-    retests_left: int = 0
+    #: How many more tasks it may have as a suspect.
+    allowance: int = 0
     #: The pool of a job that failed on it before it ran a task.
     failed_pool: str = ""
     excluded_at: float | None = None
@@ -63,8 +69,9 @@ class _History:
 class HostMonitor:
     """Judges hosts. It says which nodes may have tasks, and when a held failure counts."""
 
-    def __init__(self, recorder: Recorder, nodes: Nodes) -> None:
-        self._recorder, self._state, self._nodes = recorder, recorder.state, nodes
+    def __init__(self, recorder: Recorder, nodes: Nodes, ready: ReadyQueues) -> None:
+        self._recorder, self._state = recorder, recorder.state
+        self._nodes, self._ready = nodes, ready
         self._hosts: defaultdict[str, _History] = defaultdict(_History)
         #: The hosts that have a streak, or are not in use.
         self._watched: set[str] = set(self._state.bad_hosts)
@@ -75,11 +82,16 @@ class HostMonitor:
         """How many tasks the node may be given now."""
         if node.host not in self._watched or node.host not in self._state.bad_hosts:
             return math.inf
-        return self._hosts[node.host].retests_left
+        return self._hosts[node.host].allowance
 
-    def note_given(self, node: Node) -> None:
+    def admits(self, node: Node, kind: TaskClass) -> bool:
+        allowance = self.allowance(node)
+        return allowance == math.inf or (allowance > 0 and kind.failed_on != node.host)
+
+    def note_given(self, node: Node, count: int) -> None:
         if node.host in self._watched:
-            self._hosts[node.host].retests_left = 0
+            host = self._hosts[node.host]
+            host.allowance = max(0, host.allowance - count)
 
     # Tasks
 
@@ -99,6 +111,12 @@ class HostMonitor:
         host.hold_until = self._now + min(max(2 * (outcome.seconds or 0), shortest), _LONGEST_HOLD)
         return True
 
+    def note_kill(self, outcome: Outcome, task: Task) -> None:
+        """A task's first kill for memory adds to the streak: the host may have none to spare."""
+        if not any(each.next_scale for each in task.past_attempts):
+            self._watched.add(outcome.host)
+            self._hosts[outcome.host].streak += 1
+
     def note_successes(self, name: str, successes: list[Outcome]) -> None:
         self._hosts[name].succeeded += len(successes)
         for other in self._watched - {name}:
@@ -107,8 +125,10 @@ class HostMonitor:
                 checks -= passed
                 self._hosts[other].votes += len(passed)
         if name in self._watched and self._state_of(name) is not HostState.EXCLUDED:
-            self._hosts[name].streak = 0
-            self._release(self._hosts[name], is_charged=True)
+            host = self._hosts[name]
+            host.streak = 0
+            host.leniency *= _LENIENCY if host.was_sampled else 1
+            self._release(host, is_charged=True)
             self._acquit(name)
 
     def _charge(self, outcome: Outcome) -> None:
@@ -171,12 +191,11 @@ class HostMonitor:
 
     def _judge(self, name: str, *, may_wait: bool) -> None:
         host, state = self._hosts[name], self._state_of(name)
+        if state is not HostState.USED:
+            self._release(host, is_charged=False)
         if host.failed_pool:
             self._judge_jobs(name, host)
-        elif state is HostState.EXCLUDED:
-            self._release(host, is_charged=False)
         elif state is HostState.SUSPECT:
-            self._release(host, is_charged=False)
             self._judge_suspect(name, host, may_wait)
         elif host.held:
             needed = self._streak_needed(name)
@@ -198,10 +217,14 @@ class HostMonitor:
             if host.streak > host.retested_at or not may_wait:
                 self._exclude(name, "tasks failed there and succeeded elsewhere", host.error)
         elif host.votes >= (2 if host.checks else 1):
-            host.retested_at, host.retests_left = host.streak, 1
+            host.retested_at, host.allowance = host.streak, 1
         elif host.votes <= -2 or not (host.checks and self._can_check(name)):
-            host.leniency *= 4 if host.votes < 0 else 1
+            host.leniency *= _LENIENCY if host.votes < 0 else 1
             self._acquit(name)
+        elif not (host.was_sampled or self._has_sound_peer(name)):
+            queues = (queue for queue in self._ready if not queue.kind.failed_on)
+            rest = [task for q in queues for task in q.entries if task.key in self._ready.places]
+            host.was_sampled, host.allowance = True, len(self._ready.promote_sample(rest))
 
     def _judge_jobs(self, name: str, host: _History) -> None:
         if self._working_nodes(name):
@@ -218,15 +241,20 @@ class HostMonitor:
         by_chance = math.log(_CHANCE, failed / (failed + succeeded + 1)) if failed else 0
         return max(_STREAK * self._hosts[name].leniency, by_chance)
 
+    def _peers(self, name: str) -> set[str]:
+        return {node.host for node in self._nodes if node.hello and node.is_open} - {name}
+
+    def _has_sound_peer(self, name: str) -> bool:
+        peers = self._peers(name).difference(self._state.bad_hosts)
+        return any(self._hosts[other].streak < _STREAK for other in peers)
+
     def _can_check(self, name: str) -> bool:
         """Whether there is, or will be, another host that is not failing too."""
-        bad = self._state.bad_hosts
-        others = {node.host for node in self._nodes if node.hello and node.is_open} - {name}
-        if any(other not in bad and self._hosts[other].streak < _STREAK for other in others):
+        if self._has_sound_peer(name):
             return True
         if _OF_THE_CODE.match(self._hosts[name].error):
             return False
-        if any(self._state_of(other) is not HostState.EXCLUDED for other in others):
+        if any(self._state_of(other) is not HostState.EXCLUDED for other in self._peers(name)):
             return False
         jobs = (self._state.jobs[job] for job, nodes in self._nodes.by_job.items() if not nodes)
         if any(job.state is not JobState.ENDED and not job.after for job in jobs):

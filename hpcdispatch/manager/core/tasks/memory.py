@@ -53,8 +53,9 @@ class MemoryScales:
                 self._small_results[name] = self._small_results[name] + 1 if is_small else 0
                 # Each kill makes it more cautious, since kills cost more than room does.
                 if self._small_results[name] >= _SMALL_RESULTS * max(self._kills[name, scale], 1):
-                    scales[name], self._small_results[name] = scale // 2, 0
+                    self._small_results[name] = 0
                     self._recorder.record(Resized(self._state.config_count, name, scale // 2))
+                    scales = self._state.scales
 
     def _name(self, outcome: Outcome) -> str:
         return self._state.submissions[self._state.table[outcome.attempt.key].submission].name

@@ -126,6 +126,7 @@ class OutcomeHandler:
             outcome.host, outcome.has_saved = node.host, key in node.checkpointed
         if outcome.next_scale and self._is_due(outcome):
             self._memory.note_kill(node, node.demand_of(key), outcome)
+            self._hosts.note_kill(outcome, self._table[key])
         self._assignments.release(node, key)
         if len(key) > KEY_BYTES:
             return self._end_rank(node, outcome.attempt, outcome, is_reported=is_reported)

@@ -100,7 +100,7 @@ class Placement:
                     yield suitable
 
     def _admits(self, node: Node, kind: TaskClass) -> bool:
-        is_open = node not in self._closed and self._hosts.allowance(node) > 0
+        is_open = node not in self._closed and self._hosts.admits(node, kind)
         return is_open and kind > self._thresholds.get(node, ())
 
     def _suits(self, node: Node, kind: TaskClass, now: float) -> bool:
@@ -133,7 +133,7 @@ class Placement:
 
     def _give(self, queue: ReadyQueue, node: Node, count: float) -> None:
         if (count := min(count, self._hosts.allowance(node))) > 0:
-            self._hosts.note_given(node)
+            self._hosts.note_given(node, int(count))
             if not self._assignments.give(node, queue, int(count)):
                 self._closed.add(node)
 
@@ -149,7 +149,7 @@ class Placement:
         master.use_rendezvous()
         [task], ranks = self._queues.take(queue, 1), iter(range(demand.ranks))
         for node in sorted(counts, key=_index):
-            self._hosts.note_given(node)
+            self._hosts.note_given(node, 1)
             for local in range(counts[node]):
                 address = host if len(counts) > 1 else None
                 rank = Rank(next(ranks), local, counts[node], address, port)

@@ -11,6 +11,10 @@ from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks import retry
 from hpcdispatch.resources import Demand
 
+_SAMPLES = 24
+#: Its multiples spread evenly over any range, and fall in step with no axis of a grid.
+_GOLDEN_RATIO = 0.6180339887
+
 
 class TaskClass(NamedTuple):
     """All that decides when and where a task may run. The greater class goes first."""
@@ -96,6 +100,14 @@ class ReadyQueues:
         ids = {id_ for id_, each in self._state.submissions.items() if each.name in names}
         entries = (task for queue in self._queues.values() for task in queue.entries)
         return [t for t in dict.fromkeys(entries) if t.submission in ids and t.key in self.places]
+
+    def promote_sample(self, tasks: list[Task]) -> list[Task]:
+        """Move a sample from across these ready tasks to the front, and return it."""
+        places = (int(n * _GOLDEN_RATIO % 1 * len(tasks)) for n in range(_SAMPLES if tasks else 0))
+        sample = [tasks[-1 - place] for place in places]
+        for task in sample:
+            self.add([task], first=True)
+        return sample
 
     def startable(self, queue: ReadyQueue) -> int:
         if queue.kind.is_stopped:
