@@ -120,6 +120,8 @@ class Sweep:
         if state != "done" and (comes_back or state != "running"):
             self.stops += [] if state == "running" else [(status["reason"] or state).split(".")[0]]
             self._start_client()
+        if state == "done":
+            assert "purged" not in str(status["damage"]), f"a false alarm in {self.folder}"
         return state == "done"
 
 

@@ -132,7 +132,9 @@ class Connection:
                 # Our last record has outdated the summary, and no manager will renew it.
                 (monitor := self.manager.monitor).refresh()
                 if monitor.holder and monitor.holder.released:
-                    if self._replay.refresh().damage():  # What was lost may have been redone.
+                    # What was lost may have been redone, and the manager may have found more.
+                    stored = stored_summary(self._directory)
+                    if self._replay.refresh().damage() or (stored and stored.damage):
                         self._replay.find_losses()
                     write_summary(self._replay, monitor.lease)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import shlex
+import shutil
 import stat
+import tempfile
 import time
 import zlib
 from contextlib import suppress
@@ -296,9 +298,15 @@ class NumberedFolders:
 
     @retried
     def claim(self, number: int) -> bool:
+        """Make the folder with its journal in it, so that a journal that is missing was lost."""
+        draft = Path(tempfile.mkdtemp(prefix=".", dir=self.path))
         try:
-            self[number].mkdir(mode=0o700)
-        except FileExistsError:
+            (draft / "journal").touch(0o600)
+            draft.rename(self[number])  # Refused if that folder holds anything.
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
             return False
         return True
 

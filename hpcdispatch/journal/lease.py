@@ -196,7 +196,6 @@ class HeldLease:
         self._lock = threading.Lock()
         self._changed = threading.Event()
         try:
-            retried(lease.journal.touch)(0o600)  # First, so that one that is missing was lost.
             lease.write(self._holder)
         except OSError:
             shutil.rmtree(lease.folder)  # Or the next claimant would wait for us.

@@ -159,7 +159,7 @@ class Replay:
         self._losses = [describe_loss(files)] if files else []
 
     def _missing_journals(self) -> list[Path]:
-        """The newest of each kind may be yet to be made, so it takes other signs to be missed."""
+        """The newest of each kind may not show here yet, so it takes other signs to be missed."""
         clients = _missing(self._clients, self._has_orphans())
         return [*(self.directory.clients[n] / "journal" for n in clients), *self._missing_leases()]
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 import hpcdispatch as hd
+from hpcdispatch.journal.directory import RunDirectory
 
 import work
 from helpers import cli, here, results, squares, status
 
 
-def sweep(last):
-    return cli(f"submit run WORK:square --grid i=0:{last} --scheduler local --cores 1")
+def sweep(last, flags=""):
+    return cli(f"submit run WORK:square --grid i=0:{last} --scheduler local --cores 1 {flags}")
 
 
 def purge(*patterns):
@@ -52,6 +53,15 @@ def test_what_is_gone_is_named_and_another_copy_is_used(gone, named):
     sweep(10)
     assert (done_tasks(), sorted(results())) == (11, squares(11))
     assert sorted(work.noted("start")) == list(range(11))
+
+
+@pytest.mark.parametrize("kind", ["clients", "leases"])
+def test_a_process_that_died_as_it_took_its_number_is_no_purge(kind):
+    sweep(1, "--file-latency 1")
+    getattr(RunDirectory("run"), kind).claim_next()
+    sweep(2, "--file-latency 1")
+    assert (done_tasks(), status()["damage"]) == (3, [])
+    assert "purged" not in here("results run").stderr
 
 
 def test_when_both_copies_are_gone_only_their_tasks_run_again():
@@ -98,6 +108,15 @@ def test_a_result_whose_file_is_gone_has_failed_and_is_redone():
     cli(line)
     assert (list(map(len, results())), status()["damage"]) == ([0, 100_000, 200_000], [])
     assert sorted(Path("ran").read_text().split()) == ["0", "1", "2", "2"]
+
+
+def test_a_purge_while_the_client_is_open_is_named_once_the_run_ends():
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        d.submit(bytes, 300_000).result()
+        [value] = (path for path in Path("run/blobs").iterdir() if path.stat().st_size > 300_000)
+        value.unlink()
+    assert done_tasks() == 0
+    assert value.name in status()["damage"][0]
 
 
 def test_a_result_whose_client_journal_is_gone_is_not_reused_for_other_code():
