@@ -112,8 +112,8 @@ def test_a_result_whose_file_is_gone_has_failed_and_is_redone():
 
 def test_a_purge_while_the_client_is_open_is_named_once_the_run_ends():
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
-        d.submit(bytes, 300_000).result()
-        [value] = (path for path in Path("run/blobs").iterdir() if path.stat().st_size > 300_000)
+        zeros = d.submit(bytes, 300_000).result()
+        [value] = (path for path in Path("run/blobs").iterdir() if zeros in path.read_bytes())
         value.unlink()
     assert done_tasks() == 0
     assert value.name in status()["damage"][0]
