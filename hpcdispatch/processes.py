@@ -9,7 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ import psutil
 START_FOLDER = "/"
 #: Bytes in a unit of `ru_maxrss`.
 RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024
+_umask_lock = threading.Lock()
 
 
 class ProcessId(msgspec.Struct, frozen=True):
@@ -122,12 +124,27 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def kill_marked(variable: str, value: str) -> None:
-    """Kill the processes that inherited this variable, wherever their parents have left them."""
+def kill_marked(marks: Mapping[str, str | None]) -> None:
+    """Kill the processes that inherited these variables, wherever their parents have left them."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get(variable) == value:
+            environ = process.environ()
+            if all(environ.get(name) == value for name, value in marks.items()):
                 process.kill()
+
+
+def has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def current_umask() -> int:
+    # It can be read only by setting it. Another thread's file gets a strict one meanwhile.
+    with _umask_lock:
+        os.umask(umask := os.umask(0o077))
+    return umask
 
 
 def our_module(name: str, *arguments: object) -> list[str]:

@@ -67,6 +67,13 @@ def _read_duration(text: str) -> float:
     raise ValueError("is not a duration. Write it like 90s, 30m, 1d12h, HH:MM:SS or D-HH:MM:SS")
 
 
+def read_clock(text: str) -> float:
+    """Seconds in [D-][[HH:]MM:]SS, as schedulers print them."""
+    days, _, clock = text.rpartition("-")
+    parts = enumerate(reversed(clock.split(":")))
+    return int(days or 0) * 86400 + sum(float(part) * 60**place for place, part in parts)
+
+
 def format_duration(seconds: float) -> str:
     """Text that `parse_duration` reads back, such as 1h30m."""
     if seconds < 10:

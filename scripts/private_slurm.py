@@ -46,6 +46,8 @@ MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherParams=OverMemoryKill
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 ReturnToService=2
@@ -56,6 +58,9 @@ GresTypes=gpu
 {nodes}
 PartitionName=main Nodes=ALL Default=YES State=UP
 PartitionName=short Nodes=ALL MaxTime=1 State=UP
+PartitionName=grace Nodes=ALL GraceTime=120 State=UP
+PartitionName=lean Nodes=ALL DefMemPerCPU=200 MaxMemPerCPU=200 State=UP
+PartitionName=whole Nodes=ALL OverSubscribe=EXCLUSIVE State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 """
 

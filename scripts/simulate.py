@@ -20,7 +20,7 @@ from hpcdispatch.manager.core import messages as m
 from hpcdispatch.manager.core.step import ManagerCore
 from hpcdispatch.resources import Demand, Room, Size
 from hpcdispatch.schedulers import limits_of
-from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Report, Submitted
 
 TICK, WALLTIME, WARNING, TAKEOVER, POLL_INTERVAL = 10, 200, 20, 60, 30
 BAD_DISK = "OSError: [Errno 5] Input/output error"
@@ -417,7 +417,7 @@ class World:
                 self.jobs[job.name] = Job(
                     self, job.name, str(len(self.jobs)), starts_at, size, allowed
                 )
-                return self.jobs[job.name].id
+                return Submitted(self.jobs[job.name].id)
             case m.Find(job):
                 return self.jobs[job.name].id if job.name in self.jobs else None
             case m.Poll(jobs):

@@ -1,10 +1,11 @@
-"""A stand-in for OpenPBS's qsub, qstat, qselect, qdel and pbsdsh, which really runs jobs.
+"""A stand-in for OpenPBS's commands, which really runs jobs.
 
 test_pbs_standin.py holds it to transcripts of the real thing. There is no server: each job has a
 process that plays its MoM, and a JSON file in the folder that `install` was given.
 """
 
 import fcntl
+import getpass
 import json
 import os
 import re
@@ -13,15 +14,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SERVER = "pbsserver"
-COMMANDS = ("qsub", "qstat", "qselect", "qdel", "pbsdsh")
+COMMANDS = ("qsub", "qstat", "qselect", "qdel", "qsig", "qalter", "pbsdsh")
 CORES = 32
 KILL_DELAY = 10
 RESOURCES = {"select", "place", "walltime", "ncpus", "mem", "nodes"}
+#: What the commands and the MoM tell each other through a job's record.
+UNLISTED = {"deleted", "sessions"}
 home = Path()
 
 
@@ -32,17 +36,19 @@ def install(folder):
         words = shlex.join([sys.executable, "-I", __file__, str(folder), name])
         (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
+    (folder / ".bash_profile").write_text(f"PATH={folder}/bin:/usr/bin:/bin\n")
     configure(folder)
     return folder / "bin"
 
 
-def configure(folder, *, history=False, max_queued=None, down=False):
-    settings = {"history": history, "max_queued": max_queued, "down": down}
-    (folder / "server.json").write_text(json.dumps(settings))
+def configure(folder, **settings):
+    """`history`, `max_queued`, `down`, `shutting_down`, and the default chunk's `ompthreads`."""
+    (folder / "server.new").write_text(json.dumps(settings))
+    (folder / "server.new").replace(folder / "server.json")
 
 
 def setting(name):
-    return json.loads((home / "server.json").read_text())[name]
+    return json.loads((home / "server.json").read_text()).get(name)
 
 
 @contextmanager
@@ -103,7 +109,9 @@ def qsub(arguments):
         fail(1, "qsub: script contains cr, lf")
     options, resources = read_options(script, arguments)
     need_server("qsub", 162)
-    if options.get("-q", "workq") != "workq":
+    if setting("shutting_down"):
+        fail(212, "qsub: Request not allowed: Server shutting down")
+    if options.get("-q", "workq") not in ("workq", "route"):
         fail(170, "qsub: Unknown queue")
     for name in resources.keys() - RESOURCES:
         fail(187, f"qsub: Unknown resource Resource_List.{name}")
@@ -116,12 +124,15 @@ def qsub(arguments):
         number = str(len(jobs))
         jobs[number] = {"Job_Name": options.get("-N", "STDIN"), "job_state": "Q", "queue": "workq"}
         jobs[number] |= {f"Resource_List.{name}": value for name, value in resources.items()}
+        if options.get("-q") == "route":  # A routing queue, none of whose destinations takes it.
+            jobs[number] = {"job_state": "F", "is_dropped": True}
+            return print(f"{number}.{SERVER}")
     (home / f"{number}.SC").write_text(script)
     (home / f"{number}.SC").chmod(0o700)
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     mom = [sys.executable, "-I", __file__, home, "mom", number, json.dumps([options, resources])]
     subprocess.Popen(mom, start_new_session=True, **quiet)
-    print(f"{number}.{SERVER}")
+    return print(f"{number}.{SERVER}")
 
 
 def mom(arguments):
@@ -131,10 +142,16 @@ def mom(arguments):
     )
     cores = int((re.findall(r"(?:ncpus|ppn)=(\d+)", size) or [1])[0])
     if wait_to_start(number, options, cores):
-        threads = (re.findall(r"ompthreads=(\d+)", size) or [cores])[0]
-        run(
-            number, options, int(size.split(":")[0]), threads, resources.get("walltime", "99:00:00")
+        threads = (re.findall(r"ompthreads=(\d+)", size) or [setting("ompthreads") or cores])[0]
+        is_scattered = "scatter" in resources.get("place", "") or "nodes" in resources
+        hosts = [f"node{1 + index * is_scattered}" for index in range(int(size.split(":")[0]))]
+        memory = "".join(re.findall(r":mem=\w+", size))
+        update(
+            number,
+            exec_host="+".join(f"{host}/0" + f"*{cores}" * (cores > 1) for host in hosts),
+            exec_vnode="+".join(f"({host}:ncpus={cores}{memory})" for host in hosts),
         )
+        run(number, options, hosts, threads)
     else:
         update(number, job_state="F", substate=91)
 
@@ -154,14 +171,17 @@ def wait_to_start(number, options, cores):
     return False
 
 
-def run(number, options, nodes, threads, walltime):
+def run(number, options, hosts, threads):
     job_id = f"{number}.{SERVER}"
     nodefile, output, scratch = (home / f"{job_id}.{kind}" for kind in ("nodes", "OU", "tmp"))
-    nodefile.write_text("".join(f"node{index + 1}\n" for index in range(nodes)))
+    nodefile.write_text("".join(f"{host}\n" for host in hosts))
     scratch.mkdir()
     environment = {
         "HOME": str(home),
         "PATH": f"{home}/bin:/usr/bin:/bin",
+        "USER": getpass.getuser(),
+        "LOGNAME": getpass.getuser(),
+        "SHELL": "/bin/bash",
         "TMPDIR": str(scratch),
         "NCPUS": str(threads),
         "OMP_NUM_THREADS": str(threads),
@@ -172,34 +192,41 @@ def run(number, options, nodes, threads, walltime):
         "PBS_O_PATH": os.environ["PATH"],
         "PBS_O_WORKDIR": str(Path.cwd()),
     }
-    limit = sum(int(part) * 60**place for place, part in enumerate(reversed(walltime.split(":"))))
-    update(number, job_state="R", Hold_Types="n")
-    began, killed_at, ending = time.monotonic(), None, {}
+    killed_at, ending, used = None, {}, 0
     with output.open("a") as log:
+        # A login shell reads the script's path from its standard input.
         job = subprocess.Popen(
-            [home / f"{number}.SC"],
+            ["-bash"],
+            executable="/bin/bash",
             cwd=home,
             env=environment,
             umask=0o077,
             start_new_session=True,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
         )
-        while job.poll() is None:
-            used = time.monotonic() - began
-            if killed_at is None and (used > limit or update(number).get("deleted")):
-                killed_at = time.monotonic()
+        record = update(number, job_state="R", Hold_Types="n", sessions=[["0", job.pid]])
+        with job.stdin:
+            job.stdin.write(f"{home}/{number}.SC\n".encode())
+        # After its own TERM, it waits for the whole session and not just the shell.
+        while job.poll() is None or (killed_at and members(job.pid)):
+            began, record = time.monotonic(), update(number)
+            clock = record.get("Resource_List.walltime", "99:00:00").split(":")
+            limit = sum(int(part) * 60**place for place, part in enumerate(reversed(clock)))
+            if record.get("deleted") == "force" or (killed_at and began > killed_at + KILL_DELAY):
+                break
+            if killed_at is None and (used > limit or record.get("deleted")):
+                killed_at = began
                 ending = {"Exit_status": -29} if used > limit else {"substate": 91}
                 if used > limit:
-                    print(
-                        f"=>> PBS: job killed: walltime {used:.0f} exceeded limit {limit}", file=log
-                    )
-                signal_session(job.pid, signal.SIGTERM)
-            elif killed_at and time.monotonic() > killed_at + KILL_DELAY:
-                signal_session(job.pid, signal.SIGKILL)
+                    killed = f"=>> PBS: job killed: walltime {used:.0f} exceeded limit {limit}"
+                    print(killed, file=log, flush=True)
+                signal_job(record, signal.SIGTERM)
             time.sleep(0.2)
-    signal_session(job.pid, signal.SIGKILL)
+            used += (time.monotonic() - began) * (record["job_state"] == "R")
+    signal_job(update(number), signal.SIGKILL, on_all_nodes=True)
+    job.wait()
     shutil.rmtree(scratch, ignore_errors=True)
     destination = options.get("-o", "/dev/null")
     with suppress(OSError):
@@ -212,14 +239,41 @@ def run(number, options, nodes, threads, walltime):
     )
 
 
-def signal_session(session, number):
-    """Children before their parents. A process that made a session of its own is spared."""
-    for pid in sorted(
-        (int(p.name) for p in Path("/proc").iterdir() if p.name.isdigit()), reverse=True
-    ):
+def members(session):
+    """Children before their parents. A process that made a session of its own is none."""
+    found = []
+    for pid in (int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()):
         with suppress(OSError):
-            if os.getsid(pid) == session:
-                os.kill(pid, number)
+            if os.getsid(pid) == session and ") Z " not in Path(f"/proc/{pid}/stat").read_text():
+                found.append(pid)
+    return sorted(found, reverse=True)
+
+
+def signal_session(session, number):
+    for pid in members(session):
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
+def signal_job(job, number, on_all_nodes=False):
+    for node, session in job["sessions"]:
+        if on_all_nodes or node == "0":
+            signal_session(session, number)
+
+
+def qsig(arguments):
+    _, name, job_id = arguments
+    number = job_id.split(".")[0]
+    if name in ("suspend", "resume"):
+        job = update(number, job_state="S" if name == "suspend" else "R")
+        signal_job(job, signal.SIGSTOP if name == "suspend" else signal.SIGCONT, on_all_nodes=True)
+    else:
+        signal_job(update(number), signal.Signals[name])
+
+
+def qalter(arguments):
+    name, value = arguments[1].split("=")
+    update(arguments[2].split(".")[0], **{f"Resource_List.{name}": value})
 
 
 def qstat(arguments):
@@ -234,7 +288,9 @@ def qstat(arguments):
         job = jobs.get(job_id.split(".")[0])
         if "-x" in arguments and not setting("history"):
             print(f"qstat: PBS is not configured to maintain job history {job_id}", file=sys.stderr)
-        elif not job or (job["job_state"] == "F" and not setting("history")):
+        elif (
+            not job or job.get("is_dropped") or (job["job_state"] == "F" and not setting("history"))
+        ):
             status = 153
             print(f"qstat: Unknown Job Id {job_id}", file=sys.stderr)
         elif job["job_state"] == "F" and "-x" not in arguments:
@@ -242,10 +298,12 @@ def qstat(arguments):
             advice = "use -x or -H to obtain historical job information"
             print(f"qstat: {job_id} Job has finished, {advice}", file=sys.stderr)
         else:
-            attributes = (
-                f"    {name} = {value}\n" for name, value in job.items() if name != "deleted"
+            lines = (f"    {name} = {value}" for name, value in job.items() if name not in UNLISTED)
+            width = 100_000 if "-w" in arguments else 78
+            wrapped = (
+                "\n\t".join(textwrap.wrap(line, width, drop_whitespace=False)) for line in lines
             )
-            print(f"Job Id: {job_id}\n{''.join(attributes)}")
+            print(f"Job Id: {job_id}", *wrapped, "", sep="\n")
     sys.exit(status)
 
 
@@ -261,12 +319,12 @@ def qselect(arguments):
 def qdel(arguments):
     if setting("down"):
         fail(162, f"Connection refused\nCouldn't connect to cluster: {SERVER}")
-    status = 0
+    status, how = 0, "force" if "force" in arguments else "gently"
     with database() as jobs:
-        for job_id in arguments:
+        for job_id in arguments[2:] if how == "force" else arguments:
             job = jobs.get(job_id.split(".")[0])
             if job and job["job_state"] != "F":
-                job["deleted"] = True
+                job["deleted"] = how
             else:
                 status = 153
                 print(f"qdel: Unknown Job Id {job_id}", file=sys.stderr)
@@ -274,17 +332,32 @@ def qdel(arguments):
 
 
 def pbsdsh(arguments):
-    """The task gets none of the script's exports, and its status is not passed on."""
+    """The task gets a session of its own and none of the script's exports. Its status is not
+    passed on. A TERM is, and ends this command at once."""
     _, line, _, *command = arguments
-    kept = {
-        k: v
-        for k, v in os.environ.items()
-        if k.startswith("PBS_") or k in ("HOME", "NCPUS", "TMPDIR")
-    }
-    environment = {**kept, "PATH": "/bin:/usr/bin", "PBS_NODENUM": line}
-    with (home / f"{os.environ['PBS_JOBID']}.OU").open("a") as log:
-        status = subprocess.call(command, cwd=home, env=environment, stdout=log, stderr=log)
-    if status:
+    job_id, hosts = os.environ["PBS_JOBID"], Path(os.environ["PBS_NODEFILE"]).read_text().split()
+    node = "0" if hosts[int(line)] == hosts[0] else line
+    kept = {k: v for k, v in os.environ.items() if re.fullmatch("PBS_.*|HOME|NCPUS|TMPDIR", k)}
+    environment = {**kept, "PATH": "/bin:/usr/bin", "PBS_NODENUM": node}
+    environment["OMP_NUM_THREADS"] = kept["NCPUS"]
+    if signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN:  # The task must not inherit that.
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+    with (home / f"{job_id}.OU").open("a") as log, database() as jobs:
+        task = subprocess.Popen(
+            command,
+            cwd=home,
+            env=environment,
+            umask=0o077,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        jobs[job_id.split(".")[0]]["sessions"].append([node, task.pid])
+    signal.signal(
+        signal.SIGTERM, lambda *_: signal_session(task.pid, signal.SIGTERM) or os._exit(1)
+    )
+    if status := task.wait():
         print(f"pbsdsh: task 0x00000000 exit status {status}", file=sys.stderr)
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
@@ -19,23 +20,32 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, JobState, Pool
 from hpcdispatch.schedulers import job_log_tail, queue_of
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.queue import SUBMIT_TIMEOUT, QueueError
+from hpcdispatch.schedulers.queue import SUBMIT_TIMEOUT, LimitError, QueueError
 from hpcdispatch.settings import RunSettings, TaskOptions
-from hpcdispatch.units import format_duration
+from hpcdispatch.units import format_duration, format_memory
 from hpcdispatch.version import __version__
 
 #: "ok", "note" or "FAIL", and the words.
 Finding = tuple[str, str]
 
 
-def probe(pool: Pool, run_dir: Path) -> dict[str, str | None]:
+def probe(pool: Pool, run_dir: Path) -> dict[str, Any]:
     """The one task: it finds out where it runs, and whether it may submit."""
-    refusal = None
+    refusal, is_limit = None, False
     try:
         queue_of(pool, RunDirectory(run_dir)).try_submit(pool.script)
     except QueueError as error:
-        refusal = str(error)
-    return {"host": socket.gethostname(), "python": sys.executable, "refusal": refusal}
+        refusal, is_limit = str(error), isinstance(error, LimitError)
+    place = {"host": socket.gethostname(), "python": sys.executable}
+    return {**place, "refusal": refusal, "is_limit": is_limit}
+
+
+def _memory(mebibytes: int | None, otherwise: str) -> str:
+    return format_memory(mebibytes * 2**20) if mebibytes else otherwise
+
+
+def _time(seconds: float) -> str:
+    return format_duration(seconds) if math.isfinite(seconds) else "no limit"
 
 
 class _CheckFailed(Exception):
@@ -131,12 +141,41 @@ class Doctor:
         place = f"on {found['host']}, in {found['python']}"
         yield "ok", f"The node reaches the head: a task ran {place}."
         if self._scheduler.is_batch:
-            yield self._check_submitting(found["refusal"])
+            yield self._check_size(self._job)
+            yield self._check_submitting(found["refusal"], found["is_limit"])
 
-    def _check_submitting(self, refusal: str | None) -> Finding:
+    def _check_size(self, job: Job) -> Finding:
+        asked, got = self._client.state.pools[job.pool].size, job.granted
+        assert got
+        usable = job.cores // got.nodes
+        limit = got.walltime or math.inf
+        rows = [
+            ("cores", asked.cores, got.cores or usable),
+            ("memory", _memory(asked.memory, "none"), _memory(got.memory, "no stated limit")),
+            ("time", _time(asked.walltime or math.inf), _time(limit)),
+        ]
+        lines = [f"{name}: asked for {wish}, got {gift}" for name, wish, gift in rows]
+        if usable < got.cores:
+            lines[0] += f"; tasks use {usable}, since that is not the whole node"
+        has_less = (
+            usable < asked.cores
+            or 0 < (got.memory or 0) < (asked.memory or 0)
+            or limit < (asked.walltime or 0)
+        )
+        heading = "less than was asked for" if has_less else "what was asked for, or more"
+        return "note" if has_less else "ok", "\n".join([f"The node has {heading}:", *lines])
+
+    def _check_submitting(self, refusal: str | None, is_limit: bool) -> Finding:
         if not refusal:
             return "ok", "The node may submit jobs, so a run can outlive this host's processes."
-        return "FAIL" if self._needs_to_submit else "note", (
+        mark = "FAIL" if self._needs_to_submit else "note"
+        if is_limit:
+            return mark, (
+                "The node may submit, but the queue takes no further job of yours now. If it never "
+                "takes two, a manager in a job can queue no successor: keep the manager on a login "
+                f"node. {refusal}"
+            )
+        return mark, (
             "The node may not submit jobs. Keep the manager on a login node, and if it is killed "
             "there, run `hpcdispatch resume`; or try --command-prefix 'ssh LOGIN_NODE'. "
             f"{refusal}"

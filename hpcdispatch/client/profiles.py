@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from hpcdispatch.client.jobqueue_options import adopt_options
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.options import Options, changed, declared, overlaid, restored, user_path
@@ -170,9 +171,12 @@ def _from_jobqueue(kind: str) -> _Layer:
     done = subprocess.run(argv, capture_output=True, text=True, cwd="/")
     if done.returncode:
         raise UsageError(f"{origin} cannot be read. {done.stderr.strip()[-500:]}")
-    values, left_behind = json.loads(done.stdout)
+    values, left_behind, warning = json.loads(done.stdout)
     if not (values or left_behind):
         say(f"{origin} has no settings, so the defaults hold.")
-    if left_behind:
+    if warning:
+        say(warning)
+    values, refused = adopt_options(kind, values) if values else ({}, [])
+    if left_behind := [*left_behind, *refused]:
         say(f"From {origin}, these cannot be carried over: {', '.join(left_behind)}.")
     return _Layer(origin, {"scheduler": kind, **values})

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, Literal, cast
 
 from hpcdispatch.engines.base import Engine
+from hpcdispatch.engines.dask.defaults import use_defaults
 from hpcdispatch.errors import UsageError
 
 #: A site's module may bring an older one, which ignores our token or our private folder.
@@ -20,6 +21,8 @@ def load(backend: str, role: Literal["relay", "cluster", "existing_cluster"]) ->
 
 
 def load_engine(backend: str, *, for_cluster: bool) -> Engine:
+    if backend == "dask" and not for_cluster:
+        use_defaults()
     return cast(Engine, load(backend, "cluster" if for_cluster else "relay"))
 
 

@@ -1,12 +1,17 @@
-"""Prints a site's dask-jobqueue configuration as our options, and the keys that have none."""
+"""Prints a site's dask-jobqueue configuration as our options, and what to tell of the rest."""
 
 import json
 import math
+import os
 import re
 import sys
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
+from hpcdispatch.units import read_clock
+
+#: Of two keys for one option, dask-jobqueue takes the later.
 _RENAMED = {
     "cores": "cores",
     "job-cpu": "cores",
@@ -35,19 +40,28 @@ def read_settings(kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return {key.replace("_", "-"): v for key, v in settings.items()}, defaults["jobqueue"][kind]
 
 
-def translate(kind: str) -> tuple[dict[str, Any], list[str]]:
+def translate(kind: str) -> tuple[dict[str, Any], list[str], str]:
+    """The options, the keys that have none, and a warning."""
     from dask.utils import parse_bytes
 
     settings, defaults = read_settings(kind)
-    given = {key: value for key, value in settings.items() if value != defaults.get(key)}
+    given = {key: value for key, value in settings.items() if value and value != defaults.get(key)}
     if not given:
-        return {}, []
+        return {}, [], ""
     options = {ours: given.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in given}
-    options["walltime"] = _walltime(kind, given.pop("walltime", settings["walltime"]))
+    for name in options.keys() & {"setup", "directives", "skip_directives"}:
+        items = [options[name]] if isinstance(options[name], str) else options[name]
+        options[name] = [str(item) for item in items if item and str(item).strip()]
+    if "python" in options:  # There, a shell reads it.
+        options["python"] = os.path.expandvars(options["python"])
+    given.pop("walltime", None)
+    options["walltime"], warning = _as_typed(settings["walltime"])
     if memory := given.pop("memory", None):
         options["memory"] = f"{math.ceil(parse_bytes(memory) / 2**20)}M"
     if memory := given.pop("job-mem", None):
         options["memory"] = f"{memory}M" if str(memory).isdecimal() else memory
+    if str(settings.get("job-mem")) == "0":  # All of the node's.
+        options |= {"memory": None, "directives": ["--mem=0", *options.get("directives", [])]}
     if spec := given.pop("resource-spec", None):
         outranked = {name: options.pop(name) for name in ("cores", "memory") if name in options}
         options = _with_resource_spec(options, spec)
@@ -59,7 +73,7 @@ def translate(kind: str) -> tuple[dict[str, Any], list[str]]:
             given[f"scheduler-options.{key}"] = value
     if re.fullmatch(r"#!.*\bbash", str(given.get("shebang"))):
         del given["shebang"]
-    return options, sorted(given)
+    return options, sorted(given), warning
 
 
 def _with_resource_spec(options: dict[str, Any], spec: str) -> dict[str, Any]:
@@ -74,15 +88,19 @@ def _with_resource_spec(options: dict[str, Any], spec: str) -> dict[str, Any]:
     return options | {"nodes": select[1], "chunk": rest or None}
 
 
-def _walltime(kind: str, value: object) -> object:
-    """The walltime in our terms, reading short forms as the batch system does."""
-    if kind == "slurm" and (days := re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?", str(value))):
-        return f"{days[1]}d{days[2]}h{days[3] or 0}m"
-    if short := re.fullmatch(r"(\d+):(\d+)", str(value)):
-        return f"{short[1]}m{short[2]}s"
-    if str(value).isdecimal():
-        return f"{value}{'m' if kind == 'slurm' else 's'}"
-    return value
+def _as_typed(walltime: object) -> tuple[str | None, str]:
+    """The walltime as its file has it, and a warning if YAML has made a number of that."""
+    import dask.config
+
+    for path, _ in dask.config.collect_yaml(dask.config.paths, return_paths=True):
+        text = Path(path).read_text(errors="replace")
+        for typed in re.findall(r"\bwalltime\W?\s*:\s*(\d+(?::\d+)+)", text):
+            if read_clock(typed) == walltime:
+                return typed, (
+                    f"In {path}, YAML reads the walltime {typed} as the number {walltime}. It is "
+                    f"taken as {typed} here. For dask-jobqueue's own sake, put it in quotes."
+                )
+    return None if walltime in (None, "") else str(walltime), ""
 
 
 if __name__ == "__main__":

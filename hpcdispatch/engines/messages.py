@@ -65,6 +65,8 @@ class Request(Struct, rename={"max_wait": "patience"}):
     work: list[Work]
     drop: list[r.Key]
     dismiss: bool
+    #: The job's walltime at the last poll, or zero.
+    time_limit: float = 0
 
 
 class Reply(Struct, rename={"prefetch": "spare"}):

@@ -83,7 +83,7 @@ class ManagerLauncher:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                start_new_session=True,
+                start_new_session=not self._node,  # PBS ends a job by its session.
             )
         except OSError as error:
             raise _failed_to_start(f"{error}.") from None

@@ -269,6 +269,8 @@ class Hello(Record):
     notice: tuple[float, float] | None = None
     #: The scheduler's name for its host.
     host: str = ""
+    #: What the scheduler says that it gave. Zero or None stands for what it does not say.
+    granted: Size | None = None
 
 
 class Attempt(Part):
@@ -475,6 +477,10 @@ class Job(Record):
     avoids: list[str] = []
     #: What is wrong with it while it runs.
     trouble: str = ""
+    #: Whether it runs on without one of its nodes.
+    has_lost_node: bool = False
+    #: As its first runner told it, with the number of nodes whose runners have started.
+    granted: Size | None = None
 
     @property
     def number(self) -> str:
@@ -507,6 +513,17 @@ class Breaker(Record, tag="Brake"):
     job: str = ""
     #: Jobs since the last progress that only helped to find a task that kills jobs.
     bisections: int = 0
+
+
+class Refusal(Record):
+    """Why a pool's jobs are not being queued, until the next `RunConfig`. No message lifts that."""
+
+    config_count: int
+    #: The pool's id.
+    name: str
+    message: str = ""
+    #: For how long it has been so, while the run had no job.
+    seconds: float = 0
 
 
 class Stopped(Record):
@@ -619,6 +636,7 @@ ManagerRecord = (
     | Running
     | Job
     | Breaker
+    | Refusal
     | Stopped
     | NameStopped
     | Host

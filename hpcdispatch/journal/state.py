@@ -18,7 +18,7 @@ from hpcdispatch.options import restored
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.settings import RunSettings
 
-ByName = TypeVar("ByName", r.Host, r.NameStopped, r.Resized)
+ByName = TypeVar("ByName", r.Host, r.NameStopped, r.Refusal, r.Resized)
 
 
 @dataclass
@@ -67,6 +67,7 @@ class RunState:
         self._highest_count = 0
         self._hosts: dict[str, r.Host] = {}
         self._name_stops: dict[str, r.NameStopped] = {}
+        self._refusals: dict[str, r.Refusal] = {}
         self._scales: dict[str, r.Resized] = {}
         self._cluster_owner: ClientState | None = None
         self._breakers: dict[str, r.Breaker] = {}
@@ -108,6 +109,11 @@ class RunState:
         """Each name whose tasks no longer start, and why."""
         current = self._current(self._name_stops)
         return {name: stop.message for name, stop in current if stop.message}
+
+    @property
+    def refusals(self) -> dict[str, r.Refusal]:
+        """For each pool whose last job was not queued, why not."""
+        return {pool: each for pool, each in self._current(self._refusals) if each.message}
 
     @property
     def scales(self) -> dict[str, int]:
@@ -230,6 +236,8 @@ class RunState:
                 self._name_stops[name] = record
             case r.Host(name=name):
                 self._hosts[name] = record
+            case r.Refusal(name=name):
+                self._refusals[name] = record
             case r.Resized(name=name):
                 self._scales[name] = record
             case r.Idle(number, records) if number in self.clients:

@@ -41,6 +41,8 @@ class Summary(msgspec.Struct):
     #: The hosts that get no tasks, and why each stopped name was stopped.
     bad_hosts: list[Host]
     stopped_names: dict[str, str]
+    #: The scheduler's words, for each pool whose last job was not queued.
+    refusals: list[str]
     run_dir: str
     lease: int = 0
     lease_length: int = 0
@@ -73,6 +75,7 @@ def summarize(replay: Replay) -> Summary:
         serves_cluster=state.serves_cluster,
         bad_hosts=list(state.bad_hosts.values()),
         stopped_names=state.stopped_names,
+        refusals=[each.message for each in state.refusals.values()],
         run_dir=str(replay.directory.path),
     )
 

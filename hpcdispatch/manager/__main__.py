@@ -1,6 +1,7 @@
 """A manager as clients and runners start it: see `journal.launcher`."""
 
 import os
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -14,6 +15,7 @@ from hpcdispatch.retries import retried
 
 if __name__ == "__main__":
     collect_rarely()
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # A job's warning may go to every process.
     run_dir, number, starts, node = sys.argv[1:]
     try:
         directory = RunDirectory(run_dir)

@@ -15,13 +15,17 @@ import msgspec
 import psutil
 
 from hpcdispatch.engines.addresses import head_hosts, interface_address, outward
+from hpcdispatch.files import read_whole
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.records import Hello
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Size, visible_gpus
+from hpcdispatch.runner.deadline import Deadline
 from hpcdispatch.schedulers import BATCH_SYSTEMS
+from hpcdispatch.schedulers.batch import Grant
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks.variables import INHERITED, with_marks
+from hpcdispatch.units import read_clock
 
 _DEFAULTS = RunSettings()
 
@@ -66,42 +70,39 @@ class Allocation:
     gpus: list[str]
     #: Where the job's other nodes can reach this one.
     address: str
-    #: On the monotonic clock: when to start no more tasks, and when to end those that still run.
-    warn_at: float
-    leave_at: float
+    deadline: Deadline
+    #: What the batch system says that it gave, which may be more than we use.
+    grant: Grant
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str], settings: RunnerSettings) -> Allocation:
         """Read it from the variables that the job script exports just before the `setup` lines."""
-        cores = int(environ["HPCDISPATCH_CORES"])
-        walltime = _read_time_left(environ.get("HPCDISPATCH_TIME_LEFT", ""))
-        if walltime is None:
-            walltime = settings.walltime or math.inf
-        deadline = time.monotonic() + walltime - (time.time() - int(environ["HPCDISPATCH_STARTED"]))
-        warning = settings.warn_before
-        if warning is None:
-            warning = min(max(walltime / 10, 10), 300, walltime / 2)
+        directory, job = RunDirectory(settings.run_dir), Path(environ["HPCDISPATCH_JOB"]).name
+        script = read_whole(directory.job(job).script).decode(errors="replace")
+        grants = (b.grant(environ, script, by_hand=job.startswith(BY_HAND)) for b in BATCH_SYSTEMS)
+        grant = max(grants)
+        cores = grant.usable_cores or int(environ["HPCDISPATCH_CORES"])
         mebibytes = (
             int(environ.get("HPCDISPATCH_HOST_MEMORY", 0))
-            or max(batch.granted_memory(environ, cores) for batch in BATCH_SYSTEMS)
+            or grant.memory
             or settings.memory
             or psutil.virtual_memory().total // 2**20
         )
-        gpus = visible_gpus(environ, settings.gpus, may_detect=settings.shares_gpus)
+        gpus = visible_gpus(environ, grant.gpus or settings.gpus, may_detect=settings.shares_gpus)
         own = interface_address(settings.interface, "interface") if settings.interface else None
         hosts = [own] if own else head_hosts(None)
         return cls(
-            directory=RunDirectory(settings.run_dir),
+            directory=directory,
             settings=settings,
-            job=Path(environ["HPCDISPATCH_JOB"]).name,
+            job=job,
             job_id=environ["HPCDISPATCH_JOB_ID"],
             index=environ.get("HPCDISPATCH_RANK", "0"),  # So named in stored job scripts.
             host=environ.get("HPCDISPATCH_HOSTNAME", ""),
             size=Size(cores, mebibytes, len(gpus)),
             gpus=gpus,
             address=outward(hosts),
-            warn_at=deadline - max(warning, 2),
-            leave_at=deadline - min(max(warning * 0.4, 1.5), 30),
+            deadline=_read_deadline(environ, settings),
+            grant=grant,
         )
 
     @property
@@ -110,7 +111,11 @@ class Allocation:
 
     def hello(self, notice: tuple[float, float] | None = None) -> Hello:
         process = ProcessId.of(os.getpid())
-        return Hello(process, self.job_id, self.size, time.time(), notice, self.host)
+        limit = self.deadline.limit
+        granted = Size(
+            self.grant.cores, self.grant.memory, walltime=limit if limit < math.inf else None
+        )
+        return Hello(process, self.job_id, self.size, time.time(), notice, self.host, granted)
 
 
 def mark_inherited(allocation: Allocation) -> None:
@@ -125,13 +130,12 @@ def mark_inherited(allocation: Allocation) -> None:
             os.environ[INHERITED] = with_marks(psutil.Process(os.getppid()).environ())[INHERITED]
 
 
-def _read_time_left(reply: str) -> float | None:
-    """Seconds in [[D-]HH:]MM:SS or a plain number, whatever a site's wrapper prints around it."""
-    if "UNLIMITED" in reply.split():
-        return math.inf
-    found = re.findall(r"^\s*(?:(\d+)-)?(\d+(?::\d\d){0,2})\s*$", reply, re.MULTILINE)
-    if not found:
-        return None
-    days, clock = found[-1]
-    parts = enumerate(reversed(clock.split(":")))
-    return float(int(days or 0) * 86400 + sum(int(part) * 60**place for place, part in parts))
+def _read_deadline(environ: Mapping[str, str], settings: RunnerSettings) -> Deadline:
+    """From the job's time left and its limit, whatever a site's wrapper prints around them."""
+    started_at = time.monotonic() - (time.time() - int(environ["HPCDISPATCH_STARTED"]))
+    reply, clock = environ.get("HPCDISPATCH_TIME_LEFT", ""), r"(?:\d+-)?\d+(?::\d\d){0,2}"
+    used, limit = 0.0, math.inf if "UNLIMITED" in reply else settings.walltime or math.inf
+    for left, whole in re.findall(rf"^\s*({clock})(?:/({clock}))?\s*$", reply, re.MULTILINE):
+        limit = read_clock(whole or left)
+        used = limit - read_clock(left)
+    return Deadline(started_at, used, limit, settings.warn_before)

@@ -13,7 +13,9 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left, NodeRecord
 from hpcdispatch.processes import Child
 from hpcdispatch.runner.allocation import Allocation
+from hpcdispatch.runner.leftovers import NODE_MARK
 from hpcdispatch.runner.output import log
+from hpcdispatch.runner.signals import JobSignals
 from hpcdispatch.runner.uplink import AddressFinder, patience_with, start_worker
 from hpcdispatch.timers import Every
 from hpcdispatch.units import describe_exit
@@ -22,11 +24,9 @@ from hpcdispatch.units import describe_exit
 class ClusterNode:
     def __init__(self, allocation: Allocation) -> None:
         directory, settings = allocation.directory, allocation.settings
-        self._signals: set[int] = set()
-        for number in (signal.SIGUSR1, signal.SIGTERM):
-            signal.signal(number, lambda number, _: self._signals.add(number))
+        self._deadline, self._signals = allocation.deadline, JobSignals(allocation.deadline)
         self._settings, self._allocation = settings, allocation
-        self._parent, self._began = os.getppid(), time.monotonic()
+        self._began = self._deadline.now()
         self._folder = directory.job(allocation.job)
         self._journal = JournalWriter(self._folder.journal(allocation.index))
         self._scratch = private_scratch()
@@ -37,11 +37,11 @@ class ClusterNode:
 
     def run(self) -> int:
         """Returns the job's exit status."""
-        allocation, now = self._allocation, time.monotonic()
-        notice = allocation.warn_at - now, allocation.leave_at - allocation.warn_at
-        self._write(allocation.hello(notice if math.isfinite(allocation.warn_at) else None))
+        deadline = self._deadline
+        notice = deadline.warn_at - deadline.now(), deadline.notice
+        self._write(self._allocation.hello(notice if math.isfinite(deadline.limit) else None))
         try:
-            while not (cause := self._step(time.monotonic())):
+            while not (cause := self._step(deadline.now())):
                 time.sleep(0.1)
             leaving = Leaving(cause)
         except DispatchError as error:
@@ -50,18 +50,18 @@ class ClusterNode:
         finally:
             if self._workers:
                 self._workers.kill()
+            self._signals.close()
             self._scratch.cleanup()
         self._write(leaving, Left(time.time()))
         return int(leaving.cause is Cause.BROKEN)
 
     def _step(self, now: float) -> Cause | None:
         """Returns why to leave, if it is time."""
-        if signal.SIGTERM in self._signals or os.getppid() != self._parent:
+        if signal.SIGTERM in (signals := self._signals.take()):
             return Cause.TERMINATED
-        if now >= self._allocation.leave_at:
+        if now >= self._deadline.leave_at:
             return Cause.WALLTIME
-        if self._signals:
-            self._signals.discard(signal.SIGUSR1)
+        if signals:
             self._write(Leaving(Cause.WARNED))
         if self._beat(now):
             self._write(Heartbeat())
@@ -88,7 +88,8 @@ class ClusterNode:
         if not (route := self._address_finder.route(holder, holder.contact, patience)):
             return None
         path = os.pathsep.join(filter(None, [*settings.path, os.environ.get("PYTHONPATH")]))
-        scratch, environment = Path(self._scratch.name, "1"), {**os.environ, "PYTHONPATH": path}
+        scratch = Path(self._scratch.name, "1")
+        environment = {**os.environ, "PYTHONPATH": path, NODE_MARK: str(self._journal.path)}
         return start_worker(self._allocation, self._monitor.lease, route, scratch, environment)
 
     def _write(self, *records: NodeRecord) -> None:

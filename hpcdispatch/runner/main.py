@@ -17,12 +17,14 @@ from hpcdispatch.files import read_whole
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Disconnected, Job, JobState, Pool, RunConfig
+from hpcdispatch.journal.records import Disconnected, Job, JobState, RunConfig
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
 from hpcdispatch.runner.cluster_node import ClusterNode
+from hpcdispatch.runner.leftovers import ending_leftovers
 from hpcdispatch.runner.runner import Runner
+from hpcdispatch.schedulers import with_script
 from hpcdispatch.version import __version__
 
 
@@ -41,7 +43,8 @@ def main(serialized_runner_kwargs: str) -> None:
         if allocation.job.startswith(BY_HAND) and allocation.index == "0":
             register_job(allocation)
         kind = ClusterNode if settings.for_cluster else Runner
-        sys.exit(kind(allocation).run())
+        with ending_leftovers(str(directory.job(allocation.job).journal(allocation.index))):
+            sys.exit(kind(allocation).run())
     except (DispatchError, OSError, MemoryError, RuntimeError) as error:
         limits = limits_behind(repr(error))
         if not (limits or isinstance(error, DispatchError | OSError)):
@@ -76,7 +79,7 @@ def register_job(allocation: Allocation) -> None:
     script = read_whole(directory.job(allocation.job).script).decode(errors="replace")
     pool = config.pools[0]
     if script.strip() != pool.script.strip():
-        pool = msgspec.structs.replace(pool, id=Pool.id_of(script), script=script, is_edited=True)
+        pool = with_script(pool, script)
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
     journal.append(replay.state.numbered(RunConfig(config.settings, [pool])), job, Disconnected())

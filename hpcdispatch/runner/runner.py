@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import signal
 import time
 from contextlib import suppress
@@ -17,12 +16,13 @@ from hpcdispatch.events import event_log
 from hpcdispatch.files import length_of, private_scratch, read_part
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left
-from hpcdispatch.processes import kill_marked
 from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.exchange import ExchangeServer
 from hpcdispatch.runner.output import TaskOutput, log
+from hpcdispatch.runner.signals import SPREAD, JobSignals
 from hpcdispatch.runner.slots.binding import Binder
-from hpcdispatch.runner.slots.handle import SLOT_MARK, Slot
+from hpcdispatch.runner.slots.handle import Slot
+from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.messages import SlotSettings
 from hpcdispatch.runner.slots.pool import SlotPool, reply_gap
 from hpcdispatch.runner.uplink import Uplink
@@ -32,8 +32,10 @@ from hpcdispatch.units import count_of
 _TICK = 0.1
 _EARLY_SHARE = 0.1
 _MAX_REPLY_BYTES = 16 * 2**20
-#: Seconds from TERM until tasks are killed. PBS kills the whole job after ten.
+#: Seconds that tasks can count on after a TERM. PBS kills the whole job after ten.
 _TERM_GRACE = 7.0
+#: A batch system has its own time for the kill. This bounds the wait where a TERM came without one.
+_LONGEST_TERM_GRACE = 1800.0
 
 
 class Runner:
@@ -41,13 +43,11 @@ class Runner:
 
     def __init__(self, allocation: Allocation) -> None:
         directory, settings = allocation.directory, allocation.settings
-        self._signals: list[int] = []
-        for number in (signal.SIGUSR1, signal.SIGTERM):
-            signal.signal(number, lambda number, _: self._signals.append(number))
-        self._allocation = allocation
-        self._leave_at = allocation.leave_at
+        self._allocation, self._deadline = allocation, allocation.deadline
+        self._signals, self._now = JobSignals(allocation.deadline), allocation.deadline.now
         self._leaving: Leaving | None = None
-        self._parent = os.getppid()
+        #: When tasks are to be warned, when a signal makes us leave, and when a TERM came.
+        self._warn_tasks_at = self._cut_short_at = self._terminated_at = math.inf
         self._folder = directory.job(allocation.job)
         self._events = event_log(self._folder.events(allocation.index), node=allocation.node)
         self._journal = JournalWriter(self._folder.journal(allocation.index), is_shared=True)
@@ -56,14 +56,13 @@ class Runner:
         self._uplink = Uplink(allocation, Path(self._scratch.name))
         self._exchange = ExchangeServer(Path(self._scratch.name) / "runner")
         self._output = TaskOutput()
-        warning, self._warning_switch = os.pipe()
-        leave_at = allocation.leave_at if math.isfinite(allocation.leave_at) else None
+        self._status = JobStatus.open(job_status := JobStatus.create())
         for_slots = SlotSettings(
             str(directory.path),
             str(self._journal.path),
             settings.file_latency,
-            leave_at,
-            warning,
+            self._signals.idle_step,
+            job_status,
             str(self._folder.script),
             settings.queued,
         )
@@ -81,15 +80,18 @@ class Runner:
             self._journal.append(hello := self._allocation.hello())
             host, pid = hello.process.host, hello.process.pid
             self._events.info("runner started", host=host, pid=pid, cores=hello.size.cores)
-            while not self._is_over(now := time.monotonic()):
+            while not self._is_over(now := self._now()):
                 self._step(now)
             return self._leave()
         finally:
             self._slots.kill()
-            if not self._allocation.settings.queued:  # No batch system will sweep up after us.
-                kill_marked(SLOT_MARK, str(self._journal.path))
+            self._signals.close()
             self._uplink.close()
             self._scratch.cleanup()
+
+    @property
+    def _leave_at(self) -> float:
+        return min(self._deadline.leave_at, self._cut_short_at)
 
     def _is_over(self, now: float) -> bool:
         return self._leaving is not None and (self._slots.is_empty or now >= self._leave_at)
@@ -113,32 +115,45 @@ class Runner:
             wait([*readables, self._output.source], max(timeout, 0))
 
     def _handle_warnings(self, now: float) -> None:
-        while self._signals:
-            if self._signals.pop(0) == signal.SIGTERM:
-                self._terminate(now)
+        for number in self._signals.take():
+            if number == signal.SIGTERM:
+                has_kill = self._allocation.settings.queued
+                self._terminate(now, _LONGEST_TERM_GRACE if has_kill else _TERM_GRACE)
             else:
                 self._begin_leaving(Cause.WARNED)
-                notice = self._allocation.leave_at - self._allocation.warn_at
-                self._leave_at = min(self._leave_at, now + (notice if notice > 0 else 300))
-        if os.getppid() != self._parent:
-            self._parent = os.getppid()
-            self._terminate(now)
-        if now >= self._allocation.warn_at:
+                self._cut_short_at = min(self._cut_short_at, now + self._deadline.notice)
+        if now >= self._deadline.warn_at:
             self._begin_leaving(Cause.WALLTIME)
+        if now >= self._warn_tasks_at:
+            self._warn_tasks(now)
+        self._status.suspended = self._deadline.suspended
+        self._status.leave_at = min(self._leave_at, self._terminated_at + _TERM_GRACE)
 
-    def _terminate(self, now: float) -> None:
-        self._begin_leaving(Cause.TERMINATED)
-        self._slots.terminate(now)
-        self._leave_at = min(self._leave_at, now + _TERM_GRACE)
+    def _terminate(self, now: float, grace: float) -> None:
+        self._cut_short_at = min(self._cut_short_at, now + grace)
+        if not self._status.is_terminated:
+            self._status.is_terminated = True
+            self._begin_leaving(Cause.TERMINATED)
+            self._terminated_at, self._warn_tasks_at = now, now + SPREAD
+
+    def _warn_tasks(self, now: float) -> None:
+        status, reached_all = self._status, self._signals.reached_all
+        status.reached_all = sum(1 << number for number in reached_all if number > 0)
+        status.reached_steps = self._signals.reached_steps
+        status.is_warned, self._warn_tasks_at = True, math.inf
+        if status.is_terminated:
+            self._slots.dismiss_idle(now)
+            if signal.SIGTERM not in reached_all:
+                self._slots.terminate()
 
     def _begin_leaving(self, cause: Cause, detail: str = "") -> None:
-        signalled = cause in (Cause.WARNED, Cause.TERMINATED)
+        signalled, now = cause in (Cause.WARNED, Cause.TERMINATED), self._now()
         if self._leaving and not signalled:
             return
-        self._slots.close(time.monotonic(), signalled=signalled)
+        self._slots.close(now, signalled=signalled)
         if not self._leaving:
             self._leaving = Leaving(cause, detail)
-            os.close(self._warning_switch)
+            self._warn_tasks_at = now + SPREAD * signalled
             log(f"hpcdispatch: {detail}\n".encode() if detail else b"")
             self._events.info("runner leaving", cause=cause.value, detail=detail)
             self._journal.append(self._leaving)
@@ -147,6 +162,8 @@ class Runner:
     def _receive(self, now: float) -> None:
         for request in self._exchange.receive(now):
             self._uplink.heard(now)
+            if request.time_limit:
+                self._deadline.change_limit(request.time_limit)
             early_until = now + max(_EARLY_SHARE * (self._leave_at - now), 5)
             self._slots.early_until = min(self._slots.early_until, early_until)
             self._slots.interval = request.interval
@@ -185,7 +202,7 @@ class Runner:
 
     def _check_manager(self, now: float) -> None:
         if self._folder.listing().is_cancelled:
-            self._terminate(now)
+            self._terminate(now, _TERM_GRACE)
         if now - self._exchange.answered_at > self._beat.period and self._beat(now):
             self._journal.append(Heartbeat())
         self._sync(length_of(self._journal.path) or 0)
@@ -217,9 +234,9 @@ class Runner:
             tasks = count_of(self._slots.running, "task")
             advice = "If they were saving, raise warn_before."
             log(f"hpcdispatch: the job's time is up, so it kills {tasks}. {advice}\n".encode())
-        self._slots.dismiss_idle(time.monotonic())
-        deadline = max(self._leave_at, time.monotonic() + 1)
-        while self._slots.reap_exiting(now := time.monotonic()) and now < deadline:
+        self._slots.dismiss_idle(self._now())
+        deadline = max(min(self._leave_at, self._status.leave_at), self._now() + 1)
+        while self._slots.reap_exiting(now := self._now()) and now < deadline:
             wait([self._output.source], 0.01)
             self._output.pump()
         self._slots.kill()
@@ -229,11 +246,11 @@ class Runner:
         self._journal.sync()
         self._report_progress()
         # The manager would find all this on disk, but perhaps only after the file system's delay.
-        deadline = time.monotonic() + 0.5
-        while self._uplink.is_attached and not self._exchange.held and time.monotonic() < deadline:
+        deadline = self._now() + 0.5
+        while self._uplink.is_attached and not self._exchange.held and self._now() < deadline:
             wait(self._exchange.readables(), 0.05)
-            list(self._exchange.receive(time.monotonic()))
+            list(self._exchange.receive(self._now()))
         if self._exchange.held:
-            self._reply(time.monotonic())
+            self._reply(self._now())
             time.sleep(0.05)  # For the engine worker to pass it on.
         return int(self._leaving.cause is Cause.BROKEN)

@@ -21,7 +21,7 @@ from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.output import log
 from hpcdispatch.timers import in_background
-from hpcdispatch.units import format_duration
+from hpcdispatch.units import describe_exit, format_duration
 
 #: A waiting client should win the race to start a manager: its manager outlives any job.
 _CLIENTS_HEAD_START = 2.0
@@ -49,6 +49,8 @@ class Uplink:
         self._vacant_since: float | None = None
         self._worker: Child | None = None
         self._workers_started = 0
+        #: How the last worker ended, unless we ended it for its silence.
+        self._last_status: int | None = None
         #: The hosts from which a manager has reached us.
         self._heard_from: set[str] = set()
         self._follow(0, time.monotonic())
@@ -97,19 +99,24 @@ class Uplink:
             silent = now - self._quiet_since > timeout
             if self._worker.process.poll() is None and not silent:
                 return
+            self._last_status = self._worker.process.returncode
             self._stop_worker()
         patience = patience_with(holder, was_heard=holder.process.host in self._heard_from)
         if self._failed_starts >= _MAX_WORKER_STARTS:
             if now - self._heard_at >= patience:
                 raise DispatchError(
                     f"Its {contact.backend} workers brought no word from the manager on "
-                    f"{holder.process.host}.{limits_behind('')} If that host cannot connect to "
-                    "this one, set `interface`, or use `--manager job`."
+                    f"{holder.process.host}.{limits_behind('')} {self._advice()}"
                 )
             if now - self._quiet_since < _RESTART_DELAY:
                 return
         if route := self._address_finder.route(holder, contact, patience):
             self._start_worker(route, now)
+
+    def _advice(self) -> str:
+        if self._last_status:
+            return f"The last ended with {describe_exit(self._last_status)}: see its error above."
+        return "If that host cannot connect to this one, set `interface`, or use `--manager job`."
 
     def _start_worker(self, route: Route, now: float) -> None:
         self._workers_started += 1

@@ -15,13 +15,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdispatch.files import read_tail
-from hpcdispatch.journal.directory import BY_HAND, RunDirectory
-from hpcdispatch.journal.records import Job, Pool
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import Job, JobEnd, Pool
 from hpcdispatch.options import restored
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.batch import BatchScheduler
 from hpcdispatch.schedulers.local import Local
-from hpcdispatch.schedulers.queue import PoolLimits, Queue
+from hpcdispatch.schedulers.queue import PoolLimits, Queue, Report
 
 _KINDS = {
     each.kind: each
@@ -72,10 +72,26 @@ def queue_of(pool: Pool, directory: RunDirectory, environ: Mapping[str, str] = o
 
 def job_logs(directory: RunDirectory, job: Job) -> list[Path]:
     """What the job printed, then what the batch system said of it."""
-    name = "hpcdispatch" if job.name.startswith(BY_HAND) else job.name
-    names = dict.fromkeys(each for batch in BATCH_SYSTEMS for each in batch.log_names(job, name))
+    names = dict.fromkeys(each for batch in BATCH_SYSTEMS for each in batch.log_names(job))
     return [directory.job(job.name).log, *(directory.scheduler_logs / each for each in names)]
 
 
 def job_log_tail(directory: RunDirectory, job: Job) -> str:
     return "\n".join(filter(None, map(read_tail, job_logs(directory, job))))
+
+
+def explained(report: Report, directory: RunDirectory, job: Job) -> Report:
+    """The report, with the cause of an end that the batch system has told only in its log."""
+    if report.end not in (JobEnd.OTHER, JobEnd.OUTSIDE, JobEnd.FORGOTTEN):
+        return report
+    log = "\n".join(map(read_tail, job_logs(directory, job)[1:]))
+    found = next(filter(None, (batch.end_in_log(log) for batch in BATCH_SYSTEMS)), None)
+    return report._replace(reason=found.reason, end=found.end) if found else report
+
+
+def with_script(pool: Pool, script: str) -> Pool:
+    """The pool of a script that was edited by hand."""
+    kind, size = _KINDS[pool.scheduler], pool.size
+    if issubclass(kind, BatchScheduler):
+        size = replace(size, **kind.size_in(kind.header_of(script)))
+    return replace(pool, id=Pool.id_of(script), script=script, size=size, is_edited=True)

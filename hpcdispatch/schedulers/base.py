@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from hpcdispatch.options import (
     stored,
     text,
 )
+from hpcdispatch.processes import current_umask
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers import script
 from hpcdispatch.schedulers.queue import Queue
@@ -108,6 +110,8 @@ class Scheduler(Options):
             "cores": self.cores,
             "env": self.env,
             "setup": self.setup,
+            "tools": script.shell_tools(os.environ),
+            "umask": current_umask(),
             "python": self.python or [sys.executable],
             "runner_kwargs": script.serialize(kwargs),
         }

@@ -2,10 +2,11 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import psutil
+from msgspec.structs import replace
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
@@ -13,7 +14,10 @@ from hpcdispatch.journal.records import Job
 from hpcdispatch.options import Option, at_least, line, list_of, optional, stored
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.queue import Report
 from hpcdispatch.schedulers.script import command_words
+
+_ANY_RUN = RunDirectory("/run")
 
 
 class Directive(NamedTuple):
@@ -22,6 +26,17 @@ class Directive(NamedTuple):
     text: str
     #: The options that it expresses.
     options: tuple[str, ...] = ()
+
+
+class Grant(NamedTuple):
+    """What a job was given on one node. Zero stands for what the batch system does not say."""
+
+    cores: int = 0
+    #: Those of them that tasks may use.
+    usable_cores: int = 0
+    #: MiB.
+    memory: int = 0
+    gpus: int = 0
 
 
 def _directive(value: object) -> str:
@@ -49,12 +64,16 @@ class BatchScheduler(Scheduler):
 
     order, is_batch = 5, True
     submit_command: ClassVar[str]
+    #: What begins each line of the header.
+    directive_prefix: ClassVar[str] = ""
+    #: The program with which tasks start job steps.
+    launcher: ClassVar[str] = ""
     #: The scheduler for a client that runs inside one of its jobs, and the variable that shows it.
     allocation: ClassVar[type[Scheduler] | None] = None
     job_id_variable: ClassVar[str] = ""
-    #: Patterns for the variables that describe one of its jobs, and one of a job's steps.
+    #: A pattern for the variables that describe one of its jobs, and the one that has its folder.
     job_variables: ClassVar[str] = ""
-    step_variables: ClassVar[str] = ""
+    directory_variable: ClassVar[str] = ""
     #: Flags that would break the manager's hold on jobs, each with the reason.
     reserved_flags: ClassVar[Mapping[str, str]] = {}
 
@@ -68,9 +87,23 @@ class BatchScheduler(Scheduler):
         raise NotImplementedError
 
     @staticmethod
-    def granted_memory(environ: Mapping[str, str], cores: int) -> int:
-        """On a node: the MiB that the job was given, or zero if its variables do not say."""
-        return 0
+    def size_in(header: Sequence[str]) -> dict[str, Any]:
+        """The fields of `Size` that these directives ask for."""
+        return {}
+
+    @classmethod
+    def header_of(cls, script: str) -> list[str]:
+        return re.findall(rf"(?m)^{cls.directive_prefix}[ \t]+(-.*)", script)
+
+    @classmethod
+    def grant(cls, environ: Mapping[str, str], script: str, *, by_hand: bool) -> Grant:
+        """On a node: what the job with this script has there."""
+        return Grant()
+
+    @staticmethod
+    def end_in_log(log: str) -> Report | None:
+        """Why a job has ended, if the batch system has written that into its log."""
+        return None
 
     @staticmethod
     def inherited_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -78,14 +111,14 @@ class BatchScheduler(Scheduler):
         return {}
 
     @staticmethod
-    def forward_signal(process: psutil.Process, number: int) -> bool:
-        """On a node: if the process is its launcher, signal the tasks under it and return True."""
-        return False
+    def signal_steps(launcher: psutil.Process, number: int) -> None:
+        """On a node: pass a signal on to the programs that this `launcher` has started."""
+        launcher.send_signal(number)
 
     @staticmethod
-    def log_names(job: Job, name: str) -> list[str]:
-        """The files that it may write into the run's logs/ for a job that it knows by `name`."""
-        return []
+    def log_names(job: Job) -> list[str]:
+        """The files that it may write into the run's logs/ for a job."""
+        return [f"{name}.o{job.number}" for name in ("hpcdispatch", job.name)]
 
     def header(self, directory: RunDirectory) -> list[str]:
         """The directives. A user's replaces a default of ours, but never a given option."""
@@ -117,7 +150,7 @@ class BatchScheduler(Scheduler):
                 raise UsageError(
                     f"Leave out the directive {directive!r}: {self.reserved_flags[flag]}."
                 )
-        self.header(RunDirectory("/run"))
+        self.header(_ANY_RUN)
 
     def check_available(self) -> None:
         program = self.command_prefix[0] if self.command_prefix else self.submit_command
@@ -128,7 +161,9 @@ class BatchScheduler(Scheduler):
             )
 
     def size(self) -> Size:
-        return Size(self.cores, self.memory, self.gpu_count, self.nodes, self.walltime)
+        """What the header asks for, where a directive may have replaced a default."""
+        size = Size(self.cores, self.memory, self.gpu_count, self.nodes, self.walltime)
+        return replace(size, **self.size_in(self.header(_ANY_RUN)))
 
     def extra_runner_kwargs(self) -> dict[str, Any]:
         return {"interface": self.interface, "queued": True}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpcdispatch.processes import Child
-from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, RefusedError
+from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, UnusableError
 
 
 class CommandOutput(NamedTuple):
@@ -36,7 +36,7 @@ class Commands:
         try:
             child = Child(argv, (), env=self.environment, **pipes)
         except (FileNotFoundError, PermissionError) as error:
-            raise RefusedError(f"{argv[0]} cannot be run here: {error.strerror}.") from None
+            raise UnusableError(f"{argv[0]} cannot be run here: {error.strerror}.") from None
         except OSError as error:
             raise QueueError(f"{argv[0]} could not be started: {error.strerror}.") from None
         try:

@@ -22,7 +22,7 @@ from hpcdispatch.options import Option, changed, line, one_of, text
 from hpcdispatch.processes import Child, our_module
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import QUERY_TIMEOUT, QueueError, RefusedError, Report, Submitted
 from hpcdispatch.version import __version__
 
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?\[?([\w.:-]+?)\]?:(\d{1,5})")
@@ -119,12 +119,14 @@ class ExistingQueue:
             return size
         return Size(cores=1)
 
-    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
+    def submit(
+        self, name: str, script: str, after: str | None, avoid: Collection[str]
+    ) -> Submitted:
         with self._locked():
             self._script(name).write_text(script)
             if not self._waiting:
                 self._start([name])
-        return name
+        return Submitted(name)
 
     def try_submit(self, script: str) -> None:
         pass

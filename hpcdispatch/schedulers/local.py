@@ -17,7 +17,14 @@ from hpcdispatch.journal.records import JobState
 from hpcdispatch.options import Option, at_least
 from hpcdispatch.resources import Size, own_cpus, visible_gpus
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.schedulers.queue import KILL_WAIT, PROCESS_GONE, QueueError, Report, is_overdue
+from hpcdispatch.schedulers.queue import (
+    KILL_WAIT,
+    PROCESS_GONE,
+    QueueError,
+    Report,
+    Submitted,
+    is_overdue,
+)
 
 
 def _cores(value: object) -> int:
@@ -70,7 +77,9 @@ class LocalQueue:
         self._started: list[subprocess.Popen[bytes]] = []
         self._terminated_at: dict[str, float] = {}
 
-    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
+    def submit(
+        self, name: str, script: str, after: str | None, avoid: Collection[str]
+    ) -> Submitted:
         path = self._directory.job(name).path / "local.sh"
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -87,7 +96,7 @@ class LocalQueue:
         except OSError as error:
             raise QueueError(f"A local job could not be started: {error}") from None
         self._started.append(process)
-        return str(process.pid)
+        return Submitted(str(process.pid))
 
     def try_submit(self, script: str) -> None:
         pass

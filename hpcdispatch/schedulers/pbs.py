@@ -6,10 +6,11 @@ import functools
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -18,11 +19,20 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, JobEnd, JobState, Pool
 from hpcdispatch.options import Option, checked, line, one_of, optional
 from hpcdispatch.resources import Size
-from hpcdispatch.schedulers.batch import BatchScheduler, Directive
+from hpcdispatch.schedulers.batch import BatchScheduler, Directive, Grant
 from hpcdispatch.schedulers.commands import CommandOutput, Commands
 from hpcdispatch.schedulers.local import CurrentAllocation
-from hpcdispatch.schedulers.queue import FORGOTTEN, SUBMIT_TIMEOUT, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import (
+    FORGOTTEN,
+    SUBMIT_TIMEOUT,
+    LimitError,
+    QueueError,
+    RefusedError,
+    Report,
+    Submitted,
+)
 from hpcdispatch.schedulers.script import pbs_value
+from hpcdispatch.units import read_clock
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
 
@@ -38,10 +48,12 @@ class PbsAllocation(CurrentAllocation):
     base_template = "pbs.sh.j2"
 
     def size(self) -> Size:
-        nodes = 1
+        nodes, cores = 1, int(os.environ.get("NCPUS") or self.cores)
         with suppress(KeyError, OSError):
             nodes = len({*Path(os.environ["PBS_NODEFILE"]).read_text().split()})
-        cores = int(os.environ.get("NCPUS") or self.cores)
+        with suppress(KeyError, QueueError):
+            listing = Commands([], os.environ).run("qstat", "-f", os.environ["PBS_JOBID"]).stdout
+            cores = max((each.cores for each in _grants(listing)), default=0) or cores
         return replace(super().size(), cores=cores, nodes=nodes)
 
 
@@ -63,9 +75,9 @@ class PBS(BatchScheduler):
 
     kind, order = "pbs", 2
     base_template = "pbs.sh.j2"
-    submit_command = "qsub"
+    submit_command, directive_prefix = "qsub", "#PBS"
     allocation, job_id_variable = PbsAllocation, "PBS_JOBID"
-    job_variables = "PBS_.*|NCPUS"
+    job_variables, directory_variable = "PBS_.*|NCPUS", "PBS_O_WORKDIR"
     hints: ClassVar = {**BatchScheduler.hints, "partition": "Use queue."}
     reserved_flags: ClassVar = {
         **dict.fromkeys(("-J", "-t"), "hpcdispatch submits as many jobs as the work needs"),
@@ -111,6 +123,14 @@ class PBS(BatchScheduler):
         yield Directive(f"-o {_log_folder(directory)}")
         yield Directive("-r n")
 
+    def header(self, directory: RunDirectory) -> list[str]:
+        """A user's `place` takes the place of ours, so it gets our `scatter` if it has no such."""
+        header = super().header(directory)
+        if self.size_in(header).get("nodes", 1) == 1 or "select=" not in "".join(header):
+            return header
+        open_ended = r"\bplace=(?![\w=:]*\b(?:free|pack|v?scatter)\b)"
+        return [re.sub(open_ended, "place=scatter:", directive) for directive in header]
+
     def _size_directives(self) -> Iterator[Directive]:
         style = self.resources or ("nodes" if self._is_torque else "select")
         if ":" in self.gpus:
@@ -153,6 +173,31 @@ class PBS(BatchScheduler):
             settings |= {"nodes", "ncpus", "mem", "ngpus"}
         return settings
 
+    @staticmethod
+    def size_in(header: Sequence[str]) -> dict[str, Any]:
+        size: dict[str, Any] = {}
+        for name, value in re.findall(r"\b(select|nodes|walltime)=([\w.=:+-]+)", " ".join(header)):
+            if name != "walltime":
+                counts = (chunk.partition(":")[0] for chunk in value.split("+"))
+                size["nodes"] = sum(int(count) if count.isdecimal() else 1 for count in counts)
+                if cores := re.findall(r"\b(?:ncpus|ppn)=([1-9]\d*)", value):
+                    size["cores"] = max(map(int, cores))
+            elif re.fullmatch(r"\d+(:\d+)*", value):
+                size["walltime"] = read_clock(value) or None
+        return size
+
+    @classmethod
+    def grant(cls, environ: Mapping[str, str], script: str, *, by_hand: bool) -> Grant:
+        grants = _grants(environ.get("HPCDISPATCH_PBS_JOB", ""))
+        index = int(environ.get("HPCDISPATCH_RANK", 0))
+        return grants[index] if index < len(grants) else Grant()
+
+    @staticmethod
+    def end_in_log(log: str) -> Report | None:
+        found = re.search(r"=>> PBS: job killed: (walltime|mem|vmem) ", log)
+        status = found and {"walltime": -29, "mem": -27, "vmem": -26}[found[1]]
+        return Report(JobState.ENDED, *_OPENPBS_EXITS[status]) if status else None
+
     def pool(self, text: str, cwd: Path) -> Pool:
         pool = super().pool(text, cwd)
         if self._is_torque:  # So that no manager has to find it out again.
@@ -167,8 +212,21 @@ class PBS(BatchScheduler):
         return {"PATH": environ["PBS_O_PATH"]} if "PBS_O_PATH" in environ else {}
 
     @staticmethod
-    def log_names(job: Job, name: str) -> list[str]:
-        return [f"{name}.o{job.number}", f"{job.id}.OU"]  # The second is OpenPBS's.
+    def log_names(job: Job) -> list[str]:
+        return [*BatchScheduler.log_names(job), f"{job.id}.OU"]  # The last is OpenPBS's.
+
+
+def _grants(listing: str) -> list[Grant]:
+    """What a job has on each of its hosts, in order. Several of its chunks may share one."""
+    job = next((job for _, job in _parse_jobs(listing)), {})
+    hosts = (chunk.partition("/")[0] for chunk in job.get("exec_host", "").split("+"))
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for host, chunk in zip(
+        hosts, re.findall(r"\((.*?)\)", job.get("exec_vnode", "")), strict=False
+    ):
+        for name, count, unit in re.findall(r":(ncpus|mem|ngpus)=(\d+)([kmgt]?)", chunk.lower()):
+            totals[host][name] += int(count) * 1024 ** ("kmgt".index(unit) + 1 if unit else 0)
+    return [Grant(t["ncpus"], t["ncpus"], t["mem"] // 2**20, t["ngpus"]) for t in totals.values()]
 
 
 def _log_folder(directory: RunDirectory) -> str:
@@ -180,10 +238,13 @@ def _log_folder(directory: RunDirectory) -> str:
 
 
 _ID = re.compile(r"^(\d+(?:\.[\w.-]+)?(?:@[\w.:-]+)?)\s*$", re.MULTILINE)
-#: Queue limits, and a server that is down.
-_TRANSIENT_STATUSES = {38, 39, 162}
-_TRANSIENT_ERROR = re.compile(
-    r"cannot connect|timed out|Maximum number of jobs|would exceed|End of File", re.IGNORECASE
+#: What is waited out even at a pool's first submission: a server that is down, and queue limits.
+_SERVER_DOWN, _LIMIT_STATUSES = 162, (38, 39)
+_TRANSIENT_ERROR = re.compile("cannot connect|timed out|End of File|shutting down", re.IGNORECASE)
+_LIMIT_ERROR = re.compile("Maximum number of jobs|would exceed", re.IGNORECASE)
+_DROPPED = FORGOTTEN._replace(
+    hint="PBS drops a job that no queue behind its routing queue accepts, so check its size, "
+    "walltime and account against `qstat -Qf`"
 )
 _GONE = re.compile(r"Unknown Job Id(?: Error)? (\d+)|: (\d+)\S* Job has finished")
 _OPENPBS_EXITS = {
@@ -207,21 +268,25 @@ class PbsQueue:
         self._is_torque = is_torque
         self._has_history = not is_torque
 
-    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
+    def submit(
+        self, name: str, script: str, after: str | None, avoid: Collection[str]
+    ) -> Submitted:
         dependency = ["-W", f"depend=afterany:{after}"] if after else []
         return self._qsub(script, "-N", name, *dependency)
 
     def try_submit(self, script: str) -> None:
         """Submit a held job and cancel it, since PBS has no dry run."""
-        self.cancel([self._qsub(script, "-h")])
+        self.cancel([self._qsub(script, "-h").id])
 
-    def _qsub(self, script: str, *flags: str) -> str:
+    def _qsub(self, script: str, *flags: str) -> Submitted:
         # Without -f, qsub leaves a copy of itself behind. To Torque the flag means something else.
         flags = flags if self._is_torque else ("-f", *flags)
         reply = self._commands.run("qsub", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
         if reply.status == 0 and (ids := _ID.findall(reply.stdout)):
-            return str(ids[-1])
-        is_transient = reply.status in _TRANSIENT_STATUSES or _TRANSIENT_ERROR.search(reply.stderr)
+            return Submitted(ids[-1], reply.stderr.strip())
+        if reply.status in _LIMIT_STATUSES or _LIMIT_ERROR.search(reply.stderr):
+            raise LimitError(str(reply))
+        is_transient = reply.status == _SERVER_DOWN or _TRANSIENT_ERROR.search(reply.stderr)
         if reply.status <= 0 or is_transient:
             raise QueueError(str(reply))
         raise RefusedError(str(reply))
@@ -237,8 +302,11 @@ class PbsQueue:
         if self._has_history and "not configured to maintain job history" in reply.stderr:
             self._has_history = False
             reply = self._qstat(ids)
-        found = {one or other: FORGOTTEN for one, other in _GONE.findall(reply.stderr)}
-        found |= {number: self._report(job) for number, job in _parse_jobs(reply.stdout)}
+        found = {one or other: _DROPPED for one, other in _GONE.findall(reply.stderr)}
+        for number, job in _parse_jobs(reply.stdout):
+            limit = re.fullmatch(r"\d+(:\d+)*", job.get("Resource_List.walltime", ""))
+            seconds = read_clock(limit[0]) if limit else 0
+            found[number] = self._report(job)._replace(time_limit=seconds)
         if not found:
             raise QueueError(str(reply))
         return {id_: found[_number(id_)] for id_ in ids if _number(id_) in found}
@@ -266,8 +334,9 @@ class PbsQueue:
                 return Report(JobState.ENDED, "ended on another server", JobEnd.OTHER)
             return Report(JobState.PENDING, "moved to another server")
         if state not in ("F", "X", "C"):
-            reason = "" if state == "R" else f"state {state}"
-            return Report(JobState.RUNNING, reason, is_suspended=state in ("S", "U"))
+            is_suspended = state in ("S", "U")
+            reason = "" if state == "R" else "suspended" if is_suspended else f"state {state}"
+            return Report(JobState.RUNNING, reason, is_suspended=is_suspended)
         status = job.get("exit_status" if self._is_torque else "Exit_status")
         exits = _TORQUE_EXITS if self._is_torque else _OPENPBS_EXITS
         if status and int(status) in exits:

@@ -34,6 +34,17 @@ class Report(NamedTuple):
     lacks_nodes: bool = False
     #: Where it runs or ran, if that is one host.
     host: str = ""
+    #: Its walltime as it now stands, and on how many nodes it runs. Zero where the queue is silent.
+    time_limit: float = 0
+    nodes: int = 0
+    #: The likely cause of its end, should it turn out never to have started.
+    hint: str = ""
+
+
+class Submitted(NamedTuple):
+    id: str
+    #: What the queue said besides.
+    warnings: str = ""
 
 
 FORGOTTEN = Report(JobState.ENDED, "no longer known to the scheduler", JobEnd.FORGOTTEN)
@@ -50,14 +61,24 @@ class QueueError(Exception):
 
 
 class RefusedError(QueueError):
-    """The queue refused a job, and would refuse it again."""
+    """The queue refused a job: for its options or, if it has taken those before, for a while."""
+
+
+class UnusableError(RefusedError):
+    """The queue cannot be used from here, however long we wait."""
+
+
+class LimitError(QueueError):
+    """The user has as many jobs in the queue as it allows."""
 
 
 class Queue(Protocol):
     """The commands of one pool's scheduler. Each method may raise QueueError."""
 
-    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
-        """Queue a job, if need be to wait for the end of job `after`. Returns its id.
+    def submit(
+        self, name: str, script: str, after: str | None, avoid: Collection[str]
+    ) -> Submitted:
+        """Queue a job, if need be to wait for the end of job `after`.
 
         If the scheduler can be told so, the job stays off the hosts in `avoid`.
         """
@@ -66,7 +87,7 @@ class Queue(Protocol):
         """Raise what `submit` would, but leave no job."""
 
     def find(self, name: str) -> str | None:
-        """The id of the job with this name, if there is one."""
+        """The id of the job that was submitted under this name, if there is one."""
 
     def poll(self, ids: Collection[str]) -> dict[str, Report]:
         """What is known of these jobs. One about which nothing was learned is left out."""

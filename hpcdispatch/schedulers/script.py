@@ -87,6 +87,17 @@ def serialize(runner_kwargs: Mapping[str, Any]) -> str:
     return base64.b64encode(cloudpickle.dumps(dict(runner_kwargs), protocol=5)).decode()
 
 
+def named(script: str, job: str) -> str:
+    """The script of one job. It carries its name, since a site may rename jobs in the queue."""
+    return re.sub(r"(?m)^job_name=.*(?=\nexport HPCDISPATCH_JOB_ID=)", f"job_name={job}", script)
+
+
+def shell_tools(environ: Mapping[str, str]) -> dict[str, str]:
+    """Where this shell has `module`, `conda` and `mamba` from. As functions, they reach no job."""
+    names = ("MODULESHOME", "CONDA_EXE", "MAMBA_EXE", "MAMBA_ROOT_PREFIX")
+    return {name: environ[name] for name in names if environ.get(name)}
+
+
 def render(base: str, custom: str | None, context: Mapping[str, Any]) -> str:
     if custom is None:
         return str(_environment().get_template(base).render(context))

@@ -8,26 +8,34 @@ import re
 import signal
 import subprocess
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import psutil
 from msgspec.structs import replace
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Job, JobEnd, JobState
+from hpcdispatch.journal.records import JobEnd, JobState
 from hpcdispatch.options import Option, line, optional
 from hpcdispatch.resources import Size
-from hpcdispatch.schedulers.batch import BatchScheduler, Directive
-from hpcdispatch.schedulers.commands import Commands
+from hpcdispatch.schedulers.batch import BatchScheduler, Directive, Grant
+from hpcdispatch.schedulers.commands import CommandOutput, Commands
 from hpcdispatch.schedulers.local import CurrentAllocation
-from hpcdispatch.schedulers.queue import FORGOTTEN, SUBMIT_TIMEOUT, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import (
+    FORGOTTEN,
+    SUBMIT_TIMEOUT,
+    LimitError,
+    QueueError,
+    RefusedError,
+    Report,
+    Submitted,
+)
 from hpcdispatch.schedulers.script import slurm_value
-from hpcdispatch.units import parse_memory
+from hpcdispatch.units import parse_memory, read_clock
 
-_SYNONYMS = {
+_SHORT_FLAGS = {
     "-A": "--account",
     "-a": "--array",
     "-C": "--constraint",
@@ -42,6 +50,9 @@ _SYNONYMS = {
     "-q": "--qos",
     "-t": "--time",
     "-W": "--wait",
+}
+_SYNONYMS = {
+    **_SHORT_FLAGS,
     "-G": "--gres",
     "--gpus": "--gres",
     "--gpus-per-node": "--gres",
@@ -75,10 +86,9 @@ class SLURM(BatchScheduler):
 
     kind, order = "slurm", 1
     base_template = "slurm.sh.j2"
-    submit_command = "sbatch"
+    submit_command, directive_prefix, launcher = "sbatch", "#SBATCH", "srun"
     allocation, job_id_variable = SlurmAllocation, "SLURM_JOB_ID"
-    job_variables = "(SLURMD?|SBATCH|SRUN|SALLOC)_.*"
-    step_variables = "(?!SLURM_JWT$)(SLURM|SRUN_|PMIX?_).*"
+    job_variables, directory_variable = "(SLURMD?|SBATCH|SRUN|SALLOC)_.*", "SLURM_SUBMIT_DIR"
     exclusive = ("queue", "partition"), ("memory", "memory_per_core")
     reserved_flags: ClassVar = {
         "--array": "hpcdispatch submits as many jobs as the work needs, up to max_jobs",
@@ -93,11 +103,12 @@ class SLURM(BatchScheduler):
         if "\\" in str(directory.path):
             raise UsageError(f"SLURM cannot log to {directory}. Choose a path with no backslash.")
         ranks = self.ranks_per_node or 1
-        log = str(directory.scheduler_logs).replace("%", "%%") + "/%x.o%j"
+        nodes = _flags_in(self.directives).get("--nodes", str(self.nodes))
+        log = str(directory.scheduler_logs).replace("%", "%%") + "/hpcdispatch.o%j"
         flags: list[tuple[str, object, tuple[str, ...]]] = [
             ("job-name", "hpcdispatch", ()),
             ("nodes", self.nodes, ("nodes",)),
-            ("ntasks", self.nodes * ranks, ("ranks_per_node",)),
+            ("ntasks", nodes.isdecimal() and int(nodes) * ranks, ("ranks_per_node",)),
             ("ntasks-per-node", ranks, ("ranks_per_node",)),
             ("cpus-per-task", self.cores // ranks, ("cores",)),
             ("time", _time_limit(self.walltime or 0), ("walltime",)),
@@ -119,12 +130,29 @@ class SLURM(BatchScheduler):
             if value:
                 yield Directive(f"--{flag}={slurm_value(value)}", options)
         yield Directive("--no-requeue")
-        if self.nodes > 1:
+        if nodes != "1":
             yield Directive("--no-kill")
 
     def size(self) -> Size:
-        memory = self.memory_per_core * self.cores if self.memory_per_core else self.memory
-        return replace(super().size(), memory=memory)
+        size, for_each_core = super().size(), self.memory_per_core
+        return replace(size, memory=for_each_core * size.cores) if for_each_core else size
+
+    @staticmethod
+    def size_in(header: Sequence[str]) -> dict[str, Any]:
+        flags, size = _flags_in(header), dict[str, Any]()
+
+        def count(flag: str) -> int:
+            return int(re.split(r"\D", flags.get(flag, ""))[0] or 0)
+
+        if nodes := count("--nodes"):
+            size["nodes"] = nodes
+        ranks = count("--ntasks-per-node") or (nodes == 1 and count("--ntasks"))
+        if cores := ranks * count("--cpus-per-task"):
+            size["cores"] = cores
+        if "--time" in flags:
+            with suppress(ValueError):  # sbatch will say what is wrong with it.
+                size["walltime"] = requested_time(flags["--time"])
+        return size
 
     @staticmethod
     def settings_in(directive: str) -> set[str]:
@@ -141,26 +169,55 @@ class SLURM(BatchScheduler):
         commands = Commands(self.command_prefix or [], _clean_environment(environ, settings))
         return SlurmQueue(commands, clusters[1] if clusters else None)
 
-    @staticmethod
-    def granted_memory(environ: Mapping[str, str], cores: int) -> int:
+    @classmethod
+    def grant(cls, environ: Mapping[str, str], script: str, *, by_hand: bool) -> Grant:
+        """SLURM rounds cores up, for memory or to whole cores. Those are not for more tasks."""
+        cores, header = int(environ["HPCDISPATCH_CORES"]), cls.header_of(script)
         for_each_core = int(environ.get("SLURM_MEM_PER_CPU", 0))
-        return int(environ.get("SLURM_MEM_PER_NODE", 0)) or for_each_core * cores
+        memory = int(environ.get("SLURM_MEM_PER_NODE", 0)) or for_each_core * cores
+        if not header:
+            return Grant(memory=memory)
+        asked = cls.size_in(header).get("cores", cores)
+        if by_hand:  # Flags to sbatch may have asked for more.
+            ranks = re.split(r"\D", environ.get("SLURM_TASKS_PER_NODE", "1"))[0]
+            asked = max(asked, int(ranks) * int(environ.get("SLURM_CPUS_PER_TASK", 1)))
+        of_node = map(int, environ.get("HPCDISPATCH_NODE_CORES", "").split())
+        is_whole = _flags_in(header).get("--exclusive") == "" or any(cores >= n for n in of_node)
+        return Grant(cores, cores if is_whole else min(asked, cores), memory)
 
     @staticmethod
-    def forward_signal(process: psutil.Process, number: int) -> bool:
-        """Signal srun's tasks through scancel, since srun answers most signals by killing them."""
-        if process.name() == "srun" and number not in (signal.SIGUSR1, signal.SIGUSR2):
+    def end_in_log(log: str) -> Report | None:
+        if "Exceeded job memory limit" in log:  # Where it is enforced without cgroups.
+            return Report(JobState.ENDED, "went over its memory", JobEnd.MEMORY)
+        return None
+
+    @staticmethod
+    def signal_steps(launcher: psutil.Process, number: int) -> None:
+        """Go through scancel, since srun answers most signals by killing its step."""
+        if number not in (signal.SIGUSR1, signal.SIGUSR2):
             with suppress(OSError, subprocess.SubprocessError, KeyError):
                 listing = _ask("scontrol", "--oneliner", "show", "step", os.environ["SLURM_JOB_ID"])
-                own_step = rf"StepId=(\S+) .*SrunHost:Pid=\S+:{process.pid}\b"
+                own_step = rf"StepId=(\S+) .*SrunHost:Pid=\S+:{launcher.pid}\b"
                 if steps := re.findall(own_step, listing):
                     _ask("scancel", f"--signal={int(number)}", *steps)
-                    return True
-        return False
+                    return
+        launcher.send_signal(number)
 
-    @staticmethod
-    def log_names(job: Job, name: str) -> list[str]:
-        return [f"{name}.o{job.number}"]
+
+def _flags_in(header: Sequence[str]) -> dict[str, str]:
+    """The value of each flag, by its long name. As for sbatch, the last one counts."""
+    text = "\n".join(directive.partition(" #")[0] for directive in header)
+    flags = re.findall(r"""(?:^|\s)(--[\w-]+|-\w)[= \t]*["']?((?!-)[^\s"']*)?""", text)
+    return {_SHORT_FLAGS.get(flag, flag): value for flag, value in flags}
+
+
+def requested_time(text: str) -> float | None:
+    """Seconds in a time as sbatch reads it, or None for no limit."""
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return None
+    if "-" in text:
+        return read_clock(text + ":0" * (2 - text.count(":"))) or None
+    return read_clock(text if ":" in text else f"{text}:0") or None
 
 
 def _ask(*argv: str) -> str:
@@ -176,6 +233,7 @@ def _time_limit(seconds: float) -> str:
 def _clean_environment(inherited: Mapping[str, str], header: Collection[str]) -> dict[str, str]:
     """The variables, except those that outrank the header, hide jobs, or describe an outer job."""
     kept = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
+    kept |= {name for name in inherited if name.startswith("SLURM_SACK_")}  # For auth/slurm.
     # Sites set these on purpose, so they stand in for options that the user left out.
     site_defaults = ("account", "partition", "qos", "reservation")
     kept |= {f"SBATCH_{name.upper()}" for name in site_defaults if f"--{name}" not in header}
@@ -186,15 +244,17 @@ def _clean_environment(inherited: Mapping[str, str], header: Collection[str]) ->
 
 
 _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.M)
+#: What is waited out even at a pool's first submission, since it says nothing of the options.
 _TRANSIENT_ERROR = re.compile(
-    r"timed out|Unable to contact|temporarily|(Max|Grp)Submit|Connection (refused|reset|closed)"
-    r"|Zero Bytes|Unexpected message|backup controller|Communication connection failure"
-    r"|MaxJobCount|queue full|Rate limit|record, try again",
+    r"timed out|Unable to contact|temporarily|Connection (refused|reset|closed)|Zero Bytes"
+    r"|Unexpected message|backup controller|Communication connection failure|standby mode"
+    r"|Protocol authentication error|MaxJobCount|queue full|Rate limit|record, try again",
     re.IGNORECASE,
 )
+_LIMIT_ERROR = re.compile(r"(Max|Grp)Submit")
 # No character here means anything to a shell, which `command_prefix="ssh ..."` puts in between.
-_COLUMNS = "%i@%T@%r@%j@%N"
-_ROW = re.compile(r"^(\d+)@([A-Z_]+)@([^@\n]*)@(.*?)(?:@([^@\n]*))?$", re.MULTILINE)
+_COLUMNS = "%i@%T@%r@%N@%D@%l@%j"
+_ROW = re.compile(r"^(\d+)@([A-Z_]+)@(.*?)@([^@\n]*)@(\d*)[^@\n]*@([^@\n]*)@(.*)$", re.MULTILINE)
 _ENDS = {
     "TIMEOUT": JobEnd.WALLTIME,
     "PREEMPTED": JobEnd.PREEMPTED,
@@ -216,7 +276,9 @@ class SlurmQueue:
         self._commands = commands
         self._clusters = clusters
 
-    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
+    def submit(
+        self, name: str, script: str, after: str | None, avoid: Collection[str]
+    ) -> Submitted:
         flags = ["--parsable", "--ignore-pbs", f"--job-name={name}"]
         if after:
             flags.append(f"--dependency=afterany:{after.partition(';')[0]}")
@@ -226,30 +288,28 @@ class SlurmQueue:
             flags.append(f"--exclude={','.join([*own, *avoid])}")
         reply = self._commands.run("sbatch", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
         if reply.status == 0 and (found := _SUBMITTED.findall(reply.stdout)):
-            return ";".join(filter(None, found[-1]))
-        if reply.status <= 0 or _TRANSIENT_ERROR.search(reply.stderr):
-            raise QueueError(str(reply))
-        raise RefusedError(str(reply))
+            return Submitted(";".join(filter(None, found[-1])), reply.stderr.strip())
+        raise _error_in(reply)
 
     def try_submit(self, script: str) -> None:
         reply = self._commands.run("sbatch", "--test-only", "--ignore-pbs", stdin=script)
         if reply.status:
-            raise RefusedError(str(reply))
+            raise _error_in(reply)
 
     def find(self, name: str) -> str | None:
         cluster = ""
-        for row in self._squeue(f"--name={name}", self._clusters).splitlines():
+        for row in self._squeue(self._clusters).splitlines():  # A site may have added to its name.
             if row.startswith("CLUSTER: "):
                 cluster = ";" + row.split()[1]
-            elif (job := _ROW.match(row)) and job[4] == name:
+            elif (job := _ROW.match(row)) and name in job[7]:
                 return job[1] + cluster
         return None
 
     def poll(self, ids: Collection[str]) -> dict[str, Report]:
         reports: dict[str, Report] = {}
         for cluster, numbers in self._by_cluster(ids).items():
-            rows = _ROW.findall(self._squeue(f"--jobs={','.join(numbers)}", cluster))
-            found = {row[0]: _report(*row[1:3])._replace(host=_one_host(row[4])) for row in rows}
+            rows = _ROW.findall(self._squeue(cluster, f"--jobs={','.join(numbers)}"))
+            found = {row[0]: _report(*row[1:6]) for row in rows}
             reports |= {id_: found.get(number, FORGOTTEN) for number, id_ in numbers.items()}
         return reports
 
@@ -259,9 +319,10 @@ class SlurmQueue:
             if reply.status:
                 raise QueueError(str(reply))
 
-    def _squeue(self, selection: str, cluster: str | None) -> str:
-        flags = ("--me", "--all", "--noheader", "--states=all", f"--format={_COLUMNS}")
-        reply = self._commands.run("squeue", *flags, selection, *_cluster_flag(cluster))
+    def _squeue(self, cluster: str | None, *selection: str) -> str:
+        # With --noheader, it would not name the cluster either.
+        flags = ("--me", "--all", "--states=all", f"--format={_COLUMNS}", *selection)
+        reply = self._commands.run("squeue", *flags, *_cluster_flag(cluster))
         if "Invalid job id specified" in reply.stderr:
             return ""  # The answer for a single job that has been forgotten.
         # Wrappers and failing controllers may exit 0, and no rows must not pass for no jobs.
@@ -282,15 +343,28 @@ def _cluster_flag(cluster: str | None) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
-def _one_host(nodes: str) -> str:
-    return nodes if re.fullmatch(r"\w[\w.-]*", nodes) else ""
+def _error_in(reply: CommandOutput) -> QueueError:
+    if _LIMIT_ERROR.search(reply.stderr):
+        return LimitError(str(reply))
+    is_transient = reply.status <= 0 or _TRANSIENT_ERROR.search(reply.stderr)
+    return QueueError(str(reply)) if is_transient else RefusedError(str(reply))
 
 
-def _report(state: str, reason: str) -> Report:
-    reason = "" if reason == "None" else reason
+def _report(state: str, reason: str, hosts: str, nodes: str, limit: str) -> Report:
+    report = _state_of(state, "" if reason == "None" else reason)
+    seconds = read_clock(limit) if re.fullmatch(r"(\d+-)?\d+(:\d+)+", limit) else 0
+    return report._replace(
+        host=hosts if re.fullmatch(r"\w[\w.-]*", hosts) else "",
+        nodes=int(nodes or 0) if state == "RUNNING" else 0,  # They become fewer as a job ends.
+        time_limit=math.inf if limit == "UNLIMITED" else seconds,
+    )
+
+
+def _state_of(state: str, reason: str) -> Report:
     if state in _ENDS:
-        # Old versions give this reason for any death by a signal, however long the job ran.
-        reason = "killed by a signal" if reason in ("JobLaunchFailure", "RaisedSignal") else reason
+        # Old versions give the first for any death by a signal, however long the job ran.
+        if reason.startswith(("JobLaunchFailure", "RaisedSignal")):
+            reason = "killed by a signal"
         return Report(JobState.ENDED, f"{state} ({reason})" if reason else state, _ENDS[state])
     if state in _WAITING:
         is_stuck = bool(_STUCK.search(reason + state))

@@ -24,6 +24,7 @@ from hpcdispatch.schedulers.queue import (
     QueueError,
     RefusedError,
     Report,
+    Submitted,
     is_overdue,
 )
 from hpcdispatch.schedulers.script import shell
@@ -108,7 +109,9 @@ class SshQueue:
         self._host, self._directory, self._walltime = host, directory, walltime
         self._commands = Commands([], environ)
 
-    def submit(self, name: str, script: str, after: str | None, avoid: Collection[str]) -> str:
+    def submit(
+        self, name: str, script: str, after: str | None, avoid: Collection[str]
+    ) -> Submitted:
         folder = self._directory.job(name).path
         reply = self._run(
             f"[ -d {shell(self._directory.jobs)} ] || {{ echo no folder; finish; }}",
@@ -123,7 +126,7 @@ class SshQueue:
                 f"{self._host} does not see {self._directory.path}. Keep the run on a file system "
                 "that all hosts share under the same path."
             )
-        return started[1]
+        return Submitted(started[1])
 
     def try_submit(self, script: str) -> None:
         self._run(may_refuse=True)

@@ -7,7 +7,7 @@ import shlex
 import signal
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,7 +19,7 @@ from hpcdispatch.options import environment, list_of, text
 from hpcdispatch.tasks.context import EndAttempt, task_runtime
 from hpcdispatch.tasks.shell.placeholders import compile_line, fill_line, fill_word, names_in
 from hpcdispatch.tasks.shell.program import Program
-from hpcdispatch.tasks.shell.signals import SignalForwarder
+from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
 from hpcdispatch.units import describe_exit
 
 StrPath = str | os.PathLike[str]
@@ -276,37 +276,50 @@ def _run(
     """Run a program. Returns its result, and whether it was warned and goes on in another job."""
     task, began = task_runtime(), time.monotonic()
     may_warn = may_warn and _is_resumable()
-    if may_warn and task.stopping:
+    if task.is_terminated or (may_warn and task.stopping):
         raise EndAttempt(Verdict.INTERRUPTED)
+    number = signal.Signals[f"SIG{task.options.get('signal', 'TERM') if may_warn else 'TERM'}"]
+    was_warned = False
+    forwarder: SignalForwarder | None = None
+
+    def pass_on_warning() -> None:
+        nonlocal was_warned, forwarder
+        if forwarder:
+            forwarder.step()
+        elif not was_warned and task.is_warned and (may_warn or task.is_terminated):
+            was_warned = True
+            if may_warn:
+                task.note_progress()
+            if not task.reached_all(number):
+                forwarder = SignalForwarder(program.pid, number, task.deliver)
+
+    # A warning that goes to every process must not kill one that waits for its own signal.
+    ignored = signal.SIGUSR1 if may_warn and number != signal.SIGUSR1 else None
+    with task.outliving_termination(), closing(_start(argv, popen, ignored)) as program:
+        status = program.wait(task.echo, pass_on_warning)
+        delay = min(_SIGNAL_WAIT_SHARE * (time.monotonic() - began), _MAX_SIGNAL_WAIT)
+        was_warned = was_warned or task.is_signalled_within(
+            _MAX_SIGNAL_WAIT if status in _KILLED else delay
+        )
+        if was_warned and task.is_terminated:
+            # A TERM for every process kills a shell at once, while the program in it is saving.
+            program.wait_for_rest(
+                task.echo, lambda: not task.is_warned or task.reached_all(signal.SIGTERM)
+            )
+    task.note_memory(program.peak_memory)
+    if was_warned and not may_warn:
+        raise EndAttempt(Verdict.INTERRUPTED)
+    out, err = program.stdout.take(), program.stderr.take()
+    return CommandResult(returncode=status, stdout=out, stderr=err), was_warned
+
+
+def _start(argv: list[str], popen: dict[str, Any], ignored: int | None) -> Program:
     try:
-        program = Program(argv, **popen)
+        with ignoring(ignored):
+            return Program(argv, **popen)
     except OSError as error:
         message = f"{argv[0]} cannot be started: {error.strerror}: {error.filename}"
         raise _error(message, CommandResult(returncode=127, stdout="", stderr=message)) from None
-
-    warning: SignalForwarder | None = None
-
-    def pass_on_warning() -> None:
-        nonlocal warning
-        if warning:
-            warning.step()
-        elif task.stopping:
-            task.note_progress()
-            number = signal.Signals[f"SIG{task.options.get('signal', 'TERM')}"]
-            warning = SignalForwarder(program.pid, number, task.deliver)
-
-    status = program.wait(task.echo, pass_on_warning if may_warn else None)
-    was_warned = warning is not None
-    task.note_memory(program.peak_memory)
-    delay = min(_SIGNAL_WAIT_SHARE * (time.monotonic() - began), _MAX_SIGNAL_WAIT)
-    if not was_warned and task.is_signalled_within(
-        _MAX_SIGNAL_WAIT if status in _KILLED else delay
-    ):
-        if not may_warn:
-            raise EndAttempt(Verdict.INTERRUPTED)
-        was_warned = True
-    out, err = program.stdout.take(), program.stderr.take()
-    return CommandResult(returncode=status, stdout=out, stderr=err), was_warned
 
 
 def _failure(command: str, result: CommandResult, stderr_file: Path | None) -> CommandError:

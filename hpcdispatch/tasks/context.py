@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from types import FrameType
@@ -64,6 +65,23 @@ class TaskRuntime(CurrentTask):
 
     def note_progress(self) -> None:
         """Let the run know that the next attempt will not start from the beginning."""
+
+    @property
+    def is_warned(self) -> bool:
+        """As `stopping`, which also has the task outlive a TERM."""
+        return False
+
+    @property
+    def is_terminated(self) -> bool:
+        """Whether the job has had a TERM, and not just a warning."""
+        return False
+
+    def reached_all(self, number: int) -> bool:
+        """Once it is warned: whether the scheduler has sent this signal to every process."""
+        return False
+
+    def outliving_termination(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def is_signalled_within(self, seconds: float) -> bool:
         """Whether a signal for the whole job has come during this attempt, or does so soon."""

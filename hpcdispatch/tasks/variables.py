@@ -8,12 +8,12 @@ import pickle
 import re
 import socket
 import sys
-import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from zlib import crc32
 
 from hpcdispatch.files import Buffer
+from hpcdispatch.processes import current_umask
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 
 _OF_A_JOB = re.compile(
@@ -93,9 +93,6 @@ def with_marks(environ: Mapping[str, str]) -> dict[str, str]:
     return {INHERITED: json.dumps(marks), **environ}
 
 
-_umask_lock = threading.Lock()
-
-
 class Environment(NamedTuple):
     variables: dict[str, str]
     argv: list[str]
@@ -103,7 +100,7 @@ class Environment(NamedTuple):
 
     @classmethod
     def current(cls) -> Environment:
-        return cls(travelling(os.environ), [*sys.argv], _umask())
+        return cls(travelling(os.environ), [*sys.argv], current_umask())
 
     def dump(self, base: Environment | None = None) -> bytes:
         """Pickle it: with a `base`, only the variables that differ from that."""
@@ -126,11 +123,4 @@ def raw_variables() -> dict[bytes, bytes]:
 
 def quick_state() -> tuple[object, ...]:
     """A value that equals an earlier one if `Environment.current` would."""
-    return raw_variables().copy(), [*sys.argv], _umask()
-
-
-def _umask() -> int:
-    # It can be read only by setting it. Another thread's file gets a strict one meanwhile.
-    with _umask_lock:
-        os.umask(umask := os.umask(0o077))
-    return umask
+    return raw_variables().copy(), [*sys.argv], current_umask()

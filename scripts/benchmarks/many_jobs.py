@@ -29,7 +29,7 @@ from hpcdispatch.manager.io.scheduler_client import SchedulerClient
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Room, Size
 from hpcdispatch.runner.slots.pool import BatchSizer, reply_gap
-from hpcdispatch.schedulers.queue import Report
+from hpcdispatch.schedulers.queue import Report, Submitted
 from hpcdispatch.settings import RunSettings
 
 from benchmarks.trial import peak_mebibytes
@@ -121,7 +121,7 @@ class World:
 
     def submit(self, name, script, after, avoid):
         self._submitted.append(name)
-        return name
+        return Submitted(name)
 
     def poll(self, ids):
         self.tally["polls"] += 1

@@ -8,31 +8,43 @@
 #PBS -o /scratch/run/logs/
 #PBS -r n
 
-job_name=$PBS_JOBNAME
+job_name=  # Filled in when hpcdispatch submits it.
 export HPCDISPATCH_JOB_ID=$PBS_JOBID
 [[ $job_name =~ ^hd[0-9]+-[0-9a-f]{6}$ ]] || job_name=by-hand-${HPCDISPATCH_JOB_ID%%.*}
 export HPCDISPATCH_JOB=/scratch/run/jobs/$job_name
 mkdir -p "$HPCDISPATCH_JOB" && exec >>"$HPCDISPATCH_JOB/log" 2>&1 || exit
-trap ': >"$HPCDISPATCH_JOB/exit.$?"' EXIT
+at_exit() {
+    : >"$HPCDISPATCH_JOB/exit.$?"
+    [[ -z $login_shell ]] || kill -CONT "$login_shell"
+    rm -f "$HPCDISPATCH_JOB/node.sh"
+}
+trap at_exit EXIT
 
 # A job that was cancelled has nothing to do, and one that was requeued has been replaced.
 [[ -e $HPCDISPATCH_JOB/cancelled || -e $HPCDISPATCH_JOB/script.sh ]] && exit 0
 cp "$0" "$HPCDISPATCH_JOB/script.sh"
+# PBS signals the login shell around this script too, and kills the job when that one dies of it.
+# While it is stopped, signals wait.
+read -r _ _ _ _ _ session _ </proc/$$/stat
+[[ $session == "$PPID" ]] && kill -STOP "$PPID" && login_shell=$PPID
+
 [[ $PBS_O_PATH == *":$PATH" ]] && PATH=$PBS_O_PATH || PATH=$PBS_O_PATH:$PATH
 listing=$(timeout 20 qstat -f "$PBS_JOBID")
+export HPCDISPATCH_PBS_JOB=$(grep -E '^Job Id|^ +exec_(host|vnode) ' <<<"${listing//$'\n\t'/}" | cut -c-50000)
 export HPCDISPATCH_TIME_LEFT=$(echo "$listing" | awk '
     $1 ~ /\.walltime$/ { split($3, t, ":"); seconds[$1] = t[1] * 3600 + t[2] * 60 + t[3] }
-    END { if (limit = seconds["Resource_List.walltime"]) print limit - seconds["resources_used.walltime"] }')
-# Where chunks have ompthreads, NCPUS is that and not their cores.
-export HPCDISPATCH_NCPUS=$(echo "$listing" |
-    sed -n '/+/d; /ompthreads/s/^ *Resource_List.select = .*ncpus=\([0-9]*\).*/\1/p')
+    END { if (limit = seconds["Resource_List.walltime"]) print limit - seconds["resources_used.walltime"] "/" limit }')
 first_lines=($(awk '!seen[$0]++ { print NR - 1 }' "$PBS_NODEFILE"))
 
 start_runner() {
-    export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${HPCDISPATCH_NCPUS:-${NCPUS:-${PBS_NUM_PPN:-64}}}
+    export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${PBS_NUM_PPN:-$(( NCPUS > 64 ? NCPUS : 64 ))}
     export HPCDISPATCH_HOSTNAME=$(uname -n)
     : >"$HPCDISPATCH_JOB/${HPCDISPATCH_RANK:-0}.on.$HPCDISPATCH_HOSTNAME"
     cd / || exit
+    export PBS_O_WORKDIR=$PWD
+    umask 022
+    # PBS sets this for a task that has the whole job. Each one-core task would use as many threads.
+    export HPCDISPATCH_BATCH_OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
     unset OMP_NUM_THREADS
     # Lines that set up each node, such as `module load`, go here.
     exec python -m hpcdispatch.runner --serialized-runner-kwargs KWARGS
@@ -52,23 +64,42 @@ if (( ${#first_lines[@]} <= 1 )); then
     supervise start_runner
 fi
 
-# A task that has the whole job gets these back as they are now.
-for name in ${!SLURM*} ${!PBS_*} ${!OMP_*}; do
-    [[ $name == SLURM_JWT ]] || export "HPCDISPATCH_BATCH_$name=${!name}"
-done
 {
     declare -p PATH ${!HPCDISPATCH_*}
+    echo 'export HPCDISPATCH_RANK=$HPCDISPATCH_INDEX'
+    inherited=$'\n'$(tr '\0' '\n' </proc/$$/environ)$'\n'
+    for name in $(compgen -e); do
+        [[ $inherited == *$'\n'"$name=${!name}"$'\n'* ]] || declare -p "$name"
+    done
+    echo 'echo $$ >"$HPCDISPATCH_JOB/$HPCDISPATCH_RANK.pid"'
     declare -f start_runner supervise
-    echo 'export HPCDISPATCH_RANK=$1'
     echo 'trap ": >\"\$HPCDISPATCH_JOB/\$HPCDISPATCH_RANK.exited\"" EXIT'
     echo 'supervise start_runner'
 } >"$HPCDISPATCH_JOB/node.sh"
-start_on_each_node() {
-    trap : TERM USR1
-    for line in "${first_lines[@]}"; do
-        pbsdsh -n "$line" -- /bin/bash "$HPCDISPATCH_JOB/node.sh" "$line" &
+
+launch_on_each_node() {
+    on_node() { trap '' USR1; exec pbsdsh -n "${first_lines[$1]}" -- "${@:2}"; }
+    HPCDISPATCH_INDEX=0 /bin/bash "$HPCDISPATCH_JOB/node.sh" &
+    children=($!) others=$(seq $((${#first_lines[@]} - 1)))
+    for index in $others; do  # Under a login shell, as PBS has started this script.
+        on_node "$index" /usr/bin/env USER="$USER" LOGNAME="$LOGNAME" SHELL="${SHELL:-/bin/bash}" \
+            HPCDISPATCH_JOB="$HPCDISPATCH_JOB" HPCDISPATCH_INDEX="$index" \
+            /bin/bash -c 'exec -l "$SHELL" <<<"exec /bin/bash \"\$HPCDISPATCH_JOB/node.sh\""' &
+        children+=($!)
     done
+    warn_nodes() {
+        kill -USR1 "${children[0]}" 2>/dev/null
+        for index in $others; do
+            on_node "$index" /bin/sh -c 'kill -USR1 $(cat "$0")' "$HPCDISPATCH_JOB/$index.pid" &
+        done
+    }
+    trap warn_nodes USR1
+    trap 'kill -TERM "${children[@]}" 2>/dev/null; terminated=$others' TERM
     until wait; do :; done
+    # At TERM pbsdsh passes it on and exits, and the end of this script would kill the nodes' tasks.
+    for index in $terminated; do
+        until [[ -e $HPCDISPATCH_JOB/$index.exited ]] || (( waited++ > 3000 )); do sleep 0.2; done
+    done
 }
-supervise start_on_each_node
+supervise launch_on_each_node
 # The job has ended by here: lines below never run.

@@ -9,27 +9,44 @@
 #SBATCH --account=m1234_g
 #SBATCH --qos=regular
 #SBATCH --constraint=gpu
-#SBATCH --output=/scratch/run/logs/%x.o%j
+#SBATCH --output=/scratch/run/logs/hpcdispatch.o%j
 #SBATCH --open-mode=append
 #SBATCH --no-requeue
 
-job_name=$SLURM_JOB_NAME
+job_name=  # Filled in when hpcdispatch submits it.
 export HPCDISPATCH_JOB_ID=$SLURM_JOB_ID
 [[ $job_name =~ ^hd[0-9]+-[0-9a-f]{6}$ ]] || job_name=by-hand-${HPCDISPATCH_JOB_ID%%.*}
 export HPCDISPATCH_JOB=/scratch/run/jobs/$job_name
 mkdir -p "$HPCDISPATCH_JOB" && exec >>"$HPCDISPATCH_JOB/log" 2>&1 || exit
-trap ': >"$HPCDISPATCH_JOB/exit.$?"' EXIT
+at_exit() {
+    : >"$HPCDISPATCH_JOB/exit.$?"
+}
+trap at_exit EXIT
 
 # A job that was cancelled has nothing to do, and one that was requeued has been replaced.
 [[ -e $HPCDISPATCH_JOB/cancelled || -e $HPCDISPATCH_JOB/script.sh ]] && exit 0
 cp "$0" "$HPCDISPATCH_JOB/script.sh"
-export HPCDISPATCH_TIME_LEFT=$(timeout 20 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%L)
+export HPCDISPATCH_TIME_LEFT=$(timeout 20 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%L/%l)
+
+srun_on_each_node() {
+    # From Slurm 23.11 these would hold the step to one rank's share.
+    unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
+    unset SLURM_CPUS_PER_GPU SLURM_NTASKS_PER_GPU
+    unset SLURM_JWT  # With it, srun would offer the nodes a token that they cannot check.
+    exec srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+        --overlap --cpu-bind=none --mpi=none --export=ALL --input=all "$@"
+}
 
 start_runner() {
     export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${SLURM_CPUS_ON_NODE:-128}
     export HPCDISPATCH_HOSTNAME=${SLURMD_NODENAME:-$(uname -n)}
     : >"$HPCDISPATCH_JOB/${HPCDISPATCH_RANK:-0}.on.$HPCDISPATCH_HOSTNAME"
     cd / || exit
+    export SLURM_SUBMIT_DIR=$PWD
+    if (( HPCDISPATCH_CORES > 128 )); then  # Whether that is the whole node.
+        export HPCDISPATCH_NODE_CORES=$(timeout 20 scontrol show node "$HPCDISPATCH_HOSTNAME" |
+            grep -Eo 'CPU(Efctv|Tot)=[0-9]+' | cut -d= -f2)
+    fi
     # Lines that set up each node, such as `module load`, go here.
     exec python -m hpcdispatch.runner --serialized-runner-kwargs KWARGS
 }
@@ -45,25 +62,45 @@ supervise() {
 }
 
 if [[ $SLURM_JOB_NUM_NODES == 1 && $SLURMD_NODENAME ]]; then
+    # When a preemption's grace time begins, Slurm signals only steps. This idle one dies of that,
+    # for the runner to see. Before 22.05, it would keep a core from the tasks' own steps.
+    if ! [[ $(srun --version) =~ \ (1.|2[01])\. ]]; then
+        coproc srun_on_each_node --job-name=signals --mem=0 --gres=none --quiet \
+            /bin/sh -c 'echo "pid $$"; exec cat' 2>&1
+        while read -r -t 30 -u "${COPROC[0]}" word rest && [[ $word != pid ]]; do
+            echo "$word $rest"
+        done
+        [[ $word == pid ]] && export HPCDISPATCH_IDLE_STEP=$rest ||
+            echo "hpcdispatch: srun starts no step here, so a preemption's grace time goes unseen."
+    fi
     supervise start_runner
 fi
 
-# A task that has the whole job gets these back as they are now.
-for name in ${!SLURM*} ${!PBS_*} ${!OMP_*}; do
-    [[ $name == SLURM_JWT ]] || export "HPCDISPATCH_BATCH_$name=${!name}"
-done
 {
     declare -p PATH ${!HPCDISPATCH_*}
-    declare -f start_runner supervise
     echo 'export HPCDISPATCH_RANK=$SLURM_NODEID'
+    echo 'own=$(declare -p ${!SLURMD_*} ${!SLURM_TOPOLOGY_*} SLURM_{CONF,NODEID,PROCID,{C,G}PUS_ON_NODE} 2>&-)'
+    echo 'unset ${!SLURM*} ${!SRUN_*}'
+    (unset SLURM_JWT; declare -p ${!SLURM*} ${!SRUN_*})
+    echo 'eval "$own"'
+    echo '(trap "" TERM USR1; while read -r name; do kill -$name $$; done) <&0 &>/dev/null &'
+    declare -f start_runner supervise
     echo 'trap ": >\"\$HPCDISPATCH_JOB/\$HPCDISPATCH_RANK.exited\"" EXIT'
     echo 'supervise start_runner'
 } >"$HPCDISPATCH_JOB/node.sh"
-# From Slurm 23.11 these would hold each runner to one rank's share.
-unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
-unset SLURM_CPUS_PER_GPU SLURM_NTASKS_PER_GPU
-unset SLURM_JWT  # With it, srun would offer the nodes a token that they cannot check.
-supervise srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \
-    --ntasks-per-node=1 --whole --overlap --cpu-bind=none --mpi=none --export=ALL --no-kill \
-    --kill-on-bad-exit=0 --wait=0 /bin/bash "$HPCDISPATCH_JOB/node.sh"
+
+launch_on_each_node() {
+    # srun would answer TERM by killing its step, and pass USR1 to every process. So it gets a
+    # process group of its own, and signals go to the nodes by name, through its standard input.
+    set -m
+    coproc srun_on_each_node --whole --no-kill --kill-on-bad-exit=0 --wait=0 \
+        /bin/bash "$HPCDISPATCH_JOB/node.sh" >&2
+    set +m
+    child=$!
+    trap 'echo USR1 >&"${COPROC[1]}"' USR1
+    trap 'echo TERM >&"${COPROC[1]}"' TERM
+    while wait $child; status=$?; kill -0 $child 2>/dev/null; do :; done
+    return $status
+}
+supervise launch_on_each_node
 # The job has ended by here: lines below never run.

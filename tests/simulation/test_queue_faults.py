@@ -5,7 +5,7 @@ import pytest
 from hpcdispatch.journal.records import JobState
 from hpcdispatch.manager.core.messages import Cancel, Poll, Submit
 from hpcdispatch.resources import Size
-from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Report, Submitted
 
 from scenario import Scenario, tasks
 
@@ -48,7 +48,7 @@ def test_a_refusal_stops_the_run_and_is_not_repeated():
 
 def test_a_job_that_the_scheduler_forgot_is_replaced():
     world = Scenario(tasks(1))
-    world.script |= {Submit: lambda _: "987654", Poll: lambda _: {"987654": FORGOTTEN}}
+    world.script |= {Submit: lambda _: Submitted("987654"), Poll: lambda _: {"987654": FORGOTTEN}}
     world.run_until(lambda: world.reasons and "no longer known" in world.reasons[0])
     world.script.clear()
     world.play()

@@ -15,6 +15,7 @@ from helpers import (
     job_ids,
     processes,
     results,
+    shadow,
     squares,
     start_cli,
     status,
@@ -102,7 +103,7 @@ def test_a_job_of_two_nodes_sets_up_each_and_outlives_one(batch):
 def test_a_runner_has_all_its_nodes_cores_however_ranks_and_threads_share_them(batch):
     threads = {"chunk": "ompthreads=1"} if batch.kind == "pbs" else {}
     scheduler = batch.scheduler(nodes=2, cores=2, ranks_per_node=2, max_jobs=1, **threads)
-    with hd.Dispatcher("run", scheduler) as d:
-        seen = d.submit(lambda: dict(os.environ)).result()
-    assert seen["HPCDISPATCH_CORES"] == "2"
-    assert "SLURM_CPUS_PER_TASK" not in seen, "Slurm 23.11 would have given srun only so many"
+    # From Slurm 23.11, srun would give its step only so many.
+    shadow("srun", '[[ $SLURM_CPUS_PER_TASK ]] && exit 1; real "$@"')
+    with hd.Dispatcher("run", scheduler, max_failed_jobs=0) as d:
+        assert d.options(cores=2).submit(work.square, 3).result() == 9

@@ -74,13 +74,14 @@ def test_the_tags_of_records_are_those_on_disk():
     assert tags == set(
         """Accepted Added Asked Beat Began Brake Checkpointed Closed Departed Feeding Hello Job Kept
         Leaving Left Notice Observed Opened Ordered Outcome Replaced Returned Running Scaled SetBack
-        Stopped Submission Took Withdrawn CodeSeen Host Idle Lost NameStopped Resized""".split()  # noqa: SIM905
+        Stopped Submission Took Withdrawn CodeSeen Host Idle Lost NameStopped Resized
+        Refusal""".split()  # noqa: SIM905
     )
 
 
 def test_the_fields_of_an_exchange_keep_their_names_on_the_wire():
     sent = " ".join(Request.__struct_encode_fields__ + Reply.__struct_encode_fields__)
     assert sent == (
-        "number offset patience interval submissions work drop dismiss "
+        "number offset patience interval submissions work drop dismiss time_limit "
         "journal room spare time_left is_early rendezvous"
     )

@@ -22,6 +22,12 @@ from hpcdispatch.schedulers import queue_of, scheduler_of
 from hpcdispatch.schedulers.queue import QueueError
 
 _UNATTENDED = "Tasks wait, with no manager and no job."
+_BEING_REFUSED = "A job was not queued, and will be tried again. {}"
+_NO_SUCCESSOR = (
+    "Tasks wait, since the last manager ended before it could queue a job. {}\nIf compute nodes "
+    "may not submit, or the queue takes only one job of yours, keep the manager on a login node: "
+    "`hpcdispatch resume --manager here`."
+)
 _MAYBE_BY_HAND = (
     "If you have submitted a script by hand, its job shows here once it starts: wait for that, "
     "since `resume` knows nothing of your edits until then."
@@ -44,6 +50,8 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
     state, reason = _state_of(summary, names, counts, bool(goes_on))
     if reason == _UNATTENDED and (note := read_stop_note(directory)):
         reason = note
+    elif summary.refusals and (reason == _UNATTENDED or state == "running"):
+        reason = (_NO_SUCCESSOR if reason else _BEING_REFUSED).format(summary.refusals[0])
     elif reason == _UNATTENDED and not jobs:
         reason = f"{reason} {_MAYBE_BY_HAND}{_unknown_jobs_words(directory)}"
     is_busy = state == "running" and any(job.state is JobState.RUNNING for job in jobs)

@@ -121,7 +121,8 @@ class ClusterConnection:
         for name, value in (unset | closed_environment(self._credential)).items():
             self._undo.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
-        self._undo.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
+            self._undo.enter_context(patch.object(ray_constants, name, False))
         self._undo.callback(ray.shutdown)
         _reread_environment()
         self._context = ray.init(

@@ -31,13 +31,19 @@ def closed_environment(credential: object) -> dict[str, str]:
         # Otherwise each process looks up the route to a public address, to learn its own.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_START_HOOK": f"{__name__}.start_hook",
+        # Under `uv run` it would upload the project, to be installed anew for each worker.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     }
 
 
 def _environment(credential: object, extra: Mapping[str, str]) -> dict[str, str]:
     """The variables for Ray. It reads them as it is imported, so they must be set first."""
-    others = ("RAY_ADDRESS", "RAY_AUTH", "RAY_USE_TLS")
+    others = ("RAY_ADDRESS", "RAY_AUTH", "RAY_USE_TLS", "RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG")
+    # Ray refuses AMD's first variable without the second, which numbers the devices of the first.
+    devices = os.environ.get("ROCR_VISIBLE_DEVICES")
+    places = ",".join(str(place) for place, each in enumerate((devices or "").split(",")) if each)
     return {
+        **({} if devices is None else {"HIP_VISIBLE_DEVICES": places}),
         "RAY_worker_niceness": "0",
         # It judges by the whole machine's memory, and would kill our tasks for other users' jobs.
         "RAY_memory_monitor_refresh_ms": "0",

@@ -31,6 +31,7 @@ class ExistingCluster:
         # Ray takes its token from the environment, as it does for the user's own drivers.
         # Otherwise it looks up the route to a public address, to learn its own.
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+        os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # See `closed_environment`.
         import ray
 
         self._ray: Any = ray

@@ -163,4 +163,5 @@ class NodeChannels:
             work=exchange.work,
             drop=exchange.drop,
             dismiss=exchange.dismiss,
+            time_limit=job.time_limit if (job := self._jobs.get(exchange.job)) else 0,
         )

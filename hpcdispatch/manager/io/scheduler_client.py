@@ -9,8 +9,9 @@ from hpcdispatch.files import make_folder
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.manager.core.messages import Answer, Cancel, Find, Poll, QueueRequest, Submit
-from hpcdispatch.schedulers import queue_of
+from hpcdispatch.schedulers import explained, queue_of
 from hpcdispatch.schedulers.queue import Queue, QueueError
+from hpcdispatch.schedulers.script import named
 from hpcdispatch.tasks.variables import with_marks
 from hpcdispatch.timers import WakeUp, in_background
 
@@ -48,11 +49,18 @@ class SchedulerClient:
                 case Submit(job, after_id):
                     with suppress(OSError):  # The job would make it, but NFS would show that late.
                         make_folder(self._directory.job(job.name).path)
-                    return queue.submit(job.name, pool.script, after_id, job.avoids)
+                    return queue.submit(
+                        job.name, named(pool.script, job.name), after_id, job.avoids
+                    )
                 case Find(job):
                     return queue.find(job.name)
                 case Poll():
-                    return queue.poll(ids)
+                    reports = queue.poll(ids)
+                    return {
+                        job.id: explained(reports[job.id], self._directory, job)
+                        for job in jobs
+                        if job.id in reports
+                    }
                 case Cancel():
                     for job in jobs:
                         self._directory.job(job.name).mark_cancelled()

@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,12 +11,10 @@ from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.messages import Rank
 from hpcdispatch.resources import GPU_VARIABLES, Demand, Room, own_cpus
 from hpcdispatch.runner.allocation import Allocation
-from hpcdispatch.schedulers import BATCH_SYSTEMS
-from hpcdispatch.tasks.variables import THREAD_SETTINGS
+from hpcdispatch.tasks.variables import THREAD_SETTINGS, describes_job
 
-#: Set by the job script, before it starts a runner on each node.
+#: Begins the names of variables that the job script has set aside for tasks with the whole job.
 _BATCH = "HPCDISPATCH_BATCH_"
-_OF_A_STEP = re.compile("|".join(batch.step_variables for batch in BATCH_SYSTEMS))
 
 #: Variables to set or, with None, to take away.
 EnvChanges = dict[str, str | None]
@@ -104,10 +101,7 @@ class Binder:
 
 def _batch_environment() -> EnvChanges:
     saved = {k.removeprefix(_BATCH): v for k, v in os.environ.items() if k.startswith(_BATCH)}
-    if not saved:
-        return {}
-    stale = dict.fromkeys(filter(_OF_A_STEP.fullmatch, os.environ))
-    return stale | {k: v for k, v in saved.items() if k in stale or k not in os.environ}
+    return {k: v for k, v in saved.items() if describes_job(k) or k not in os.environ}
 
 
 def _bind_free_port() -> socket.socket:

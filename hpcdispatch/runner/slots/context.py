@@ -4,13 +4,14 @@ import itertools
 import math
 import os
 import pickle
+import resource
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,18 @@ from hpcdispatch.files import is_absent, list_names, make_folder, sync_directory
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
+from hpcdispatch.processes import has_ended
 from hpcdispatch.retries import retried
 from hpcdispatch.runner.output import log
+from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.context import EndAttempt, TaskRuntime
 from hpcdispatch.tasks.keys import digest
 
 _SHORTEST_SLEEP = 0.001
+#: A signal may reach a task's children before it reaches us, so we wait this long to see.
+_SIGNAL_WAIT_SHARE, _MAX_SIGNAL_WAIT = 0.02, 0.5
 
 
 class StorageFailed(BaseException):
@@ -42,9 +47,9 @@ class NodeContext:
 
     directory: RunDirectory
     journal: JournalWriter
-    #: A pipe that the runner closes as its warning.
-    warning: int
-    leave_at: float
+    job: JobStatus
+    #: See `JobSignals`.
+    idle_step: int
     #: Journals what the running task has read, on which its checkpoint rests.
     publish_reads: Callable[[], None]
 
@@ -62,7 +67,7 @@ class SlotTask(TaskRuntime):
         self._node, self._work = node, work
         self._attempt = attempt = work.attempt
         self.options = options
-        self._began = self._saved_at = time.monotonic()
+        self._began = self._saved_at = time.monotonic() - node.job.suspended
         self._earlier_signals = signals.count
         self.attempt, self.cores = attempt.number, cores
         if "ranks" in options:
@@ -83,18 +88,50 @@ class SlotTask(TaskRuntime):
 
     @property
     def time_left(self) -> float:
-        ends_at = min(self._node.leave_at, self._began + self.options.get("time_limit", math.inf))
-        return max(0.0, ends_at - time.monotonic())
+        limit = self.options.get("time_limit", math.inf)
+        return max(0.0, min(float(self._node.job.leave_at), self._began + limit) - self._now())
+
+    def _now(self) -> float:
+        return time.monotonic() - float(self._node.job.suspended)
 
     @property
     def stopping(self) -> bool:
         signals.outlive_termination()
-        return bool(wait([self._node.warning], 0))
+        return self.is_warned
+
+    @property
+    def is_warned(self) -> bool:
+        return bool(self._node.job.is_warned)
+
+    @property
+    def is_terminated(self) -> bool:
+        return bool(self._node.job.is_terminated)
+
+    def reached_all(self, number: int) -> bool:
+        return bool(self._node.job.reached_all >> number & 1)
+
+    @contextmanager
+    def outliving_termination(self) -> Iterator[None]:
+        is_ours = signals.outlive_termination()
+        try:
+            yield
+        finally:
+            if is_ours:
+                signals.restore_termination()
 
     def is_signalled_within(self, seconds: float) -> bool:
-        if signals.count == self._earlier_signals and seconds > _SHORTEST_SLEEP:
+        if seconds > _SHORTEST_SLEEP and not self._is_signalled():
             time.sleep(seconds)
-        return signals.count > self._earlier_signals
+        return self._is_signalled()
+
+    def _is_signalled(self) -> bool:
+        has_come = signals.count > self._earlier_signals or self.is_terminated
+        return has_come or bool(self._node.idle_step and has_ended(self._node.idle_step))
+
+    def was_cut_short(self, seconds: float) -> bool:
+        """Whether a function that has returned after so long may have done so for a signal."""
+        delay = min(_SIGNAL_WAIT_SHARE * seconds, _MAX_SIGNAL_WAIT)
+        return signals.may_have_gone_unseen() and self.is_signalled_within(delay)
 
     def note_progress(self) -> None:
         self._node.publish_reads()
@@ -104,8 +141,11 @@ class SlotTask(TaskRuntime):
         self.programs_peak = max(self.programs_peak, peak)
 
     def deliver(self, process: psutil.Process, number: int) -> None:
-        if not any(batch.forward_signal(process, number) for batch in BATCH_SYSTEMS):
+        batch = next((each for each in BATCH_SYSTEMS if each.launcher == process.name()), None)
+        if not batch:
             process.send_signal(number)
+        elif not (number == signal.SIGTERM and self._node.job.reached_steps):
+            batch.signal_steps(process, number)
 
     def echo(self, output: bytes) -> None:
         log(output)
@@ -140,7 +180,7 @@ class SlotTask(TaskRuntime):
         stopping = self.stopping
         if self.rank:  # It must go on until rank 0 has saved, which may need it to.
             return
-        is_due = stopping or time.monotonic() - self._saved_at >= every
+        is_due = stopping or self._now() - self._saved_at >= every
         # A state that cannot be saved should fail now, not at the end of the job.
         data = _pickle_state(state) if is_due or not self._has_pickled else b""
         self._has_pickled = True
@@ -150,7 +190,7 @@ class SlotTask(TaskRuntime):
                     self._save(checksum + data)
                 except OSError as error:
                     raise StorageFailed(error) from None
-            self._saved, self._saved_at = checksum, time.monotonic()
+            self._saved, self._saved_at = checksum, self._now()
         if stopping:
             raise EndAttempt(Verdict.CONTINUED)
 
@@ -190,16 +230,26 @@ class _Signals:
     def __init__(self) -> None:
         self.count = 0
         self._catches_termination = False
+        self._child_faults = 0
 
     def note(self, *_: object) -> None:
         self.count += 1
 
-    def outlive_termination(self) -> None:
+    def may_have_gone_unseen(self) -> bool:
+        """Whether, since the last call, a child or a handler of the task's may have had one."""
+        earlier = self._child_faults
+        self._child_faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        has_handler = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, self.note)
+        return has_handler or self._child_faults != earlier
+
+    def outlive_termination(self) -> bool:
+        """Returns whether this call has made it so."""
         if self._catches_termination or threading.current_thread() is not threading.main_thread():
-            return
+            return False
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self.note)
             self._catches_termination = True
+        return self._catches_termination
 
     def restore_termination(self) -> None:
         if self._catches_termination:

@@ -20,14 +20,13 @@ from hpcdispatch.engines.messages import Work
 from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
 from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.resources import Demand, Size
+from hpcdispatch.runner.leftovers import NODE_MARK
 from hpcdispatch.runner.slots.binding import Binding, EnvChanges
 from hpcdispatch.runner.slots.memory import MemoryGauge
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
 
 #: Every pipe holds at least this many tickets.
 MAX_BATCH = 4096
-#: All that tasks start inherits this variable, which names their node.
-SLOT_MARK = "HPCDISPATCH_NODE"
 
 _decode = msgspec.msgpack.Decoder(SlotMessage).decode
 
@@ -52,7 +51,7 @@ class Slot:
             gauge=self.gauge.fd,
             fixed=[*changes],
         )
-        variables = {**os.environ, **changes, SLOT_MARK: settings.journal}
+        variables = {**os.environ, **changes, NODE_MARK: settings.journal}
         self.child = Child(
             our_module("runner.slots.process", msgspec.json.encode(settings).decode()),
             settings.descriptors,

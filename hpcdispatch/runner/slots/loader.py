@@ -26,6 +26,7 @@ from hpcdispatch.runner.slots.cleanup import Cleanup
 from hpcdispatch.runner.slots.job_variables import JobVariables, needs_new_process
 from hpcdispatch.runner.slots.messages import SlotSettings
 from hpcdispatch.runner.slots.task_reads import TaskReads
+from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks.code.fingerprint import python_version
 from hpcdispatch.tasks.code.module_state import apply_changes, apply_format_1_changes
 from hpcdispatch.tasks.code.modules import SavedModules, adopt_import_path, import_saved, is_own
@@ -135,6 +136,9 @@ class Loader:
     def _adopt(self, environment: Environment, directory: str) -> None:
         variables = self._job_variables.over(environment.variables)
         variables["PWD"] = directory
+        if self._settings.is_batch:  # The job may have been submitted for another client.
+            names = {batch.directory_variable for batch in BATCH_SYSTEMS} & variables.keys()
+            variables |= dict.fromkeys(names, directory)
         for name in self._variables.keys() - variables.keys():
             os.environ.pop(name, None)
         os.environ.update(variables.items() - self._variables.items())

@@ -10,9 +10,10 @@ class SlotSettings(Struct):
     run_dir: str
     journal: str
     file_latency: float
-    leave_at: float | None
+    #: See `JobSignals`.
+    idle_step: int
     #: Inherited file descriptors.
-    warning: int
+    job_status: int
     #: The job's script, and whether a batch system ran it.
     script: str = ""
     is_batch: bool = False
@@ -26,7 +27,7 @@ class SlotSettings(Struct):
 
     @property
     def descriptors(self) -> tuple[int, ...]:
-        return self.connection, self.tickets, self.gauge, self.warning
+        return self.connection, self.tickets, self.gauge, self.job_status
 
 
 class Batch(Struct):

@@ -189,8 +189,7 @@ class SlotPool:
                 slot.kill()
         return bool(self._exiting)
 
-    def terminate(self, now: float) -> None:
-        self.dismiss_idle(now)
+    def terminate(self) -> None:
         for slot in self._slots.values():
             slot.child.signal(signal.SIGTERM)
 

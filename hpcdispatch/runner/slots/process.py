@@ -31,6 +31,7 @@ from hpcdispatch.resources import visible_gpus
 from hpcdispatch.retries import PersistentError, is_transient
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
+from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.loader import Loader
 from hpcdispatch.runner.slots.memory import MemoryGauge, SlotMemory
 from hpcdispatch.runner.slots.messages import (
@@ -50,6 +51,8 @@ from hpcdispatch.tasks.inputs.declared import stamp
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
 _MEASURED_FROM = 0.1
+#: Shorter tasks cannot have waited for a program, or for a signal.
+_DOUBTED_FROM = 0.002
 #: Seconds of tasks after which the slot looks at what they have left behind.
 _LEAK_PERIOD = 0.005
 _EXHAUSTION = re.compile("Too many open files|MemoryError|Cannot allocate memory|start new thread")
@@ -74,9 +77,9 @@ class SlotProcess:
         self._needs_restart = False
         self._loader = Loader(settings, self._directory, self._fetch)
         self._reads, self._cleanup = self._loader.reads, self._loader.cleanup
-        leave_at = settings.leave_at or math.inf
+        job = JobStatus.open(settings.job_status)
         self._node = NodeContext(
-            self._directory, self._journal, settings.warning, leave_at, self._reads.publish_so_far
+            self._directory, self._journal, job, settings.idle_step, self._reads.publish_so_far
         )
         self._reads.publish = self._publish
         self._running: Key | None = None
@@ -207,6 +210,9 @@ class SlotProcess:
         seconds = (ended or time.perf_counter()) - began
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
+        may_be_partial = seconds >= _DOUBTED_FROM and verdict is _DONE and not self._is_command
+        if may_be_partial and task.was_cut_short(seconds):
+            verdict, parts = Verdict.INTERRUPTED, []
         set_current(None)
         self._cleanup.remove()
         signals.restore_termination()

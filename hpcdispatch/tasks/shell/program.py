@@ -4,6 +4,7 @@ import os
 import select
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from hpcdispatch.processes import Child
@@ -37,11 +38,11 @@ class Tail:
 
 #: Both tails together fit into a journal record, and so need no file.
 TAIL_BYTES = 30_000
-_TICK = 0.1
+_TICK, _FIRST_PAUSE = 0.1, 0.00005
 
 
 class Program:
-    """What it leaves running in the background ends with it."""
+    """What it leaves running in the background ends when it is closed."""
 
     def __init__(self, argv: Sequence[str], **popen: Any) -> None:
         self.stdout, self.stderr = Tail(TAIL_BYTES), Tail(TAIL_BYTES)
@@ -63,25 +64,30 @@ class Program:
             for sink in sinks:
                 os.close(sink)
 
-    def wait(self, echo: Callable[[bytes], object], meanwhile: Callable[[], None] | None) -> int:
+    def wait(self, echo: Callable[[bytes], object], meanwhile: Callable[[], None]) -> int:
         """Returns its status. `meanwhile` is called at least ten times a second."""
-        process = self._child.process
-        try:
-            while process.returncode is None:
-                if self._pipes:
-                    self._read(echo, _TICK)
-                    if self._pipes:
-                        self._child.reap()
-                elif self._child.reap(wait=not meanwhile) is None:
-                    time.sleep(_TICK / 5)
-                if meanwhile and process.returncode is None:
-                    meanwhile()
-            self._read(echo, 0)
-        finally:
-            self._child.kill()
-            for source in self._pipes:
-                os.close(source)
-        return process.returncode
+        pause = _FIRST_PAUSE
+        while (status := self._child.reap()) is None:
+            meanwhile()
+            if self._pipes:
+                self._read(echo, _TICK)
+            else:
+                time.sleep(pause)
+                pause = min(2 * pause, _TICK / 5)
+        self._read(echo, 0)
+        return status
+
+    def wait_for_rest(self, echo: Callable[[bytes], object], is_worth: Callable[[], bool]) -> None:
+        """Wait for the processes that it has left, while that `is_worth` it."""
+        with suppress(ProcessLookupError, PermissionError):
+            while is_worth():
+                os.killpg(self.pid, 0)
+                self._read(echo, _TICK)
+
+    def close(self) -> None:
+        self._child.kill()
+        for source in self._pipes:
+            os.close(source)
 
     def _read(self, echo: Callable[[bytes], object], timeout: float) -> None:
         for source, _ in self._poll.poll(timeout * 1000):

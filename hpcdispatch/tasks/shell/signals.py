@@ -2,9 +2,10 @@
 
 import re
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -59,6 +60,19 @@ class SignalForwarder:
                 self._shells.append(process)
             for child in process.children():
                 yield from self._find_handlers(child)
+
+
+@contextmanager
+def ignoring(number: int | None) -> Iterator[None]:
+    """Programs that start meanwhile ignore this signal, unless they handle it."""
+    if number is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(number, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(number, handler)
 
 
 def _caught_signals(pid: int) -> set[int]:

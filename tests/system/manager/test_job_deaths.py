@@ -92,7 +92,11 @@ def test_a_killed_engine_worker_disturbs_no_task(backend):
         values = d.map(work.gated, range(3))
         wait_for(lambda: work.noted("start"))
         slot = psutil.Process(work.pid_of(0))
-        [worker] = [child for child in slot.parent().children() if child != slot]
+        [worker] = [
+            each
+            for each in slot.parent().children()
+            if "hpcdispatch.engines" in each.cmdline() or "ray.scripts.scripts" in each.cmdline()
+        ]
         worker.kill()
         work.open_gate()
         assert list(values) == squares(3)

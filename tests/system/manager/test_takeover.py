@@ -190,7 +190,7 @@ def test_where_compute_nodes_may_not_submit_a_manager_there_says_what_to_do(own_
     shadow("sbatch", 'in_job && { echo "sbatch: not on compute nodes" >&2; exit 1; }; real "$@"')
     flags = own_slurm.flags(manager="job", max_jobs=1)
     cli(f"submit run WORK:use_up_job --grid i=0:2 --detach {flags}")
-    wait_for(lambda: work.noted("start") and "was refused" in events())
+    wait_for(lambda: work.noted("start") and "not on compute nodes" in events())
     own_slurm.command("scancel", "--batch", "--signal=USR1", *job_ids())
     wait_for(lambda: status()["reason"] and not processes())
     assert "not on compute nodes" in status()["reason"]

@@ -10,7 +10,7 @@ from hpcdispatch.journal.records import JobState
 from hpcdispatch.options import Option, line, optional
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive
 from hpcdispatch.schedulers.commands import Commands
-from hpcdispatch.schedulers.queue import FORGOTTEN, Report
+from hpcdispatch.schedulers.queue import FORGOTTEN, Report, Submitted
 
 
 class Toy(BatchScheduler):
@@ -33,7 +33,7 @@ class ToyQueue:
         self.run = commands.run
 
     def submit(self, name, script, after, avoid):
-        return self.run("toysub", name, stdin=script).stdout.strip()
+        return Submitted(self.run("toysub", name, stdin=script).stdout.strip())
 
     def try_submit(self, script):
         pass
@@ -54,7 +54,6 @@ TEMPLATE = """{% extends "batch.sh.j2" %}
 #TOY {{ directive }}
 {% endfor %}
 {% endblock %}
-{% block job_name %}$TOY_NAME{% endblock %}
 {% block job_id %}$${% endblock %}
 {% block is_one_node %}true{% endblock %}
 """
@@ -67,7 +66,7 @@ def test_a_module_and_a_template_are_enough(monkeypatch):
     Path("site-packages/job_templates/toy.sh.j2").write_text(TEMPLATE)
     monkeypatch.setenv("PYTHONPATH", str(Path("site-packages").absolute()))
     # A child of init, so that it outlives the command as a real job would.
-    start = "TOY_NAME=$1 setsid --fork bash -c 'echo $$; exec bash \"$0\" &>/dev/null' $1.sh"
+    start = "setsid --fork bash -c 'echo $$; exec bash \"$0\" &>/dev/null' $1.sh"
     shadow("toysub", f"cat >$1.sh; {start} | head -n 1")
     shadow("toystat", 'for id; do grep -qs "^State:.[^Z]" /proc/$id/status && echo $id; done')
     cli("submit run WORK:square --grid i=0:4 --scheduler toy --colour blue --max-jobs 1")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hpcdispatch.journal.records import JobEnd, JobState
 from hpcdispatch.schedulers.commands import CommandOutput
 from hpcdispatch.schedulers.pbs import PbsQueue
-from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError
+from hpcdispatch.schedulers.queue import QueueError, RefusedError
 from hpcdispatch.schedulers.slurm import SlurmQueue
 
 from helpers import transcript
@@ -43,7 +43,7 @@ def queue_for(name, *more):
     ],
 )
 def test_a_submissions_id(name, job_id):
-    assert queue_for(name).submit("name", "", None, []) == job_id
+    assert queue_for(name).submit("name", "", None, []).id == job_id
 
 
 @pytest.mark.parametrize(
@@ -107,16 +107,18 @@ def test_a_failed_query_is_never_an_empty_queue(name):
     ],
 )
 def test_a_forgotten_job(name, job_id):
-    assert queue_for(name).poll([job_id]) == {job_id: FORGOTTEN}
+    assert queue_for(name).poll([job_id])[job_id].end is JobEnd.FORGOTTEN
 
 
 @pytest.mark.parametrize(
     "answer", ["42;c2", "Submitted batch job 42 on cluster c2", "Note 7\n42;c2\nBye"]
 )
 def test_the_cluster_is_kept_for_polling_and_cancelling(answer):
-    commands = Playback({"stdout": f"{answer}\n"}, {"stdout": "CLUSTER: c2\n42@RUNNING@None@x\n"})
+    commands = Playback(
+        {"stdout": f"{answer}\n"}, {"stdout": "CLUSTER: c2\n42@RUNNING@None@n1@1@5:00@x\n"}
+    )
     queue = SlurmQueue(commands, None)
-    job_id = queue.submit("x", "", None, [])
+    job_id = queue.submit("x", "", None, []).id
     assert queue.poll([job_id])[job_id].state is JobState.RUNNING
     queue.cancel([job_id])
     assert commands.asked[1].endswith("--jobs=42 --clusters=c2")
@@ -141,13 +143,15 @@ def test_hosts_to_avoid_are_added_to_those_that_the_user_excludes(header, exclud
 
 @pytest.mark.parametrize(("nodes", "host"), [("n1", "n1"), ("n[1-2]", ""), ("a,b", ""), ("", "")])
 def test_a_job_on_one_host_names_it(nodes, host):
-    queue = SlurmQueue(Playback({"stdout": f"1@FAILED@NonZeroExitCode@x@{nodes}\n"}), None)
+    queue = SlurmQueue(Playback({"stdout": f"1@FAILED@NonZeroExitCode@{nodes}@1@5:00@x\n"}), None)
     assert queue.poll(["1"])["1"].host == host
 
 
 def test_slurm_jobs_that_will_not_start_by_themselves():
     rows = [row.split("|") for row in transcript("slurm/squeue-never-start")["stdout"].splitlines()]
-    listing = "".join(f"{id_}@{state}@{reason}@{name}\n" for id_, name, state, reason in rows)
+    listing = "".join(
+        f"{id_}@{state}@{reason}@@1@5:00@{name}\n" for id_, name, state, reason in rows
+    )
     reports = SlurmQueue(Playback({"stdout": listing}), None).poll([row[0] for row in rows])
     stuck = {name for id_, name, _, _ in rows if reports[id_].is_stuck}
     assert stuck == {"pdown", "depnever", "widetask", "held", "overtime", "overnodes", "overcpus"}
@@ -157,7 +161,7 @@ def test_slurm_jobs_that_will_not_start_by_themselves():
     st.from_regex(r"X[A-Z_]{0,9}", fullmatch=True) | st.sampled_from(["COMPLETING", "SUSPENDED"])
 )
 def test_a_state_that_we_do_not_know_is_live(state):
-    slurm = SlurmQueue(Playback({"stdout": f"1@{state}@None@x\n"}), None)
+    slurm = SlurmQueue(Playback({"stdout": f"1@{state}@None@@1@5:00@x\n"}), None)
     pbs = PbsQueue(Playback({"stdout": f"Job Id: 1\n    job_state = {state}?\n"}), is_torque=False)
     assert JobState.ENDED not in (slurm.poll(["1"])["1"].state, pbs.poll(["1"])["1"].state)
 
@@ -223,7 +227,7 @@ def test_torque_gets_none_of_the_flags_that_mean_something_else_to_it():
     listing = "Job Id: 7.srv\n    job_state = C\n    exit_status = -11\n"
     commands = Playback({"stdout": "7.srv\n"}, {"stdout": listing})
     queue = PbsQueue(commands, is_torque=True)
-    assert queue.poll([queue.submit("x", "", None, [])])["7.srv"].end is JobEnd.WALLTIME
+    assert queue.poll([queue.submit("x", "", None, []).id])["7.srv"].end is JobEnd.WALLTIME
     assert commands.asked == ["qsub -N x", "qstat -f 7.srv"]
 
 
@@ -249,7 +253,7 @@ def test_a_limit_on_each_job_is_never_lifted_but_one_on_all_of_them_is():
     lasting = ["QOSMaxGRESPerJob", "AssocMaxMemPerJob", "QOSMaxCpuPerNode", "QOSMinGRES"]
     passing = ["QOSMaxJobsPerUserLimit", "QOSMaxNodePerUserLimit", "AssocGrpCpuLimit", "Priority"]
     for reason in lasting + passing:
-        queue = SlurmQueue(Playback({"stdout": f"1@PENDING@{reason}@x\n"}), None)
+        queue = SlurmQueue(Playback({"stdout": f"1@PENDING@{reason}@@1@5:00@x\n"}), None)
         assert queue.poll(["1"])["1"].is_stuck == (reason in lasting), reason
 
 

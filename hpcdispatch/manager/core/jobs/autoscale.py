@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Host, HostState, Pool
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
+from hpcdispatch.manager.core.jobs.successor import Successor
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.placement import Placement
@@ -62,6 +63,7 @@ class Autoscaler:
     ) -> None:
         self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
         self._ready, self._placement, self._throttle = ready, placement, tracker.throttle
+        self._successor = Successor(recorder, tracker, ready)
         self._idle_since: dict[TrackedJob, float] = {}
 
     def step(self, now: float) -> None:
@@ -71,11 +73,10 @@ class Autoscaler:
         self._scale_down(loads, now)
         if not self._state.has_work:
             return
-        pool = self._successors_pool() if self._lacks_successor() else None
-        if pool and self._throttle.can_submit(pool, now):
-            self._tracker.submit(pool, now, after=self._tracker.own_job)
+        reserved = self._successor.step(now)
         for load in loads.values():
-            if load.shortfall > 0 and self._throttle.has_place(load.pool, load.jobs, now):
+            is_wanted = load.shortfall > 0 and load.pool.scheduler != reserved
+            if is_wanted and self._throttle.has_place(load.pool, load.jobs, now):
                 self._tracker.submit(load.pool, now)
 
     def needed_pools(self) -> set[str]:
@@ -141,19 +142,6 @@ class Autoscaler:
         load.capacity = load.late + max(len(load.starting), places)
         return load
 
-    def _lacks_successor(self) -> bool:
-        own = self._tracker.own
-        if not (own and own.is_live and own.record.id):
-            return False
-        return not any(job.is_wanted and job.record.after == own.name for job in self._tracker)
-
-    def _successors_pool(self) -> Pool | None:
-        """The cheapest that can wait for the end of the job in which this manager runs."""
-        own = self._tracker.own
-        kind = own and self._state.pools[own.pool].scheduler
-        pools = (pool for pool in self._state.current_pools if pool.scheduler == kind)
-        return min(pools, key=self._ready.cost, default=None)
-
     def _scale_down(self, loads: dict[str, _PoolLoad], now: float) -> None:
         grace = self._state.settings.idle_timeout
         if not self._state.may_get_work:
@@ -178,7 +166,7 @@ class Autoscaler:
             return 0
         if self._tracker.is_chained(job):
             return None if has_work and job.record.after == self._tracker.own_job else 0
-        if has_work and any(node.held for node in nodes):
+        if has_work and any(node.held or node.doubted for node in nodes):
             return None
         if not any(node.has_replied for node in nodes):
             return min(grace, _PENDING_GRACE) if is_surplus or not has_work else None
@@ -186,7 +174,7 @@ class Autoscaler:
             if self._placement.is_reserved(job.name):  # Its other nodes may yet attach.
                 return self._state.settings.takeover_after
             return _MISFIT_GRACE if any(node.room.cores > 0 for node in nodes) else None
-        hosts_manager = is_own and has_work and self._successors_pool() in (load.pool, None)
+        hosts_manager = is_own and has_work and self._successor.pool in (load.pool, None)
         if load.load or hosts_manager:
             return None
         # GPUs are too expensive to keep for tasks that may never come.
@@ -214,6 +202,8 @@ class Autoscaler:
             job.cancel()
 
     def _misfit(self, job: TrackedJob) -> str:
+        if job.record.has_lost_node:
+            return "lost a node"
         size = replace(next(iter(job.nodes.values())).size, nodes=len(job.nodes))
         queues = (queue for queue in self._ready if any(p.id == job.pool for p in queue.pools))
         reasons = [reason for queue in queues if (reason := size.misfit(queue.kind.demand))]

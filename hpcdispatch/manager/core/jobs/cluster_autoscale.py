@@ -96,7 +96,8 @@ class ClusterAutoscaler:
                 "elsewhere. One that is longer than a job never ends: raise the walltime.",
                 topic=f"cut off {job.name}",
             )
-        times.empty_since = min(times.empty_since, now) if job.nodes and not workers else math.inf
+        is_empty = job.nodes and not (workers or job.is_suspended)
+        times.empty_since = min(times.empty_since, now) if is_empty else math.inf
         timeout = max(self._state.settings.takeover_after, 90) if job.is_wanted else _EXIT_TIMEOUT
         if now - times.empty_since > timeout:
             job.cancel()

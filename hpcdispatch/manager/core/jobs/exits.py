@@ -1,5 +1,6 @@
 """What the end of a node or a job means: for its tasks, for its pool's breaker, and for the run."""
 
+import math
 from collections.abc import Callable
 
 from hpcdispatch.errors import MaxRestartsReachedError, SubmitError
@@ -48,15 +49,17 @@ class JobExitHandler:
 
     def step(self, now: float) -> None:
         absence, self._stepped_at = now - self._stepped_at, now
-        if absence > self._state.settings.takeover_after / 3:
-            # Silence counts only while we listen: what held us up may have held up the nodes too.
-            for node in self._tracker.nodes:
-                node.excuse_silence(absence, now)
+        # Silence counts only while we listen: what held us up may have held up the nodes too.
+        was_held_up = absence > self._state.settings.takeover_after / 3
         self._note_progress()
         for job in self._tracker:
             for node in () if job.is_settled else job.nodes.values():
+                if was_held_up or job.is_suspended:
+                    node.excuse_silence(absence, now)
                 if not node.is_written_off:
                     self._check_node(job, node, now)
+                if node.doubted:
+                    self._outcomes.end_doubts(node, before=self._whole_until(job, now))
             if job.is_live:
                 self._check_live_job(job, now)
             elif job.phase is Phase.ENDED and self._can_settle(job, now):
@@ -96,7 +99,11 @@ class JobExitHandler:
             is_here = node.hello and node.hello.process.scope == self._scope
             latency = 0 if is_here else self._state.file_latency
             limit = silence_limit(self._state.settings.takeover_after, latency)
-            if job.looked_at - node.heard_at > limit:
+            # Only the queue knows whether the job is suspended.
+            is_polled = job.polled_at > node.heard_at + limit / 3
+            is_late = job.looked_at - node.heard_at > limit
+            if is_late and (is_polled or not self._awaits_poll(job, node.heard_at + limit, now)):
+                job.note_lost_node()
                 self._write_off(job, node, "its node fell silent", JobEnd.OUTSIDE)
         elif node.has_left:
             # Only the queue knows whether the signal came for using too much memory.
@@ -110,12 +117,19 @@ class JobExitHandler:
             message = f"{job} has ended with tasks in flight. {waiting} for its last writes."
             self._recorder.tell(message, topic=f"latency {job.name}", routine=True)
 
+    def _whole_until(self, job: TrackedJob, now: float) -> float:
+        """Up to when the queue and the nodes have shown whether the job had all its nodes."""
+        if job.record.has_lost_node:
+            return math.inf
+        polled_at = max(job.polled_at, now - self._poll_timeout(job))
+        return min([polled_at, *(n.heard_at for n in job.nodes.values() if not n.ended_at)])
+
     def _check_live_job(self, job: TrackedJob, now: float) -> None:
         timeout = self._state.settings.takeover_after
         job.check_silence(now, timeout)
         is_late = job.record.state is JobState.RUNNING and now - job.running_at > timeout
         is_news = is_late and not (job.nodes or self._recorder.has_told("no runner"))
-        if is_news and self._fetch_log(job.record):
+        if is_news and not job.is_suspended and self._fetch_log(job.record):
             self._recorder.tell(
                 f"{job} is running, but its runner has not started. Is `setup` stuck? "
                 f"Its log ends:\n{self.logs[job.name] or '(nothing)'}",
@@ -124,8 +138,8 @@ class JobExitHandler:
 
     def _can_settle(self, job: TrackedJob, now: float) -> bool:
         nodes = job.nodes.values()
-        # Only the queue knows whether the signal was a preemption, which is no failure.
-        needs_poll = not job.made_progress and any(node.was_signalled for node in nodes)
+        # Only the queue knows what the signal was for. A preemption is no failure.
+        needs_poll = job.was_signalled and not job.made_progress
         return (
             job.looked_at >= job.ended_at
             and all(node.is_written_off for node in nodes)
@@ -134,13 +148,22 @@ class JobExitHandler:
         )
 
     def _awaits_poll(self, job: TrackedJob, ended_at: float, now: float) -> bool:
-        is_overdue = now > ended_at + 2 * self._recorder.poll_interval(job.pool) + 10
+        is_overdue = now > ended_at + self._poll_timeout(job)
         return self._state.has_work and not (job.record.gone or job.was_cancelled or is_overdue)
+
+    def _poll_timeout(self, job: TrackedJob) -> float:
+        return 2 * self._recorder.poll_interval(job.pool) + 10
+
+    def _was_short(self, job: TrackedJob) -> bool:
+        """Whether it had clearly less time than was asked for."""
+        return job.granted_time < 0.9 * (self._state.pools[job.pool].size.walltime or 0)
 
     def _write_off(
         self, job: TrackedJob, node: Node, reason: str, end: JobEnd | None = None
     ) -> None:
-        if self._outcomes.write_off(node, end or job.record.end, reason):
+        if self._outcomes.write_off(
+            node, end or job.record.end, reason, was_short=self._was_short(job)
+        ):
             job.note_bisection()
 
     def _settle(self, job: TrackedJob, now: float) -> None:
@@ -148,8 +171,12 @@ class JobExitHandler:
         for node in nodes:
             if not node.is_written_off:
                 self._write_off(job, node, reason)
+            self._outcomes.end_doubts(node, before=math.inf)
             if node.cause and job.record.end in (None, JobEnd.OTHER, JobEnd.FORGOTTEN):
                 reason = job.misfit or _REASONS[node.cause]
+        if self._was_short(job):
+            reason += f" (the scheduler gave it only {format_duration(job.granted_time)})"
+        reason += job.stage_of_end
         warned = (node for node in nodes if node.cause in (Cause.WALLTIME, Cause.WARNED))
         if killed := sum(node.died_saving for node in warned):
             reason += f", and killed {count_of(killed, 'task')} yet to save: raise warn_before"
@@ -178,8 +205,8 @@ class JobExitHandler:
 
     def _stop_if_stuck(self) -> None:
         """Stop the run if no working pool is left for any task that could start."""
-        refusals, has_tripped = self._tracker.throttle.refusals, self._breaker.has_tripped
-        troubled = {pool for pool in self._state.pools if pool in refusals or has_tripped(pool)}
+        refusals = self._tracker.throttle.final_refusals
+        troubled = set(filter(self._tracker.throttle.has_given_up, self._state.pools))
         if not (self._state.has_work and troubled):
             return
         self._admission.update()
@@ -216,7 +243,9 @@ class JobExitHandler:
         if own_job:
             advice = "If compute nodes may not submit, run `hpcdispatch resume` on a login node."
         else:
-            advice = "Change the options, or the scheduler, to suit. Then submit again."
+            advice = (
+                "Change the options to suit or, if the site has an outage, wait. Then submit again."
+            )
         # Our own job takes this manager along, so nobody would be left to stop the run after it.
         jobs = (job for job in self._tracker if job.is_live or job.name != own_job)
         if any(job.record.id and not job.is_settled for job in jobs) or not (is_stuck or own_job):

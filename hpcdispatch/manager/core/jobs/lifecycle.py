@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Cause, Hello, Job, JobEnd, JobFiles, JobState
 from hpcdispatch.manager.core.tasks.nodes import Node
-from hpcdispatch.schedulers.queue import QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import LimitError, QueueError, RefusedError, Report
 from hpcdispatch.units import describe_exit, format_duration
 
 #: Time for a submission whose answer was lost to reach the queue, and for a new job to be listed.
@@ -71,7 +71,7 @@ class TrackedJob:
         self._find_at = math.inf
         # When each of these last happened, on the manager's clock.
         self.queued_at = self.running_at = self.draining_at = now
-        self.looked_at = self.cancel_sent_at = -math.inf
+        self.looked_at = self.polled_at = self.cancel_sent_at = -math.inf
         self.ended_at = math.inf if self.is_live else now
         #: When its script ended or a cancel went through, so that its place in the queue is free.
         self.vacated_at = math.inf
@@ -85,6 +85,8 @@ class TrackedJob:
         #: The host of each node, even of one whose runner never started.
         self.hosts: dict[str, str] = {}
         self.was_turned_away = False
+        #: As the queue last said. A limit of zero is unknown.
+        self.time_limit, self.is_suspended, self._hint = 0.0, False, ""
         self._exit_status: int | None = None
         self._was_listed, self._has_runner = False, self.phase is Phase.RUNNING
 
@@ -141,6 +143,27 @@ class TrackedJob:
         return [h for i, h in self.hosts.items() if causes.get(i, Cause.BROKEN) is Cause.BROKEN]
 
     @property
+    def was_signalled(self) -> bool:
+        """Whether a runner had a signal, or the script died of one."""
+        return (self._exit_status or 0) > 128 or any(n.was_signalled for n in self.nodes.values())
+
+    @property
+    def stage_of_end(self) -> str:
+        """Once it has ended: how far it got, as the end of a sentence, if not to a runner."""
+        if self.was_cancelled or any(node.hello for node in self.nodes.values()):
+            return ""
+        if self.hosts:
+            return ", during `setup` or the start of Python" if self.was_signalled else ""
+        has_begun = self._exit_status is not None
+        return f", and never started: {self._hint}" if self._hint and not has_begun else ""
+
+    @property
+    def granted_time(self) -> float:
+        """Its walltime as last heard of, from the queue or else from its runners."""
+        at_start = self.record.granted and self.record.granted.walltime
+        return self.time_limit or at_start or math.inf
+
+    @property
     def is_fully_known(self) -> bool:
         """Whether we know of every task that an earlier manager gave it."""
         if not self.nodes:
@@ -166,7 +189,7 @@ class TrackedJob:
     def mark_unconfirmed(self, error: QueueError, now: float) -> None:
         """Schedule a look-up after a failed submission, since the job may be queued anyway."""
         self.submit_error = error
-        self._find_at = now if isinstance(error, RefusedError) else now + _LOOKUP_DELAY
+        self._find_at = now + (0 if isinstance(error, RefusedError | LimitError) else _LOOKUP_DELAY)
 
     def take_due_lookup(self, now: float) -> bool:
         if is_due := now >= self._find_at:
@@ -187,7 +210,9 @@ class TrackedJob:
     def observe_runners(self, hellos: list[Hello]) -> bool:
         """Returns whether that is the first sign of its running."""
         if (cores := sum(hello.size.cores for hello in hellos)) > self.record.cores:
-            self._update(cores=cores, started_at=self.record.started_at or hellos[0].at)
+            granted = hellos[0].granted and replace(hellos[0].granted, nodes=len(hellos))
+            started_at = self.record.started_at or hellos[0].at
+            self._update(cores=cores, started_at=started_at, granted=granted)
         is_first, self._has_runner = not self._has_runner, True
         return is_first
 
@@ -203,6 +228,10 @@ class TrackedJob:
 
     def observe_report(self, report: Report, polled_at: float, now: float) -> bool:
         """Returns whether the job waits or runs as the report says, and is not to be cancelled."""
+        self.polled_at, self.time_limit = polled_at, report.time_limit or self.time_limit
+        self.is_suspended, self._hint = report.is_suspended, report.hint
+        for node in self.nodes.values() if report.is_suspended else ():
+            node.suspend(now)
         if report.host:
             self.hosts.setdefault("0", report.host)
         if report.state is JobState.ENDED:
@@ -259,6 +288,9 @@ class TrackedJob:
 
     def note_progress(self) -> None:
         self.made_progress = True
+
+    def note_lost_node(self) -> None:
+        self._update(has_lost_node=True)
 
     def note_bisection(self) -> None:
         self.was_bisection = True

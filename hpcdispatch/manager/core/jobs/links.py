@@ -46,7 +46,8 @@ def _describe(job: TrackedJob, node: Node, others: int) -> str:
     also = f", like {others:,} more" if others else ""
     return (
         f"{job} on {node.host} does not answer over the network{also}, so it gets no tasks. "
-        "Unless it has died, it is waited for, and its results are read from disk. If this lasts, "
-        f"the network is cut or loses large packets: compare `ping {node.host}` with `ping -s 8000 "
-        f"{node.host}` on the manager's host, and try `--manager job` or another `--interface`."
+        "Unless it has died, it is waited for, and its results are read from disk. If this lasts "
+        f"and the job is not suspended, the network is cut or loses large packets: compare "
+        f"`ping {node.host}` with `ping -s 8000 {node.host}` on the manager's host, and try "
+        "`--manager job` or another `--interface`."
     )

@@ -1,6 +1,7 @@
 """The jobs that a manager follows, and its conversation with the queues about them."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -12,7 +13,7 @@ from hpcdispatch.manager.core.jobs.throttle import SubmitThrottle
 from hpcdispatch.manager.core.messages import Answer, Cancel, Find, Poll, Submit
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.nodes import Nodes
-from hpcdispatch.schedulers.queue import QueueError, RefusedError, Report
+from hpcdispatch.schedulers.queue import LimitError, QueueError, RefusedError, Report, Submitted
 
 #: A poll straight after the first submission could not yet say why the job waits.
 _FIRST_POLL_DELAY = 3.0
@@ -79,6 +80,7 @@ class JobTracker:
             self._avoidance_failed_at = -math.inf
             self.throttle.reset()
         self._adopt(now)
+        self.throttle.forget_old_refusals(now)
         for job in self:
             hellos = [node.hello for node in job.nodes.values() if node.hello]
             if hellos and job.observe_runners(hellos):
@@ -93,7 +95,8 @@ class JobTracker:
     def settle(self, job: TrackedJob, reason: str) -> None:
         self.nodes.close_job(job.name)
         job.settle(reason, self._recorder.time_of_day)
-        if job.made_progress and job.name != self.own_job:  # A refusal may have been a limit.
+        has_freed_place = job.made_progress or (job.record.id and self.throttle.at_limit)
+        if has_freed_place and job.name != self.own_job:  # A refusal may have been a limit.
             self.throttle.reset()
 
     # Requests
@@ -158,12 +161,15 @@ class JobTracker:
         job.confirm(job_id, now)
         self.throttle.note_accepted(job.pool)
 
-    def _on_submitted(self, name: str, answer: str | QueueError, now: float) -> None:
+    def _on_submitted(self, name: str, answer: Submitted | QueueError, now: float) -> None:
         self.throttle.end_submission(name)
         if not (job := self.jobs.get(name)):
             return
-        if isinstance(answer, str):
-            self._confirm(job, answer, now)
+        if isinstance(answer, Submitted):
+            self._confirm(job, answer.id, now)
+            if answer.warnings:
+                message = f"The scheduler took the job, and said:\n{answer.warnings}"
+                self._recorder.tell(message, topic=re.sub(r"\d", "", message))
         elif job.record.id is None:
             job.mark_unconfirmed(answer, now)
 
@@ -172,9 +178,10 @@ class JobTracker:
     ) -> None:
         if isinstance(answer, str):
             self._confirm(job, answer, now)
-        elif answer and not isinstance(error, RefusedError):
+        elif answer and not isinstance(error, RefusedError | LimitError):
             message = f"A job may or may not be queued, and will be looked for again. {answer}"
             self._recorder.tell(message, topic="find")
+            self.throttle.note_outage(job.pool, answer, now)
             job.repeat_lookup(now)
         elif job.record.avoids and isinstance(error, RefusedError):
             self._avoidance_failed_at = now
@@ -197,6 +204,13 @@ class JobTracker:
             job, report = self.jobs.get(record.name), answer.get(record.id or "")
             if not (job and report and job.observe_report(report, began, now)):
                 continue
+            if report.is_suspended:
+                waits = "Its tasks wait for it; cancel that job to have them run elsewhere."
+                tell(f"{job} is suspended. {waits}", topic=f"suspended {job.name}")
+            elif 0 < report.nodes < max(len(job.nodes), len(job.hosts)):
+                job.note_lost_node()
+                for node in job.nodes.values():
+                    node.drop_whole_job_task()
             has_no_place = record.avoids and (report.is_stuck or report.lacks_nodes)
             if has_no_place and not any(node.is_open for node in self.nodes):
                 self._avoidance_failed_at = now

@@ -42,6 +42,10 @@ class Node:
         self.room, self.prefetch, self.deadline = Room(), 0, math.inf
         self.rendezvous: tuple[str, int] | None = None
 
+        #: Failures of tasks that had the whole job, each with its time, which may yet be put down
+        #: to the loss of another node.
+        self.doubted: list[tuple[float, r.Outcome]] = []
+
         # For its next exchange.
         self._outbox: list[Work] = []
         self._drops: list[Key] = []
@@ -92,6 +96,11 @@ class Node:
     def excuse_silence(self, seconds: float, now: float) -> None:
         self.heard_at = min(now, self.heard_at + seconds)
         self.replied_at = min(now, self.replied_at + seconds)
+
+    def suspend(self, now: float) -> None:
+        """It has a reason for its silence, and no room until it replies."""
+        self.heard_at = self.replied_at = now
+        self.room, self.prefetch = Room(), 0
 
     def observe(self, record: r.NodeRecord, now: float) -> None:
         match record:
@@ -156,6 +165,17 @@ class Node:
     def drop(self, key: Key) -> None:
         """Ask it to give the task back, running or not."""
         self._drops.append(key)
+
+    def drop_whole_job_task(self) -> None:
+        self._drops += (key for key, kind in self.kinds.items() if kind.demand.whole_job)
+
+    def doubt(self, failure: r.Outcome, now: float) -> None:
+        self.doubted.append((now, failure))
+
+    def take_doubted(self, before: float) -> list[r.Outcome]:
+        taken = [failure for when, failure in self.doubted if when < before]
+        del self.doubted[: len(taken)]
+        return taken
 
     def use_rendezvous(self) -> None:
         self.rendezvous = None

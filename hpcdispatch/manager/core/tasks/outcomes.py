@@ -57,7 +57,12 @@ class OutcomeHandler:
                 else:
                     self._accept(node, successes)  # First, since a success ends a host's streak.
                     successes = []
-                    self._end_attempt(node, record, is_reported=True)
+                    if self._may_be_for_lost_node(node, record):
+                        self._assignments.withhold(key)
+                        release(node, key)
+                        node.doubt(record, now)
+                    else:
+                        self._end_attempt(node, record, is_reported=True)
                 continue
             node.observe(record, now)
             match record:
@@ -73,12 +78,28 @@ class OutcomeHandler:
             node.hear(now)
         self._accept(node, successes)
 
+    def _may_be_for_lost_node(self, node: Node, outcome: Outcome) -> bool:
+        has_whole_job = node.demand_of(outcome.attempt.key).whole_job
+        is_failure = outcome.verdict in retry.CHARGED and self._is_due(outcome)
+        return has_whole_job and is_failure and self._pool_of(node).size.nodes > 1
+
+    def _pool_of(self, node: Node) -> r.Pool:
+        return self._state.pools[self._state.jobs[node.job].pool]
+
+    def end_doubts(self, node: Node, before: float) -> None:
+        """Conclude its doubted failures up to a time, for which the job's nodes are now known."""
+        for failure in node.take_doubted(before):
+            self._assignments.let_go(failure.attempt.key)
+            if self._state.jobs[node.job].has_lost_node:
+                failure = replace(failure, verdict=r.Verdict.INTERRUPTED, error="lost a node")
+            self._end_attempt(node, failure, is_reported=False)
+
     def judge_failures(self, *, after_placement: bool = False) -> None:
         """Conclude the failures whose hosts have been judged."""
         self._hosts.judge(after_placement=after_placement)
         self._conclude(self._hosts.take_released())
 
-    def write_off(self, node: Node, end: r.JobEnd | None, reason: str) -> bool:
+    def write_off(self, node: Node, end: r.JobEnd | None, reason: str, *, was_short: bool) -> bool:
         """Take its tasks from a node that has ended. Returns whether that helped to find a task
         that kills jobs: the suspects became fewer, or a task failed for good."""
         node.write_off()
@@ -86,7 +107,7 @@ class OutcomeHandler:
         suspects = len({key[:KEY_BYTES] for keys in running for key in keys})
         was_isolated, failed = any(kind.isolation_limit for kind in node.kind_counts), False
         for key in node.died_running:
-            saved, first = key in node.checkpointed, key in node.first_tasks
+            saved, first = key in node.checkpointed, key in node.first_tasks and not was_short
             verdict = retry.verdict_on_cut(node.cause, end, saved=saved, had_whole_job=first)
             outcome = Outcome(node.held[key], verdict, error=reason, suspects=suspects)
             demand = node.demand_of(key)

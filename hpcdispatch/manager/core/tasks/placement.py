@@ -92,6 +92,8 @@ class Placement:
         """Where its tasks could run, if there were room."""
         kind = queue.kind
         for job in (job for pool in queue.pools for job in jobs_by_pool[pool.id]):
+            if kind.demand.whole_job and self._state.jobs[job[0].job].has_lost_node:
+                continue
             if kind.isolation_limit or not self._holds(job[0].job, lambda k: k.isolation_limit):
                 suitable = [n for n in job if self._admits(n, kind) and self._suits(n, kind, now)]
                 if not kind.demand.spans_job:

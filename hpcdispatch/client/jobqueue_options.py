@@ -1,0 +1,54 @@
+"""Making options of ours out of dask-jobqueue's, which that package never checks."""
+
+from typing import Any
+
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.options import declared, overlaid, restored
+from hpcdispatch.schedulers import BATCH_SYSTEMS
+from hpcdispatch.schedulers.batch import BatchScheduler
+
+#: How each batch system is asked for a walltime, and what leaves ours out.
+_TIME_FLAGS = {"slurm": "--time=", "pbs": "-l walltime="}
+#: What dask-jobqueue's header has for lines that ours spells otherwise.
+_SKIPPED = {"-n": "--ntasks", "-t": "--time", "-p": "--partition", "-A": "--account"}
+
+
+def adopt_options(kind: str, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The options that give the same jobs, and the names of those that cannot be had."""
+    [batch] = (each for each in BATCH_SYSTEMS if each.kind == kind)
+    directives, walltime = values.pop("directives", []), values.pop("walltime")
+    skipped = values.pop("skip_directives", [])
+    if kind == "slurm":
+        skipped = [_SKIPPED.get(pattern.split()[0], pattern) for pattern in skipped]
+
+    refused = [each for each in directives if not _takes_directive(batch, each)]
+    directives = [each for each in directives if each not in refused]
+    size = batch.size_in([f"{_TIME_FLAGS[kind]}{walltime}"] if walltime else [])
+    if "walltime" in size:
+        values["walltime"] = size["walltime"] and f"{size['walltime']:.0f}s"
+    elif walltime:
+        refused.append("walltime")
+    else:  # The queue's default holds.
+        values["walltime"], skipped = None, [*skipped, _TIME_FLAGS[kind]]
+
+    scheduler = restored(batch, {})
+    for name in [name for name in values if name in declared(batch)]:
+        try:
+            scheduler = overlaid(scheduler, {name: values[name]})
+        except UsageError:
+            refused.append(f"{name}={values.pop(name)}")
+    # There the later of two lines counts, and directives come last.
+    theirs = {setting for each in directives for setting in batch.settings_in(each)}
+    for ours in scheduler.own_directives(RunDirectory("/run")):
+        if theirs & batch.settings_in(ours.text):
+            values = {name: value for name, value in values.items() if name not in ours.options}
+    return {**values, "directives": directives, "skip_directives": skipped}, refused
+
+
+def _takes_directive(batch: type[BatchScheduler], directive: str) -> bool:
+    try:
+        batch(directives=[directive])
+    except UsageError:
+        return False
+    return True

@@ -1,0 +1,34 @@
+"""What slots know of their job's end, in memory that they share with their runner."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+
+
+class JobStatus(ctypes.Structure):
+    """Only the runner writes it."""
+
+    _fields_ = (
+        # When tasks are ended, on a clock that is `suspended` seconds behind the monotonic one.
+        ("leave_at", ctypes.c_double),
+        ("suspended", ctypes.c_double),
+        # Whether the job has had a TERM. It is set at once, so that no result slips through.
+        ("is_terminated", ctypes.c_bool),
+        # Whether tasks are to save and end. It is set only once the next two are known.
+        ("is_warned", ctypes.c_bool),
+        # A bit for each signal that the scheduler has sent to every process.
+        ("reached_all", ctypes.c_uint64),
+        ("reached_steps", ctypes.c_bool),
+    )
+
+    @classmethod
+    def create(cls) -> int:
+        """Returns a file descriptor, for `open`."""
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(bytes(ctypes.sizeof(cls)))
+            return os.dup(file.fileno())
+
+    @classmethod
+    def open(cls, fd: int) -> "JobStatus":
+        return cls.from_buffer(mmap.mmap(fd, ctypes.sizeof(cls)))

@@ -1,0 +1,123 @@
+"""However a scheduler delivers its signal, a task hears it once, may save, and runs again."""
+
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import hpcdispatch as hd
+
+import work
+from helpers import is_gone, job_ids, manager_pid, output_of, wait_for
+
+#: It exits well on TERM, after saving for a while, and is whole only when it is run again.
+SOLVER = """#!/bin/bash
+[[ -e saved.$1 ]] && echo whole && exit
+trap 'echo TERM >> heard.$1' TERM
+echo "start $1 $$" >> record
+until [[ -e heard.$1 ]]; do sleep 0.1; done
+sleep $2 && touch saved.$1
+echo part
+"""
+
+
+@pytest.fixture(autouse=True)
+def solver(folder):
+    Path("solver").write_text(SOLVER)
+    Path("solver").chmod(0o755)
+
+
+def heard():
+    return [path.read_text() for path in sorted(Path().glob("heard.*"))]
+
+
+def preempt(slurm):
+    everything = ["--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null"]
+    slurm.command("sbatch", *everything, "--wrap=true")
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_preempted_simulation_under_srun_has_its_grace_time_and_is_not_done(own_slurm, nodes):
+    scheduler = own_slurm.scheduler(nodes=nodes, partition="grace", max_jobs=1)
+    with hd.Dispatcher("run", scheduler, max_failed_jobs=0) as d:
+        command = hd.Command("srun --nodes=1 --ntasks=1 ./solver 0 9")
+        future = d.options(whole_job=True, resumable=nodes == 2).submit(command)
+        wait_for(lambda: work.noted("start"))
+        preempt(own_slurm)
+        assert future.result().stdout == "whole\n"
+    assert heard() == ["TERM\n"]
+
+
+def test_a_function_whose_step_or_handler_ends_it_early_has_no_result(own_slurm):
+    def by_a_step():
+        return output_of("srun", "./solver", "0", "0")
+
+    def by_a_handler():
+        signals = []
+        signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+        work.note("start", 1)
+        while not (signals or hd.current_task().attempt):
+            time.sleep(0.01)
+        return "part\n" if signals else "whole\n"
+
+    with hd.Dispatcher("run", own_slurm.scheduler(cores=2, partition="grace", max_jobs=1)) as d:
+        futures = [d.submit(by_a_step), d.submit(by_a_handler)]
+        wait_for(lambda: len(work.noted("start")) == 2)
+        preempt(own_slurm)
+        assert [future.result() for future in futures] == ["whole\n"] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes", "command"),
+    [
+        ("own_slurm", 2, "scancel"),
+        ("own_slurm", 2, "scancel --batch --signal=TERM"),
+        ("own_slurm", 2, "scancel --batch --signal=USR1"),
+        ("pbs", 1, "qdel"),
+        ("pbs", 2, "qdel"),
+        ("pbs", 2, "qsig -s SIGUSR1"),
+    ],
+)
+def test_each_resumable_command_hears_once_and_saves(request, kind, nodes, command):
+    site = request.getfixturevalue(kind)
+    with hd.Dispatcher("run", site.scheduler(nodes=nodes, max_jobs=1), max_failed_jobs=0) as d:
+        in_a_shell = hd.Command("./solver {i} 3 2>/dev/null; true")
+        sweep = d.options(resumable=True).parameter_sweep(in_a_shell, {"i": range(nodes)})
+        wait_for(lambda: len(work.noted("start")) == nodes)
+        site.command(*command.split(), *job_ids())
+        assert [result.stdout for result in sweep] == ["whole\n"] * nodes
+    assert heard() == ["TERM\n"] * nodes
+    assert len(work.noted("start")) == nodes
+
+
+def start_daemon():
+    script = 'echo "daemon $$ 0" >> record; exec sleep 1000'
+    subprocess.run(["setsid", "--fork", "bash", "-c", script], stdout=subprocess.DEVNULL)
+    wait_for(lambda: work.noted("daemon"))
+
+
+def test_a_daemon_ends_with_its_job_but_a_job_that_a_task_submitted_lives_on(own_slurm):
+    def leave_both():
+        start_daemon()
+        wrapped = "--wrap=touch begun; until [ -e gate ]; do sleep 0.1; done; touch over"
+        output_of("sbatch", "--output=/dev/null", wrapped)
+        wait_for(Path("begun").exists)
+
+    with hd.Dispatcher("run", own_slurm.scheduler()) as d:
+        d.submit(leave_both).result()
+    assert is_gone(*work.noted("daemon"))
+    work.open_gate()
+    wait_for(Path("over").exists, timeout=30)
+
+
+def test_neither_a_daemon_nor_a_manager_outlives_a_job_that_is_killed_outright(pbs):
+    line = "setsid --fork bash -c 'echo \"daemon $$ 0\" >> record; exec sleep 1000'; sleep 1000"
+    with hd.Dispatcher("run", pbs.scheduler(max_jobs=1), manager="job") as d:
+        d.submit(hd.Command(line))
+        wait_for(lambda: work.noted("daemon") and job_ids("pending"))
+        manager, [daemon] = manager_pid(), work.noted("daemon")
+        pbs.command("qdel", "-W", "force", *job_ids("running"))
+        wait_for(lambda: is_gone(manager) and is_gone(daemon), timeout=30)
+        d.cancel()
