@@ -145,7 +145,7 @@ def mom(arguments):
         threads = (re.findall(r"ompthreads=(\d+)", size) or [setting("ompthreads") or cores])[0]
         is_scattered = "scatter" in resources.get("place", "") or "nodes" in resources
         hosts = [f"node{1 + index * is_scattered}" for index in range(int(size.split(":")[0]))]
-        memory = "".join(re.findall(r":mem=\w+", size))
+        memory = "".join(f":mem={int(mb) * 1024}kb" for mb in re.findall(r":mem=(\d+)mb", size))
         update(
             number,
             exec_host="+".join(f"{host}/0" + f"*{cores}" * (cores > 1) for host in hosts),

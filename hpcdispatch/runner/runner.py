@@ -131,8 +131,8 @@ class Runner:
 
     def _terminate(self, now: float, grace: float) -> None:
         self._cut_short_at = min(self._cut_short_at, now + grace)
-        if not self._status.is_terminated:
-            self._status.is_terminated = True
+        if not self._status.has_had_term:
+            self._status.has_had_term = True
             self._begin_leaving(Cause.TERMINATED)
             self._terminated_at, self._warn_tasks_at = now, now + SPREAD
 
@@ -140,7 +140,8 @@ class Runner:
         status, reached_all = self._status, self._signals.reached_all
         status.reached_all = sum(1 << number for number in reached_all if number > 0)
         status.reached_steps = self._signals.reached_steps
-        status.is_warned, self._warn_tasks_at = True, math.inf
+        status.is_warned, status.is_terminated = True, status.has_had_term
+        self._warn_tasks_at = math.inf
         if status.is_terminated:
             self._slots.dismiss_idle(now)
             if signal.SIGTERM not in reached_all:

@@ -276,7 +276,7 @@ def _run(
     """Run a program. Returns its result, and whether it was warned and goes on in another job."""
     task, began = task_runtime(), time.monotonic()
     may_warn = may_warn and _is_resumable()
-    if task.is_terminated or (may_warn and task.stopping):
+    if task.is_signalled_within(0) or (may_warn and task.stopping):
         raise EndAttempt(Verdict.INTERRUPTED)
     number = signal.Signals[f"SIG{task.options.get('signal', 'TERM') if may_warn else 'TERM'}"]
     was_warned = False
@@ -286,7 +286,7 @@ def _run(
         nonlocal was_warned, forwarder
         if forwarder:
             forwarder.step()
-        elif not was_warned and task.is_warned and (may_warn or task.is_terminated):
+        elif not was_warned and (task.is_warned if may_warn else task.is_terminated):
             was_warned = True
             if may_warn:
                 task.note_progress()
@@ -301,10 +301,15 @@ def _run(
         was_warned = was_warned or task.is_signalled_within(
             _MAX_SIGNAL_WAIT if status in _KILLED else delay
         )
-        if was_warned and task.is_terminated:
+        if was_warned:
             # A TERM for every process kills a shell at once, while the program in it is saving.
+            known_by = time.monotonic() + _MAX_SIGNAL_WAIT
             program.wait_for_rest(
-                task.echo, lambda: not task.is_warned or task.reached_all(signal.SIGTERM)
+                task.echo,
+                lambda: (
+                    task.reached_all(signal.SIGTERM)
+                    or (not task.is_terminated and time.monotonic() < known_by)
+                ),
             )
     task.note_memory(program.peak_memory)
     if was_warned and not may_warn:

@@ -125,7 +125,7 @@ class SlotTask(TaskRuntime):
         return self._is_signalled()
 
     def _is_signalled(self) -> bool:
-        has_come = signals.count > self._earlier_signals or self.is_terminated
+        has_come = signals.count > self._earlier_signals or bool(self._node.job.has_had_term)
         return has_come or bool(self._node.idle_step and has_ended(self._node.idle_step))
 
     def was_cut_short(self, seconds: float) -> bool:

@@ -14,9 +14,10 @@ class JobStatus(ctypes.Structure):
         ("leave_at", ctypes.c_double),
         ("suspended", ctypes.c_double),
         # Whether the job has had a TERM. It is set at once, so that no result slips through.
-        ("is_terminated", ctypes.c_bool),
-        # Whether tasks are to save and end. It is set only once the next two are known.
+        ("has_had_term", ctypes.c_bool),
+        # Whether tasks are to save, and whether all are to end. These wait for the next two.
         ("is_warned", ctypes.c_bool),
+        ("is_terminated", ctypes.c_bool),
         # A bit for each signal that the scheduler has sent to every process.
         ("reached_all", ctypes.c_uint64),
         ("reached_steps", ctypes.c_bool),

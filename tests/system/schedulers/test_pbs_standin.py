@@ -49,7 +49,7 @@ def test_the_same_command_gets_the_same_reply(standin, name, server):
 
 
 def test_a_running_job_is_listed_alike_and_history_is_off(standin):
-    job = submit("#!/bin/bash\n#PBS -N demo\n#PBS -l walltime=00:10:00\nsleep 600\n")
+    job = submit("#!/bin/bash\n#PBS -N demo\n#PBS -l select=1:ncpus=1:mem=100mb,walltime=00:10:00\nsleep 600\n")
     assert f"{job}\n" == transcript("openpbs/qsub-ok")["stdout"]
     wait_for(lambda: "job_state = R" in output_of("qstat", "-f", job))
     recorded = attributes(transcript("openpbs/qstat-plain-wide-R")["stdout"])
@@ -88,7 +88,7 @@ def test_pbsdsh_passes_on_no_export_and_no_status(standin, folder):
     script = (
         f"#!/bin/bash\nexport FROM_SCRIPT=1\npbsdsh -n 1 -- /bin/bash -c '{task}'\necho exit $?\n"
     )
-    await_end(submit(script, "-l", "select=2:ncpus=1", "-o", f"{folder}/out"))
+    await_end(submit(script, "-l", "select=2:ncpus=1,place=scatter", "-o", f"{folder}/out"))
     first, *rest = Path("out").read_text().splitlines()
     recorded = transcript("openpbs/observe-multinode")["stdout"]
     assert first == "NODENUM=1 FROM_SCRIPT= PATH=/bin:/usr/bin"
