@@ -45,7 +45,9 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=2000
+JobAcctGatherFrequency=task=600  # A job that wants its memory enforced gives --acctg-freq.
 JobAcctGatherType=jobacct_gather/linux
 JobAcctGatherParams=OverMemoryKill
 SlurmdParameters=config_overrides

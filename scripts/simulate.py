@@ -74,7 +74,7 @@ class Runner:
 
     @property
     def is_awake(self):
-        return self.is_alive and self.world.now >= self.frozen_until
+        return self.is_alive and self.world.now >= self.frozen_until and not self.job.is_suspended
 
     @property
     def is_early(self):
@@ -176,9 +176,13 @@ class Job:
     runners: list = field(default_factory=list)
     end: JobEnd | None = None
     exit_status: int | None = None
+    is_suspended: bool = False
 
     def step(self):
         now = self.world.now
+        if self.is_suspended:
+            self.started_at += TICK
+            return
         if not (self.end or self.runners) and now >= self.starts_at:
             self.started_at = now
             self.start()
@@ -225,7 +229,9 @@ class Job:
         if self.end:
             host = self.hosts[0] if len(self.hosts) == 1 else ""
             return Report(r.JobState.ENDED, self.end.name, self.end, host=host)
-        return Report(r.JobState.RUNNING if self.runners else r.JobState.PENDING)
+        state = r.JobState.RUNNING if self.runners else r.JobState.PENDING
+        limit, nodes = self.size.walltime, len(self.hosts)
+        return Report(state, is_suspended=self.is_suspended, time_limit=limit, nodes=nodes)
 
 
 class View:
@@ -244,14 +250,16 @@ class View:
 class Manager:
     """The real core, in a loop that talks to the fake world."""
 
-    def __init__(self, world):
+    def __init__(self, world, own_node=None):
         self.world, self.state = world, RunState()
         for client_record in world.client_journal:
             self.state.apply_client(1, client_record)
         for record in world.manager_journal:
             self.state.apply_manager(record)
         token = f"{next(world.manager_numbers):06x}"
-        self.core = ManagerCore(self.state, world.now, limits_of=limits_of, token=token)
+        self.core = ManagerCore(
+            self.state, world.now, limits_of=limits_of, token=token, own_node=own_node
+        )
         self.answers, self.offsets, self.polled_at = [], Counter(), Counter()
         self.unsent, self.is_over = defaultdict(list), False
         self.view = world.random.choice(world.views)

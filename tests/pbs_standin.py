@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SERVER = "pbsserver"
-COMMANDS = ("qsub", "qstat", "qselect", "qdel", "qsig", "qalter", "pbsdsh")
+COMMANDS = ("qsub", "qstat", "qselect", "qdel", "qsig", "pbsdsh")
 CORES = 32
 KILL_DELAY = 10
 RESOURCES = {"select", "place", "walltime", "ncpus", "mem", "nodes"}
@@ -123,6 +123,8 @@ def qsub(arguments):
             fail(38, "qsub: would exceed queue generic's per-user limit")
         number = str(len(jobs))
         jobs[number] = {"Job_Name": options.get("-N", "STDIN"), "job_state": "Q", "queue": "workq"}
+        if (seconds := resources.get("walltime", "")).isdecimal():
+            resources["walltime"] = time.strftime("%H:%M:%S", time.gmtime(int(seconds)))
         jobs[number] |= {f"Resource_List.{name}": value for name, value in resources.items()}
         if options.get("-q") == "route":  # A routing queue, none of whose destinations takes it.
             jobs[number] = {"job_state": "F", "is_dropped": True}
@@ -269,11 +271,6 @@ def qsig(arguments):
         signal_job(job, signal.SIGSTOP if name == "suspend" else signal.SIGCONT, on_all_nodes=True)
     else:
         signal_job(update(number), signal.Signals[name])
-
-
-def qalter(arguments):
-    name, value = arguments[1].split("=")
-    update(arguments[2].split(".")[0], **{f"Resource_List.{name}": value})
 
 
 def qstat(arguments):

@@ -84,7 +84,7 @@ def explained(report: Report, directory: RunDirectory, job: Job) -> Report:
     """The report, with the cause of an end that the batch system has told only in its log."""
     if report.end not in (JobEnd.OTHER, JobEnd.OUTSIDE, JobEnd.FORGOTTEN):
         return report
-    log = "\n".join(map(read_tail, job_logs(directory, job)[1:]))
+    log = job_log_tail(directory, job)
     found = next(filter(None, (batch.end_in_log(log) for batch in BATCH_SYSTEMS)), None)
     return report._replace(reason=found.reason, end=found.end) if found else report
 

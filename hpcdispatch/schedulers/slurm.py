@@ -254,7 +254,7 @@ _TRANSIENT_ERROR = re.compile(
 _LIMIT_ERROR = re.compile(r"(Max|Grp)Submit")
 # No character here means anything to a shell, which `command_prefix="ssh ..."` puts in between.
 _COLUMNS = "%i@%T@%r@%N@%D@%l@%j"
-_ROW = re.compile(r"^(\d+)@([A-Z_]+)@(.*?)@([^@\n]*)@(\d*)[^@\n]*@([^@\n]*)@(.*)$", re.MULTILINE)
+_ROW = re.compile(r"^(\d+)@([A-Z_]+)@(.*?)@([^@\n]*)@(\d+)[^@\n]*@([^@\n]*)@(.*)$", re.MULTILINE)
 _ENDS = {
     "TIMEOUT": JobEnd.WALLTIME,
     "PREEMPTED": JobEnd.PREEMPTED,
@@ -355,7 +355,7 @@ def _report(state: str, reason: str, hosts: str, nodes: str, limit: str) -> Repo
     seconds = read_clock(limit) if re.fullmatch(r"(\d+-)?\d+(:\d+)+", limit) else 0
     return report._replace(
         host=hosts if re.fullmatch(r"\w[\w.-]*", hosts) else "",
-        nodes=int(nodes or 0) if state == "RUNNING" else 0,  # They become fewer as a job ends.
+        nodes=int(nodes) if state == "RUNNING" else 0,  # They become fewer as a job ends.
         time_limit=math.inf if limit == "UNLIMITED" else seconds,
     )
 

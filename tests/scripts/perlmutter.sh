@@ -28,14 +28,24 @@ trap at_exit EXIT
 cp "$0" "$HPCDISPATCH_JOB/script.sh"
 export HPCDISPATCH_TIME_LEFT=$(timeout 20 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%L/%l)
 
-srun_on_each_node() {
+srun_on() {
     # From Slurm 23.11 these would hold the step to one rank's share.
     unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
     unset SLURM_CPUS_PER_GPU SLURM_NTASKS_PER_GPU
     unset SLURM_JWT  # With it, srun would offer the nodes a token that they cannot check.
-    exec srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-        --overlap --cpu-bind=none --mpi=none --export=ALL --input=all "$@"
+    exec srun --nodes="$1" --ntasks="$1" --ntasks-per-node=1 \
+        --overlap --cpu-bind=none --mpi=none --export=ALL --input=all "${@:2}"
 }
+
+# When a preemption's grace time begins, Slurm signals only steps. This idle one dies of that, for
+# the runner here to see. Before 22.05, it would keep a core from the tasks' own steps.
+if [[ $SLURMD_NODENAME && ! $(srun --version) =~ \ (1.|2[01])\. ]]; then
+    coproc IDLE { srun_on 1 --nodelist="$SLURMD_NODENAME" --job-name=signals --mem=0 --gres=none \
+        --quiet /bin/sh -c 'echo "pid $$"; exec cat' 2>&1; }
+    while read -r -t 30 -u "${IDLE[0]}" line && [[ $line != pid* ]]; do said=$line; done
+    [[ $line == pid* ]] && export HPCDISPATCH_IDLE_STEP=${line#pid } ||
+        echo "hpcdispatch: srun starts no step, so a preemption's grace time goes unseen. $said"
+fi
 
 start_runner() {
     export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${SLURM_CPUS_ON_NODE:-128}
@@ -62,27 +72,17 @@ supervise() {
 }
 
 if [[ $SLURM_JOB_NUM_NODES == 1 && $SLURMD_NODENAME ]]; then
-    # When a preemption's grace time begins, Slurm signals only steps. This idle one dies of that,
-    # for the runner to see. Before 22.05, it would keep a core from the tasks' own steps.
-    if ! [[ $(srun --version) =~ \ (1.|2[01])\. ]]; then
-        coproc srun_on_each_node --job-name=signals --mem=0 --gres=none --quiet \
-            /bin/sh -c 'echo "pid $$"; exec cat' 2>&1
-        while read -r -t 30 -u "${COPROC[0]}" word rest && [[ $word != pid ]]; do
-            echo "$word $rest"
-        done
-        [[ $word == pid ]] && export HPCDISPATCH_IDLE_STEP=$rest ||
-            echo "hpcdispatch: srun starts no step here, so a preemption's grace time goes unseen."
-    fi
     supervise start_runner
 fi
 
 {
     declare -p PATH ${!HPCDISPATCH_*}
-    echo 'export HPCDISPATCH_RANK=$SLURM_NODEID'
-    echo 'own=$(declare -p ${!SLURMD_*} ${!SLURM_TOPOLOGY_*} SLURM_{CONF,NODEID,PROCID,{C,G}PUS_ON_NODE} 2>&-)'
-    echo 'unset ${!SLURM*} ${!SRUN_*}'
+    echo 'export HPCDISPATCH_RANK=$((SLURM_NODEID + FIRST_NODE))'
+    echo 'own=$(declare -p ${!SLURMD_*} ${!SLURM_TOPOLOGY_*} SLURM_{CONF,{C,G}PUS_ON_NODE} 2>&-)'
+    echo 'unset FIRST_NODE ${!SLURM*} ${!SRUN_*}'
     (unset SLURM_JWT; declare -p ${!SLURM*} ${!SRUN_*})
-    echo 'eval "$own"'
+    echo 'eval "$own"; export SLURM_{NODE,PROC}ID=$HPCDISPATCH_RANK'
+    echo '(( HPCDISPATCH_RANK == 0 )) || unset HPCDISPATCH_IDLE_STEP'
     echo '(trap "" TERM USR1; while read -r name; do kill -$name $$; done) <&0 &>/dev/null &'
     declare -f start_runner supervise
     echo 'trap ": >\"\$HPCDISPATCH_JOB/\$HPCDISPATCH_RANK.exited\"" EXIT'
@@ -90,17 +90,27 @@ fi
 } >"$HPCDISPATCH_JOB/node.sh"
 
 launch_on_each_node() {
-    # srun would answer TERM by killing its step, and pass USR1 to every process. So it gets a
-    # process group of its own, and signals go to the nodes by name, through its standard input.
+    # This node's runner stays out of the step, or a signal for steps would also reach the srun of
+    # a task, which answers TERM by killing its program.
+    if [[ $SLURMD_NODENAME ]]; then
+        SLURM_NODEID=0 /bin/bash "$HPCDISPATCH_JOB/node.sh" </dev/null &
+        here=$! others=(--exclude="$SLURMD_NODENAME")
+        export FIRST_NODE=1
+    fi
+    # For the same reason ours gets a process group of its own, and signals go by name to its input.
     set -m
-    coproc srun_on_each_node --whole --no-kill --kill-on-bad-exit=0 --wait=0 \
-        /bin/bash "$HPCDISPATCH_JOB/node.sh" >&2
+    coproc srun_on $((SLURM_JOB_NUM_NODES - FIRST_NODE)) "${others[@]}" --whole --no-kill \
+        --kill-on-bad-exit=0 --wait=0 /bin/bash "$HPCDISPATCH_JOB/node.sh" >&2
     set +m
-    child=$!
-    trap 'echo USR1 >&"${COPROC[1]}"' USR1
-    trap 'echo TERM >&"${COPROC[1]}"' TERM
-    while wait $child; status=$?; kill -0 $child 2>/dev/null; do :; done
-    return $status
+    pass_on() { kill -"$1" $here; echo "$1" >&"${COPROC[1]}"; } 2>/dev/null
+    trap 'pass_on USR1' USR1
+    trap 'pass_on TERM' TERM
+    trap : PIPE
+    for child in $here $!; do
+        while wait $child; status=$?; kill -0 $child 2>/dev/null; do :; done
+        (( worst = status > worst ? status : worst ))
+    done
+    return $worst
 }
 supervise launch_on_each_node
 # The job has ended by here: lines below never run.

@@ -1,13 +1,24 @@
 """What the manager makes of a queue that fails, limits, forgets or does not start its jobs."""
 
+import re
+
 import pytest
 
 from hpcdispatch.journal.records import JobState
-from hpcdispatch.manager.core.messages import Cancel, Poll, Submit
+from hpcdispatch.journal.task_table import Status
+from hpcdispatch.manager.core.messages import Cancel, Find, Poll, Submit
 from hpcdispatch.resources import Size
-from hpcdispatch.schedulers.queue import FORGOTTEN, QueueError, RefusedError, Report, Submitted
+from hpcdispatch.schedulers.queue import (
+    FORGOTTEN,
+    LimitError,
+    QueueError,
+    RefusedError,
+    Report,
+    Submitted,
+)
 
 from scenario import Scenario, tasks
+from simulate import Manager
 
 
 def test_failed_polls_change_nothing():
@@ -44,6 +55,63 @@ def test_a_refusal_stops_the_run_and_is_not_repeated():
     world.script[Submit] = lambda _: RefusedError("Invalid account")
     assert "The job was refused. Invalid account" in world.run_to_end()
     assert len(world.times_of(Submit)) == 1
+
+
+def refuse_after_the_first_job(world):
+    refusal = RefusedError("Words that nobody has seen")
+    world.script[Submit] = lambda request: refusal if world.jobs else world.answer(request)
+
+
+def test_options_that_were_once_accepted_are_not_at_fault():
+    world = Scenario(tasks(5, seconds=100), Size(1, walltime=200))
+    refuse_after_the_first_job(world)
+    world.run_until(lambda: world.now > 3 * 3600)
+    assert not world.state.stopped
+    assert world.notices.count("Words that nobody has seen") == 1
+    assert len(world.times_of(Submit)) < 3 * 3600 / 200
+    world.script.clear()
+    world.play()
+    assert not world.state.refusals
+
+
+@pytest.mark.parametrize("is_queue_readable", [True, False])
+def test_an_outage_stops_the_run_after_twelve_hours_however_many_managers_wait(is_queue_readable):
+    world = Scenario(tasks(5, seconds=100), Size(1, walltime=200))
+    refuse_after_the_first_job(world)
+    if not is_queue_readable:
+        world.run_until(lambda: world.jobs)
+        world.script |= dict.fromkeys((Submit, Find), lambda _: QueueError("Words of a time-out"))
+    for hours in range(1, 12):
+        world.run_until(lambda h=hours: world.now > h * 3600)
+        world.manager = Manager(world)
+    assert not world.state.stopped
+    assert re.search(r"has lasted for 12h\S*\. Words", world.run_to_end())
+
+
+@pytest.mark.parametrize("held", [[], [1]], ids=["running", "pending"])
+def test_under_a_limit_another_job_gives_its_place_to_the_successor(held):
+    world = Scenario(tasks(50, seconds=100), max_jobs=10, held=held)
+
+    def queued():
+        return [world.state.jobs[name] for name, job in world.jobs.items() if not job.end]
+
+    full = LimitError("QOSMaxSubmitJobPerUserLimit")
+    world.script[Submit] = lambda request: world.answer(request) if len(queued()) < 2 else full
+    world.run_until(lambda: world.count(Status.DONE))
+    own = next(iter(world.jobs))
+    world.manager = Manager(world, own_node=(own, "0"))
+    world.run_until(lambda: world.now > 1500)
+    assert [job.after for job in queued()] == [None, own]
+    assert len(world.starts) == len(set(world.starts)), "a running task was cut off"
+
+
+def test_no_job_is_given_up_for_a_successor_during_an_outage():
+    world = Scenario(tasks(50, seconds=100), max_jobs=2, held=[1])
+    world.run_until(lambda: len(world.jobs) == 2)
+    world.script[Submit] = lambda _: RefusedError("Required partition not available")
+    world.manager = Manager(world, own_node=(next(iter(world.jobs)), "0"))
+    world.run_until(lambda: world.now > 3000)
+    assert (world.times_of(Cancel), world.state.stopped) == ([], None)
 
 
 def test_a_job_that_the_scheduler_forgot_is_replaced():

@@ -76,7 +76,7 @@ import ray, hpcdispatch as hd
 from ray._private.accelerators.amd_gpu import AMDGPUAcceleratorManager as amd
 scheduler = hd.Local(cores=1, env={"ROCR_VISIBLE_DEVICES": "2,3"})
 with hd.Cluster("run", scheduler, backend="ray", jobs=1) as cluster:
-    cluster.get_client()
+    cluster.connect()
     print(ray.get(ray.remote(lambda: amd.get_current_process_visible_accelerator_ids()).remote()))
 """
 

@@ -17,7 +17,7 @@ from multiprocessing import Pipe
 import msgspec
 
 from hpcdispatch.engines.messages import Work
-from hpcdispatch.journal.records import Code, Outcome, Submission, Verdict
+from hpcdispatch.journal.records import Outcome, Submission, Verdict
 from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.resources import Demand, Size
 from hpcdispatch.runner.leftovers import NODE_MARK
@@ -31,9 +31,11 @@ MAX_BATCH = 4096
 _decode = msgspec.msgpack.Decoder(SlotMessage).decode
 
 
-def _imports(code: Code) -> object:
+def _start_of(submission: Submission) -> object:
+    """What a slot takes on for life with its first submission. Its threads are among that."""
+    code, is_whole_job = submission.code, submission.options.get("whole_job", False)
     state = code.module_state, code.changed_globals, code.environment, code.tracks_imports
-    return code.modules, code.path, code.initializer, code.uploads, state
+    return code.modules, code.path, code.initializer, code.uploads, state, is_whole_job
 
 
 class Slot:
@@ -74,9 +76,9 @@ class Slot:
         self.started = 0
         self.since = 0.0
 
-    def suits(self, code: Code, changes: EnvChanges) -> bool:
-        loaded = self.submission and self.submission.code
-        return changes == self.changes and (not loaded or _imports(loaded) == _imports(code))
+    def suits(self, submission: Submission, changes: EnvChanges) -> bool:
+        is_alike = not self.submission or _start_of(self.submission) == _start_of(submission)
+        return changes == self.changes and is_alike
 
     def run(
         self, submission: Submission, batch: list[Work], binding: Binding, node: Size, now: float

@@ -373,7 +373,7 @@ class SlotPool:
         """An idle slot that suits, and has run fewer than `most` tasks; or else a new one."""
         idle = {number: slot for number, slot in self._slots.items() if not slot.is_busy}
         usable = (n for n, slot in idle.items() if slot.tasks_run < most and not slot.needs_restart)
-        suitable = (n for n in usable if idle[n].suits(submission.code, changes))
+        suitable = (n for n in usable if idle[n].suits(submission, changes))
         if (found := next(suitable, None)) is not None:
             return found
         for number, slot in idle.items():  # An idle one may still hold the device's memory.

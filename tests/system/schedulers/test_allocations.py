@@ -71,26 +71,30 @@ def test_a_suspended_job_is_waited_for_and_loses_none_of_its_time(batch, capsys)
     assert (work.noted("start"), len(job_ids())) == ([0], 1)
 
 
-def test_a_limit_that_changes_is_followed_and_a_short_job_is_no_whole_one(batch):
-    def set_limit(minutes):
-        [job] = job_ids("running")
-        if batch.kind == "slurm":
-            batch.command("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
-        else:
-            batch.command("qalter", "-l", f"walltime=00:{minutes:02}:00", job)
+def test_a_task_learns_of_a_new_limit(own_slurm):
+    def await_new_limits():
+        for minutes in (20, 120):
+            work.note("start", minutes)
+            wait_for(lambda m=minutes: m - 3 < hd.current_task().time_left / 60 < m, timeout=30)
+
+    with hd.Dispatcher("run", own_slurm.scheduler(walltime="1h")) as d:
+        future = d.submit(await_new_limits)
+        for minutes in (20, 120):
+            wait_for(lambda m=minutes: m in work.noted("start") or future.done())
+            own_slurm.command("scontrol", "update", f"JobId={job_ids()[0]}", f"TimeLimit={minutes}")
+        future.result()
+
+
+def test_jobs_that_get_less_time_than_was_asked_for_are_no_whole_ones(pbs):
+    shadow("qsub", 'real "$@" -l walltime=$(( call < 3 ? 20 : 3600 ))')
 
     def outlast_two_jobs():
-        work.note("start", attempt := hd.current_task().attempt)
-        wait_for(lambda: attempt == 2 and hd.current_task().time_left < 1800)
+        work.note("start", 0)
+        wait_for(lambda: hd.current_task().time_left > 60)
 
-    scheduler = batch.scheduler(walltime="1h", warn_before="59s", max_jobs=1)
-    with hd.Dispatcher("run", scheduler) as d:
-        future = d.submit(outlast_two_jobs)
-        for attempt, minutes in enumerate([1, 1, 20]):
-            wait_for(lambda n=attempt: n in work.noted("start") and job_ids("running"))
-            set_limit(minutes)
-        future.result()
-    assert "the scheduler gave it only 1m" in status()["jobs"][0]["reason"]
+    with hd.Dispatcher("run", pbs.scheduler(warn_before="3s", max_jobs=1)) as d:
+        d.submit(outlast_two_jobs).result()
+    assert "the scheduler gave it only 20s" in status()["jobs"][0]["reason"]
 
 
 def test_a_lost_node_costs_tasks_with_the_whole_job_nothing(own_slurm):
@@ -117,7 +121,8 @@ def test_a_job_that_the_site_renames_is_still_the_same_job(own_slurm):
     assert len(job_ids()) == len(list(Path("run/jobs").iterdir())) == 2
 
 
-def test_a_job_has_the_same_variables_on_one_node_and_on_two(batch, folder):
+def test_a_job_has_the_same_variables_on_one_node_and_on_two(batch, folder, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     setup = "export SEEN=$USER:$LOGNAME:$(umask):$SLURM_SUBMIT_DIR$PBS_O_WORKDIR SLURM_MINE=1"
 
     def world(i):

@@ -49,7 +49,8 @@ def test_the_same_command_gets_the_same_reply(standin, name, server):
 
 
 def test_a_running_job_is_listed_alike_and_history_is_off(standin):
-    job = submit("#!/bin/bash\n#PBS -N demo\n#PBS -l select=1:ncpus=1:mem=100mb,walltime=00:10:00\nsleep 600\n")
+    size = "select=1:ncpus=1:mem=100mb,walltime=00:10:00"
+    job = submit(f"#!/bin/bash\n#PBS -N demo\n#PBS -l {size}\nsleep 600\n")
     assert f"{job}\n" == transcript("openpbs/qsub-ok")["stdout"]
     wait_for(lambda: "job_state = R" in output_of("qstat", "-f", job))
     recorded = attributes(transcript("openpbs/qstat-plain-wide-R")["stdout"])

@@ -1,5 +1,6 @@
 """Profiles, and a site's dask-jobqueue configuration."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,30 @@ def test_what_a_resource_spec_outranks_is_named():
     pbs = here(f"{PREVIEW} --profile jobqueue:pbs")
     assert "select=1:ncpus=24" in pbs.stdout.split()
     assert "memory" in pbs.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "shown", "told"),
+    [
+        ("slurm", "account: ''", "--cpus-per-task=4", ""),
+        ("slurm", "job-extra: {}, scheduler-options: null, account: 12", "--account=12", ""),
+        ("slurm", "job-extra-directives: ['--time=02:00:00', '']", "--time=02:00:00", ""),
+        ("slurm", "job-extra: ['--mem-per-cpu=1G', '-N 2']", "--ntasks=2", ""),
+        ("slurm", "job-extra-directives: [--requeue, -J me]", "--no-requeue", "--requeue, -J me"),
+        ("slurm", "walltime: 12:00:00", "--time=0-12:00:00", "as the number 43200"),
+        ("slurm", "walltime: 90", "--time=0-01:30:00", ""),
+        ("slurm", "walltime: null, job-mem: 0", "--mem=0", ""),
+        ("pbs", "walltime: 1:30:00", "walltime=01:30:00", "put it in quotes"),
+        ("pbs", "job-extra-directives: ['-l walltime=2:00:00', -r y]", "walltime=2:00:00", "-r y"),
+        ("pbs", "resource-spec: 'ncpus=4,mem=8GB', queue: ''", "ncpus=4,mem=8GB", ""),
+    ],
+)
+def test_what_dask_jobqueue_accepts_is_accepted(kind, setting, shown, told):
+    write("config/dask/site.yaml", f"jobqueue: {{{kind}: {{cores: 4, memory: 8GB, {setting}}}}}")
+    preview = here(f"{PREVIEW} --profile jobqueue:{kind}")
+    assert shown in preview.stdout.split()
+    assert told in preview.stderr
+    assert len(re.findall(r"--time=|walltime=", preview.stdout)) == ("null, job" not in setting)
 
 
 def test_a_profile_need_only_be_valid_together_with_the_flags():

@@ -99,6 +99,34 @@ def test_a_directive_replaces_a_default():
 
 
 @pytest.mark.parametrize(
+    ("scheduler", "nodes", "cores", "walltime"),
+    [
+        (hd.SLURM(directives=["--nodes=2", "-t 90"]), 2, 1, 5400),
+        (hd.SLURM(directives=["-N2-4 -c 8", "--time=1-2"]), 2, 8, 93600),
+        (hd.SLURM(directives=["--ntasks 6 # one for each", "--time=UNLIMITED"]), 1, 6, None),
+        (
+            hd.SLURM(nodes=2, cores=8, ranks_per_node=4, skip_directives="--ntasks-per-node"),
+            2,
+            8,
+            3600,
+        ),
+        (hd.PBS(directives=["-l select=2:ncpus=4+ncpus=2,walltime=90"]), 3, 4, 90),
+    ],
+)
+def test_the_size_of_a_job_is_what_its_header_asks_for(scheduler, nodes, cores, walltime):
+    size = scheduler.size()
+    assert (size.nodes, size.cores, size.walltime) == (nodes, cores, walltime)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "placed"), [("excl", "scatter:excl"), ("excl:pack", "excl:pack"), ("free", "free")]
+)
+def test_chunks_are_scattered_unless_the_user_arranges_them(theirs, placed):
+    lines = header(hd.PBS(nodes=2, directives=[f"-l place={theirs}"]))
+    assert [line for line in lines if "place" in line] == [f"-l place={placed}"]
+
+
+@pytest.mark.parametrize(
     ("kind", "options", "named"),
     [
         (hd.SLURM, {"memory": "1G", "memory_per_core": "1G"}, "memory_per_core"),

@@ -1,18 +1,22 @@
 """The adapters, on replies recorded from Slurm 22.05 and OpenPBS 23.06."""
 
 import json
+import math
+import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hpcdispatch as hd
+from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import JobEnd, JobState
 from hpcdispatch.schedulers.commands import CommandOutput
 from hpcdispatch.schedulers.pbs import PbsQueue
 from hpcdispatch.schedulers.queue import QueueError, RefusedError
 from hpcdispatch.schedulers.slurm import SlurmQueue
 
-from helpers import transcript
+from helpers import shadow, transcript
 
 
 class Playback:
@@ -270,3 +274,34 @@ def test_a_pbs_job_that_lost_a_sister_node_outgrew_vmem_or_moved(attributes, sta
     listing = "Job Id: 1\n" + "".join(f"    {k} = {v}\n" for k, v in attributes.items())
     report = PbsQueue(Playback({"stdout": listing}), is_torque=False).poll(["1"])["1"]
     assert (report.state, report.end) == (state, end)
+
+
+def test_a_renamed_job_is_found_on_its_cluster_as_squeue_really_names_that():
+    class Squeue:
+        def run(self, *argv):
+            heading = "" if "--noheader" in argv else "CLUSTER: c2\nJOBID@STATE@REASON@N@D@L@NAME\n"
+            return CommandOutput(argv, 0, f"{heading}42@PENDING@None@@1@5:00@lab_hd1-abcdef\n", "")
+
+    assert SlurmQueue(Squeue(), "c1,c2").find("hd1-abcdef") == "42;c2"
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ("FAILED@RaisedSignal:9(Killed)@n1@1@5:00", {"reason": "FAILED (killed by a signal)"}),
+        ("RUNNING@None@n[1-2]@2@1-02:00:00", {"nodes": 2, "time_limit": 93600}),
+        ("RUNNING@None@n1@1@UNLIMITED", {"time_limit": math.inf}),
+        ("COMPLETING@None@n2@1@INVALID", {"nodes": 0, "time_limit": 0}),
+        ("PENDING@Ask help@site@@2-4@Partition_Limit", {"reason": "Ask help@site"}),
+    ],
+)
+def test_a_row_of_squeue(row, expected):
+    report = SlurmQueue(Playback({"stdout": f"1@{row}@name\n"}), None).poll(["1"])["1"]
+    assert expected.items() <= report._asdict().items()
+
+
+def test_sbatch_keeps_the_socket_of_slurms_own_authentication():
+    shadow("sbatch", 'echo 1; echo "$SLURM_SACK_SOCKET" >&2')
+    environ = {**os.environ, "SLURM_SACK_SOCKET": "/run/sack"}
+    queue = hd.SLURM().open_queue(RunDirectory("run"), environ)
+    assert queue.submit("name", "", None, []).warnings == "/run/sack"
