@@ -25,7 +25,7 @@ CORES = 32
 KILL_DELAY = 10
 RESOURCES = {"select", "place", "walltime", "ncpus", "mem", "nodes"}
 #: What the commands and the MoM tell each other through a job's record.
-UNLISTED = {"deleted", "sessions"}
+UNLISTED = {"deleted", "sessions", "has_lost_demux"}
 home = Path()
 
 
@@ -270,7 +270,8 @@ def qsig(arguments):
         job = update(number, job_state="S" if name == "suspend" else "R")
         signal_job(job, signal.SIGSTOP if name == "suspend" else signal.SIGCONT, on_all_nodes=True)
     else:
-        signal_job(update(number), signal.Signals[name])
+        # It also kills pbs_demux, which carries the output of pbsdsh's tasks.
+        signal_job(update(number, has_lost_demux=True), signal.Signals[name])
 
 
 def qstat(arguments):
@@ -333,6 +334,8 @@ def pbsdsh(arguments):
     passed on. A TERM is, and ends this command at once."""
     _, line, _, *command = arguments
     job_id, hosts = os.environ["PBS_JOBID"], Path(os.environ["PBS_NODEFILE"]).read_text().split()
+    if update(job_id.split(".")[0]).get("has_lost_demux"):
+        fail(0, "error 15010 on spawn")
     node = "0" if hosts[int(line)] == hosts[0] else line
     kept = {k: v for k, v in os.environ.items() if re.fullmatch("PBS_.*|HOME|NCPUS|TMPDIR", k)}
     environment = {**kept, "PATH": "/bin:/usr/bin", "PBS_NODENUM": node}

@@ -355,4 +355,5 @@ class JobFolder:
             exited_nodes=frozenset(stem for stem, _, kind in names if kind == "exited"),
             is_cancelled=any(stem == self.cancelled.name for stem, _, _ in names),
             hosts={stem: kind[3:] for stem, _, kind in names if kind.startswith("on.")},
+            is_warned=any(stem == "warned" for stem, _, _ in names),
         )

@@ -499,6 +499,8 @@ class JobFiles(NamedTuple):
     is_cancelled: bool = False
     #: The host of each node whose part of the job script has begun.
     hosts: Mapping[str, str] = {}
+    #: Whether the job script has had a warning that it cannot send on to the other nodes.
+    is_warned: bool = False
 
 
 class Breaker(Record, tag="Brake"):

@@ -120,14 +120,17 @@ class Runner:
                 has_kill = self._allocation.settings.queued
                 self._terminate(now, _LONGEST_TERM_GRACE if has_kill else _TERM_GRACE)
             else:
-                self._begin_leaving(Cause.WARNED)
-                self._cut_short_at = min(self._cut_short_at, now + self._deadline.notice)
+                self._heed_warning(now)
         if now >= self._deadline.warn_at:
             self._begin_leaving(Cause.WALLTIME)
         if now >= self._warn_tasks_at:
             self._warn_tasks(now)
         self._status.suspended = self._deadline.suspended
         self._status.leave_at = min(self._leave_at, self._terminated_at + _TERM_GRACE)
+
+    def _heed_warning(self, now: float) -> None:
+        self._begin_leaving(Cause.WARNED)
+        self._cut_short_at = min(self._cut_short_at, now + self._deadline.notice)
 
     def _terminate(self, now: float, grace: float) -> None:
         self._cut_short_at = min(self._cut_short_at, now + grace)
@@ -202,8 +205,10 @@ class Runner:
             self._synced = length
 
     def _check_manager(self, now: float) -> None:
-        if self._folder.listing().is_cancelled:
+        if (files := self._folder.listing()).is_cancelled:
             self._terminate(now, _TERM_GRACE)
+        elif files.is_warned and not self._leaving:
+            self._heed_warning(now)
         if now - self._exchange.answered_at > self._beat.period and self._beat(now):
             self._journal.append(Heartbeat())
         self._sync(length_of(self._journal.path) or 0)

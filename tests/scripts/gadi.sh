@@ -73,29 +73,23 @@ fi
     for name in $(compgen -e); do
         [[ $inherited == *$'\n'"$name=${!name}"$'\n'* ]] || declare -p "$name"
     done
-    echo 'echo $$ >"$HPCDISPATCH_JOB/$HPCDISPATCH_RANK.pid"'
     declare -f start_runner supervise
     echo 'trap ": >\"\$HPCDISPATCH_JOB/\$HPCDISPATCH_RANK.exited\"" EXIT'
     echo 'supervise start_runner'
 } >"$HPCDISPATCH_JOB/node.sh"
 
 launch_on_each_node() {
-    on_node() { trap '' USR1; exec pbsdsh -n "${first_lines[$1]}" -- "${@:2}"; }
     HPCDISPATCH_INDEX=0 /bin/bash "$HPCDISPATCH_JOB/node.sh" &
     children=($!) others=$(seq $((${#first_lines[@]} - 1)))
+    trap '' USR1
     for index in $others; do  # Under a login shell, as PBS has started this script.
-        on_node "$index" /usr/bin/env USER="$USER" LOGNAME="$LOGNAME" SHELL="${SHELL:-/bin/bash}" \
-            HPCDISPATCH_JOB="$HPCDISPATCH_JOB" HPCDISPATCH_INDEX="$index" \
+        pbsdsh -n "${first_lines[index]}" -- /usr/bin/env USER="$USER" LOGNAME="$LOGNAME" \
+            SHELL="${SHELL:-/bin/bash}" HPCDISPATCH_JOB="$HPCDISPATCH_JOB" HPCDISPATCH_INDEX="$index" \
             /bin/bash -c 'exec -l "$SHELL" <<<"exec /bin/bash \"\$HPCDISPATCH_JOB/node.sh\""' &
         children+=($!)
     done
-    warn_nodes() {
-        kill -USR1 "${children[0]}" 2>/dev/null
-        for index in $others; do
-            on_node "$index" /bin/sh -c 'kill -USR1 $(cat "$0")' "$HPCDISPATCH_JOB/$index.pid" &
-        done
-    }
-    trap warn_nodes USR1
+    # qsig reaches only this node, and leaves pbsdsh unable to start anything on the others.
+    trap 'kill -USR1 "${children[0]}" 2>/dev/null; : >"$HPCDISPATCH_JOB/warned"' USR1
     trap 'kill -TERM "${children[@]}" 2>/dev/null; terminated=$others' TERM
     until wait; do :; done
     # At TERM pbsdsh passes it on and exits, and the end of this script would kill the nodes' tasks.

@@ -114,7 +114,9 @@ def test_a_daemon_ends_with_its_job_but_a_job_that_a_task_submitted_lives_on(own
 
 def test_neither_a_daemon_nor_a_manager_outlives_a_job_that_is_killed_outright(pbs):
     line = "setsid --fork bash -c 'echo \"daemon $$ 0\" >> record; exec sleep 1000'; sleep 1000"
-    with hd.Dispatcher("run", pbs.scheduler(max_jobs=1), manager="job", file_latency=1) as d:
+    with hd.Dispatcher(
+        "run", pbs.scheduler(max_jobs=1), manager="job", takeover_after=9, file_latency=1
+    ) as d:
         d.submit(hd.Command(line))
         wait_for(lambda: work.noted("daemon") and job_ids("pending"))
         manager, [daemon] = manager_pid(), work.noted("daemon")
