@@ -134,9 +134,11 @@ def kill_marked(marks: Mapping[str, str | None]) -> None:
 
 
 def has_ended(pid: int) -> bool:
+    """On Linux. It is asked after tasks, for which psutil is too slow."""
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:  # noqa: PTH123
+            return stat.read(100).rpartition(b") ")[2].startswith(b"Z")
+    except (FileNotFoundError, ProcessLookupError):
         return True
 
 

@@ -27,6 +27,7 @@ from hpcdispatch.version import __version__
 
 #: "ok", "note" or "FAIL", and the words.
 Finding = tuple[str, str]
+_WARNING = "hpcdispatch: "
 
 
 def probe(pool: Pool, run_dir: Path) -> dict[str, Any]:
@@ -140,6 +141,9 @@ class Doctor:
         found = future.result()
         place = f"on {found['host']}, in {found['python']}"
         yield "ok", f"The node reaches the head: a task ran {place}."
+        for line in job_log_tail(self._directory, self._job).splitlines():
+            if line.startswith(_WARNING):
+                yield "note", f"The job's log says: {line.removeprefix(_WARNING)}"
         if self._scheduler.is_batch:
             yield self._check_size(self._job)
             yield self._check_submitting(found["refusal"], found["is_limit"])

@@ -80,7 +80,7 @@ class Allocation:
         directory, job = RunDirectory(settings.run_dir), Path(environ["HPCDISPATCH_JOB"]).name
         script = read_whole(directory.job(job).script).decode(errors="replace")
         grants = (b.grant(environ, script, by_hand=job.startswith(BY_HAND)) for b in BATCH_SYSTEMS)
-        grant = max(grants)
+        grant = next(filter(any, grants), Grant())
         cores = grant.usable_cores or int(environ["HPCDISPATCH_CORES"])
         mebibytes = (
             int(environ.get("HPCDISPATCH_HOST_MEMORY", 0))

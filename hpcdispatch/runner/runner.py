@@ -86,7 +86,8 @@ class Runner:
         finally:
             self._slots.kill()
             self._signals.close()
-            self._uplink.close()
+            is_timely = self._leaving and self._leaving.cause in (Cause.WALLTIME, Cause.WARNED)
+            self._uplink.close(has_time=bool(is_timely))
             self._scratch.cleanup()
 
     @property
@@ -117,7 +118,7 @@ class Runner:
     def _handle_warnings(self, now: float) -> None:
         for number in self._signals.take():
             if number == signal.SIGTERM:
-                has_kill = self._allocation.settings.queued
+                has_kill = self._allocation.settings.queued or self._signals.reached_steps
                 self._terminate(now, _LONGEST_TERM_GRACE if has_kill else _TERM_GRACE)
             else:
                 self._heed_warning(now)
@@ -142,7 +143,7 @@ class Runner:
     def _warn_tasks(self, now: float) -> None:
         status, reached_all = self._status, self._signals.reached_all
         status.reached_all = sum(1 << number for number in reached_all if number > 0)
-        status.reached_steps = self._signals.reached_steps
+        status.reached_steps = sum(1 << number for number in self._signals.reached_steps)
         status.is_warned, status.is_terminated = True, status.has_had_term
         self._warn_tasks_at = math.inf
         if status.is_terminated:

@@ -1,8 +1,8 @@
 """The signals that a job gets, and which of its processes they reach.
 
 A scheduler sends a signal to the job's script, to its steps, or to every process. Tasks are to hear
-it once, so the runner must know which. Two idle processes tell it, by dying: one that is a step of
-its own, and one that is only a child of the runner.
+it once, so the runner must know which. Idle processes tell it, by dying: those of a step that the
+job's script has started, and a child of the runner.
 """
 
 import os
@@ -14,24 +14,24 @@ from hpcdispatch.runner.deadline import Deadline
 
 #: For a signal to reach all the processes that it is going to.
 SPREAD = 0.3
+_SIGNALS = (int(signal.SIGTERM), int(signal.SIGUSR1))
 
 
 class JobSignals:
     def __init__(self, deadline: Deadline) -> None:
-        #: The process of the idle step, or zero. In a container we may be unable to see it.
-        self.idle_step = int(os.environ.get("HPCDISPATCH_IDLE_STEP") or 0)
-        if self.idle_step and has_ended(self.idle_step):
-            self.idle_step = 0
-        self.reached_steps = False
+        pids = map(int, os.environ.get("HPCDISPATCH_IDLE_STEP", "").split())
+        #: For each signal, the process of the idle step that dies of it. A container may hide them.
+        self.idle_step = {n: p for n, p in zip(_SIGNALS, pids, strict=False) if not has_ended(p)}
+        self.reached_steps: set[int] = set()
         self.reached_all: set[int] = set()
         self._received: list[int] = []
-        for number in (signal.SIGUSR1, signal.SIGTERM):
+        for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._received.append(number))
         signal.signal(signal.SIGCONT, deadline.note_continued)
         self._parent, self._idle_child = os.getppid(), _start_idle_child()
 
     def take(self) -> list[int]:
-        """The signals since the last call. The end of the script or of the idle step is a TERM."""
+        """The signals since the last call. The end of the job's script counts as a TERM."""
         if (status := self._idle_child.reap()) is not None:
             self.reached_all.add(-status)
             self.close()
@@ -39,9 +39,10 @@ class JobSignals:
         if os.getppid() != self._parent:
             self._parent = os.getppid()
             self._received.append(signal.SIGTERM)
-        if self.idle_step and not self.reached_steps and has_ended(self.idle_step):
-            self.reached_steps = True
-            self._received.append(signal.SIGTERM)
+        for number, pid in self.idle_step.items():
+            if number not in self.reached_steps and has_ended(pid):
+                self.reached_steps.add(number)
+                self._received.append(number)
         return [self._received.pop(0) for _ in range(len(self._received))]
 
     def close(self) -> None:

@@ -34,6 +34,8 @@ _UNREACHABLE_BEATS = 2
 _OWN_ROUTE_TIMEOUT, _OTHERS_ROUTE_TIMEOUT = 900.0, 300.0
 #: Between the starts of workers, once many in a row have failed.
 _RESTART_DELAY = 10.0
+#: For a manager in our job to finish, and for one that may still be queueing its successor.
+_MANAGER_GRACE, _SUCCESSOR_GRACE = 10.0, 70.0
 
 #: The head's address that answers, and the address of ours that leads there.
 Route = tuple[tuple[str, int], str]
@@ -131,11 +133,11 @@ class Uplink:
             self._worker.kill()
             self._worker = None
 
-    def close(self) -> None:
+    def close(self, *, has_time: bool) -> None:
         """End the worker, and a manager that runs in this batch job after time to finish."""
-        manager = self._launcher.started
+        manager, grace = self._launcher.started, _SUCCESSOR_GRACE if has_time else _MANAGER_GRACE
         if manager and self._settings.queued:
-            for timeout, end in ((10, manager.terminate), (2, manager.kill)):
+            for timeout, end in ((grace, manager.terminate), (2, manager.kill)):
                 with suppress(subprocess.TimeoutExpired):
                     manager.wait(timeout)
                 end()

@@ -89,7 +89,7 @@ def serialize(runner_kwargs: Mapping[str, Any]) -> str:
 
 def named(script: str, job: str) -> str:
     """The script of one job. It carries its name, since a site may rename jobs in the queue."""
-    return re.sub(r"(?m)^job_name=.*(?=\nexport HPCDISPATCH_JOB_ID=)", f"job_name={job}", script)
+    return script.replace("\njob_name=  #", f"\njob_name={job}  #", 1)
 
 
 def shell_tools(environ: Mapping[str, str]) -> dict[str, str]:

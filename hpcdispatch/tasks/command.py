@@ -16,7 +16,7 @@ from hpcdispatch.errors import CommandError, UsageError, UsageTypeError, suggest
 from hpcdispatch.files import replacing
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import environment, list_of, text
-from hpcdispatch.tasks.context import EndAttempt, task_runtime
+from hpcdispatch.tasks.context import SIGNAL_WAIT_SHARE, EndAttempt, task_runtime
 from hpcdispatch.tasks.shell.placeholders import compile_line, fill_line, fill_word, names_in
 from hpcdispatch.tasks.shell.program import Program
 from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
@@ -24,9 +24,7 @@ from hpcdispatch.units import describe_exit
 
 StrPath = str | os.PathLike[str]
 
-#: Batch systems signal a job's processes one by one, children first. So a command that ends may
-#: have had a signal that is still on its way to us, and we wait this long to see.
-_SIGNAL_WAIT_SHARE, _MAX_SIGNAL_WAIT = 0.02, 2.0
+_MAX_SIGNAL_WAIT = 2.0
 _KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
 _NOT_RUNNABLE = (126, 127)
 _MAX_WORD_BYTES = 131_000
@@ -297,7 +295,7 @@ def _run(
     ignored = signal.SIGUSR1 if may_warn and number != signal.SIGUSR1 else None
     with task.outliving_termination(), closing(_start(argv, popen, ignored)) as program:
         status = program.wait(task.echo, pass_on_warning)
-        delay = min(_SIGNAL_WAIT_SHARE * (time.monotonic() - began), _MAX_SIGNAL_WAIT)
+        delay = min(SIGNAL_WAIT_SHARE * (time.monotonic() - began), _MAX_SIGNAL_WAIT)
         was_warned = was_warned or task.is_signalled_within(
             _MAX_SIGNAL_WAIT if status in _KILLED else delay
         )

@@ -19,6 +19,10 @@ from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import checked
 from hpcdispatch.units import Duration, parse_interval
 
+#: Batch systems signal a job's processes one by one, children first. So a task that ends may have
+#: had a signal that is still on its way to us, and we wait for this share of its time to see.
+SIGNAL_WAIT_SHARE = 0.02
+
 
 class EndAttempt(BaseException):
     """The task goes on in another attempt. `except Exception` must not catch this."""

@@ -15,18 +15,21 @@ export HPCDISPATCH_JOB=/scratch/run/jobs/$job_name
 mkdir -p "$HPCDISPATCH_JOB" && exec >>"$HPCDISPATCH_JOB/log" 2>&1 || exit
 at_exit() {
     : >"$HPCDISPATCH_JOB/exit.$?"
-    [[ -z $login_shell ]] || kill -CONT "$login_shell"
     rm -f "$HPCDISPATCH_JOB/node.sh"
 }
 trap at_exit EXIT
 
 # A job that was cancelled has nothing to do, and one that was requeued has been replaced.
 [[ -e $HPCDISPATCH_JOB/cancelled || -e $HPCDISPATCH_JOB/script.sh ]] && exit 0
-cp "$0" "$HPCDISPATCH_JOB/script.sh"
+sed 's/^job_name=hd[^ ]*/job_name=/' "$0" >"$HPCDISPATCH_JOB/script.sh"
 # PBS signals the login shell around this script too, and kills the job when that one dies of it.
-# While it is stopped, signals wait.
+# So it is stopped until this script has ended, also after a suspension, and its signals wait.
 read -r _ _ _ _ _ session _ </proc/$$/stat
-[[ $session == "$PPID" ]] && kill -STOP "$PPID" && login_shell=$PPID
+if [[ $session == "$PPID" ]]; then
+    coproc { trap '' TERM USR1; cat >/dev/null; kill -CONT "$PPID"; }
+    trap 'sleep 0.5; kill -STOP "$PPID"' CONT
+    kill -STOP "$PPID"
+fi
 
 [[ $PBS_O_PATH == *":$PATH" ]] && PATH=$PBS_O_PATH || PATH=$PBS_O_PATH:$PATH
 listing=$(timeout 20 qstat -f "$PBS_JOBID")
@@ -56,9 +59,10 @@ supervise() {
     child=$!
     trap 'kill -USR1 $child 2>/dev/null' USR1
     trap 'kill -TERM $child 2>/dev/null' TERM
-    while wait $child; status=$?; kill -0 $child 2>/dev/null; do :; done
+    wait_for $child
     exit $status
 }
+wait_for() { while wait $1; status=$?; kill -0 $1 2>/dev/null; do :; done; }
 
 if (( ${#first_lines[@]} <= 1 )); then
     supervise start_runner
@@ -71,7 +75,7 @@ fi
     for name in $(compgen -e); do
         [[ $inherited == *$'\n'"$name=${!name}"$'\n'* ]] || declare -p "$name"
     done
-    declare -f start_runner supervise
+    declare -f start_runner supervise wait_for
     echo 'trap ": >\"\$HPCDISPATCH_JOB/\$HPCDISPATCH_RANK.exited\"" EXIT'
     echo 'supervise start_runner'
 } >"$HPCDISPATCH_JOB/node.sh"
@@ -92,7 +96,7 @@ launch_on_each_node() {
     until wait; do :; done
     # At TERM pbsdsh passes it on and exits, and the end of this script would kill the nodes' tasks.
     for index in $terminated; do
-        until [[ -e $HPCDISPATCH_JOB/$index.exited ]] || (( waited++ > 3000 )); do sleep 0.2; done
+        until [[ -e $HPCDISPATCH_JOB/$index.exited ]] || (( waited++ > 9000 )); do sleep 0.2; done
     done
 }
 supervise launch_on_each_node

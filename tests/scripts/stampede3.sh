@@ -22,27 +22,29 @@ trap at_exit EXIT
 
 # A job that was cancelled has nothing to do, and one that was requeued has been replaced.
 [[ -e $HPCDISPATCH_JOB/cancelled || -e $HPCDISPATCH_JOB/script.sh ]] && exit 0
-cp "$0" "$HPCDISPATCH_JOB/script.sh"
-export HPCDISPATCH_TIME_LEFT=$(timeout 20 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%L/%l)
-
+sed 's/^job_name=hd[^ ]*/job_name=/' "$0" >"$HPCDISPATCH_JOB/script.sh"
 srun_on() {
-    # From Slurm 23.11 these would hold the step to one rank's share.
-    unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
-    unset SLURM_CPUS_PER_GPU SLURM_NTASKS_PER_GPU
+    # These would hold a step to one rank's share, or conflict with its flags.
+    unset $(compgen -e | grep -E '^(SLURM|SRUN)_(GPU|TRES_|CPUS_PER_|NTASKS_PER_GPU|MEM_PER_GPU)')
     unset SLURM_JWT  # With it, srun would offer the nodes a token that they cannot check.
     exec srun --nodes="$1" --ntasks="$1" --ntasks-per-node=1 \
         --overlap --cpu-bind=none --mpi=none --export=ALL --input=all "${@:2}"
 }
 
-# When a preemption's grace time begins, Slurm signals only steps. This idle one dies of that, for
-# the runner here to see. Before 22.05, it would keep a core from the tasks' own steps.
+# Some signals go only to steps, as at the start of a preemption's grace time. In this idle one a
+# process dies of TERM and another of USR1, for the runner here to see. Before 22.05, it would keep a
+# core from the tasks' own steps.
 if [[ $SLURMD_NODENAME && ! $(srun --version) =~ \ (1.|2[01])\. ]]; then
     coproc IDLE { srun_on 1 --nodelist="$SLURMD_NODENAME" --job-name=signals --mem=0 --gres=none \
-        --quiet /bin/sh -c 'echo "pid $$"; exec cat' 2>&1; }
-    while read -r -t 30 -u "${IDLE[0]}" line && [[ $line != pid* ]]; do said=$line; done
-    [[ $line == pid* ]] && export HPCDISPATCH_IDLE_STEP=${line#pid } ||
+        --quiet /bin/sh -c 'exec 3<&0; trap : TERM USR1
+            (trap "" USR1; exec cat) <&3 & first=$!
+            (trap "" TERM; exec cat) <&3 & echo "pids $first $!"
+            until wait; do :; done' 2>&1; }
+    while read -r -t 30 -u "${IDLE[0]}" line && [[ $line != pids* ]]; do said=$line; done
+    [[ $line == pids* ]] && export HPCDISPATCH_IDLE_STEP=${line#pids } ||
         echo "hpcdispatch: srun starts no step, so a preemption's grace time goes unseen. $said"
 fi
+export HPCDISPATCH_TIME_LEFT=$(timeout 20 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%L/%l)
 
 start_runner() {
     export HPCDISPATCH_STARTED=$(date +%s) HPCDISPATCH_CORES=${SLURM_CPUS_ON_NODE:-48}
@@ -64,9 +66,10 @@ supervise() {
     child=$!
     trap 'kill -USR1 $child 2>/dev/null' USR1
     trap 'kill -TERM $child 2>/dev/null' TERM
-    while wait $child; status=$?; kill -0 $child 2>/dev/null; do :; done
+    wait_for $child
     exit $status
 }
+wait_for() { while wait $1; status=$?; kill -0 $1 2>/dev/null; do :; done; }
 
 if [[ $SLURM_JOB_NUM_NODES == 1 && $SLURMD_NODENAME ]]; then
     supervise start_runner
@@ -74,14 +77,16 @@ fi
 
 {
     declare -p PATH ${!HPCDISPATCH_*}
-    echo 'export HPCDISPATCH_RANK=$((SLURM_NODEID + FIRST_NODE))'
+    echo 'export HPCDISPATCH_RANK=$SLURM_NODEID'
+    echo '[[ $SLURMD_NODENAME == "$BATCH_HOST" ]] && exit'
+    echo '[[ $BATCH_HOST && $HPCDISPATCH_RANK == 0 ]] && HPCDISPATCH_RANK=$SLURM_JOB_NUM_NODES'
     echo 'own=$(declare -p ${!SLURMD_*} ${!SLURM_TOPOLOGY_*} SLURM_{CONF,{C,G}PUS_ON_NODE} 2>&-)'
-    echo 'unset FIRST_NODE ${!SLURM*} ${!SRUN_*}'
+    echo 'unset BATCH_HOST ${!SLURM*} ${!SRUN_*}'
     (unset SLURM_JWT; declare -p ${!SLURM*} ${!SRUN_*})
     echo 'eval "$own"; export SLURM_{NODE,PROC}ID=$HPCDISPATCH_RANK'
     echo '(( HPCDISPATCH_RANK == 0 )) || unset HPCDISPATCH_IDLE_STEP'
     echo '(trap "" TERM USR1; while read -r name; do kill -$name $$; done) <&0 &>/dev/null &'
-    declare -f start_runner supervise
+    declare -f start_runner supervise wait_for
     echo 'trap ": >\"\$HPCDISPATCH_JOB/\$HPCDISPATCH_RANK.exited\"" EXIT'
     echo 'supervise start_runner'
 } >"$HPCDISPATCH_JOB/node.sh"
@@ -91,23 +96,26 @@ launch_on_each_node() {
     # a task, which answers TERM by killing its program.
     if [[ $SLURMD_NODENAME ]]; then
         SLURM_NODEID=0 /bin/bash "$HPCDISPATCH_JOB/node.sh" </dev/null &
-        here=$! others=(--exclude="$SLURMD_NODENAME")
-        export FIRST_NODE=1
+        here=$!
+        export BATCH_HOST=$SLURMD_NODENAME  # The step spans it all the same, as --gpus demands.
     fi
     # For the same reason ours gets a process group of its own, and signals go by name to its input.
     set -m
-    coproc srun_on $((SLURM_JOB_NUM_NODES - FIRST_NODE)) "${others[@]}" --whole --no-kill \
-        --kill-on-bad-exit=0 --wait=0 /bin/bash "$HPCDISPATCH_JOB/node.sh" >&2
+    coproc srun_on "$SLURM_JOB_NUM_NODES" --whole --no-kill --kill-on-bad-exit=0 --wait=0 \
+        /bin/bash "$HPCDISPATCH_JOB/node.sh" >&2
     set +m
     pass_on() { kill -"$1" $here; echo "$1" >&"${COPROC[1]}"; } 2>/dev/null
     trap 'pass_on USR1' USR1
     trap 'pass_on TERM' TERM
     trap : PIPE
-    for child in $here $!; do
-        while wait $child; status=$?; kill -0 $child 2>/dev/null; do :; done
-        (( worst = status > worst ? status : worst ))
-    done
-    return $worst
+    wait_for $!
+    step_status=$status
+    if (( step_status )) && [[ $here && $(ls "$HPCDISPATCH_JOB" | grep -c '^[1-9].*\.on\.') == 0 ]]; then
+        echo "hpcdispatch: srun has started nothing on the job's other nodes."
+        pass_on TERM
+    fi
+    [[ $here ]] && wait_for $here
+    return $((step_status > status ? step_status : status))
 }
 supervise launch_on_each_node
 # The job has ended by here: lines below never run.

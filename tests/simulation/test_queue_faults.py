@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from hpcdispatch.journal.records import JobState
+from hpcdispatch.journal.records import Cause, JobEnd, JobState
 from hpcdispatch.journal.task_table import Status
 from hpcdispatch.manager.core.messages import Cancel, Find, Poll, Submit
 from hpcdispatch.resources import Size
@@ -103,6 +103,30 @@ def test_under_a_limit_another_job_gives_its_place_to_the_successor(held):
     world.run_until(lambda: world.now > 1500)
     assert [job.after for job in queued()] == [None, own]
     assert len(world.starts) == len(set(world.starts)), "a running task was cut off"
+
+
+@pytest.mark.parametrize("seconds_in_queue", [0, 20])
+def test_a_manager_outstays_its_runner_for_the_place_of_a_job_that_ends_with_it(seconds_in_queue):
+    world = Scenario(tasks(4, seconds=3000), max_jobs=10)
+    ended_at = {}
+
+    def submit(request):
+        """A job that has ended counts against the limit for a while."""
+        for name in [name for name, job in world.jobs.items() if job.end]:
+            ended_at.setdefault(name, world.now)
+        gone = sum(world.now >= when + seconds_in_queue for when in ended_at.values())
+        return world.answer(request) if len(world.jobs) - gone < 2 else LimitError("would exceed")
+
+    world.script[Submit] = submit
+    world.run_until(lambda: len(world.starts) == 2)
+    own, other = world.jobs.values()
+    world.manager = Manager(world, own_node=(own.name, "0"))
+    world.run_until(lambda: world.now > 2000)
+    own.runners[0].leave(Cause.WARNED, at_once=True)
+    own.step = lambda: None  # Its script waits for the manager.
+    other.terminate(JobEnd.OTHER)
+    world.run_until(lambda: world.manager.is_over)
+    assert [job.after for job in world.state.jobs.values() if job.id] == [None, None, own.name]
 
 
 def test_no_job_is_given_up_for_a_successor_during_an_outage():

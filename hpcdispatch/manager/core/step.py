@@ -13,6 +13,7 @@ from hpcdispatch.manager.core.jobs.cluster_autoscale import ClusterAutoscaler
 from hpcdispatch.manager.core.jobs.exits import JobExitHandler
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.manager.core.jobs.links import LinkMonitor
+from hpcdispatch.manager.core.jobs.successor import Successor
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.admission import Admission
@@ -52,10 +53,11 @@ class ManagerCore:
         self._outcomes = outcomes = OutcomeHandler(recorder, assignments, admission, hosts)
         self._placement = Placement(recorder, assignments, hosts)
         self._tracker = tracker = JobTracker(recorder, nodes, now, token, own_node and own_node[0])
+        self._successor = Successor(recorder, tracker, assignments.ready)
         self._scaler = (
             ClusterAutoscaler(recorder, tracker, outcomes)
             if state.scaled
-            else Autoscaler(recorder, tracker, assignments.ready, self._placement)
+            else Autoscaler(recorder, tracker, assignments.ready, self._placement, self._successor)
         )
         self._exits = JobExitHandler(
             recorder, tracker, outcomes, admission, hosts, self._scaler.needed_pools, now, scope
@@ -80,7 +82,8 @@ class ManagerCore:
         own = self._own_node and self._nodes.of(self._own_node[0]).get(self._own_node[1])
         self._has_own_node_left |= bool(own and own.has_left)
         self._clients.step(now)
-        if self._has_own_node_left:
+        is_staying = not self._is_shut_down and self._successor.is_worth_waiting_for(now)
+        if self._has_own_node_left and not is_staying:
             self._exits.handle_own_exit(now)
             return recorder.end_step(is_over=not recorder.requests)
         return recorder.end_step(is_over=self._is_shut_down or self._decide(now))

@@ -107,6 +107,10 @@ class Cleanup:
         self._find_settings()
         self._is_watching = True
 
+    def saw_handler(self) -> bool:
+        """Whether the task has at any time set a handler for a job's signals."""
+        return signal.SIGTERM in self._undo or signal.SIGUSR1 in self._undo
+
     def pause(self) -> None:
         self._is_watching = False
 

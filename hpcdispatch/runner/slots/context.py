@@ -29,12 +29,11 @@ from hpcdispatch.runner.output import log
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import values
-from hpcdispatch.tasks.context import EndAttempt, TaskRuntime
+from hpcdispatch.tasks.context import SIGNAL_WAIT_SHARE, EndAttempt, TaskRuntime
 from hpcdispatch.tasks.keys import digest
 
 _SHORTEST_SLEEP = 0.001
-#: A signal may reach a task's children before it reaches us, so we wait this long to see.
-_SIGNAL_WAIT_SHARE, _MAX_SIGNAL_WAIT = 0.02, 0.5
+_MAX_SIGNAL_WAIT = 0.5
 
 
 class StorageFailed(BaseException):
@@ -49,7 +48,7 @@ class NodeContext:
     journal: JournalWriter
     job: JobStatus
     #: See `JobSignals`.
-    idle_step: int
+    idle_step: Mapping[int, int]
     #: Journals what the running task has read, on which its checkpoint rests.
     publish_reads: Callable[[], None]
 
@@ -126,12 +125,14 @@ class SlotTask(TaskRuntime):
 
     def _is_signalled(self) -> bool:
         has_come = signals.count > self._earlier_signals or bool(self._node.job.has_had_term)
-        return has_come or bool(self._node.idle_step and has_ended(self._node.idle_step))
+        return has_come or any(map(has_ended, self._node.idle_step.values()))
 
-    def was_cut_short(self, seconds: float) -> bool:
+    def was_cut_short(self, seconds: float, *, has_set_handler: bool) -> bool:
         """Whether a function that has returned after so long may have done so for a signal."""
-        delay = min(_SIGNAL_WAIT_SHARE * seconds, _MAX_SIGNAL_WAIT)
-        return signals.may_have_gone_unseen() and self.is_signalled_within(delay)
+        if signals.may_have_gone_unseen() or has_set_handler:
+            return self.is_signalled_within(min(SIGNAL_WAIT_SHARE * seconds, _MAX_SIGNAL_WAIT))
+        pid = self._node.idle_step.get(signal.SIGTERM)
+        return bool(self._node.job.has_had_term or (pid and has_ended(pid)))
 
     def note_progress(self) -> None:
         self._node.publish_reads()
@@ -144,7 +145,7 @@ class SlotTask(TaskRuntime):
         batch = next((each for each in BATCH_SYSTEMS if each.launcher == process.name()), None)
         if not batch:
             process.send_signal(number)
-        elif not (number == signal.SIGTERM and self._node.job.reached_steps):
+        elif not self._node.job.reached_steps >> number & 1:
             batch.signal_steps(process, number)
 
     def echo(self, output: bytes) -> None:

@@ -18,9 +18,9 @@ class JobStatus(ctypes.Structure):
         # Whether tasks are to save, and whether all are to end. These wait for the next two.
         ("is_warned", ctypes.c_bool),
         ("is_terminated", ctypes.c_bool),
-        # A bit for each signal that the scheduler has sent to every process.
+        # A bit for each signal that the scheduler has sent to every process, and to every step.
         ("reached_all", ctypes.c_uint64),
-        ("reached_steps", ctypes.c_bool),
+        ("reached_steps", ctypes.c_uint64),
     )
 
     @classmethod

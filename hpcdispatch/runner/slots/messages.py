@@ -11,7 +11,7 @@ class SlotSettings(Struct):
     journal: str
     file_latency: float
     #: See `JobSignals`.
-    idle_step: int
+    idle_step: dict[int, int]
     #: Inherited file descriptors.
     job_status: int
     #: The job's script, and whether a batch system ran it.

@@ -211,7 +211,9 @@ class SlotProcess:
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
         may_be_partial = seconds >= _DOUBTED_FROM and verdict is _DONE and not self._is_command
-        if may_be_partial and task.was_cut_short(seconds):
+        if may_be_partial and task.was_cut_short(
+            seconds, has_set_handler=self._cleanup.saw_handler()
+        ):
             verdict, parts = Verdict.INTERRUPTED, []
         set_current(None)
         self._cleanup.remove()

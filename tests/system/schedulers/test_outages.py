@@ -1,17 +1,38 @@
 """Refusals that pass, limits on jobs, and ends whose cause the scheduler hardly tells."""
 
+from pathlib import Path
+
 import pytest
 
 import hpcdispatch as hd
 
 import pbs_standin
 import work
-from helpers import cli, job_ids, processes, results, shadow, status, wait_for, warn_jobs
+from helpers import (
+    cli,
+    copy_work,
+    job_ids,
+    processes,
+    results,
+    shadow,
+    start_cli,
+    status,
+    wait_for,
+    warn_jobs,
+)
 
 #: As MaxSubmitJobsPerUser=2 does, which takes accounting.
 TWO_JOBS = """exec 9>lock; flock 9
 (( $(squeue --noheader | wc -l) < 2 )) && { real "$@"; exit; }
 echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1"""
+UNTIL_WARNED = """
+import os, time, hpcdispatch as hd, work
+def f(i):
+    work.note("start", i)
+    while not (hd.current_task().stopping or os.path.exists("enough")):
+        time.sleep(0.05)
+    return i
+"""
 
 
 def test_a_drained_partition_is_waited_out_and_shown(own_slurm):
@@ -45,15 +66,22 @@ def test_a_pbs_server_that_shuts_down_is_waited_out(standin):
         assert len(set(values)) == 2
 
 
-def test_a_manager_in_a_job_makes_room_for_its_successor(own_slurm):
+def test_under_a_limit_a_manager_in_a_job_outlives_jobs_that_all_end_together(own_slurm):
     shadow("sbatch", TWO_JOBS)
-    flags = own_slurm.flags(manager="job")
-    cli(f"submit run WORK:use_up_job --grid i=0:3 --grid count=1 --detach {flags}")
-    wait_for(lambda: "Dependency" in own_slurm.command("squeue", "--format=%r"), timeout=90)
-    wait_for(lambda: work.noted("start"))
+    copy_work()
+    Path("task.py").write_text(UNTIL_WARNED)
+    flags = own_slurm.flags(manager="job", setup="until [ -e gate ]; do sleep 0.1; done")
+    client = start_cli(f"submit run task.py:f --grid i=0:3 {flags}")
+    wait_for(lambda: len(job_ids("running")) == 2)
+    client.kill()
+    client.communicate()
+    work.open_gate()
+    wait_for(lambda: len(work.noted("start")) == 2 or (work.noted("start") and job_ids("ended")))
     warn_jobs()
-    wait_for(lambda: status()["state"] == "done" and not own_slurm.queued())
-    assert len(results()) == 4
+    wait_for(lambda: len(job_ids("ended")) >= 2)
+    Path("enough").touch()
+    wait_for(lambda: status()["state"] != "running" and not own_slurm.queued())
+    assert (status()["state"], results()) == ("done", [0, 1, 2, 3])
 
 
 def test_where_no_successor_can_ever_be_queued_the_stop_says_why_and_what_to_do(standin):

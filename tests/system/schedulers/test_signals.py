@@ -1,10 +1,12 @@
 """However a scheduler delivers its signal, a task hears it once, may save, and runs again."""
 
+import os
 import signal
 import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import hpcdispatch as hd
@@ -38,35 +40,49 @@ def preempt(slurm):
     slurm.command("sbatch", *everything, "--wrap=true")
 
 
+def suspend_and_resume(pbs):
+    """Which also continues the login shell that the job's script has stopped."""
+    for action in ("suspend", "resume"):
+        pbs.command("qsig", "-s", action, *job_ids())
+    leaders = [psutil.Process(os.getsid(work.pid_of(i))) for i in work.noted("start")]
+    wait_for(lambda: any(each.status() == psutil.STATUS_STOPPED for each in leaders), timeout=20)
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_preempted_simulation_under_srun_has_its_grace_time_and_is_not_done(own_slurm, nodes):
-    scheduler = own_slurm.scheduler(nodes=nodes, partition="grace", max_jobs=1)
+    gpus = ["--gpus-per-node=1", "--gpus=8"][nodes - 1]
+    scheduler = own_slurm.scheduler(nodes=nodes, partition="grace", max_jobs=1, directives=[gpus])
     with hd.Dispatcher("run", scheduler, max_failed_jobs=0) as d:
-        command = hd.Command("srun --nodes=1 --ntasks=1 ./solver 0 9")
+        command = hd.Command("srun bash -c './solver $SLURM_PROCID 9'")
         future = d.options(whole_job=True, resumable=nodes == 2).submit(command)
-        wait_for(lambda: work.noted("start"))
+        wait_for(lambda: len(work.noted("start")) == nodes)
         preempt(own_slurm)
-        assert future.result().stdout == "whole\n"
-    assert heard() == ["TERM\n"]
+        assert future.result().stdout == "whole\n" * nodes
+    assert heard() == ["TERM\n"] * nodes
 
 
 def test_a_function_whose_step_or_handler_ends_it_early_has_no_result(own_slurm):
     def by_a_step():
-        return output_of("srun", "./solver", "0", "0")
+        return output_of("srun", "--overlap", "./solver", "0", "0")
+
+    def by_a_step_that_is_not_waited_for():
+        argv = ["srun", "--overlap", "./solver", "2", "0"]
+        return subprocess.Popen(argv, stdout=subprocess.PIPE, text=True).stdout.readline()
 
     def by_a_handler():
         signals = []
-        signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+        earlier = signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
         work.note("start", 1)
         while not (signals or hd.current_task().attempt):
             time.sleep(0.01)
+        signal.signal(signal.SIGTERM, earlier)
         return "part\n" if signals else "whole\n"
 
-    with hd.Dispatcher("run", own_slurm.scheduler(cores=2, partition="grace", max_jobs=1)) as d:
-        futures = [d.submit(by_a_step), d.submit(by_a_handler)]
-        wait_for(lambda: len(work.noted("start")) == 2)
+    with hd.Dispatcher("run", own_slurm.scheduler(cores=3, partition="grace", max_jobs=1)) as d:
+        futures = [d.submit(f) for f in (by_a_step, by_a_step_that_is_not_waited_for, by_a_handler)]
+        wait_for(lambda: len(work.noted("start")) == 3)
         preempt(own_slurm)
-        assert [future.result() for future in futures] == ["whole\n"] * 2
+        assert [future.result() for future in futures] == ["whole\n"] * 3
 
 
 @pytest.mark.parametrize(
@@ -86,10 +102,22 @@ def test_each_resumable_command_hears_once_and_saves(request, kind, nodes, comma
         in_a_shell = hd.Command("./solver {i} 3 2>/dev/null; true")
         sweep = d.options(resumable=True).parameter_sweep(in_a_shell, {"i": range(nodes)})
         wait_for(lambda: len(work.noted("start")) == nodes)
+        if "qsig" in command:
+            suspend_and_resume(site)
         site.command(*command.split(), *job_ids())
         assert [result.stdout for result in sweep] == ["whole\n"] * nodes
     assert heard() == ["TERM\n"] * nodes
     assert len(work.noted("start")) == nodes
+
+
+def test_a_step_that_has_had_the_warning_is_not_sent_it_again(own_slurm):
+    Path("solver").write_text(SOLVER.replace("TERM", "USR1"))
+    with hd.Dispatcher("run", own_slurm.scheduler(max_jobs=1)) as d:
+        future = d.options(resumable=True, signal="USR1").submit(hd.Command("srun ./solver 0 2"))
+        wait_for(lambda: work.noted("start"))
+        own_slurm.command("scancel", "--signal=USR1", *job_ids())
+        assert future.result().stdout == "whole\n"
+    assert heard() == ["USR1\n"]
 
 
 def start_daemon():

@@ -59,11 +59,16 @@ class Autoscaler:
     """Submits jobs while tasks wait for them, and drains those that have nothing to do."""
 
     def __init__(
-        self, recorder: Recorder, tracker: JobTracker, ready: ReadyQueues, placement: Placement
+        self,
+        recorder: Recorder,
+        tracker: JobTracker,
+        ready: ReadyQueues,
+        placement: Placement,
+        successor: Successor,
     ) -> None:
         self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
         self._ready, self._placement, self._throttle = ready, placement, tracker.throttle
-        self._successor = Successor(recorder, tracker, ready)
+        self._successor = successor
         self._idle_since: dict[TrackedJob, float] = {}
 
     def step(self, now: float) -> None:
@@ -73,10 +78,9 @@ class Autoscaler:
         self._scale_down(loads, now)
         if not self._state.has_work:
             return
-        reserved = self._successor.step(now)
+        self._successor.step(now)
         for load in loads.values():
-            is_wanted = load.shortfall > 0 and load.pool.scheduler != reserved
-            if is_wanted and self._throttle.has_place(load.pool, load.jobs, now):
+            if load.shortfall > 0 and self._throttle.has_place(load.pool, load.jobs, now):
                 self._tracker.submit(load.pool, now)
 
     def needed_pools(self) -> set[str]:
@@ -174,7 +178,7 @@ class Autoscaler:
             if self._placement.is_reserved(job.name):  # Its other nodes may yet attach.
                 return self._state.settings.takeover_after
             return _MISFIT_GRACE if any(node.room.cores > 0 for node in nodes) else None
-        hosts_manager = is_own and has_work and self._successor.pool in (load.pool, None)
+        hosts_manager = is_own and has_work and self._successor.pools[:1] in ([load.pool], [])
         if load.load or hosts_manager:
             return None
         # GPUs are too expensive to keep for tasks that may never come.

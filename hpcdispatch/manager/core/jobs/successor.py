@@ -1,44 +1,55 @@
 """The job that a manager in a job queues behind its own, so that the run outlives that one."""
 
+import math
+
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.ready import ReadyQueues
 
-#: So long before our own job ends, the one that is to give up its place is cancelled.
-_LAST_CALL = 20.0
+#: For how long a manager outstays its own runner, to wait for a place in the queue.
+_LONGEST_STAY = 60.0
+#: So long before the manager must go, the job that is to give up its place is cancelled.
+_LAST_CALL = 30.0
+#: Schedulers kill a little after our deadline.
+_OVERTIME = 8.0
 
 
 class Successor:
-    """Keeps one queued. Under a limit on the user's jobs, it comes before all others."""
+    """Keeps one queued. It is submitted before any other job, and may take another's place."""
 
     def __init__(self, recorder: Recorder, tracker: JobTracker, ready: ReadyQueues) -> None:
         self._state, self._tracker, self._ready = recorder.state, tracker, ready
         self._giving_way: TrackedJob | None = None
 
     @property
-    def pool(self) -> Pool | None:
-        """The cheapest that can wait for the end of the job in which this manager runs."""
+    def pools(self) -> list[Pool]:
+        """Those whose jobs can wait for the end of this manager's own, cheapest first."""
         own = self._tracker.own
         kind = own and self._state.pools[own.pool].scheduler
         pools = (pool for pool in self._state.current_pools if pool.scheduler == kind)
-        return min(pools, key=self._ready.cost, default=None)
+        return sorted(pools, key=self._ready.cost)
 
-    def step(self, now: float) -> str | None:
-        """Returns the scheduler that must be sent no other job for now, if any."""
+    def is_worth_waiting_for(self, now: float) -> bool:
+        """Once our runner has left: whether the place that another job gives up may yet be had."""
+        own = self._tracker.own
+        if not (own and own.is_live and self._giving_way and self._state.has_work):
+            return False
+        return now < _must_go_at(own) + _OVERTIME and not any(j.record.id for j in self._of(own))
+
+    def step(self, now: float) -> None:
         own, throttle = self._tracker.own, self._tracker.throttle
-        if not (own and own.is_live and own.record.id):
-            return None
-        if any(job.is_wanted and job.record.after == own.name for job in self._tracker):
-            return None
-        if not (pool := self.pool) or throttle.has_given_up(pool.id):
-            return None
-        if throttle.can_submit(pool, now):
+        if not (own and own.is_live and own.record.id) or self._of(own):
+            return
+        pools = [pool for pool in self.pools if not throttle.has_given_up(pool.id)]
+        if pool := next((pool for pool in pools if throttle.can_submit(pool, now)), None):
             self._tracker.submit(pool, now, after=own.name)
-        elif pool.id in throttle.at_limit:
-            self._make_room(own, pool.scheduler, now)
-        return pool.scheduler
+        elif pools and all(pool.id in throttle.at_limit for pool in pools):
+            self._make_room(own, pools[0].scheduler, now)
+
+    def _of(self, own: TrackedJob) -> list[TrackedJob]:
+        return [job for job in self._tracker if job.is_wanted and job.record.after == own.name]
 
     def _make_room(self, own: TrackedJob, scheduler: str, now: float) -> None:
         """Drain another job. At most one that runs, since other runs may be filling the limit."""
@@ -49,13 +60,21 @@ class Successor:
             if self._state.pools[job.pool].scheduler == scheduler
         ]
         if self._giving_way and self._giving_way.is_active:
-            if any(n.cause or n.deadline - now < _LAST_CALL for n in own.nodes.values()):
+            if now > _must_go_at(own) - _LAST_CALL:
                 self._giving_way.cancel()
         elif all(job.is_wanted for job in others):  # Or else a place is about to come free.
-            spare = [job for job in others if not (self._giving_way and job.nodes)]
+            has_drained = self._giving_way and self._giving_way.nodes
+            spare = [job for job in others if not (has_drained and job.nodes)]
             if job := min(reversed(spare), key=_cost_of_draining, default=None):
                 job.drain(now, is_excused=True)
-                self._giving_way = job if job.nodes else self._giving_way
+                self._giving_way = self._giving_way if has_drained else job
+
+
+def _must_go_at(own: TrackedJob) -> float:
+    """When the time of the manager's own job is up, or it has outstayed its runners long enough."""
+    nodes = own.nodes.values()
+    left_at = (node.ended_at + _LONGEST_STAY for node in nodes if node.ended_at)
+    return min([*(node.deadline for node in nodes), *left_at], default=math.inf)
 
 
 def _cost_of_draining(job: TrackedJob) -> tuple[bool, int]:
