@@ -19,7 +19,7 @@ from hpcdispatch.journal.summary import COUNTED, Summary, is_managed, live_manag
 from hpcdispatch.journal.task_table import check_name
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.schedulers import queue_of, scheduler_of
-from hpcdispatch.schedulers.queue import QueueError
+from hpcdispatch.schedulers.queue import Queue, QueueError
 
 _UNATTENDED = "Tasks wait, with no manager and no job."
 _BEING_REFUSED = "A job was not queued, and will be tried again. {}"
@@ -149,12 +149,23 @@ def _gone_from_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> set[str
         replay = Replay(directory)
         replay.read_clients()
         for pool in replay.state.pools.values():
-            if ids := {id_: job for job in jobs if (id_ := job.record.id) and job.pool == pool.id}:
+            if own := [job for job in jobs if job.pool == pool.id]:
                 interval = scheduler_of(pool).poll_interval
-                for id_, report in queue_of(pool, directory).poll(ids).items():
-                    ids[id_].observe_report(report, polled_at=math.inf, now=0)
+                _ask_about(own, queue_of(pool, directory))
     gone = {job.name for job in jobs if not job.is_live}
     with suppress(OSError):
         seen = msgspec.json.encode((time.time() + interval, gone))
         write_whole(directory.queue_seen, seen, durable=False)
     return gone
+
+
+def _ask_about(jobs: list[TrackedJob], queue: Queue) -> None:
+    for job in jobs:
+        if job.record.id is None:  # Its manager ended while submitting it.
+            if found := queue.find(job.name):
+                job.confirm(found, now=0)
+            else:
+                job.never_queued(now=0)
+    if ids := {id_: job for job in jobs if (id_ := job.record.id)}:
+        for id_, report in queue.poll(ids).items():
+            ids[id_].observe_report(report, polled_at=math.inf, now=0)

@@ -1,6 +1,7 @@
 """A job's state, time, nodes and cores are what the scheduler now says, within what was asked."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -146,7 +147,9 @@ def test_a_job_has_the_same_variables_on_one_node_and_on_two(batch, folder, monk
     for variables in two:
         assert variables["SEEN"] == one["SEEN"]
         assert {
-            name for name in variables.keys() ^ one.keys() if "HPCDISPATCH" not in name
+            name
+            for name in variables.keys() ^ one.keys()
+            if not re.match("_?HPCDISPATCH|SHLVL", name)
         } == set()
     assert {variables["HPCDISPATCH_RANK"] for variables in two} == {"0", "1"}
 

@@ -1,5 +1,7 @@
 """Refusals that pass, limits on jobs, and ends whose cause the scheduler hardly tells."""
 
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,9 +11,11 @@ import hpcdispatch as hd
 import pbs_standin
 import work
 from helpers import (
+    calls,
     cli,
     copy_work,
     job_ids,
+    manager_pid,
     processes,
     results,
     shadow,
@@ -93,6 +97,17 @@ def test_where_no_successor_can_ever_be_queued_the_stop_says_why_and_what_to_do(
     wait_for(lambda: status()["state"] == "stopped" and not processes())
     assert "would exceed" in status()["reason"]
     assert "--manager here" in status()["reason"]
+
+
+def test_a_submission_that_died_with_its_manager_does_not_pass_for_a_job(own_slurm):
+    shadow("sbatch", "sleep 1000")
+    client = start_cli(f"submit run WORK:square --grid i=1 {own_slurm.flags()}")
+    wait_for(lambda: calls("sbatch"))
+    client.kill()
+    client.communicate()
+    os.kill(manager_pid(), signal.SIGKILL)
+    wait_for(lambda: not processes())
+    assert status()["state"] == "stopped"
 
 
 def test_what_sbatch_warns_of_is_shown_once(own_slurm):
