@@ -21,6 +21,7 @@ from hpcdispatch.units import describe_exit, format_duration
 _LOOKUP_DELAY, _LISTING_DELAY = 5.0, 10.0
 #: A running job takes a while to die of a cancel, so that is repeated only after this.
 _CANCEL_TIMEOUT = 20.0
+UNANSWERED = QueueError("Its manager ended while submitting it.")
 
 
 class Phase(Enum):
@@ -175,7 +176,7 @@ class TrackedJob:
     def adopt(self, now: float) -> None:
         """Take it over from an earlier manager."""
         if self.record.id is None and self.is_live:
-            self.mark_unconfirmed(QueueError("Its manager ended while submitting it."), now)
+            self.mark_unconfirmed(UNANSWERED, now)
         elif self.record.id is None:
             self._update(gone=True)
 

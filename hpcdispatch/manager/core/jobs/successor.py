@@ -32,11 +32,18 @@ class Successor:
         return sorted(pools, key=self._ready.cost)
 
     def is_worth_waiting_for(self, now: float) -> bool:
-        """Once our runner has left: whether the place that another job gives up may yet be had."""
-        own = self._tracker.own
-        if not (own and own.is_live and self._giving_way and self._state.has_work):
+        """Once our runner has left: whether there is none yet, and one may be queued in time."""
+        own, throttle = self._tracker.own, self._tracker.throttle
+        if not (own and own.is_live and self._state.has_work):
             return False
-        return now < _must_go_at(own) + _OVERTIME and not any(j.record.id for j in self._of(own))
+        if now > _must_go_at(own) + _OVERTIME or any(job.record.id for job in self._of(own)):
+            return False
+        return any(
+            not throttle.is_backing_off(pool.id, now)
+            or (pool.id in throttle.at_limit and self._rivals(pool))
+            for pool in self.pools
+            if not throttle.has_given_up(pool.id)
+        )
 
     def step(self, now: float) -> None:
         own, throttle = self._tracker.own, self._tracker.throttle
@@ -46,19 +53,22 @@ class Successor:
         if pool := next((pool for pool in pools if throttle.can_submit(pool, now)), None):
             self._tracker.submit(pool, now, after=own.name)
         elif pools and all(pool.id in throttle.at_limit for pool in pools):
-            self._make_room(own, pools[0].scheduler, now)
+            self._make_room(own, self._rivals(pools[0]), now)
 
     def _of(self, own: TrackedJob) -> list[TrackedJob]:
         return [job for job in self._tracker if job.is_wanted and job.record.after == own.name]
 
-    def _make_room(self, own: TrackedJob, scheduler: str, now: float) -> None:
-        """Drain another job. At most one that runs, since other runs may be filling the limit."""
-        others = [
+    def _rivals(self, pool: Pool) -> list[TrackedJob]:
+        """Our other jobs that have a place in the same scheduler's queue."""
+        return [
             job
             for job in self._tracker
-            if job is not own and job.record.id and not job.record.gone
-            if self._state.pools[job.pool].scheduler == scheduler
+            if job is not self._tracker.own and job.record.id and not job.record.gone
+            if self._state.pools[job.pool].scheduler == pool.scheduler
         ]
+
+    def _make_room(self, own: TrackedJob, others: list[TrackedJob], now: float) -> None:
+        """Drain another job. At most one that runs, since other runs may be filling the limit."""
         if self._giving_way and self._giving_way.is_active:
             if now > _must_go_at(own) - _LAST_CALL:
                 self._giving_way.cancel()

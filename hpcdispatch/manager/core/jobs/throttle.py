@@ -36,11 +36,14 @@ class SubmitThrottle:
     def has_given_up(self, pool: str) -> bool:
         return pool in self.final_refusals or self.breaker.has_tripped(pool)
 
+    def is_backing_off(self, pool: str, now: float) -> bool:
+        return now < self._retry_at.get(pool, 0)
+
     def is_closed(self, pool: str, now: float) -> bool:
         """Whether the pool takes no jobs for now."""
         return (
             self.has_given_up(pool)
-            or now < self._retry_at.get(pool, 0)
+            or self.is_backing_off(pool, now)
             or any(job.submit_error and job.pool == pool for job in self._jobs.values())
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Job, JobFiles, JobState, Pool
-from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
+from hpcdispatch.manager.core.jobs.lifecycle import UNANSWERED, TrackedJob
 from hpcdispatch.manager.core.jobs.throttle import SubmitThrottle
 from hpcdispatch.manager.core.messages import Answer, Cancel, Find, Poll, Submit
 from hpcdispatch.manager.core.recorder import Recorder
@@ -190,7 +190,8 @@ class JobTracker:
             job.never_queued(now)
         else:
             job.never_queued(now)
-            self.throttle.note_not_queued(job.pool, error, now)
+            if error is not UNANSWERED:
+                self.throttle.note_not_queued(job.pool, error, now)
 
     def _on_polled(
         self, polled: list[Job], began: float, answer: Mapping[str, Report] | QueueError, now: float
