@@ -54,6 +54,12 @@ class ProcessId(msgspec.Struct, frozen=True):
         except (psutil.NoSuchProcess, psutil.AccessDenied):
             return True
 
+    def is_stopped(self) -> bool:
+        """Whether it is certainly stopped, as in a suspended job."""
+        with suppress(psutil.Error):
+            return self.is_local and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
 
 def _birth(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()

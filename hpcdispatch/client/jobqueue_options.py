@@ -24,10 +24,13 @@ def adopt_options(kind: str, values: dict[str, Any]) -> tuple[dict[str, Any], li
 
     refused = [each for each in directives if not _takes_directive(batch, each)]
     directives = [each for each in directives if each not in refused]
-    size = batch.size_in([f"{_TIME_FLAGS[kind]}{walltime}"] if walltime else [])
+    # As an option, unlike a directive, the walltime can be outranked by a flag.
+    times = [each for each in directives if batch.settings_in(each) in ({"--time"}, {"walltime"})]
+    directives = [each for each in directives if each not in times]
+    size = batch.size_in(times or ([f"{_TIME_FLAGS[kind]}{walltime}"] if walltime else []))
     if "walltime" in size:
         values["walltime"] = size["walltime"] and f"{size['walltime']:.0f}s"
-    elif walltime:
+    elif walltime or times:
         refused.append("walltime")
     else:  # The queue's default holds.
         values["walltime"], skipped = None, [*skipped, _TIME_FLAGS[kind]]

@@ -384,6 +384,8 @@ class Cause(str, Enum):
     WALLTIME = "walltime"
     WARNED = "warned"
     TERMINATED = "terminated"
+    #: It follows `TERMINATED`, once the TERM is known to have been for the job's steps alone.
+    PREEMPTED = "preempted"
     BROKEN = "broken"
 
 
@@ -481,6 +483,7 @@ class Job(Record):
     has_lost_node: bool = False
     #: As its first runner told it, with the number of nodes whose runners have started.
     granted: Size | None = None
+    is_suspended: bool = False
 
     @property
     def number(self) -> str:

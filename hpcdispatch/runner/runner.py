@@ -95,6 +95,8 @@ class Runner:
         return min(self._deadline.leave_at, self._cut_short_at)
 
     def _is_over(self, now: float) -> bool:
+        if self._status.has_had_term and not self._status.is_terminated:
+            return False  # Until it is known whom the TERM has reached.
         return self._leaving is not None and (self._slots.is_empty or now >= self._leave_at)
 
     def _step(self, now: float) -> None:
@@ -150,6 +152,8 @@ class Runner:
             self._slots.dismiss_idle(now)
             if signal.SIGTERM not in reached_all:
                 self._slots.terminate()
+                if signal.SIGTERM in self._signals.reached_steps:
+                    self._journal.append(Leaving(Cause.PREEMPTED))
 
     def _begin_leaving(self, cause: Cause, detail: str = "") -> None:
         signalled, now = cause in (Cause.WARNED, Cause.TERMINATED), self._now()

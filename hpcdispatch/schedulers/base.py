@@ -110,7 +110,7 @@ class Scheduler(Options):
             "cores": self.cores,
             "env": self.env,
             "setup": self.setup,
-            "tools": script.shell_tools(os.environ),
+            "tools": script.shell_tools(os.environ, self.setup),
             "umask": current_umask(),
             "python": self.python or [sys.executable],
             "runner_kwargs": script.serialize(kwargs),

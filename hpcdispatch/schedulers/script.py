@@ -5,7 +5,8 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,10 +93,14 @@ def named(script: str, job: str) -> str:
     return script.replace("\njob_name=  #", f"\njob_name={job}  #", 1)
 
 
-def shell_tools(environ: Mapping[str, str]) -> dict[str, str]:
+def shell_tools(environ: Mapping[str, str], setup: Sequence[str]) -> dict[str, str]:
     """Where this shell has `module`, `conda` and `mamba` from. As functions, they reach no job."""
     names = ("MODULESHOME", "CONDA_EXE", "MAMBA_EXE", "MAMBA_ROOT_PREFIX")
-    return {name: environ[name] for name in names if environ.get(name)}
+    tools = {name: environ[name] for name in names if environ.get(name)}
+    called = re.search(r"\b((?:micro)?mamba) activate", "\n".join(setup))
+    if called and (program := shutil.which(called[1])):  # Its hook alone sets no variable.
+        tools.setdefault("MAMBA_EXE", program)
+    return tools
 
 
 def render(base: str, custom: str | None, context: Mapping[str, Any]) -> str:

@@ -264,7 +264,7 @@ _ENDS = {
 }
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _STUCK = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config|Down|Inactive)|NeverSatisfied|PerJobLimit"
+    r"Partition(TimeLimit|NodeLimit|Config)|NeverSatisfied|PerJobLimit"
     r"|Max\w+Per(Job|Node)|QOSMin|MaxMemPerLimit|[Hh]eld|HOLD|BadConstraints|Invalid|NotAllowed"
 )
 

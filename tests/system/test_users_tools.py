@@ -7,7 +7,7 @@ import pytest
 
 import hpcdispatch as hd
 
-from helpers import cli_argv, finished, results, script, squares, start
+from helpers import cli_argv, finished, results, script, shadow, squares, start
 
 MODULE = "module() { export LOADED=$2; }\n"
 CONDA = "conda() { [[ $1 == activate ]] && export LOADED=$2; }\n"
@@ -45,6 +45,12 @@ def test_conda_activates_as_in_the_users_shell(monkeypatch, folder):
     write("my conda/etc/profile.d/conda.sh", CONDA)
     monkeypatch.setenv("CONDA_EXE", f"{folder}/my conda/bin/conda")
     assert run_setup("conda activate sim") == "sim"
+
+
+@pytest.mark.quick
+def test_micromamba_activates_where_only_its_hook_was_run():
+    shadow("micromamba", f"[[ $2 == hook ]] && echo '{CONDA.replace('conda', 'micromamba')}'")
+    assert run_setup("micromamba activate sim") == "sim"
 
 
 @pytest.mark.quick

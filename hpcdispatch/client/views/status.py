@@ -42,7 +42,8 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     for each in names:
         counts.update(summary.counts[each])
-    jobs = summary.jobs if manager else _without_manager(directory, summary.jobs)
+    is_followed = manager and not manager.is_stopped()
+    jobs = summary.jobs if is_followed else _without_manager(directory, summary.jobs)
     has_jobs = any(job.state is not JobState.ENDED for job in jobs)
     if not (manager or has_jobs):
         counts.update(waiting=counts["running"], running=-counts["running"])
@@ -54,7 +55,8 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
         reason = (_NO_SUCCESSOR if reason else _BEING_REFUSED).format(summary.refusals[0])
     elif reason == _UNATTENDED and not jobs:
         reason = f"{reason} {_MAYBE_BY_HAND}{_unknown_jobs_words(directory)}"
-    is_busy = state == "running" and any(job.state is JobState.RUNNING for job in jobs)
+    running = (job for job in jobs if job.state is JobState.RUNNING and not job.is_suspended)
+    is_busy = state == "running" and any(running)
     rate = summary.rate if is_busy else None
     return {
         "state": state,
@@ -84,6 +86,8 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
 
 
 def _reason(job: Job) -> str:
+    if job.is_suspended and job.state is JobState.RUNNING:
+        return "suspended"
     return job.trouble if job.trouble and job.state is JobState.RUNNING else job.reason
 
 
@@ -131,18 +135,20 @@ def _without_manager(directory: RunDirectory, records: list[Job]) -> list[Job]:
         job.observe_folder(directory.job(job.name).listing(), 0)
     ended = {job.name for job in jobs if not job.is_live}
     if live := [job for job in jobs if job.is_live]:
-        ended |= _gone_from_queue(directory, live)
+        gone, suspended = _seen_in_queue(directory, live)
+        ended |= gone
+        records = [replace(job, is_suspended=job.name in suspended) for job in records]
     unwatched = {"state": JobState.ENDED, "reason": "ended unwatched"}
     return [replace(job, **unwatched) if job.name in ended else job for job in records]
 
 
-def _gone_from_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> set[str]:
-    """The jobs that the queue says have ended. It is asked at most once per poll interval."""
+def _seen_in_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> tuple[set[str], set[str]]:
+    """The jobs that have ended, and those that are suspended. It asks once per poll interval."""
     with suppress(OSError, msgspec.DecodeError):
         seen = directory.queue_seen.read_bytes()
-        due, gone = msgspec.json.decode(seen, type=tuple[float, set[str]])
+        due, gone, suspended = msgspec.json.decode(seen, type=tuple[float, set[str], set[str]])
         if time.time() < due:
-            return gone
+            return gone, suspended
     interval = 0.0
     with suppress(UsageError, QueueError, OSError):
         directory.check_private()  # The pool says which command to run.
@@ -153,10 +159,11 @@ def _gone_from_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> set[str
                 interval = scheduler_of(pool).poll_interval
                 _ask_about(own, queue_of(pool, directory))
     gone = {job.name for job in jobs if not job.is_live}
+    suspended = {job.name for job in jobs if job.is_suspended}
     with suppress(OSError):
-        seen = msgspec.json.encode((time.time() + interval, gone))
+        seen = msgspec.json.encode((time.time() + interval, gone, suspended))
         write_whole(directory.queue_seen, seen, durable=False)
-    return gone
+    return gone, suspended
 
 
 def _ask_about(jobs: list[TrackedJob], queue: Queue) -> None:

@@ -72,6 +72,18 @@ def test_a_suspended_job_is_waited_for_and_loses_none_of_its_time(batch, capsys)
     assert (work.noted("start"), len(job_ids())) == ([0], 1)
 
 
+def test_status_shows_that_a_job_is_suspended_with_its_manager(own_slurm):
+    cli(f"submit run WORK:gated --grid i=3 --detach {own_slurm.flags(manager='job', max_jobs=1)}")
+    wait_for(lambda: work.noted("start") and job_ids("running"))
+    own_slurm.command("scontrol", "suspend", job := job_ids("running")[0])
+    try:
+        wait_for(lambda: status()["jobs"][0]["reason"] == "suspended", timeout=20)
+    finally:
+        work.open_gate()
+        own_slurm.command("scontrol", "resume", job)
+        wait_for(lambda: not own_slurm.queued())
+
+
 def test_a_task_learns_of_a_new_limit(own_slurm):
     def await_new_limits():
         for minutes in (20, 120):

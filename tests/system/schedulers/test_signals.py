@@ -12,7 +12,7 @@ import pytest
 import hpcdispatch as hd
 
 import work
-from helpers import is_gone, job_ids, manager_pid, output_of, wait_for
+from helpers import is_gone, job_ids, manager_pid, output_of, status, wait_for
 
 #: It exits well on TERM, after saving for a while, and is whole only when it is run again.
 SOLVER = """#!/bin/bash
@@ -83,6 +83,17 @@ def test_a_function_whose_step_or_handler_ends_it_early_has_no_result(own_slurm)
         wait_for(lambda: len(work.noted("start")) == 3)
         preempt(own_slurm)
         assert [future.result() for future in futures] == ["whole\n"] * 3
+
+
+def test_a_job_that_leaves_in_its_grace_time_is_known_as_preempted(own_slurm):
+    with hd.Dispatcher("run", own_slurm.scheduler(partition="grace"), max_failed_jobs=0) as d:
+        future = d.submit(work.gated, 3)
+        wait_for(lambda: work.noted("start"))
+        preempt(own_slurm)
+        wait_for(lambda: job_ids("ended"))
+        work.open_gate()
+        assert future.result() == 9
+    assert "preempted" in status()["jobs"][0]["reason"].lower()
 
 
 @pytest.mark.parametrize(

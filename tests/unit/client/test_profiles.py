@@ -91,14 +91,14 @@ def test_what_a_resource_spec_outranks_is_named():
     [
         ("slurm", "account: ''", "--cpus-per-task=4", ""),
         ("slurm", "job-extra: {}, scheduler-options: null, account: 12", "--account=12", ""),
-        ("slurm", "job-extra-directives: ['--time=02:00:00', '']", "--time=02:00:00", ""),
+        ("slurm", "job-extra-directives: ['--time=02:00:00', '']", "--time=0-02:00:00", ""),
         ("slurm", "job-extra: ['--mem-per-cpu=1G', '-N 2']", "--ntasks=2", ""),
         ("slurm", "job-extra-directives: [--requeue, -J me]", "--no-requeue", "--requeue, -J me"),
         ("slurm", "walltime: 12:00:00", "--time=0-12:00:00", "as the number 43200"),
         ("slurm", "walltime: 90", "--time=0-01:30:00", ""),
         ("slurm", "walltime: null, job-mem: 0", "--mem=0", ""),
         ("pbs", "walltime: 1:30:00", "walltime=01:30:00", "put it in quotes"),
-        ("pbs", "job-extra-directives: ['-l walltime=2:00:00', -r y]", "walltime=2:00:00", "-r y"),
+        ("pbs", "job-extra-directives: ['-l walltime=2:00:00', -r y]", "walltime=02:00:00", "-r y"),
         ("pbs", "resource-spec: 'ncpus=4,mem=8GB', queue: ''", "ncpus=4,mem=8GB", ""),
     ],
 )
@@ -108,6 +108,11 @@ def test_what_dask_jobqueue_accepts_is_accepted(kind, setting, shown, told):
     assert shown in preview.stdout.split()
     assert told in preview.stderr
     assert len(re.findall(r"--time=|walltime=", preview.stdout)) == ("null, job" not in setting)
+
+
+def test_a_flag_outranks_a_walltime_among_dask_jobqueues_directives():
+    write("config/dask/site.yaml", JOBQUEUE.replace("--qos=long", "-t 120"))
+    assert "--time=0-04:00:00" in here(f"{PREVIEW} --profile jobqueue:slurm --walltime 4h").stdout
 
 
 def test_a_profile_need_only_be_valid_together_with_the_flags():

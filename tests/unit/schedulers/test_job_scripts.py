@@ -44,7 +44,7 @@ def header(scheduler):
 @pytest.mark.parametrize("centre", CENTRES)
 def test_a_centres_script_is_as_stored(centre, monkeypatch):
     monkeypatch.chdir("/")
-    monkeypatch.setattr("hpcdispatch.schedulers.script.shell_tools", lambda _: {})
+    monkeypatch.setattr("hpcdispatch.schedulers.script.shell_tools", lambda *_: {})
     monkeypatch.setattr("hpcdispatch.schedulers.base.current_umask", lambda: 0o022)
     script = CENTRES[centre].job_script({"run_dir": "/scratch/run"})
     script = re.sub(r"exec .* (-m hpcdispatch.runner \S+) \S+", r"exec python \1 KWARGS", script)

@@ -158,7 +158,7 @@ def test_slurm_jobs_that_will_not_start_by_themselves():
     )
     reports = SlurmQueue(Playback({"stdout": listing}), None).poll([row[0] for row in rows])
     stuck = {name for id_, name, _, _ in rows if reports[id_].is_stuck}
-    assert stuck == {"pdown", "depnever", "widetask", "held", "overtime", "overnodes", "overcpus"}
+    assert stuck == {"depnever", "widetask", "held", "overtime", "overnodes", "overcpus"}
 
 
 @given(

@@ -21,6 +21,7 @@ _REASONS = {
     Cause.WALLTIME: "reached its walltime",
     Cause.WARNED: "warned of its end",
     Cause.TERMINATED: "terminated",
+    Cause.PREEMPTED: "preempted, or its steps were sent a TERM",
     Cause.BROKEN: "could not run tasks",
 }
 
@@ -173,8 +174,10 @@ class JobExitHandler:
                 self._write_off(job, node, reason)
             self._outcomes.end_doubts(node, before=math.inf)
             if node.cause and job.record.end in (None, JobEnd.OTHER, JobEnd.FORGOTTEN):
-                reason = job.misfit or _REASONS[node.cause]
-        if self._was_short(job):
+                reason = (
+                    job.misfit or _REASONS[Cause.PREEMPTED if job.was_preempted else node.cause]
+                )
+        if self._was_short(job) and not job.is_excused:
             reason += f" (the scheduler gave it only {format_duration(job.granted_time)})"
         reason += job.stage_of_end
         warned = (node for node in nodes if node.cause in (Cause.WALLTIME, Cause.WARNED))
@@ -198,7 +201,7 @@ class JobExitHandler:
             self._hosts.readmit_all()
             self._breaker.note_progress(job.pool, of_probe=True)
             return
-        last_lines = "\n".join(self.logs[job.name].splitlines()[-2:])
+        last_lines = "\n".join([*filter(str.strip, self.logs[job.name].splitlines())][-2:])
         said = f" Its log ends:\n{last_lines}" if last_lines else ""
         where = f" on {', '.join(job.failed_hosts)}" if job.failed_hosts else ""
         self._recorder.tell(f"{job} ended without progress{where}: {reason}.{said}")

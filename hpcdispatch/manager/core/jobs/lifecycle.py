@@ -87,7 +87,7 @@ class TrackedJob:
         self.hosts: dict[str, str] = {}
         self.was_turned_away = False
         #: As the queue last said. A limit of zero is unknown.
-        self.time_limit, self.is_suspended, self._hint = 0.0, False, ""
+        self.time_limit, self._hint = 0.0, ""
         self._exit_status: int | None = None
         self._was_listed, self._has_runner = False, self.phase is Phase.RUNNING
 
@@ -127,13 +127,23 @@ class TrackedJob:
         return self.needs_cancel or self.cancel_sent_at > -math.inf
 
     @property
+    def is_suspended(self) -> bool:
+        return self.record.is_suspended and self.is_active
+
+    @property
+    def was_preempted(self) -> bool:
+        """A job that leaves within its grace time may count as completed in the queue."""
+        causes = (node.cause for node in self.nodes.values())
+        return self.record.end is JobEnd.PREEMPTED or Cause.PREEMPTED in causes
+
+    @property
     def is_probing(self) -> bool:
         return self.record.probe and not self.made_progress
 
     @property
     def is_failure(self) -> bool:
         """Whether its end counts against its pool, if work waited for it."""
-        return not (self.made_progress or self.is_excused or self.record.end is JobEnd.PREEMPTED)
+        return not (self.made_progress or self.is_excused or self.was_preempted)
 
     @property
     def failed_hosts(self) -> list[str]:
@@ -230,7 +240,7 @@ class TrackedJob:
     def observe_report(self, report: Report, polled_at: float, now: float) -> bool:
         """Returns whether the job waits or runs as the report says, and is not to be cancelled."""
         self.polled_at, self.time_limit = polled_at, report.time_limit or self.time_limit
-        self.is_suspended, self._hint = report.is_suspended, report.hint
+        self._hint = report.hint
         for node in self.nodes.values() if report.is_suspended else ():
             node.suspend(now)
         if report.host:
@@ -268,7 +278,7 @@ class TrackedJob:
         if self.record.state is not JobState.RUNNING:
             self.running_at = now
         reason = f"{report.reason}; will not start by itself" if report.is_stuck else report.reason
-        self._update(state=report.state, reason=reason)
+        self._update(state=report.state, reason=reason, is_suspended=report.is_suspended)
 
     def note_unreadable_queue(self) -> None:
         if self.record.state is JobState.PENDING:

@@ -80,7 +80,7 @@ class Node:
 
     @property
     def was_signalled(self) -> bool:
-        return self.cause in (Cause.WARNED, Cause.TERMINATED)
+        return self.cause in (Cause.WARNED, Cause.TERMINATED, Cause.PREEMPTED)
 
     def running(self) -> list[Key]:
         return list(dict.fromkeys(filter(None, map(self._current, self._batches))))
