@@ -44,7 +44,9 @@ def suspend_and_resume(pbs):
     """Which also continues the login shell that the job's script has stopped."""
     for action in ("suspend", "resume"):
         pbs.command("qsig", "-s", action, *job_ids())
-    leaders = [psutil.Process(os.getsid(work.pid_of(i))) for i in work.noted("start")]
+    solvers = [psutil.Process(work.pid_of(i)) for i in work.noted("start")]
+    wait_for(lambda: all(each.status() != psutil.STATUS_STOPPED for each in solvers))
+    leaders = [psutil.Process(os.getsid(each.pid)) for each in solvers]
     wait_for(lambda: any(each.status() == psutil.STATUS_STOPPED for each in leaders), timeout=20)
 
 
