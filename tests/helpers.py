@@ -39,10 +39,13 @@ def needs(program, package=None):
 
 def wait_for(condition, timeout=240):
     deadline = time.monotonic() + timeout
-    while not (result := condition()):
+    while True:
+        began = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.2)
-    return result
+        # The suite is bound by the CPU, so a costly condition is looked at less often.
+        time.sleep(min(max(30 * (time.thread_time() - began), 0.2), 0.6))
 
 
 def wait_to_hear(capture, words):

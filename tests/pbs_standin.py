@@ -33,7 +33,7 @@ def install(folder):
     """Returns the folder to put on PATH."""
     (folder / "bin").mkdir(parents=True)
     for name in COMMANDS:
-        words = shlex.join([sys.executable, "-I", __file__, str(folder), name])
+        words = shlex.join([sys.executable, "-IS", __file__, str(folder), name])
         (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
     (folder / ".bash_profile").write_text(f"PATH={folder}/bin:/usr/bin:/bin\n")
@@ -132,7 +132,7 @@ def qsub(arguments):
     (home / f"{number}.SC").write_text(script)
     (home / f"{number}.SC").chmod(0o700)
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    mom = [sys.executable, "-I", __file__, home, "mom", number, json.dumps([options, resources])]
+    mom = [sys.executable, "-IS", __file__, home, "mom", number, json.dumps([options, resources])]
     subprocess.Popen(mom, start_new_session=True, **quiet)
     return print(f"{number}.{SERVER}")
 

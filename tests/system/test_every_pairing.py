@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import psutil
+import pytest
 
 import hpcdispatch as hd
 
@@ -22,6 +23,13 @@ from helpers import (
     wait_for,
 )
 
+#: Ray is slow to start, and meets a scheduler only as its job starts. The first test has all pairs.
+RAY_ON_SLURM_ONLY = pytest.mark.parametrize(
+    ("site", "backend"),
+    [("local", "dask"), ("slurm", "dask"), ("pbs", "dask"), ("slurm", "ray")],
+    indirect=True,
+)
+
 
 def test_results_and_a_rerun_that_needs_no_job(site, backend):
     for _ in range(2):
@@ -33,6 +41,7 @@ def test_results_and_a_rerun_that_needs_no_job(site, backend):
     assert (status()["state"], status()["manager"]) == ("done", None)
 
 
+@RAY_ON_SLURM_ONLY
 def test_a_job_leaves_at_its_walltime_and_another_goes_on(site, backend):
     scheduler = site.scheduler(walltime="1m", warn_before="15s", max_jobs=1)
     with hd.Dispatcher("run", scheduler, backend=backend) as d:
@@ -42,6 +51,7 @@ def test_a_job_leaves_at_its_walltime_and_another_goes_on(site, backend):
     assert status()["jobs"][0]["reason"] == "reached its walltime"
 
 
+@RAY_ON_SLURM_ONLY
 def test_cancelling_every_job_repeats_only_tasks_in_flight(site, backend):
     with hd.Dispatcher("run", site.scheduler(max_jobs=2), backend=backend) as d:
         values = d.map(work.gated_after, range(30), [20] * 30)
@@ -67,6 +77,7 @@ def test_the_breaker_stops_failing_jobs_and_the_same_line_works_once_fixed(site)
     assert results() == squares(4)
 
 
+@RAY_ON_SLURM_ONLY
 def test_cancel_ends_tasks_jobs_and_the_waiting_client(site, backend):
     flags = site.flags(backend=backend, max_jobs=1)
     client = start_cli(f"submit run WORK:gated_after --grid i=0:5 --grid ended=3 {flags}")

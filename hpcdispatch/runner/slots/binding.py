@@ -4,6 +4,7 @@ import os
 import random
 import socket
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from hpcdispatch.tasks.variables import THREAD_SETTINGS, describes_job
 
 #: Begins the names of variables that the job script has set aside for tasks with the whole job.
 _BATCH = "HPCDISPATCH_BATCH_"
+#: Below those that Linux hands out, or another process might get one before rank 0 listens on it.
+_GANG_PORTS = range(20_000, 32_768)
 
 #: Variables to set or, with None, to take away.
 EnvChanges = dict[str, str | None]
@@ -107,5 +110,9 @@ def _batch_environment() -> EnvChanges:
 def _bind_free_port() -> socket.socket:
     """A socket that never listens, and only keeps its port from being given to anyone else."""
     held = socket.socket()
+    for port in random.sample(_GANG_PORTS, 100):
+        with suppress(OSError):
+            held.bind((LOOPBACK, port))
+            return held
     held.bind((LOOPBACK, 0))
     return held

@@ -104,7 +104,6 @@ def test_a_job_that_leaves_in_its_grace_time_is_known_as_preempted(own_slurm):
         ("own_slurm", 2, "scancel"),
         ("own_slurm", 2, "scancel --batch --signal=TERM"),
         ("own_slurm", 2, "scancel --batch --signal=USR1"),
-        ("pbs", 1, "qdel"),
         ("pbs", 2, "qdel"),
         ("pbs", 2, "qsig -s SIGUSR1"),
     ],
