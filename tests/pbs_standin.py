@@ -354,9 +354,13 @@ def pbsdsh(arguments):
             stderr=log,
         )
         jobs[job_id.split(".")[0]]["sessions"].append([node, task.pid])
-    signal.signal(
-        signal.SIGTERM, lambda *_: signal_session(task.pid, signal.SIGTERM) or os._exit(1)
-    )
+
+    def pass_on(*_):
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Once, however many it gets.
+        signal_session(task.pid, signal.SIGTERM)
+        os._exit(1)
+
+    signal.signal(signal.SIGTERM, pass_on)
     if status := task.wait():
         print(f"pbsdsh: task 0x00000000 exit status {status}", file=sys.stderr)
 
