@@ -245,6 +245,11 @@ class Site:
         ids = job_ids(run=run)
         return [id_ for id_, name in rows if name in names or id_ in ids]
 
+    def preempt(self):
+        """On the private Slurm: have an urgent job take every node."""
+        everything = ["--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null"]
+        self.command("sbatch", *everything, "--wrap=true")
+
     def cancel(self, *ids):
         if self.kind == "local":
             for pid in ids:

@@ -197,17 +197,7 @@ def run(number, options, hosts, threads):
     killed_at, ending, used = None, {}, 0
     with output.open("a") as log:
         # A login shell reads the script's path from its standard input.
-        job = subprocess.Popen(
-            ["-bash"],
-            executable="/bin/bash",
-            cwd=home,
-            env=environment,
-            umask=0o077,
-            start_new_session=True,
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-        )
+        job = start_session(["-bash"], environment, log, subprocess.PIPE, executable="/bin/bash")
         record = update(number, job_state="R", Hold_Types="n", sessions=[["0", job.pid]])
         with job.stdin:
             job.stdin.write(f"{home}/{number}.SC\n".encode())
@@ -238,6 +228,14 @@ def run(number, options, hosts, threads):
     status = job.returncode if job.returncode >= 0 else 256 - job.returncode
     update(
         number, job_state="F", **{"substate": 93 if status else 92, "Exit_status": status, **ending}
+    )
+
+
+def start_session(argv, environment, log, stdin, **popen):
+    """As a MoM starts a job's script, or one of its tasks."""
+    streams = {"stdin": stdin, "stdout": log, "stderr": log}
+    return subprocess.Popen(
+        argv, cwd=home, env=environment, umask=0o077, start_new_session=True, **streams, **popen
     )
 
 
@@ -343,16 +341,7 @@ def pbsdsh(arguments):
     if signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN:  # The task must not inherit that.
         signal.signal(signal.SIGUSR1, lambda *_: None)
     with (home / f"{job_id}.OU").open("a") as log, database() as jobs:
-        task = subprocess.Popen(
-            command,
-            cwd=home,
-            env=environment,
-            umask=0o077,
-            start_new_session=True,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
+        task = start_session(command, environment, log, subprocess.DEVNULL)
         jobs[job_id.split(".")[0]]["sessions"].append([node, task.pid])
 
     def pass_on(*_):

@@ -3,10 +3,9 @@
 from typing import Any
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.options import declared, overlaid, restored
 from hpcdispatch.schedulers import BATCH_SYSTEMS
-from hpcdispatch.schedulers.batch import BatchScheduler
+from hpcdispatch.schedulers.batch import ANY_RUN, BatchScheduler
 
 #: How each batch system is asked for a walltime, and what leaves ours out.
 _TIME_FLAGS = {"slurm": "--time=", "pbs": "-l walltime="}
@@ -43,7 +42,7 @@ def adopt_options(kind: str, values: dict[str, Any]) -> tuple[dict[str, Any], li
             refused.append(f"{name}={values.pop(name)}")
     # There the later of two lines counts, and directives come last.
     theirs = {setting for each in directives for setting in batch.settings_in(each)}
-    for ours in scheduler.own_directives(RunDirectory("/run")):
+    for ours in scheduler.own_directives(ANY_RUN):
         if theirs & batch.settings_in(ours.text):
             values = {name: value for name, value in values.items() if name not in ours.options}
     return {**values, "directives": directives, "skip_directives": skipped}, refused

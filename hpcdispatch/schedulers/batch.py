@@ -17,7 +17,8 @@ from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.queue import Report
 from hpcdispatch.schedulers.script import command_words
 
-_ANY_RUN = RunDirectory("/run")
+#: For a header of which only the settings are wanted.
+ANY_RUN = RunDirectory("/run")
 
 
 class Directive(NamedTuple):
@@ -150,7 +151,7 @@ class BatchScheduler(Scheduler):
                 raise UsageError(
                     f"Leave out the directive {directive!r}: {self.reserved_flags[flag]}."
                 )
-        self.header(_ANY_RUN)
+        self.header(ANY_RUN)
 
     def check_available(self) -> None:
         program = self.command_prefix[0] if self.command_prefix else self.submit_command
@@ -163,7 +164,7 @@ class BatchScheduler(Scheduler):
     def size(self) -> Size:
         """What the header asks for, where a directive may have replaced a default."""
         size = Size(self.cores, self.memory, self.gpu_count, self.nodes, self.walltime)
-        return replace(size, **self.size_in(self.header(_ANY_RUN)))
+        return replace(size, **self.size_in(self.header(ANY_RUN)))
 
     def extra_runner_kwargs(self) -> dict[str, Any]:
         return {"interface": self.interface, "queued": True}

@@ -35,6 +35,7 @@ from hpcdispatch.schedulers.script import pbs_value
 from hpcdispatch.units import read_clock
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
+_WALLTIME = re.compile(r"\d+(:\d+)*")
 
 
 def _chunk(value: object) -> str:
@@ -182,7 +183,7 @@ class PBS(BatchScheduler):
                 size["nodes"] = sum(int(count) if count.isdecimal() else 1 for count in counts)
                 if cores := re.findall(r"\b(?:ncpus|ppn)=([1-9]\d*)", value):
                     size["cores"] = max(map(int, cores))
-            elif re.fullmatch(r"\d+(:\d+)*", value):
+            elif _WALLTIME.fullmatch(value):
                 size["walltime"] = read_clock(value) or None
         return size
 
@@ -304,7 +305,7 @@ class PbsQueue:
             reply = self._qstat(ids)
         found = {one or other: _DROPPED for one, other in _GONE.findall(reply.stderr)}
         for number, job in _parse_jobs(reply.stdout):
-            limit = re.fullmatch(r"\d+(:\d+)*", job.get("Resource_List.walltime", ""))
+            limit = _WALLTIME.fullmatch(job.get("Resource_List.walltime", ""))
             seconds = read_clock(limit[0]) if limit else 0
             found[number] = self._report(job)._replace(time_limit=seconds)
         if not found:

@@ -82,8 +82,9 @@ class ManagerCore:
         own = self._own_node and self._nodes.of(self._own_node[0]).get(self._own_node[1])
         self._has_own_node_left |= bool(own and own.has_left)
         self._clients.step(now)
-        is_staying = not self._is_shut_down and self._successor.is_worth_waiting_for(now)
-        if self._has_own_node_left and not is_staying:
+        if self._has_own_node_left and (
+            self._is_shut_down or not self._successor.is_worth_waiting_for(now)
+        ):
             self._exits.handle_own_exit(now)
             return recorder.end_step(is_over=not recorder.requests)
         return recorder.end_step(is_over=self._is_shut_down or self._decide(now))

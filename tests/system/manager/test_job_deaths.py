@@ -37,8 +37,7 @@ def test_preemption_costs_no_retry_and_trips_no_breaker(own_slurm):
     with hd.Dispatcher("run", own_slurm.scheduler(poll_interval=10), max_failed_jobs=0) as d:
         future = d.submit(work.gated, 3)
         wait_for(lambda: work.noted("start"))
-        everything = ["--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null"]
-        own_slurm.command("sbatch", *everything, "--wrap=true")
+        own_slurm.preempt()
         wait_for(lambda: len(work.noted("start")) == 2)
         work.open_gate()
         assert future.result() == 9

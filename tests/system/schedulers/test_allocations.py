@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import hpcdispatch as hd
+from hpcdispatch.processes import current_umask
 
 import pbs_standin
 import work
@@ -170,8 +171,3 @@ TWO_NODES = {
     "slurm": {"directives": ["--nodes=2"]},
     "pbs": {"nodes": 2, "directives": ["-l place=excl"]},
 }
-
-
-def current_umask():
-    os.umask(umask := os.umask(0))
-    return umask

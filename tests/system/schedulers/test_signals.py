@@ -35,11 +35,6 @@ def heard():
     return [path.read_text() for path in sorted(Path().glob("heard.*"))]
 
 
-def preempt(slurm):
-    everything = ["--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null"]
-    slurm.command("sbatch", *everything, "--wrap=true")
-
-
 def suspend_and_resume(pbs):
     """Which also continues the login shell that the job's script has stopped."""
     for action in ("suspend", "resume"):
@@ -58,7 +53,7 @@ def test_a_preempted_simulation_under_srun_has_its_grace_time_and_is_not_done(ow
         command = hd.Command("srun bash -c './solver $SLURM_PROCID 9'")
         future = d.options(whole_job=True, resumable=nodes == 2).submit(command)
         wait_for(lambda: len(work.noted("start")) == nodes)
-        preempt(own_slurm)
+        own_slurm.preempt()
         assert future.result().stdout == "whole\n" * nodes
     assert heard() == ["TERM\n"] * nodes
 
@@ -83,7 +78,7 @@ def test_a_function_whose_step_or_handler_ends_it_early_has_no_result(own_slurm)
     with hd.Dispatcher("run", own_slurm.scheduler(cores=3, partition="grace", max_jobs=1)) as d:
         futures = [d.submit(f) for f in (by_a_step, by_a_step_that_is_not_waited_for, by_a_handler)]
         wait_for(lambda: len(work.noted("start")) == 3)
-        preempt(own_slurm)
+        own_slurm.preempt()
         assert [future.result() for future in futures] == ["whole\n"] * 3
 
 
@@ -91,7 +86,7 @@ def test_a_job_that_leaves_in_its_grace_time_is_known_as_preempted(own_slurm):
     with hd.Dispatcher("run", own_slurm.scheduler(partition="grace"), max_failed_jobs=0) as d:
         future = d.submit(work.gated, 3)
         wait_for(lambda: work.noted("start"))
-        preempt(own_slurm)
+        own_slurm.preempt()
         wait_for(lambda: job_ids("ended"))
         work.open_gate()
         assert future.result() == 9
