@@ -106,8 +106,9 @@ def test_each_task_of_a_slot_rests_on_what_its_own_pool_has_read():
 
 def test_a_rerun_looks_at_a_file_once_and_reads_it_only_if_it_was_touched():
     def calls_on_the_file():
-        subprocess.run(["strace", "-yo", "trace", "-e", "%file,read", *cli_argv(line)], check=True)
-        return re.findall(r"(open|read)\w*\(.*shared\.txt", Path("trace").read_text())
+        strace = ["strace", "-fo", "trace", "-P", Path("shared.txt").resolve()]
+        subprocess.run([*strace, *cli_argv(line)], check=True)
+        return re.findall(r"(?m)^\d+ +(open|read)\w*\(", Path("trace").read_text())
 
     needs("strace")
     Path("shared.txt").write_text("a")

@@ -31,7 +31,7 @@ def test_more_cores_than_were_asked_for_are_used_only_on_a_whole_node(own_slurm,
 
 def test_a_job_that_is_killed_for_its_memory_is_known_as_that(own_slurm):
     def hold_too_much():
-        held = b"x" * 600 * 2**20 * (hd.current_task().attempt == 0)
+        held = b"" if hd.current_task().attempt else b"x" * 600 * 2**20
         wait_for(lambda: not held)
 
     scheduler = own_slurm.scheduler(memory="500M", directives=["--acctg-freq=task=1"])
