@@ -19,9 +19,9 @@ from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import checked
 from hpcdispatch.units import Duration, parse_interval
 
-#: Batch systems signal a job's processes one by one, children first. So a task that ends may have
-#: had a signal that is still on its way to us, and we wait for this share of its time to see.
-SIGNAL_WAIT_SHARE = 0.02
+#: Batch systems signal a job's processes one by one, children first. So a signal that has ended a
+#: program may take this long to reach us.
+MAX_SIGNAL_DELAY = 2.0
 
 
 class EndAttempt(BaseException):
@@ -87,8 +87,9 @@ class TaskRuntime(CurrentTask):
     def outliving_termination(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def is_signalled_within(self, seconds: float) -> bool:
-        """Whether a signal for the whole job has come during this attempt, or does so soon."""
+    def is_signalled(self, after: float = 0) -> bool:
+        """Whether a signal for the whole job has come during this attempt. `after` work of so many
+        seconds, it waits a little for one that is still on its way."""
         return False
 
     def note_memory(self, peak: int) -> None:
