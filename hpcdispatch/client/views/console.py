@@ -71,7 +71,8 @@ class Console:
                 say(notice.message)
 
     def show(self, settled: int, total: int, state: RunState) -> None:
-        jobs = Counter(job.state.value for job in state.live_jobs())
+        live = state.live_jobs()
+        jobs = Counter("suspended" if job.is_suspended else job.state.value for job in live)
         failed = state.table.totals[Status.FAILED]
         detail = ", ".join(f"{count} {word}" for word, count in jobs.items()) or "none"
         detail = f"jobs: {detail}" + (f"; {failed:,} failed" if failed else "")

@@ -29,9 +29,10 @@ def test_a_job_follows_the_queue_through_a_hold_and_a_suspension(job):
     assert after(job, Report(JobState.PENDING, is_stuck=True)) is Phase.HELD
     assert after(job, Report(JobState.PENDING)) is Phase.PENDING
     assert after(job, Report(JobState.RUNNING)) is Phase.RUNNING
-    assert after(job, Report(JobState.RUNNING, is_suspended=True)) is Phase.SUSPENDED
-    assert (job.is_live, job.record.state) == (True, JobState.RUNNING)
+    assert after(job, Report(JobState.RUNNING, is_suspended=True)) is Phase.RUNNING
+    assert job.is_suspended
     assert after(job, Report(JobState.RUNNING)) is Phase.RUNNING
+    assert not job.is_suspended
     assert after(job, Report(JobState.ENDED, "TIMEOUT", JobEnd.WALLTIME)) is Phase.ENDED
     job.settle("reached its walltime", time_of_day=2)
     assert job.phase is Phase.GONE

@@ -32,8 +32,8 @@ class Phase(Enum):
     PENDING = auto()
     #: Pending, and it will not start unless someone acts.
     HELD = auto()
+    #: It has its nodes, even while it `is_suspended`.
     RUNNING = auto()
-    SUSPENDED = auto()
     #: No longer needed: it gets no new tasks, and leaves when its last ones end.
     DRAINING = auto()
     CANCELLING = auto()
@@ -44,7 +44,7 @@ class Phase(Enum):
     GONE = auto()
 
 
-_IN_QUEUE = {Phase.PENDING, Phase.HELD, Phase.RUNNING, Phase.SUSPENDED}
+_IN_QUEUE = {Phase.PENDING, Phase.HELD, Phase.RUNNING}
 _LEAVING = {Phase.DRAINING, Phase.CANCELLING, Phase.ENDED}
 TRANSITIONS: dict[Phase, set[Phase]] = {
     Phase.SUBMITTING: {Phase.PENDING, *_LEAVING},
@@ -273,8 +273,7 @@ class TrackedJob:
 
     def set_queue_state(self, report: Report, now: float) -> None:
         if self.phase in _IN_QUEUE:
-            paused = Phase.HELD if report.is_stuck else report.is_suspended and Phase.SUSPENDED
-            self._enter(paused or Phase[report.state.name])
+            self._enter(Phase.HELD if report.is_stuck else Phase[report.state.name])
         if self.record.state is not JobState.RUNNING:
             self.running_at = now
         reason = f"{report.reason}; will not start by itself" if report.is_stuck else report.reason
