@@ -42,7 +42,8 @@ def install(folder):
 
 
 def configure(folder, **settings):
-    """`history`, `max_queued`, `down`, `shutting_down`, and the default chunk's `ompthreads`."""
+    """`history`, `max_queued`, `down`, `shutting_down`, the default chunk's `ompthreads`, and the
+    `ncpus` that a site's hook gives each chunk."""
     (folder / "server.new").write_text(json.dumps(settings))
     (folder / "server.new").replace(folder / "server.json")
 
@@ -142,7 +143,7 @@ def mom(arguments):
     size = (
         resources.get("select") or resources.get("nodes") or f"1:ncpus={resources.get('ncpus', 1)}"
     )
-    cores = int((re.findall(r"(?:ncpus|ppn)=(\d+)", size) or [1])[0])
+    cores = setting("ncpus") or int((re.findall(r"(?:ncpus|ppn)=(\d+)", size) or [1])[0])
     if wait_to_start(number, options, cores):
         threads = (re.findall(r"ompthreads=(\d+)", size) or [setting("ompthreads") or cores])[0]
         is_scattered = "scatter" in resources.get("place", "") or "nodes" in resources

@@ -7,32 +7,27 @@ from hpcdispatch.options import declared, overlaid, restored
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.schedulers.batch import ANY_RUN, BatchScheduler
 
-#: How each batch system is asked for a walltime, and what leaves ours out.
-_TIME_FLAGS = {"slurm": "--time=", "pbs": "-l walltime="}
-#: What dask-jobqueue's header has for lines that ours spells otherwise.
-_SKIPPED = {"-n": "--ntasks", "-t": "--time", "-p": "--partition", "-A": "--account"}
-
 
 def adopt_options(kind: str, values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The options that give the same jobs, and the names of those that cannot be had."""
     [batch] = (each for each in BATCH_SYSTEMS if each.kind == kind)
     directives, walltime = values.pop("directives", []), values.pop("walltime")
-    skipped = values.pop("skip_directives", [])
-    if kind == "slurm":
-        skipped = [_SKIPPED.get(pattern.split()[0], pattern) for pattern in skipped]
+    patterns = values.pop("skip_directives", [])
+    skipped = [batch.jobqueue_flags.get(pattern.split()[0], pattern) for pattern in patterns]
 
     refused = [each for each in directives if not _takes_directive(batch, each)]
     directives = [each for each in directives if each not in refused]
     # As an option, unlike a directive, the walltime can be outranked by a flag.
-    times = [each for each in directives if batch.settings_in(each) in ({"--time"}, {"walltime"})]
+    time_setting = batch.settings_in(batch.walltime_flag)
+    times = [each for each in directives if batch.settings_in(each) == time_setting]
     directives = [each for each in directives if each not in times]
-    size = batch.size_in(times or ([f"{_TIME_FLAGS[kind]}{walltime}"] if walltime else []))
+    size = batch.size_in(times or ([f"{batch.walltime_flag}{walltime}"] if walltime else []))
     if "walltime" in size:
         values["walltime"] = size["walltime"] and f"{size['walltime']:.0f}s"
     elif walltime or times:
         refused.append("walltime")
     else:  # The queue's default holds.
-        values["walltime"], skipped = None, [*skipped, _TIME_FLAGS[kind]]
+        values["walltime"], skipped = None, [*skipped, batch.walltime_flag]
 
     scheduler = restored(batch, {})
     for name in [name for name in values if name in declared(batch)]:

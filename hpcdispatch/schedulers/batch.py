@@ -77,6 +77,10 @@ class BatchScheduler(Scheduler):
     directory_variable: ClassVar[str] = ""
     #: Flags that would break the manager's hold on jobs, each with the reason.
     reserved_flags: ClassVar[Mapping[str, str]] = {}
+    #: For a system that dask-jobqueue knows: what comes before a walltime in a directive, and our
+    #: spelling of the flags that its header spells otherwise.
+    walltime_flag: ClassVar[str] = ""
+    jobqueue_flags: ClassVar[Mapping[str, str]] = {}
 
     def own_directives(self, directory: RunDirectory) -> Iterable[Directive]:
         """The header lines that express the options."""

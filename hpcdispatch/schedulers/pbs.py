@@ -87,6 +87,7 @@ class PBS(BatchScheduler):
         "-z": "it hides the job's id",
         **dict.fromkeys(("-I", "block"), "qsub has to return at once"),
     }
+    walltime_flag = "-l walltime="
 
     def check(self) -> None:
         if foreign := [directive for directive in self.directives if directive.startswith("--")]:
@@ -114,7 +115,7 @@ class PBS(BatchScheduler):
         yield from self._size_directives()
         hours, seconds = divmod(math.ceil(self.walltime or 0), 3600)
         walltime = f"{hours:02}:{seconds // 60:02}:{seconds % 60:02}"
-        yield Directive(f"-l walltime={walltime}", ("walltime",))
+        yield Directive(f"{self.walltime_flag}{walltime}", ("walltime",))
         if self._is_torque and self.project:
             raise UsageError("Torque has no project: its -P names a user. Use account instead.")
         for flag, name in (("-q", "queue"), ("-A", "account"), ("-P", "project")):
@@ -189,9 +190,16 @@ class PBS(BatchScheduler):
 
     @classmethod
     def grant(cls, environ: Mapping[str, str], script: str, *, by_hand: bool) -> Grant:
-        grants = _grants(environ.get("HPCDISPATCH_PBS_JOB", ""))
-        index = int(environ.get("HPCDISPATCH_RANK", 0))
-        return grants[index] if index < len(grants) else Grant()
+        """A site's hook may add cores, as for memory. Those are not for more tasks."""
+        listing, index = environ.get("HPCDISPATCH_PBS_JOB", ""), environ.get("HPCDISPATCH_RANK", 0)
+        if int(index) >= len(grants := _grants(listing)):
+            return Grant()
+        grant, given = grants[int(index)], sum(each.cores for each in grants)
+        # Flags to qsub may have asked for more than the header does.
+        asked = 0 if by_hand else _cores_in(cls.header_of(script))
+        if not 0 < asked < given or re.search(r"\.place = \S*\bexcl", listing):
+            return grant
+        return grant._replace(usable_cores=math.ceil(grant.cores * asked / given))
 
     @staticmethod
     def end_in_log(log: str) -> Report | None:
@@ -215,6 +223,13 @@ class PBS(BatchScheduler):
     @staticmethod
     def log_names(job: Job) -> list[str]:
         return [*BatchScheduler.log_names(job), f"{job.id}.OU"]  # The last is OpenPBS's.
+
+
+def _cores_in(header: Sequence[str]) -> int:
+    """The most cores that these directives may mean for the whole job, or 0 if they name none."""
+    if "cores" in (size := PBS.size_in(header)):
+        return int(size["nodes"] * size["cores"])
+    return max(map(int, re.findall(r"\bncpus=(\d+)", " ".join(header))), default=0)
 
 
 def _grants(listing: str) -> list[Grant]:

@@ -98,6 +98,8 @@ class SLURM(BatchScheduler):
         "--test-only": "no job would be queued; use --dry-run to see the script",
         "--wait": "sbatch has to return at once",
     }
+    walltime_flag = "--time="
+    jobqueue_flags: ClassVar = {flag: _SHORT_FLAGS[flag] for flag in ("-n", "-t", "-p", "-A")}
 
     def own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
         if "\\" in str(directory.path):

@@ -33,7 +33,7 @@ fi
 
 [[ $PBS_O_PATH == *":$PATH" ]] && PATH=$PBS_O_PATH || PATH=$PBS_O_PATH:$PATH
 listing=$(timeout 20 qstat -f "$PBS_JOBID")
-export HPCDISPATCH_PBS_JOB=$(grep -E '^Job Id|^ +exec_(host|vnode) ' <<<"${listing//$'\n\t'/}" | cut -c-50000)
+export HPCDISPATCH_PBS_JOB=$(grep -E '^Job Id|^ +(exec_host|exec_vnode|Resource_List.place) ' <<<"${listing//$'\n\t'/}" | cut -c-50000)
 export HPCDISPATCH_TIME_LEFT=$(echo "$listing" | awk '
     $1 ~ /\.walltime$/ { split($3, t, ":"); seconds[$1] = t[1] * 3600 + t[2] * 60 + t[3] }
     END { if (limit = seconds["Resource_List.walltime"]) print limit - seconds["resources_used.walltime"] "/" limit }')

@@ -29,6 +29,17 @@ def test_more_cores_than_were_asked_for_are_used_only_on_a_whole_node(own_slurm,
         assert cores_of_node(d) == cores
 
 
+@pytest.mark.parametrize(
+    ("options", "cores"),
+    [({"nodes": 2}, 2), ({"resources": "ncpus"}, 2), ({"directives": ["-l place=excl"]}, 8)],
+    ids=["select", "ncpus", "whole node"],
+)
+def test_cores_that_a_pbs_site_adds_are_used_only_on_a_whole_node(standin, options, cores):
+    pbs_standin.configure(standin, ncpus=8)
+    with hd.Dispatcher("run", hd.PBS(cores=2, poll_interval=2, **options)) as d:
+        assert cores_of_node(d) == cores
+
+
 def test_a_job_that_is_killed_for_its_memory_is_known_as_that(own_slurm):
     def hold_too_much():
         held = b"" if hd.current_task().attempt else b"x" * 600 * 2**20
@@ -59,11 +70,13 @@ def test_a_suspended_job_is_waited_for_and_loses_none_of_its_time(batch, capsys)
         time.sleep(1)
         return time.monotonic() - began, left - hd.current_task().time_left
 
-    with hd.Dispatcher("run", batch.scheduler(max_jobs=1), takeover_after=6, file_latency=1) as d:
+    options = {"takeover_after": 6, "file_latency": 1, "progress": True}
+    with hd.Dispatcher("run", batch.scheduler(max_jobs=1), **options) as d:
         future = d.options(time_limit="15s").submit(time_used)
         wait_for(lambda: work.noted("start"))
         batch.command(*suspend, *job_ids())
         wait_to_hear(capsys, "is suspended")
+        wait_to_hear(capsys, "jobs: 1 suspended")
         assert status()["jobs"][0]["reason"].lower() == "suspended"
         time.sleep(16)  # Longer than any of its limits.
         work.open_gate()

@@ -22,6 +22,13 @@ def test_a_template_of_ones_own(slurm):
             hd.SLURM(template=template).job_script()
 
 
+@pytest.mark.parametrize("kind", [hd.SLURM, hd.PBS])
+def test_a_template_that_replaces_prepare_loses_none_of_our_lines(kind):
+    plain = kind(nodes=2)
+    template = f'{{% extends "{kind.kind}.sh.j2" %}}\n{{% block prepare %}}mine\n{{% endblock %}}'
+    assert kind(nodes=2, template=template).job_script().replace("mine\n", "") == plain.job_script()
+
+
 def test_real_sbatch_reads_an_awkward_value_as_given(own_slurm):
     account = "a b\"c\\d#e$f'"
     Path("job.sh").write_text(hd.SLURM(account=account).job_script())
