@@ -146,19 +146,6 @@ MODULE_STATE = {
         "single.P.USUAL",
         "single.P.USUAL.k = <<2|3>>",
     ),
-    "scikit-learn's configuration": Case(
-        "configured",
-        "scikit-learn's configuration",
-        "import sklearn\nsklearn.set_config(working_memory=<<5|6>>)\n"
-        "def configured(): return sklearn.get_config()['working_memory']",
-    ),
-    "print options": Case(
-        "printed",
-        None,
-        "import pandas\nnp.set_printoptions(precision=2)\n"
-        "pandas.set_option('display.precision', 3)\n"
-        "def printed(): return str(np.ones(1) / 3), str(pandas.Series([1 / 3]))",
-    ),
     "a registry that another module fills": module(
         "registry",
         "TABLE = {}\ndef f(): return TABLE['a']()",
@@ -213,6 +200,23 @@ MODULE_STATE = {
     ),
     "the umask": Case(
         "umask", None, "os.umask(0o027)\ndef umask():\n os.umask(old := os.umask(0))\n return old"
+    ),
+}
+
+#: A table of their own, since each slot of their script spends a second on importing them.
+LIBRARY_SETTINGS = {
+    "scikit-learn's configuration": Case(
+        "configured",
+        "scikit-learn's configuration",
+        "import sklearn\nsklearn.set_config(working_memory=<<5|6>>)\n"
+        "def configured(): return sklearn.get_config()['working_memory']",
+    ),
+    "print options": Case(
+        "printed",
+        None,
+        "import pandas\nnp.set_printoptions(precision=2)\n"
+        "pandas.set_option('display.precision', 3)\n"
+        "def printed(): return str(np.ones(1) / 3), str(pandas.Series([1 / 3]))",
     ),
 }
 
@@ -696,6 +700,7 @@ NO_CHANGE = {
 
 TABLES = {
     "module state": MODULE_STATE,
+    "library settings": LIBRARY_SETTINGS,
     "code and values": CODE | VALUES,
     "files and variables": FILES | VARIABLES,
     "no change": NO_CHANGE,
