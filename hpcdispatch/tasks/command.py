@@ -1,7 +1,6 @@
 """Programs as tasks."""
 
 import functools
-import math
 import os
 import re
 import shlex
@@ -17,7 +16,7 @@ from hpcdispatch.errors import CommandError, UsageError, UsageTypeError, suggest
 from hpcdispatch.files import replacing
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import environment, list_of, text
-from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, task_runtime
+from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, signal_wait, task_runtime
 from hpcdispatch.tasks.shell.placeholders import compile_line, fill_line, fill_word, names_in
 from hpcdispatch.tasks.shell.program import Program
 from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
@@ -274,7 +273,7 @@ def _run(
     """Run a program. Returns its result, and whether it was warned and goes on in another job."""
     task, began = task_runtime(), time.monotonic()
     may_warn = may_warn and _is_resumable()
-    if task.is_signalled() or (may_warn and task.stopping):
+    if task.is_signalled_within(0) or (may_warn and task.stopping):
         raise EndAttempt(Verdict.INTERRUPTED)
     number = signal.Signals[f"SIG{task.options.get('signal', 'TERM') if may_warn else 'TERM'}"]
     was_warned = False
@@ -295,9 +294,8 @@ def _run(
     ignored = signal.SIGUSR1 if may_warn and number != signal.SIGUSR1 else None
     with task.outliving_termination(), closing(_start(argv, popen, ignored)) as program:
         status = program.wait(task.echo, pass_on_warning)
-        # If it was killed, a signal is likely enough for the longest wait.
-        seconds = math.inf if status in _KILLED else time.monotonic() - began
-        was_warned = was_warned or task.is_signalled(after=seconds)
+        wait = MAX_SIGNAL_DELAY if status in _KILLED else signal_wait(time.monotonic() - began)
+        was_warned = was_warned or task.is_signalled_within(wait)
         if was_warned:
             # A TERM for every process kills a shell at once, while the program in it is saving.
             known_by = time.monotonic() + MAX_SIGNAL_DELAY

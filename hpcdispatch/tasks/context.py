@@ -22,6 +22,12 @@ from hpcdispatch.units import Duration, parse_interval
 #: Batch systems signal a job's processes one by one, children first. So a signal that has ended a
 #: program may take this long to reach us.
 MAX_SIGNAL_DELAY = 2.0
+_SIGNAL_WAIT_SHARE = 0.02
+
+
+def signal_wait(seconds: float) -> float:
+    """How long to wait for such a signal after work of so many seconds."""
+    return min(_SIGNAL_WAIT_SHARE * seconds, MAX_SIGNAL_DELAY)
 
 
 class EndAttempt(BaseException):
@@ -87,9 +93,8 @@ class TaskRuntime(CurrentTask):
     def outliving_termination(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def is_signalled(self, after: float = 0) -> bool:
-        """Whether a signal for the whole job has come during this attempt. `after` work of so many
-        seconds, it waits a little for one that is still on its way."""
+    def is_signalled_within(self, seconds: float) -> bool:
+        """Whether a signal for the whole job has come during this attempt, or does so soon."""
         return False
 
     def note_memory(self, peak: int) -> None:

@@ -29,12 +29,10 @@ from hpcdispatch.runner.output import log
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import values
-from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, TaskRuntime
+from hpcdispatch.tasks.context import EndAttempt, TaskRuntime, signal_wait
 from hpcdispatch.tasks.keys import digest
 
 _SHORTEST_SLEEP = 0.001
-#: The share of its own time that a task may spend waiting for a late signal.
-_SIGNAL_WAIT_SHARE = 0.02
 
 
 class StorageFailed(BaseException):
@@ -52,6 +50,8 @@ class NodeContext:
     idle_step: Mapping[int, int]
     #: Journals what the running task has read, on which its checkpoint rests.
     publish_reads: Callable[[], None]
+    #: Tells the runner of a wait of so many seconds that is not the task's own time.
+    note_wait: Callable[[float], None]
 
 
 class SlotTask(TaskRuntime):
@@ -88,11 +88,8 @@ class SlotTask(TaskRuntime):
 
     @property
     def time_left(self) -> float:
-        return max(0.0, min(float(self._node.job.leave_at), self._times_out_at) - self._now())
-
-    @property
-    def _times_out_at(self) -> float:
-        return float(self._began + self.options.get("time_limit", math.inf))
+        limit = self.options.get("time_limit", math.inf)
+        return max(0.0, min(float(self._node.job.leave_at), self._began + limit) - self._now())
 
     def _now(self) -> float:
         return time.monotonic() - float(self._node.job.suspended)
@@ -122,21 +119,21 @@ class SlotTask(TaskRuntime):
             if is_ours:
                 signals.restore_termination()
 
-    def is_signalled(self, after: float = 0) -> bool:
-        wait = min(_SIGNAL_WAIT_SHARE * after, MAX_SIGNAL_DELAY)
-        if wait > _SHORTEST_SLEEP and not self._has_signal():
-            # The work is done, and must not run into its time limit here.
-            time.sleep(max(0, min(wait, (self._times_out_at - self._now()) / 2)))
-        return self._has_signal()
+    def is_signalled_within(self, seconds: float) -> bool:
+        if seconds > _SHORTEST_SLEEP and not self._is_signalled():
+            if "time_limit" in self.options:
+                self._node.note_wait(seconds)
+            time.sleep(seconds)
+        return self._is_signalled()
 
-    def _has_signal(self) -> bool:
+    def _is_signalled(self) -> bool:
         has_come = signals.count > self._earlier_signals or bool(self._node.job.has_had_term)
         return has_come or any(map(has_ended, self._node.idle_step.values()))
 
     def was_cut_short(self, seconds: float, *, has_set_handler: bool) -> bool:
         """Whether a function that has returned after so long may have done so for a signal."""
         if signals.may_have_gone_unseen() or has_set_handler:
-            return self.is_signalled(after=seconds)
+            return self.is_signalled_within(signal_wait(seconds))
         pid = self._node.idle_step.get(signal.SIGTERM)
         return bool(self._node.job.has_had_term or (pid and has_ended(pid)))
 

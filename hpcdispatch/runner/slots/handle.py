@@ -75,6 +75,8 @@ class Slot:
         #: How many of the batch it had started at the last `observe`, and since when.
         self.started = 0
         self.since = 0.0
+        #: The longest wait for a late signal in its current task.
+        self.waited = 0.0
 
     def suits(self, submission: Submission, changes: EnvChanges) -> bool:
         is_alike = not self.submission or _start_of(self.submission) == _start_of(submission)
@@ -99,7 +101,7 @@ class Slot:
         left = int.from_bytes(fcntl.ioctl(self._tickets, termios.FIONREAD, bytes(4)), sys.byteorder)
         if (started := len(self.batch) - left) == self.started:
             return False
-        self.started, self.since = started, now
+        self.started, self.since, self.waited = started, now, 0
         return True
 
     def revoke(self, now: float) -> list[Work]:

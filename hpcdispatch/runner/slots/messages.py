@@ -67,4 +67,10 @@ class Failed(Struct, array_like=True, tag=True):
     was_killed: bool
 
 
-SlotMessage = Failed | BatchDone | Broken | Exhausted
+class Waiting(Struct, array_like=True, tag=True):
+    """The slot waits for a late signal, which is not to count towards its task's time limit."""
+
+    seconds: float
+
+
+SlotMessage = Failed | BatchDone | Broken | Exhausted | Waiting

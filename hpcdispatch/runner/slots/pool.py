@@ -18,7 +18,7 @@ from hpcdispatch.resources import Demand, Room
 from hpcdispatch.runner.slots.binding import Binder, Binding, EnvChanges
 from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
 from hpcdispatch.runner.slots.memory import NodeMemory
-from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed
+from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed, Waiting
 from hpcdispatch.units import describe_exit, format_duration, format_memory
 
 #: The time that a batch should take.
@@ -262,6 +262,9 @@ class SlotPool:
                     if was_killed or self._memory.has_killed_since(since, now):
                         self._blame_memory(slot, outcome)
                     self._unconfirmed.append((now + _CONFIRM_FAILURE, outcome))
+                case Waiting(seconds):
+                    self.has_news |= slot.observe(now)
+                    slot.waited = max(slot.waited, seconds)
                 case _:
                     return message
         return None
@@ -301,7 +304,7 @@ class SlotPool:
             if revoked := slot.revoke(now):
                 self._requeue(revoked)
                 self._sizer = BatchSizer()
-            if limit and now - slot.since > limit:
+            if limit and now - slot.since > limit + slot.waited:
                 error = f"The task ran past its time_limit of {format_duration(limit)}."
                 outcome = slot.ended(r.Verdict.TIMED_OUT, error, now)
                 kill_tree(slot.child.process.pid)

@@ -42,6 +42,7 @@ from hpcdispatch.runner.slots.messages import (
     Failed,
     SlotMessage,
     SlotSettings,
+    Waiting,
 )
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import command_of
@@ -79,7 +80,12 @@ class SlotProcess:
         self._reads, self._cleanup = self._loader.reads, self._loader.cleanup
         job = JobStatus.open(settings.job_status)
         self._node = NodeContext(
-            self._directory, self._journal, job, settings.idle_step, self._reads.publish_so_far
+            self._directory,
+            self._journal,
+            job,
+            settings.idle_step,
+            self._reads.publish_so_far,
+            lambda seconds: self._tell(Waiting(seconds)),
         )
         self._reads.publish = self._publish
         self._running: Key | None = None
