@@ -160,7 +160,7 @@ class Doctor:
         ]
         lines = [f"{name}: asked for {wish}, got {gift}" for name, wish, gift in rows]
         if usable < got.cores:
-            lines[0] += f"; tasks use {usable}, since that is not the whole node"
+            lines[0] += f"; tasks use {usable}, since the node was not given whole"
         has_less = (
             usable < asked.cores
             or 0 < (got.memory or 0) < (asked.memory or 0)

@@ -178,28 +178,25 @@ class PBS(BatchScheduler):
     @staticmethod
     def size_in(header: Sequence[str]) -> dict[str, Any]:
         size: dict[str, Any] = {}
-        for name, value in re.findall(r"\b(select|nodes|walltime)=([\w.=:+-]+)", " ".join(header)):
-            if name != "walltime":
-                counts = (chunk.partition(":")[0] for chunk in value.split("+"))
-                size["nodes"] = sum(int(count) if count.isdecimal() else 1 for count in counts)
-                if cores := re.findall(r"\b(?:ncpus|ppn)=([1-9]\d*)", value):
-                    size["cores"] = max(map(int, cores))
-            elif _WALLTIME.fullmatch(value):
-                size["walltime"] = read_clock(value) or None
+        resources = _resources_in(header)
+        if chunks := _chunks_in(resources):
+            size["nodes"] = sum(count for count, _ in chunks)
+            if cores := max(cores for _, cores in chunks):
+                size["cores"] = cores
+        if _WALLTIME.fullmatch(walltime := resources.get("walltime", "")):
+            size["walltime"] = read_clock(walltime) or None
         return size
 
     @classmethod
     def grant(cls, environ: Mapping[str, str], script: str, *, by_hand: bool) -> Grant:
         """A site's hook may add cores, as for memory. Those are not for more tasks."""
-        listing, index = environ.get("HPCDISPATCH_PBS_JOB", ""), environ.get("HPCDISPATCH_RANK", 0)
-        if int(index) >= len(grants := _grants(listing)):
-            return Grant()
-        grant, given = grants[int(index)], sum(each.cores for each in grants)
-        # Flags to qsub may have asked for more than the header does.
-        asked = 0 if by_hand else _cores_in(cls.header_of(script))
-        if not 0 < asked < given or re.search(r"\.place = \S*\bexcl", listing):
-            return grant
-        return grant._replace(usable_cores=math.ceil(grant.cores * asked / given))
+        # By hand, flags to qsub may have asked for more than the header does.
+        resources = {} if by_hand else _resources_in(cls.header_of(script))
+        chunks = _chunks_in(resources) or [(1, int(resources.get("ncpus", 0)))]
+        asked = [cores for count, cores in chunks for _ in range(count)]
+        grants = _grants(environ.get("HPCDISPATCH_PBS_JOB", ""), asked)
+        index = int(environ.get("HPCDISPATCH_RANK", 0))
+        return grants[index] if index < len(grants) else Grant()
 
     @staticmethod
     def end_in_log(log: str) -> Report | None:
@@ -225,24 +222,38 @@ class PBS(BatchScheduler):
         return [*BatchScheduler.log_names(job), f"{job.id}.OU"]  # The last is OpenPBS's.
 
 
-def _cores_in(header: Sequence[str]) -> int:
-    """The most cores that these directives may mean for the whole job, or 0 if they name none."""
-    if "cores" in (size := PBS.size_in(header)):
-        return int(size["nodes"] * size["cores"])
-    return max(map(int, re.findall(r"\bncpus=(\d+)", " ".join(header))), default=0)
+def _resources_in(header: Sequence[str]) -> dict[str, str]:
+    """The values that its -l flags give, of which the last counts."""
+    lists = re.findall(r"(?:^|\s)-l\s*(\S+)", re.sub("[\"']", "", " ".join(header)))
+    items = (item.partition("=") for each in lists for item in each.split(","))
+    return {name: value for name, _, value in items}
 
 
-def _grants(listing: str) -> list[Grant]:
-    """What a job has on each of its hosts, in order. Several of its chunks may share one."""
+def _chunks_in(resources: Mapping[str, str]) -> list[tuple[int, int]]:
+    """For each kind of chunk that is asked for: how many, and the cores of each, or 0."""
+    chunks = []
+    for kind in filter(None, (resources.get("select") or resources.get("nodes", "")).split("+")):
+        count, cores = kind.partition(":")[0], re.search(r"\b(?:ncpus|ppn)=(\d+)", kind)
+        chunks.append((int(count) if count.isdecimal() else 1, int(cores[1]) if cores else 0))
+    return chunks
+
+
+def _grants(listing: str, asked: Sequence[int] = ()) -> list[Grant]:
+    """What a job has on each of its hosts, in order. Several of its chunks may share one.
+    `asked` has the cores that were asked for in each chunk, or 0."""
     job = next((job for _, job in _parse_jobs(listing)), {})
     hosts = (chunk.partition("/")[0] for chunk in job.get("exec_host", "").split("+"))
+    chunks = re.findall(r"\((.*?)\)", job.get("exec_vnode", "").lower())
+    has_whole_nodes = {"excl", "exclhost"} & {*job.get("Resource_List.place", "").split(":")}
+    if has_whole_nodes or len(asked) != len(chunks):
+        asked = [0] * len(chunks)
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for host, chunk in zip(
-        hosts, re.findall(r"\((.*?)\)", job.get("exec_vnode", "")), strict=False
-    ):
-        for name, count, unit in re.findall(r":(ncpus|mem|ngpus)=(\d+)([kmgt]?)", chunk.lower()):
-            totals[host][name] += int(count) * 1024 ** ("kmgt".index(unit) + 1 if unit else 0)
-    return [Grant(t["ncpus"], t["ncpus"], t["mem"] // 2**20, t["ngpus"]) for t in totals.values()]
+    for host, chunk, wanted in zip(hosts, chunks, asked, strict=False):
+        given: Counter[str] = Counter()
+        for name, count, unit in re.findall(r":(ncpus|mem|ngpus)=(\d+)([kmgt]?)", chunk):
+            given[name] += int(count) * 1024 ** ("kmgt".index(unit) + 1 if unit else 0)
+        totals[host].update(given, usable=min(given["ncpus"], wanted or given["ncpus"]))
+    return [Grant(t["ncpus"], t["usable"], t["mem"] // 2**20, t["ngpus"]) for t in totals.values()]
 
 
 def _log_folder(directory: RunDirectory) -> str:
