@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -193,6 +193,8 @@ class HeldLease:
             file_latency=defaults.file_latency,
             run_dir=str(lease.directory.path),
         )
+        #: Called with each heartbeat, with the seconds of silence that would make it dead.
+        self.on_beat: Callable[[float], None] = lambda seconds: None
         self._lock = threading.Lock()
         self._changed = threading.Event()
         try:
@@ -230,6 +232,7 @@ class HeldLease:
         with self._lock:
             beat = self._holder.beat + 1
             self._holder = msgspec.structs.replace(self._holder, beat=beat, **changes)
+            self.on_beat(self._holder.takeover_after)
             # A full disk shows when the journal is written, and then the process's end tells all.
             with suppress(OSError):
                 self.lease.write(self._holder)

@@ -79,6 +79,36 @@ def test_a_manager_that_was_only_frozen_does_no_harm_when_it_wakes(slurm):
     assert sorted(work.noted("start")) == [0, 1, 2, 3]
 
 
+#: In the first manager, once told to, it loops as Python does when it is out of memory: mostly in
+#: the kernel, and letting no other thread run.
+SPINNING = """
+import ctypes, itertools, os, sys, threading, time
+def spin():
+    while not os.path.exists(os.environ["TEST_FOLDER"] + "/spin"):
+        time.sleep(0.1)
+    arguments = ctypes.create_string_buffer(2**24), 2**24, 0
+    sum(itertools.starmap(ctypes.PyDLL(None).getrandom, itertools.repeat(arguments)))
+if sys.orig_argv[2:3] == ["hpcdispatch.manager"] and sys.orig_argv[4] == "1":
+    threading.Thread(target=spin, daemon=True).start()
+"""
+
+
+def test_a_manager_that_is_stuck_in_a_loop_does_not_outlive_its_run(monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(SPINNING)
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), prepend=os.pathsep)
+    client = start_cli("submit run WORK:gated --grid i=3 --scheduler local --takeover-after 6s")
+    wait_for(lambda: work.noted("start"))
+    stuck = manager_pid()
+    Path("spin").touch()
+    wait_for(lambda: manager_pid() != stuck)
+    work.open_gate()
+    finished(client)
+    assert results() == [9]
+    wait_for(lambda: not processes())
+    assert " in spin" in Path("run/leases/000001/log").read_text()
+
+
 def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, isolated):
     flags = own_slurm.flags(max_jobs=1, takeover_after="10s", file_latency=1, head_interface="lo")
     cli(f"script {GATED} {flags}")
