@@ -5,7 +5,8 @@ from contextlib import suppress
 
 _HEAD_BYTES = 8 * 2**20
 _TAIL_BYTES = 64 * 2**10
-_CHUNK = 2**20
+_CHUNK, _LITTLE = 2**20, 2**12
+GATHER_SECONDS = 0.003
 
 
 class TaskOutput:
@@ -15,11 +16,12 @@ class TaskOutput:
         self._seen = 0
         self._tail = b""
 
-    def pump(self) -> None:
+    def pump(self) -> bool:
+        """Returns whether only a little had come. Then more is best left to gather for a moment."""
         try:
             data = os.read(self.source, _CHUNK)
         except BlockingIOError:
-            return
+            return False
         room = max(0, _HEAD_BYTES - self._seen)
         if room:
             log(data[:room])
@@ -28,6 +30,7 @@ class TaskOutput:
                 log(b"\n[hpcdispatch: log capped at 8 MiB; its end follows when the job ends]\n")
             self._tail = (self._tail + data[room:])[-_TAIL_BYTES:]
         self._seen += len(data)
+        return len(data) < _LITTLE
 
     def finish(self) -> None:
         self.pump()

@@ -18,7 +18,7 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left
 from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.exchange import ExchangeServer
-from hpcdispatch.runner.output import TaskOutput, log
+from hpcdispatch.runner.output import GATHER_SECONDS, TaskOutput, log
 from hpcdispatch.runner.signals import SPREAD, JobSignals
 from hpcdispatch.runner.slots.binding import Binder
 from hpcdispatch.runner.slots.handle import Slot
@@ -31,7 +31,7 @@ from hpcdispatch.units import count_of
 
 _TICK = 0.1
 _EARLY_SHARE = 0.1
-_MAX_REPLY_BYTES = 16 * 2**20
+_MAX_REPLY_BYTES = 4 * 2**20
 #: Seconds that tasks can count on after a TERM. PBS kills the whole job after ten.
 _TERM_GRACE = 7.0
 #: A batch system has its own time for the kill. This bounds the wait where a TERM came without one.
@@ -105,7 +105,7 @@ class Runner:
         self._slots.step(now)
         if self._slots.fault:
             self._begin_leaving(Cause.BROKEN, self._slots.fault)
-        self._output.pump()
+        is_trickling = self._output.pump()
         if self._exchange.held and now >= self._reply_due():
             self._reply(now)
         if self._check_due(now) or (not self._uplink.is_attached and self._look_for_manager(now)):
@@ -115,7 +115,10 @@ class Runner:
         if not self._is_over(now):
             timeout = min(_TICK, self._reply_due() - now) if self._exchange.held else _TICK
             readables = [*self._slots.connections(), *self._exchange.readables()]
-            wait([*readables, self._output.source], max(timeout, 0))
+            if is_trickling:  # Or each line that a task prints would cost a whole step.
+                wait(readables, max(min(timeout, GATHER_SECONDS), 0))
+            else:
+                wait([*readables, self._output.source], max(timeout, 0))
 
     def _handle_warnings(self, now: float) -> None:
         for number in self._signals.take():
