@@ -65,10 +65,14 @@ def read_part(path: Path, offset: int = 0, limit: int = -1) -> tuple[bytes, int 
     """Up to `limit` bytes from `offset` on, and the file's length: None if there is no file."""
     if has_appeared(path):
         # Opening it again each time is what makes NFS show another host's writes.
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            length = os.fstat(file.fileno()).st_size
-            file.seek(offset)
-            return file.read(limit if limit < 0 else max(0, min(limit, length - offset))), length
+        with suppress(FileNotFoundError):
+            fd = os.open(path, os.O_RDONLY)  # Python's own `open` would add a stat.
+            try:
+                length = os.lseek(fd, 0, os.SEEK_END)
+                wanted = length - offset if limit < 0 else min(limit, length - offset)
+                return os.pread(fd, wanted, offset) if wanted > 0 else b"", length
+            finally:
+                os.close(fd)
     return b"", None
 
 
@@ -105,8 +109,9 @@ def replacing(path: Path, *, durable: bool = True, mode: int = 0o666) -> Iterato
             with draft.open("ab") as file:
                 os.fsync(file.fileno())
         draft.replace(path)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
     if durable:
         sync_directory(path.parent)
 

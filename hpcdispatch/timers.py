@@ -9,6 +9,8 @@ from typing import TypeVar
 T = TypeVar("T")
 #: Ends a loop's sleep early.
 WakeUp = Callable[[], None]
+#: Between looks for a new client or manager. Listing a folder costs four times a look at a file.
+LISTING_PERIOD = 3.0
 
 
 class Every:
@@ -27,7 +29,7 @@ class Every:
 
 def pause_after(quiet: float) -> float:
     """How long to sleep before looking at files again, when nothing has happened for so long."""
-    return min(max(quiet / 10, 0.005), 0.2)
+    return min(max(quiet / 10, 0.005), max(0.2, quiet / 20), 0.75)
 
 
 def in_background(work: Callable[[], T], when_done: WakeUp = lambda: None) -> Future[T]:

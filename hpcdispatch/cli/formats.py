@@ -6,52 +6,79 @@ import functools
 import io
 import itertools
 import json
+import os
+import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from hpcdispatch.cli.output import table
-from hpcdispatch.client.views.columns import Columns, LongInteger, Row, import_extra
+from hpcdispatch.client.views.columns import Columns, LongInteger, by_column, import_extra
+from hpcdispatch.client.views.rows import Rows
 from hpcdispatch.tasks.params.literals import read_value
 
+H = TypeVar("H")
+#: Some rows' cells, by column.
+Page = dict[str, list[Any]]
+
 _PAGE = 1000
+_ROW_GROUP_BYTES = 2**23
 _MAX_DEPTH = 100
 
 
-def write_table(rows: Iterable[Row], output: BinaryIO) -> None:
-    columns = Columns(rows)
-    for number, page in enumerate(_pages(columns, rows)):
+def write_table(rows: Rows, output: BinaryIO) -> None:
+    """Each page has the columns of its own rows, so that the first need not wait for the last."""
+    remaining, separator = iter(rows), ""
+    while (some := list(itertools.islice(remaining, _PAGE))) or not separator:
+        page = by_column(some)
         page["seconds"] = [value and round(value, 3) for value in page["seconds"]]
         page["peak_memory"] = [value and f"{value / 2**20:,.0f}M" for value in page["peak_memory"]]
-        output.write(_encoded(("\n" if number else "") + table(page) + "\n"))
+        output.write(_encoded(f"{separator}{table(page)}\n"))
+        separator = "\n"
 
 
-def write_jsonl(rows: Iterable[Row], output: BinaryIO) -> None:
+def write_jsonl(rows: Rows, output: BinaryIO) -> None:
     output.writelines(json.dumps(_plain(row)).encode() + b"\n" for row in rows)
 
 
-def write_csv(rows: Iterable[Row], output: BinaryIO, delimiter: str = ",") -> None:
-    columns = Columns(rows)
-    text = io.TextIOWrapper(output, "utf-8", "backslashreplace", newline="")
-    writer = csv.writer(text, delimiter=delimiter)
-    writer.writerow(map(_spreadsheet_cell, columns.types))
-    writer.writerows(map(_spreadsheet_cell, columns.cells(row)) for row in rows)
-    text.detach()
+def write_csv(rows: Rows, output: BinaryIO, delimiter: str = ",") -> None:
+    def write(names: list[str], pages: Iterable[Page]) -> None:
+        header = {name: [name] for name in names}
+        for page in itertools.chain([header], pages):
+            columns = map(_spreadsheet_cells, page.values())
+            csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
+                zip(*columns, strict=True)
+            )
+            output.write(_encoded(text.getvalue()))
+
+    _write_pages(rows, output, lambda columns: list(columns.types), write)
 
 
-def write_parquet(rows: Iterable[Row], output: BinaryIO) -> None:
+def write_parquet(rows: Rows, output: BinaryIO) -> None:
     arrow, parquet = (import_extra(name, "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    columns = Columns(rows)
-    kinds = {name: _common_type(types) for name, types in columns.types.items()}
     types = {bool: arrow.bool_(), int: arrow.int64(), float: arrow.float64(), _text: arrow.string()}
-    schema = arrow.schema([(_text(name), types[kind]) for name, kind in kinds.items()])
-    with parquet.ParquetWriter(output, schema) as writer:
-        for page in _pages(columns, rows, 10 * _PAGE):
-            arrays = [[None if v is None else kinds[name](v) for v in page[name]] for name in page]
-            writer.write_table(arrow.table(arrays, schema=schema))
+
+    def kinds_of(columns: Columns) -> list[tuple[str, Callable[[Any], Any]]]:
+        return [(name, _common_type(found)) for name, found in columns.types.items()]
+
+    def write(kinds: list[tuple[str, Callable[[Any], Any]]], pages: Iterable[Page]) -> None:
+        schema = arrow.schema([(_text(name), types[kind]) for name, kind in kinds])
+        with parquet.ParquetWriter(output, schema) as writer:
+            group, size = [], 0
+            for page in pages:
+                arrays = [_converted(page[name], kind) for name, kind in kinds]
+                group.append(arrow.table(arrays, schema=schema))
+                if (size := size + group[-1].nbytes + 5000) > _ROW_GROUP_BYTES:
+                    writer.write_table(arrow.concat_tables(group))
+                    group, size = [], 0
+            writer.write_table(arrow.concat_tables([*group, schema.empty_table()]))
+
+    _write_pages(rows, output, kinds_of, write)
 
 
-WRITERS: dict[str, Callable[[Iterable[Row], BinaryIO], None]] = {
+WRITERS: dict[str, Callable[[Rows, BinaryIO], None]] = {
     "table": write_table,
     "csv": write_csv,
     "tsv": functools.partial(write_csv, delimiter="\t"),
@@ -60,16 +87,52 @@ WRITERS: dict[str, Callable[[Iterable[Row], BinaryIO], None]] = {
 }
 
 
-def _pages(
-    columns: Columns, rows: Iterable[Row], size: int = _PAGE
-) -> Iterator[dict[str, list[Any]]]:
-    """The rows in pages: at least one, so that an empty run still has its header."""
-    cells = map(columns.cells, rows)
-    page = list(itertools.islice(cells, size))
-    while True:
-        yield {name: [row[place] for row in page] for place, name in enumerate(columns.types)}
-        if not (page := list(itertools.islice(cells, size))):
-            return
+class _HeaderChanged(Exception):
+    """A row does not fit the header that has been written."""
+
+
+def _write_pages(
+    rows: Rows,
+    output: BinaryIO,
+    header_of: Callable[[Columns], H],
+    write: Callable[[H, Iterable[Page]], None],
+) -> None:
+    """A header must suit all rows. That of the first rows mostly does, which saves a pass over
+    them, so it is tried on a file that can be started over."""
+
+    def pages(columns: Columns, header: H) -> Iterator[Page]:
+        for block in rows.blocks():
+            columns.add(block)
+            if header_of(columns) != header:
+                raise _HeaderChanged
+            yield columns.cells(block)
+
+    if output is not sys.stdout.buffer and stat.S_ISREG(os.fstat(output.fileno()).st_mode):
+        with suppress(_HeaderChanged):
+            columns = Columns(itertools.islice(rows.blocks(), 4))
+            return write(header := header_of(columns), pages(columns, header))
+        output.seek(0)
+        output.truncate()
+    columns = Columns(rows.blocks())
+    return write(header_of(columns), map(columns.cells, rows.blocks()))
+
+
+def _converted(values: list[Any], kind: Callable[[Any], Any]) -> list[Any]:
+    if {*map(type, values)} <= {kind, type(None)}:
+        return values
+    convert = _for_each_text(kind, values)
+    return [None if value is None else convert(value) for value in values]
+
+
+def _spreadsheet_cells(values: list[Any]) -> Iterable[object]:
+    if {*map(type, values)} <= {type(None), bool, int, float}:
+        return values
+    return map(_for_each_text(_spreadsheet_cell, values), values)
+
+
+def _for_each_text(convert: Callable[[Any], Any], values: list[Any]) -> Callable[[Any], Any]:
+    """Convert each text only once, since a column mostly has few."""
+    return functools.cache(convert) if {*map(type, values)} <= {str, type(None)} else convert
 
 
 def _common_type(types: set[type]) -> Callable[[Any], Any]:

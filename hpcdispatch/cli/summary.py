@@ -8,11 +8,11 @@ from typing import NoReturn
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.journal.task import Status, Tasks
 from hpcdispatch.units import count_of
 
 
-def follow(client: Client, tasks: list[Task], *, detach: bool) -> NoReturn:
+def follow(client: Client, tasks: Tasks, *, detach: bool) -> NoReturn:
     if detach:
         with suppress(DispatchError):
             client.detach()
@@ -39,10 +39,10 @@ def follow(client: Client, tasks: list[Task], *, detach: bool) -> NoReturn:
     sys.exit(1)
 
 
-def _earlier_failures(client: Client, tasks: list[Task]) -> int:
+def _earlier_failures(client: Client, tasks: Tasks) -> int:
     """How many other tasks of these names have failed, such as rows that were fixed since."""
     state = client.state
-    names = {state.submissions[id_].name for id_ in {task.submission for task in tasks}}
+    names = {state.submissions[id_].name for id_ in tasks.submissions()}
     named = (id_ for id_, each in state.submissions.items() if each.name in names)
-    own = sum(task.status is Status.FAILED for task in tasks)
+    own = len(tasks.with_status(Status.FAILED))
     return sum(state.table.counts[id_, Status.FAILED] for id_ in named) - own

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import click
 
@@ -12,6 +12,7 @@ from hpcdispatch.cli import flags
 from hpcdispatch.cli.target import load_target
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.futures import tasks_of
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.submit.checks import check_calls, check_fit, check_programs
@@ -20,15 +21,13 @@ from hpcdispatch.client.submit.task_order import makers_of
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Key
-from hpcdispatch.journal.task_table import DONE, Task
+from hpcdispatch.journal.task import DONE, Tasks
 from hpcdispatch.options import changed
 from hpcdispatch.tasks.command import Command, CommandSpec, command_of, spec_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function
-from hpcdispatch.tasks.grid import cross
+from hpcdispatch.tasks.grid import Point, Points, cross
 from hpcdispatch.tasks.params.files import read_commands, read_parameters
 from hpcdispatch.tasks.shell.placeholders import names_in
-from hpcdispatch.tasks.values import promised_by
 from hpcdispatch.units import count_of
 
 _WAYS = "FILE.py:FUNCTION, `-- PROGRAM ARGUMENTS`, `--shell LINE` or `--commands FILE`"
@@ -80,11 +79,11 @@ class Workload:
         if given["signal"] and not self._options.resumable:
             raise UsageError("Only a resumable command is sent its --signal. Add --resumable.")
         settings = profile.settings(flags.given(given, flags.RUN_OPTIONS))
-        self.points: list[dict[str, Any]] = [{}]
+        rows: list[Point] = [{}]
         verbatim = not given["target"]
         if given["params"] is not None:
-            self.points = read_parameters(given["params"], verbatim=verbatim, tell=say)
-        self.points = cross(self.points, given["grid"], verbatim=verbatim)
+            rows = read_parameters(given["params"], verbatim=verbatim, tell=say)
+        self.points = cross(rows, given["grid"], verbatim=verbatim)
         self.config = make_config(self.directory, [self.scheduler], settings)
         self._function = self._find_function(given)
         check_calls(self._function, self.points, self._options)
@@ -115,7 +114,7 @@ class Workload:
         stamp_inputs(name, (path for path in dict.fromkeys(inputs) if path not in absent))
 
     def first_command(self) -> str | None:
-        found = self.points and command_of(self._function, self.points[0])
+        found = self.points and command_of(self._function, next(iter(self.points)))
         return found[0].shown(found[0].values(found[1])) if found else None
 
     def _find_function(self, given: Mapping[str, Any]) -> AnyCallable:
@@ -129,15 +128,15 @@ class Workload:
             return self._as_they_are(commands, "commands")
         command = Command(given["argv"] or given["shell"])
         _warn_of_likely_mistakes(spec_of(command), given["argv"], next(iter(self.points), {}))
-        is_plain = self.points == [{}]
+        is_plain = len(self.points) == 1 and list(self.points) == [{}]
         return self._as_they_are([command], spec_of(command).name) if is_plain else command
 
     def _as_they_are(self, commands: list[Command], name: str) -> AnyCallable:
         self._options = changed(self._options, name=self._options.name or name)
-        self.points = [{"command": spec_of(command).cmd} for command in commands]
+        self.points = Points([{"command": spec_of(command).cmd} for command in commands])
         return spec_of(commands[0]).as_argument()[0]
 
-    def store(self, client: Client) -> list[Task]:
+    def store(self, client: Client) -> Tasks:
         calls = client.calls(self.config, self._options)
         with client.leave_on_interrupt():
             try:
@@ -146,7 +145,7 @@ class Workload:
                 client.disconnect()  # Or every later job would wait for more tasks from here.
                 raise
             calls.submitter.report()
-            return [client.state.table[key] for key in cast(list[Key], promised_by(sweep))]
+            return tasks_of(sweep)
 
 
 def _warn_of_likely_mistakes(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError
+from hpcdispatch.files import length_of
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.attempts import Attempts
 from hpcdispatch.journal.directory import Blobs, RunDirectory
@@ -43,11 +44,13 @@ class Connection:
         self.mutex = threading.RLock()
         self.lock = threading.Condition(self.mutex)
         with_unaccepted = with_unaccepted and not is_managed(directory)
-        self._replay = Replay(directory).refresh()
+        self._replay = Replay.read(directory)
         if with_unaccepted or self._replay.is_damaged:
             self._replay.read_unaccepted()
         self._replay.find_losses()
         self.state, self.manager = self._replay.state, ManagerSupervisor(self._replay)
+        #: Raises if the state can no longer be trusted.
+        self.check = self._replay.check
         self.lost_code = self._replay.lost_code()
         #: Zero until `register`.
         self.number = 0
@@ -71,18 +74,19 @@ class Connection:
         return self.number
 
     def append(self, *records: r.ClientRecord) -> None:
-        with self.mutex:
+        with self.mutex, self._replay.changing():
             if self._replay.lost_results:
                 records = (*self._losses_among(records), *records)
             try:
                 journal = self._journal = self._journal or self._open_journal()
                 self._is_synced = False
-                self._replay.take_own(self.number, records, len(journal.append(*records)))
+                self._replay.take_own(self.number, records, journal.append(*records))
                 if self.is_disconnected:  # Readers stop here, so a later write begins another.
                     journal.append(r.Disconnected())
                     self.sync()
                     journal.close()
                     self._journal = None
+                    self._replay.own_client = 0
                     self._replay.read_client(self.number)
             except OSError as error:
                 if self._journal:
@@ -99,7 +103,7 @@ class Connection:
 
     def _open_journal(self) -> JournalWriter:
         self._directory.prepare_for_writing()
-        self.number = self._directory.clients.claim_next()
+        self.number = self._replay.own_client = self._directory.clients.claim_next()
         self._journal = JournalWriter(self._directory.clients[self.number] / "journal")
         self._journal.append(r.Opened(ProcessId.of(os.getpid())))
         return self._journal
@@ -136,12 +140,14 @@ class Connection:
                     stored = stored_summary(self._directory)
                     if self._replay.refresh().damage() or (stored and stored.damage):
                         self._replay.find_losses()
-                    write_summary(self._replay, monitor.lease)
+                    write_summary(
+                        self._replay, monitor.lease, length_of(monitor.lease.journal) or 0
+                    )
 
     # Follow
 
-    def refresh(self) -> RunState:
-        return self._replay.refresh().state
+    def refresh(self, *, new_clients: bool = True, new_managers: bool = True) -> RunState:
+        return self._replay.refresh(new_clients=new_clients, new_managers=new_managers).state
 
     def attempts(self) -> Attempts:
         return Attempts(self._replay)
@@ -192,6 +198,13 @@ class ManagerSupervisor:
             where = f" on {holder.process.host}" if holder else ""
             limit = format_duration(self.monitor.silence_limit(self._state.file_latency))
             say(f"The manager{where} has gone silent. Another takes over after {limit} of that.")
+
+    def is_followed(self) -> bool:
+        """Whether the last look found a manager at work, whose journal is being read. It touches
+        no file, and yet notices the end of a manager on this host."""
+        holder, lease = self.monitor.holder, self.monitor.lease.number
+        is_read = self._replay.is_reading_lease(lease) and self._state.has_work
+        return bool(is_read and holder and not holder.stand_in and not self.is_absent())
 
     def is_absent(self) -> bool:
         return self.monitor.is_vacant(self._state.file_latency)

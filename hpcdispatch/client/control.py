@@ -17,7 +17,7 @@ from hpcdispatch.files import is_absent
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Blob, Submission, Verdict, Withdrawn
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.journal.task import Status, Task, Tasks
 from hpcdispatch.options import changed, restored, stored
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.units import count_of
@@ -29,11 +29,10 @@ def cancel(client: Client, name: str | None) -> int:
     """Withdraw unfinished tasks and, if that leaves none, the jobs. Returns how many tasks."""
     with client.connection.lock:
         state = client.connection.refresh()
-        tasks = [task for task in state.table.named(name) if task.status is Status.OPEN]
+        tasks = state.table.named(name, Status.OPEN)
         jobs, everything = state.live_jobs(), len(tasks) == state.table.totals[Status.OPEN]
         if tasks or (everything and jobs) or state.serves_cluster:
-            rounds = [(task.key, task.round) for task in tasks]
-            client.connection.append(Withdrawn(rounds, len(state.submissions), everything))
+            _withdraw(client, tasks, len(state.submissions), everything)
             client.connection.sync()
     if everything:
         client.connection.manager.mark_cancelled(jobs)
@@ -48,20 +47,28 @@ def cancel(client: Client, name: str | None) -> int:
 def cancel_failed(client: Client, name: str | None) -> int:
     """Give up on failed tasks, so that only submitting them again brings them back."""
     with client.connection.lock:
-        named = client.connection.refresh().table.named(name)
-        if rounds := [(t.key, t.round_to_run) for t in named if t.status is Status.FAILED]:
-            client.connection.append(Withdrawn(rounds, submissions=0))
-    return len(rounds)
+        failed = client.connection.refresh().table.named(name, Status.FAILED)
+        _withdraw(client, failed, submissions=0)
+    return len(failed)
 
 
 def cancel_waiting(client: Client) -> None:
     """Withdraw the awaited tasks that have not started."""
     with client.connection.lock:
         state = client.connection.refresh()
-        tasks = [state.table[key] for key in client.watcher.awaited - state.table.running.keys()]
-        if rounds := [(task.key, task.round) for task in tasks if task.status is Status.OPEN]:
-            client.connection.append(Withdrawn(rounds, len(state.submissions)))
+        awaited = client.watcher.awaited_tasks().with_status(Status.OPEN)
+        waiting = (task for task in awaited if task.key not in state.table.running)
+        _withdraw(client, Tasks.of(state.table, waiting), len(state.submissions))
     client.watcher.catch_up()
+
+
+def _withdraw(client: Client, tasks: Tasks, submissions: int, everything: bool = False) -> None:
+    """The last go first, so that none fails because one that it needs was cancelled before it."""
+    for chunk in tasks[::-1].chunks():
+        rounds = [(task.key, task.round_to_run) for task in reversed(chunk)]
+        client.connection.append(Withdrawn(rounds, submissions))
+    if everything:
+        client.connection.append(Withdrawn([], submissions, everything))
 
 
 def resume(
@@ -73,16 +80,16 @@ def resume(
     settings: Mapping[str, Any] = {},
     task_options: Mapping[str, Any] = {},
     failed_only: bool = False,
-) -> list[Task]:
+) -> Tasks:
     """Retry failed tasks, undo a standing cancel, and follow all that is unfinished."""
     with client.connection.lock:
         state = client.connection.refresh()
         tasks = _unfinished(state, name)
         TaskOptions(**task_options)
         if not (tasks and state.config):
-            return []
+            return tasks[:0]
         directory = RunDirectory(client.connection.path)
-        submissions = {id_: state.submissions[id_] for id_ in {task.submission for task in tasks}}
+        submissions = {id_: state.submissions[id_] for id_ in tasks.submissions()}
         _check_stored(directory, submissions.values())
         move = Move(directory, state.config.pools)
         submissions = {id_: move.submission(each) for id_, each in submissions.items()}
@@ -102,7 +109,7 @@ def resume(
             is_altered = task_options and is_named and (_failed_by_itself(task) or not failed_only)
             return (altered if is_altered else submissions)[task.submission]
 
-        failed = sum(task.status is Status.FAILED for task in tasks)
+        failed = len(tasks.with_status(Status.FAILED))
         _add_again(client, tasks, submission_for)
         say(
             f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed, with the "
@@ -112,21 +119,27 @@ def resume(
         return tasks
 
 
-def _unfinished(state: RunState, name: str | None) -> list[Task]:
+def _unfinished(state: RunState, name: str | None) -> Tasks:
     """The tasks to resume: those of that name, and those that depend on its failed ones."""
-    named = state.table.named(name)
-    if name is not None:
-        failed_with = state.table.with_dependants(t.key for t in named if t.status is Status.FAILED)
-        wanted = failed_with.union(task.key for task in named)
-        named = [task for task in state.table.named(None) if task.key in wanted]
-    cancelled = state.recently_cancelled()
-    tasks = [t for t in named if t.status in (Status.OPEN, Status.FAILED) or t in cancelled]
+    table, unfinished = state.table, (Status.OPEN, Status.FAILED, Status.CANCELLED)
+    tasks = table.named(name, *unfinished)
+    if name is not None and table.links.with_dependencies:
+        failed_with = table.links.with_dependants(tasks.with_status(Status.FAILED).keys())
+        wanted = {*tasks, *table.with_keys(failed_with)}
+        tasks = Tasks.of(table, filter(wanted.__contains__, table.select(*unfinished)))
+    if table.totals[Status.CANCELLED]:
+        tasks = Tasks.of(table, (task for task in tasks if not _is_given_up(state, task)))
     if superseded := {task for task in tasks if _would_overwrite(state, task)}:
         say(
             f"Skipping {count_of(len(superseded), 'task')} whose outputs later tasks have "
             "made. To run such a task all the same, submit it again."
         )
-    return [task for task in tasks if task not in superseded]
+        return Tasks.of(table, (task for task in tasks if task not in superseded))
+    return tasks
+
+
+def _is_given_up(state: RunState, task: Task) -> bool:
+    return task.status is Status.CANCELLED and not state.is_recent_cancel(task.facts.cancelled_at)
 
 
 def _check_stored(directory: RunDirectory, submissions: Iterable[Submission]) -> None:
@@ -145,25 +158,24 @@ def _would_overwrite(state: RunState, task: Task) -> bool:
     return any(is_taken_over(state, task, path) for path in outputs)
 
 
-def _add_again(
-    client: Client, tasks: list[Task], submission_for: Callable[[Task], Submission]
-) -> None:
+def _add_again(client: Client, tasks: Tasks, submission_for: Callable[[Task], Submission]) -> None:
     """Add the tasks again. A submission that is not the stored one is journalled with a new id."""
     number, submissions = client.connection.register(), client.state.submissions
     copies: dict[int, Submission] = {}
-    buffer, records = TaskBuffer(), []
+    buffer = TaskBuffer()
     for task in tasks:
         old, new, details = submissions[task.submission], submission_for(task), task.details
         if new is not old:
             if id(new) not in copies:
                 copies[id(new)] = replace(new, id=(number, len(copies)))
+                client.connection.append(copies[id(new)])
             new = copies[id(new)]
             details = moved_details(details, old.code.directory, new.code.directory)
         if task.status is not Status.OPEN or new is not old:
-            place = new.id, task.round_to_run, task.origin.after
-            if buffer.add(*place, task.key, task.arguments or b"", details):
-                records += buffer.take()
-    client.connection.append(*copies.values(), *records, *buffer.take())
+            place = new.id, task.round_to_run, task.after
+            if buffer.add(*place, task.key, task.arguments, details):
+                client.connection.append(*buffer.take())
+    client.connection.append(*buffer.take())
 
 
 def _failed_by_itself(task: Task) -> bool:

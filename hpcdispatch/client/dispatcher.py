@@ -23,7 +23,7 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.journal.task import Status, Tasks
 from hpcdispatch.options import checked, list_of, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.existing_cluster import Existing
@@ -135,20 +135,22 @@ class Dispatcher(Executor):
 
     def wait(self, name: str | None = None, timeout: Duration | None = None) -> None:
         """Wait until the run's tasks, or those of one name, have settled, well or not."""
-        seconds, unsettled = seconds_to_wait(timeout), self._follow(name)
+        seconds, tasks = seconds_to_wait(timeout), self._follow(name, Status.OPEN)
+        left = len(tasks)
 
         def have_settled() -> bool:
-            while unsettled and unsettled[-1].status is not Status.OPEN:
-                unsettled.pop()
-            return not unsettled
+            nonlocal left
+            while left and tasks[left - 1].status is not Status.OPEN:
+                left -= 1
+            return not left
 
         self._calls.results.wait_until(have_settled, seconds)
 
-    def _follow(self, name: str | None) -> list[Task]:
+    def _follow(self, name: str | None, *statuses: Status) -> Tasks:
         """Await the run's tasks, leaving its pools and settings as they are."""
         with (connection := self._client.connection).lock:
-            tasks = connection.refresh().table.named(name)
-            if any(task.status is Status.OPEN for task in tasks) and not connection.is_closed:
+            tasks = connection.refresh().table.named(name, *statuses)
+            if tasks.with_status(Status.OPEN) and not connection.is_closed:
                 connection.register()
             self._client.watcher.follow(tasks)
             return tasks

@@ -18,7 +18,7 @@ from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, Withdrawn
-from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks
 from hpcdispatch.options import checked, optional
 from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import Duration, parse_interval
@@ -39,24 +39,16 @@ class Results:
         self.outcomes = Outcomes(connection, latency)
         #: The last failure of the run that the user has been shown.
         self.shown: BaseException | None = None
-        self._pending: dict[Key, TaskFuture] = {}
+        self._pending: dict[Task, TaskFuture] = {}
 
-    def settled(self, key: Key, deadline: float | None = None) -> Task:
-        task = self.connection.state.table.get(key)
-        return task if task and task.status is DONE else self._await(key, deadline)
-
-    def _await(self, key: Key, deadline: float | None) -> Task:
-        tasks = self.connection.state.table
-
-        def is_settled() -> bool:
-            return key in tasks and tasks[key].status not in (Status.OPEN, Status.UNKNOWN)
-
-        if not is_settled():
+    def settled(self, task: Task, deadline: float | None = None) -> Task:
+        if task.status is OPEN:
             with self.connection.lock:  # A stop that has since been lifted ended the first wait.
-                if key in tasks and not self.watcher.failure:
-                    self.watcher.follow([tasks[key]])
-            self.wait_until(is_settled, None if deadline is None else deadline - time.monotonic())
-        return tasks[key]
+                if not self.watcher.failure:
+                    self.watcher.follow(Tasks.of(task.table, [task]))
+            timeout = None if deadline is None else deadline - time.monotonic()
+            self.wait_until(lambda: task.status is not OPEN, timeout)
+        return task
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None) -> None:
         try:
@@ -66,23 +58,34 @@ class Results:
             self.shown = failure
             raise
 
-    def value(self, key: Key, deadline: float | None = None) -> Any:
-        return self.outcomes.result(self.settled(key, deadline))
+    def value(self, task: Task, deadline: float | None = None) -> Any:
+        return self.outcomes.result(task if task.status is DONE else self.settled(task, deadline))
+
+    def values(self, tasks: Tasks, deadline: float | None = None) -> Iterator[Any]:
+        """The value of each in turn. Those that are done already are looked up many at a time."""
+        for chunk in tasks.chunks(500):
+            with self.connection.mutex:
+                is_done = len(chunk.with_status(DONE)) == len(chunk)
+                outcomes = [outcome for outcome, _ in chunk.endings()] if is_done else []
+            if is_done:
+                yield from map(self.outcomes.load_result, chunk, outcomes)
+            else:
+                yield from (self.value(task, deadline) for task in chunk)
 
     def future(self, task: Task) -> TaskFuture:
         """The task's future. An open task must be one that the watcher follows."""
         with self.connection.mutex:
             if task.status is OPEN:
-                if task.key not in self._pending:
-                    self._pending[task.key] = TaskFuture(self, task)
-                return self._pending[task.key]
+                if task not in self._pending:
+                    self._pending[task] = TaskFuture(self, task)
+                return self._pending[task]
         future = TaskFuture(self, task)
         future._settle(None)
         return future
 
-    def resolve(self, tasks: list[Task], failure: DispatchError | None) -> Callable[[], None]:
-        keys = [*self._pending] if failure or not self._pending else [task.key for task in tasks]
-        due = [self._pending.pop(key) for key in keys if key in self._pending]
+    def resolve(self, tasks: Tasks, failure: DispatchError | None) -> Callable[[], None]:
+        ended = [*self._pending] if failure or not self._pending else tasks
+        due = [self._pending.pop(task) for task in ended if task in self._pending]
 
         def deliver() -> None:
             if failure and notebook.is_in_kernel():  # There, nothing need be waiting to raise it.
@@ -123,7 +126,7 @@ class TaskFuture(futures.Future[Any], Promise):
                 return self.cancelled()
             withdrawn = [(self._task.key, self._task.round)]
             connection.append(Withdrawn(withdrawn, len(connection.state.submissions)))
-            self._results._pending.pop(self._task.key, None)
+            self._results._pending.pop(self._task, None)
         self._settle_as_cancelled()
         return True
 
@@ -165,12 +168,15 @@ class TaskFuture(futures.Future[Any], Promise):
 class Sweep(Sequence[Any], Promise):
     """The results of a parameter sweep in grid order. Reading one waits for it."""
 
-    def __init__(self, results: Results, keys: list[Key]) -> None:
-        Promise.__init__(self, keys, results.connection.path)
-        self._results, self._keys = results, keys
+    def __init__(self, results: Results, tasks: Tasks) -> None:
+        self._results, self._tasks, self._run_dir = results, tasks, results.connection.path
+
+    @cached_property
+    def _promised(self) -> list[Key]:  # type: ignore[override]
+        return self._tasks.keys()
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._tasks)
 
     @overload
     def __getitem__(self, index: int) -> Any: ...
@@ -178,16 +184,18 @@ class Sweep(Sequence[Any], Promise):
     def __getitem__(self, index: slice) -> list[Any]: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return [self._results.value(key) for key in self._keys[index]]
-        return self._results.value(self._keys[index])
+            return list(map(self._results.value, self._tasks[index]))
+        return self._results.value(self._tasks[index])
 
     def __iter__(self) -> Iterator[Any]:
         # Sequence's own would take a task's IndexError for the end of the sweep.
-        return (self._results.value(key) for key in self._keys)
+        return self._results.values(self._tasks)
 
     def to_dataframe(self) -> Any:
         """A row for each point, failed ones too, once all have settled."""
-        return to_dataframe(map(self._results.outcomes.row, map(self._results.settled, self._keys)))
+        return to_dataframe(
+            map(self._results.outcomes.row, map(self._results.settled, self._tasks))
+        )
 
     def __repr__(self) -> str:
         return f"<sweep of {len(self)} tasks>"
@@ -195,6 +203,10 @@ class Sweep(Sequence[Any], Promise):
     def _repr_html_(self) -> str:
         """The counts and the first rows, for a notebook. It never waits."""
         with self._results.connection.lock:
-            tasks = [self._results.connection.state.table[key] for key in self._keys]
+            tasks = self._tasks
             rows = [self._results.outcomes.row(task) for task in tasks[: notebook.ROWS_SHOWN]]
             return notebook.sweep_html(Counter(task.status.value for task in tasks), rows)
+
+
+def tasks_of(sweep: Sweep) -> Tasks:
+    return sweep._tasks

@@ -19,7 +19,7 @@ from hpcdispatch.client.submit.calls import Calls
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
-from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.journal.task import Status, Task
 from hpcdispatch.options import checked, one_of, user_path
 from hpcdispatch.runner import learning
 from hpcdispatch.runner.learning import FORMATS, Files, Goal, Learner, learn, load, parts_of
@@ -206,7 +206,7 @@ def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
         for call, own in zip(calls, owns, strict=True):
             for path in _listed(call[0]):
                 makers = connection.state.table.makers_of(path)
-                if any(task.status is Status.OPEN and task is not own for task in makers):
+                if any(task.status is Status.OPEN and task != own for task in makers):
                     raise UsageError(
                         f"An unfinished task with another goal or learner saves to {path}. Wait "
                         f"for it, or run `hpcdispatch cancel {connection}` first."
@@ -215,7 +215,7 @@ def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
             draft = submitter.draft(template, each, view.call_options)
             for path in filter(os.path.exists, _listed(call[0])):
                 if maker := connection.state.table.newest_maker(path):
-                    is_reused = maker is own and maker.status is Status.DONE
+                    is_reused = maker == own and maker.status is Status.DONE
                     if is_reused and guard.policy != "rerun":
                         continue
                     changes = guard.changes_for(maker, draft, is_finished=False)

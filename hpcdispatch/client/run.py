@@ -13,7 +13,7 @@ from hpcdispatch.client.views.rows import Rows
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Closed
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.units import Duration
 
 
@@ -39,8 +39,7 @@ class Run:
         seconds = seconds_to_wait(timeout)
         with open_client(self._directory) as client:
             with client.connection.lock:
-                tasks = client.state.table.named(name)
-                if any(task.status is Status.OPEN for task in tasks):
+                if tasks := client.state.table.named(name, Status.OPEN):
                     client.connection.append(Closed())  # So that a stand-in manager stays.
                 client.watcher.follow(tasks)
             watcher = client.watcher

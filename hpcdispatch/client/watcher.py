@@ -2,21 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.views.console import Console
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.records import Key, RunConfig
-from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.interrupts import deferred_interrupt
+from hpcdispatch.journal.records import RunConfig
+from hpcdispatch.journal.task import OPEN, SETTLED, Status, Tasks, TaskSet
 from hpcdispatch.limits import limits_behind
-from hpcdispatch.timers import Every, pause_after
+from hpcdispatch.timers import LISTING_PERIOD, Every, pause_after
 
 #: Hears of awaited tasks that have settled, or of the error that ended the wait for all others.
 #: It is called with the lock, and returns what is to be done without.
-Listener = Callable[[list[Task], DispatchError | None], Callable[[], None]]
+Listener = Callable[[Tasks, DispatchError | None], Callable[[], None]]
 
 _SHUTDOWN_TIMEOUT = 120
 
@@ -27,13 +28,13 @@ class Watcher:
     def __init__(self, connection: Connection, console: Console, starts_managers: bool) -> None:
         self._connection, self._state, self._lock = connection, connection.state, connection.lock
         self._console, self._starts_managers = console, starts_managers
-        self.awaited: set[Key] = set()
+        self.awaited = TaskSet()
         #: Why the wait ended early, until the next `configure`.
         self.failure: DispatchError | None = None
         self.has_configured = False
         #: How many of the awaited tasks have failed.
         self.failed = 0
-        self._followed = self._polls = 0
+        self._followed = self._polls = self._awaited_poll = 0
         #: The lease at which the wait for the run's jobs to go began, while it lasts.
         self._shutdown_since: int | None = None
         self._active_at, self._ensure_due = time.monotonic(), Every(0.2)
@@ -57,17 +58,21 @@ class Watcher:
             connection.manager.monitor.refresh()
             connection.manager.reset_starts()
 
-    def follow(self, tasks: Iterable[Task]) -> None:
+    def follow(self, tasks: Tasks) -> None:
         """Await those of them that are open."""
         with self._connection.mutex:
             before = len(self.awaited)
-            self.awaited.update([task.key for task in tasks if task.status is OPEN])
+            with deferred_interrupt():
+                self.awaited.update(tasks.with_status(OPEN).numbers)
             self._followed += len(self.awaited) - before
             if self.awaited and not before:
                 self._connection.sync()
                 with suppress(DispatchError):  # The thread meets it again, and passes it on.
                     self._ensure_manager()
             self.wake()
+
+    def awaited_tasks(self) -> Tasks:
+        return Tasks(self._state.table, self.awaited)
 
     def forget(self) -> None:
         """Await nothing any more."""
@@ -94,7 +99,7 @@ class Watcher:
         """Return when the listener has heard of all that has settled so far."""
         with self._lock:
             if self._thread and self._thread is not threading.current_thread():
-                target = self._polls + 2  # The poll under way may have begun too early.
+                self._awaited_poll = target = self._polls + 2  # This one may have begun too early.
                 self._active_at = time.monotonic()
                 self._alarm.set()
                 self._lock.wait_for(lambda: self._polls >= target or not self._thread)
@@ -123,7 +128,7 @@ class Watcher:
     def _run(self) -> None:
         while True:
             # Where many results are awaited, they may as well be read many at a time.
-            self._alarm.wait(pause_after(self._quiet_seconds + min(len(self.awaited) / 100, 1)))
+            self._alarm.wait(pause_after(self._quiet_seconds + min(len(self.awaited) / 100, 2)))
             self._alarm.clear()
             with self._lock:
                 settled, failure = self._poll()
@@ -133,7 +138,7 @@ class Watcher:
                 deliver = self._listener(settled, failure)
             deliver()  # Without the lock, as it runs the user's callbacks.
             with self._lock:
-                self.awaited.difference_update([t.key for t in settled if t.status is not OPEN])
+                self.awaited.difference_update(settled.with_status(*SETTLED).numbers)
                 self._polls += 1
                 if self._connection.is_disconnected or self.failure:
                     self._console.close()
@@ -153,22 +158,29 @@ class Watcher:
 
     @property
     def _awaits_open_task(self) -> bool:
-        return any(self._state.table[key].status is OPEN for key in self.awaited)
+        return bool(self.awaited_tasks().with_status(OPEN))
 
     @property
     def _hosts_cluster(self) -> bool:
         is_over = self._connection.is_closed or self.failure
         return bool(self._state.scaled and self.has_configured and not is_over)
 
-    def _poll(self) -> tuple[list[Task], DispatchError | None]:
+    def _poll(self) -> tuple[Tasks, DispatchError | None]:
         connection, failure = self._connection, None
         try:
             self._before_poll()
             connection.sync()
-            connection.refresh()
+            # While a manager is at work, folders are seldom listed. `ensure` finds its successor.
+            is_awaited = self._shutdown_since is not None or self._polls < self._awaited_poll
+            is_steady = (
+                self._starts_managers and not is_awaited and connection.manager.is_followed()
+            )
+            self._ensure_due.period = LISTING_PERIOD if is_steady else 0.2
+            is_due = self._ensure_due(time.monotonic())
+            connection.refresh(new_clients=is_due or not is_steady, new_managers=not is_steady)
             if (stopped := self._state.stopped) and (self._awaits_open_task or self._hosts_cluster):
                 raise stopped.to_error()
-            if self._ensure_due(time.monotonic()):
+            if is_due:
                 self._ensure_manager()
         except DispatchError as error:
             failure = error
@@ -176,10 +188,10 @@ class Watcher:
             why = f"{type(error).__name__}: {error}.{limits_behind(repr(error))}"
             failure = DispatchError(f"The run directory {connection} cannot be followed: {why}")
             failure.__cause__ = error
-        changed = self._state.table.take_changes()
-        if settled := [t for t in changed if t.status is not OPEN and t.key in self.awaited]:
-            unsuccessful = {task for task in settled if task.status is not DONE}
-            self.failed += sum(task.status is Status.FAILED for task in unsuccessful)
+        changed = self._state.table.take_changes().with_status(*SETTLED)
+        if settled := Tasks(self._state.table, self.awaited.among(changed.numbers)):
+            if self._state.table.totals[Status.FAILED]:
+                self.failed += len({*settled.with_status(Status.FAILED).numbers})
             self._active_at = time.monotonic()
             connection.manager.reset_starts()
         self._console.notify(self._state.notices)

@@ -8,7 +8,7 @@ from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalReader
 from hpcdispatch.journal.records import KEY_BYTES, Key, NodeRecord, Stored, Verdict
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.task_table import DONE, OPEN, Task
+from hpcdispatch.journal.task import DONE, OPEN, Task
 
 _FRESH_FOR = 0.5
 
@@ -39,7 +39,7 @@ class Attempts:
     def is_held(self, task: Task) -> bool:
         """Whether a node has it, and so would run it as it was submitted then."""
         self._read_live()
-        return task.key in self._held
+        return bool(self._held) and task.key in self._held
 
     def has_begun(self, task: Task) -> bool:
         if task.status is not OPEN:
@@ -51,13 +51,13 @@ class Attempts:
         """Whether it has a checkpoint, or anything else from which its next attempt would go on."""
         if self._folders is None:
             self._folders = set(list_names(self._directory.task(b"")))
-        if task.key.hex() in self._folders:
+        if self._folders and task.key.hex() in self._folders:
             folder = self._directory.task(task.key)
             names = list_names(folder)
             is_saved = any(name.startswith("checkpoint-") for name in names)
             return is_saved or ("files" in names and bool(list_names(folder / "files")))
         submission = self._state.submissions.get(task.submission)
-        return bool(submission and submission.options.get("resumable") and task.past.history)
+        return bool(submission and submission.options.get("resumable") and task.facts.has_history)
 
     def reads(self, task: Task) -> list[Stored]:
         """What its running attempt has read, and the attempts that saved checkpoints."""

@@ -76,6 +76,7 @@ class RunDirectory:
         self.queue_seen = self.path / "queue-seen.json"
         self._checked_blobs: set[str] = set()
         self.summary = self.path / "summary.json"
+        self.snapshot = self.path / "snapshot"
 
     def __str__(self) -> str:
         """The path as one would type it in a shell here."""

@@ -8,7 +8,7 @@ from hpcdispatch.files import sync_directory
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Blob
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.retries import retried
 
 _NAME = "environment"
@@ -47,7 +47,7 @@ class EnvironmentCleaner:
     def _needed(self) -> set[int]:
         """The clients with a task that may yet run, if only after a `resume`."""
         state = self._replay.state
-        cancelled = {task.submission for task in state.recently_cancelled()}
+        cancelled = state.recently_cancelled()
         needed = set()
         for lineage in state.lineages.values():
             # A node may hold a task under an earlier submission than the one that it has now.

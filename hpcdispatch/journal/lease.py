@@ -19,8 +19,9 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.retries import retried
 from hpcdispatch.settings import RunSettings, silence_limit
+from hpcdispatch.timers import LISTING_PERIOD
 
-_LONGEST_GAP = 3
+_LONGEST_GAP = LISTING_PERIOD + 1
 #: For a claimant to write the holder, and for a superseded manager to notice and leave.
 _REACTION_TIME = 10
 #: A manager that has lived this long was not crashing at its start.

@@ -1,9 +1,10 @@
 """Append-only journal files."""
 
+import functools
 import os
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -13,6 +14,7 @@ import msgspec
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.files import read_part, sync_directory
+from hpcdispatch.journal.pages import Frame
 from hpcdispatch.journal.records import Accepted, Blob, Record, Stored
 from hpcdispatch.retries import retried
 
@@ -21,7 +23,8 @@ R = TypeVar("R")
 _MARKER = b"\xc1hd\n"  # MessagePack never begins a value with 0xc1.
 _HEADER = struct.Struct("<4sII")  # marker, length, checksum
 _READ_SIZE = 2**20
-OFFLOAD_FROM = 500
+_OFFLOAD_FROM = 500
+_decoder = functools.cache(msgspec.msgpack.Decoder)
 
 
 def _checksum_seed(path: Path) -> int:
@@ -45,14 +48,14 @@ class JournalWriter:
     def _open(self, flags: int) -> int:
         return os.open(self.path, os.O_WRONLY | os.O_CREAT | flags, 0o600)
 
-    def append(self, *records: Record) -> bytes:
-        """Returns the bytes that it wrote."""
-        data = self._frame(records[0]) if len(records) == 1 else b"".join(map(self._frame, records))
-        written = 0
+    def append(self, *records: Record) -> list[bytes]:
+        """Returns the bytes that it wrote for each."""
+        framed = [self._frame(records[0])] if len(records) == 1 else [*map(self._frame, records)]
+        data, written = b"".join(framed), 0
         # Only a full disk cuts a write short, and then the next write says so.
         while written < len(data):
             written += self._write(data[written:])
-        return data
+        return framed
 
     def _frame(self, record: Record) -> bytes:
         body = self._encode(record)
@@ -106,10 +109,8 @@ class JournalReader(Generic[R]):
     a write that has not shown yet, so they are remembered, and looked at again on each `read`.
     """
 
-    def __init__(self, path: Path, record_type: Any, *, offloads: bool = False) -> None:
-        """If it `offloads`, the larger results in its records are left in the file."""
+    def __init__(self, path: Path, record_type: Any) -> None:
         self.path = path
-        self._offloads = offloads
         #: Ranges of unreadable bytes that have valid records after them.
         self.gaps: list[tuple[int, int]] = []
         #: Where the last valid record ends.
@@ -119,7 +120,8 @@ class JournalReader(Generic[R]):
         #: Whether the last `read` found no file.
         self.is_missing = False
         self._seed = _checksum_seed(path)
-        self._decode = msgspec.msgpack.Decoder(record_type).decode
+        self._decode = _decoder(record_type).decode
+        self._wrap: Callable[[Any, int, bytes], R] | None = None
 
     @property
     def position(self) -> int:
@@ -154,7 +156,7 @@ class JournalReader(Generic[R]):
     def _scan(self, data: bytes, base: int) -> tuple[list[R], int]:
         records: list[R] = []
         unpack, decode, seed, size = _HEADER.unpack_from, self._decode, self._seed, _HEADER.size
-        valid_until = start = 0
+        valid_until, start, wrap = 0, 0, self._wrap
         last_start = len(data) - size
         while 0 <= start <= last_start:
             marker, length, checksum = unpack(data, start)
@@ -164,36 +166,56 @@ class JournalReader(Generic[R]):
                 if start > valid_until:
                     self.gaps.append((base + valid_until, base + start))
                 try:
-                    records.append(record := decode(body))
+                    record = decode(body)
                 except msgspec.ValidationError as error:
                     raise UsageError(
                         f"{self.path} holds a record that only a newer hpcdispatch reads "
                         f"({error}). Upgrade hpcdispatch to open the run."
                     ) from None
-                if length > OFFLOAD_FROM and self._offloads:
-                    offload([record], self.path, data, base, start)
-                valid_until = start = body_start + length
+                valid_until = body_start + length
+                records.append(
+                    wrap(record, base + start, data[start:valid_until]) if wrap else record
+                )
+                start = valid_until
             else:
                 start = data.find(_MARKER, start + 1)
         return records, valid_until
 
 
-def offload(records: Iterable[Record], path: Path, data: bytes, base: int, start: int = 0) -> None:
-    """Have results point into the journal, whose bytes from `base` on are `data`, so that a run's
-    state need not hold them in memory."""
-    name = "/".join(path.parts[-3:])
+class FrameReader(JournalReader[Frame]):
+    """Follows a client's or a manager's journal, and tells where each record lies."""
+
+    def __init__(self, path: Path, record_type: Any, offset: int = 0) -> None:
+        super().__init__(path, record_type)
+        self.name, self.offset, self._wrap = "/".join(path.parts[-3:]), offset, self._frame
+
+    def skip(self, records: Iterable[Record], written: Iterable[bytes]) -> Iterator[Frame]:
+        """Pass over records that this process has just appended."""
+        for record, data in zip(records, written, strict=True):
+            self.offset += len(data)
+            yield self._frame(record, self.offset - len(data), data)
+
+    def _frame(self, record: Record, offset: int, data: bytes) -> Frame:
+        frame = Frame(record, self.name, offset, data)
+        if type(record) is Accepted and len(data) > _OFFLOAD_FROM:
+            _offload(record, frame)
+        return frame
+
+
+def _offload(record: Accepted, frame: Frame) -> None:
+    """Have its larger results point into the journal, so that they can be passed on unread."""
+    start = 0
 
     def locate(value: Stored) -> Stored:
         nonlocal start
-        if type(value) is not bytes or len(value) <= OFFLOAD_FROM:
+        if type(value) is not bytes or len(value) <= _OFFLOAD_FROM:
             return value
-        offset = data.index(value, start)
+        offset = frame.data.index(value, start)
         start = offset + len(value)
-        return Blob(name, (base + offset, len(value), crc32(value)))
+        return Blob(frame.journal, (frame.offset + offset, len(value), crc32(value)))
 
-    for record in records:
-        for outcome in record.outcomes if isinstance(record, Accepted) else ():
-            if type(value := outcome.value) is bytes and len(value) > OFFLOAD_FROM:
-                outcome.value = locate(value)
-            if outcome.reads:
-                outcome.reads = list(map(locate, outcome.reads))
+    for outcome in record.outcomes:
+        if type(value := outcome.value) is bytes and len(value) > _OFFLOAD_FROM:
+            outcome.value = locate(value)
+        if outcome.reads:
+            outcome.reads = list(map(locate, outcome.reads))

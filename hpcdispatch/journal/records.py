@@ -53,6 +53,17 @@ Stored = bytes | Blob
 Arguments = bytes | tuple[list[Stored], dict[str, Stored]]
 
 
+def parts_of(arguments: Arguments) -> list[Stored]:
+    return [arguments] if isinstance(arguments, bytes) else [*arguments[0], *arguments[1].values()]
+
+
+def size_of(arguments: Arguments) -> int:
+    """About how many bytes they take in a record."""
+    if type(arguments) is bytes:
+        return len(arguments)
+    return sum(40 + (len(part) if isinstance(part, bytes) else 0) for part in parts_of(arguments))
+
+
 # What clients write.
 
 

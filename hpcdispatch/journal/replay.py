@@ -2,96 +2,181 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
+from hpcdispatch.errors import DispatchError
 from hpcdispatch.files import list_names
+from hpcdispatch.interrupts import deferred_interrupt
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.lease import Lease
-from hpcdispatch.journal.log import JournalReader
+from hpcdispatch.journal.log import FrameReader, JournalReader
+from hpcdispatch.journal.pages import Frame, Page
+from hpcdispatch.journal.snapshot import lengths_read, read_snapshot, write_snapshot
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import DONE, Status, Task
+from hpcdispatch.journal.task import DONE, Tasks
 from hpcdispatch.units import count_of
 
 _MAX_NAMED = 3
+#: A reader who had to replay more additions and outcomes leaves a snapshot for the next.
+_LONG_REPLAY = 50_000
 
 
 class Replay:
-    """Keeps a `RunState` up to date. A refresh reads only the journals that still grow."""
+    """Keeps a `RunState` up to date. It starts from the snapshot, and a refresh reads only the
+    journals that still grow."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self.directory = directory
-        self.state = RunState()
-        self._clients: dict[int, JournalReader[r.ClientRecord]] = {}
-        self._leases: dict[int, JournalReader[r.ManagerRecord]] = {}
-        self._complete: set[JournalReader[Any]] = set()
+        self._complete: set[FrameReader] = set()
         self._is_foreign: dict[str, bool] = {}
         #: From `find_losses`: a sentence for each, and the round of each result that is gone.
         self._losses: list[str] = []
         self.lost_results: dict[r.Key, int] = {}
-        self._has_read_unknown_job = False
+        #: The client whose journal this process writes, and hands to `take_own`.
+        self.own_client = 0
+        self._has_read_unknown_job = self._has_lost_results = False
+        #: Why the state is of no more use, if it is.
+        self._failure: DispatchError | None = None
+        self._start_from(read_snapshot(directory, self._apply) or RunState())
+        if self.has_passed_a_seal():
+            self._start_from(RunState())
 
-    def refresh(self) -> Replay:
-        self.read_clients()
-        self.read_managers()
+    def _start_from(self, state: RunState) -> None:
+        self.state = state
+        state.table.additions.read = state.table.endings.read = self._read_page
+        self._clients: dict[int, FrameReader] = {}
+        self._leases: dict[int, FrameReader] = {}
+        for name, length in lengths_read(state.table).items():
+            readers = self._clients if name.startswith("clients") else self._leases
+            readers[int(name.split("/")[1])] = self._reader(name, length)
+        self._client_numbers: list[int] = []
+        self._lease_numbers: list[int] = []
+        self._snapshot_entries = self._entries
+
+    def _reader(self, name: str, offset: int) -> FrameReader:
+        kind = r.ClientRecord if name.startswith("clients") else r.ManagerRecord
+        return FrameReader(self.directory.path / name, kind, offset)
+
+    @classmethod
+    def read(cls, directory: RunDirectory) -> Replay:
+        """The run as it stands."""
+        replay = cls(directory)
+        replay.read_clients()
+        replay.read_managers()
+        if replay._entries - replay._snapshot_entries > _LONG_REPLAY:
+            earlier = sorted(replay._leases.items())[:-1]
+            if all(reader in replay._complete for _, reader in earlier):
+                replay.save_snapshot()
+        return replay
+
+    def refresh(self, *, new_clients: bool = True, new_managers: bool = True) -> Replay:
+        """Read the known journals, and look for new ones unless told not to."""
+        with self.changing():
+            self.read_clients(lists_folder=new_clients)
+            self.read_managers(lists_folder=new_managers)
         return self
 
-    def read_clients(self) -> None:
-        for number in self.directory.clients.numbers():
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """For a change that must be whole. If it is cut short, the state is of no more use."""
+        self.check()
+        with deferred_interrupt():
+            try:
+                yield
+            except (OSError, DispatchError):
+                raise  # These come between records.
+            except BaseException as error:
+                self._failure = DispatchError(
+                    f"This process was interrupted by {error!r} while it recorded tasks of "
+                    f"{self.directory}. Nothing stored is lost. Make a new Dispatcher to go on."
+                )
+                raise
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def read_clients(self, *, lists_folder: bool = True) -> None:
+        if lists_folder:
+            self._client_numbers = self.directory.clients.numbers()
+        for number in self._client_numbers:
             if self._clients.get(number) in self._complete:
                 continue
             client = self.state.clients[number]
             if number not in self._clients:
                 self.read_client(number)  # To learn its process.
+            elif number == self.own_client:
+                continue
             # Checked before reading, so that nothing written in its last moments is missed.
-            was_gone = client.process is not None and client.process.is_gone()
+            was_gone = lists_folder and client.process is not None and client.process.is_gone()
             reader = self.read_client(number)
-            if was_gone:
+            if was_gone and not client.disconnected:
                 self.state.apply_client(number, r.Disconnected())
             if client.disconnected and not reader.gaps:
                 self._complete.add(reader)
 
-    def read_client(self, number: int) -> JournalReader[r.ClientRecord]:
+    def read_client(self, number: int) -> FrameReader:
         if number not in self._clients:
             path = self.directory.clients[number] / "journal"
-            self._clients[number] = JournalReader(path, r.ClientRecord)
-        for record in self._clients[number].read():
-            self.state.apply_client(number, self._here(record) if type(record) is r.Job else record)
+            self._clients[number] = FrameReader(path, r.ClientRecord)
+        self._take(number, self._clients[number].read())
         return self._clients[number]
 
-    def take_own(self, number: int, records: Iterable[r.ClientRecord], length: int) -> None:
-        """Records that this process has just written, in so many bytes, need not be read back."""
+    def take_own(
+        self, number: int, records: Iterable[r.ClientRecord], written: list[bytes]
+    ) -> None:
+        """Records that this process has just written need not be read back."""
         if (reader := self._clients.get(number)) and not reader.tail:
-            reader.offset += length
-            for record in records:
-                self.state.apply_client(number, record)
+            self._take(number, reader.skip(records, written))
         else:
             self.read_client(number)
 
-    def read_managers(self, own: int | None = None) -> None:
+    def read_managers(self, own: int | None = None, *, lists_folder: bool = True) -> None:
         """Read the managers' journals. A manager names its `own` lease, which it has applied."""
-        numbers = self.directory.leases.numbers() if own is None else range(1, own)
-        latest = own or max(numbers, default=0)
-        for number in numbers:
-            lease = Lease(self.directory, number)
-            if number not in self._leases:
-                self._leases[number] = JournalReader(lease.journal, r.ManagerRecord, offloads=True)
-            if (reader := self._leases[number]) in self._complete:
+        if own:
+            self._lease_numbers = [*range(1, own)]
+        elif lists_folder:
+            self._lease_numbers = self.directory.leases.numbers()
+        latest = own or max(self._lease_numbers, default=0)
+        for number in self._lease_numbers:
+            if (reader := self._leases.get(number)) in self._complete:
                 continue
+            lease = Lease(self.directory, number)
+            reader = self._leases[number] = reader or FrameReader(lease.journal, r.ManagerRecord)
             length = lease.sealed_length() if number < latest else None
-            for record in reader.read(length):
-                self.state.apply_manager(self._here(record) if type(record) is r.Job else record)
+            self._take(0, reader.read(length))
             is_whole = length is not None and reader.offset >= length and not reader.gaps
             if is_whole or (own and reader.is_missing):
                 self._complete.add(reader)
 
-    def _here(self, job: r.Job) -> r.Job:
+    def is_reading_lease(self, number: int) -> bool:
+        return self._lease_numbers[-1:] == [number]
+
+    def _take(self, client: int, frames: Iterable[Frame]) -> None:
+        """Apply the records of a client or, for zero, of a manager."""
+        pager = self.state.table.additions if client else self.state.table.endings
+        for frame in frames:
+            self._apply(self.state, client, frame.record)
+            pager.place(frame)
+
+    def _apply(self, state: RunState, client: int, record: r.Record) -> None:
+        record = self._here(state, record) if type(record) is r.Job else record
+        if client:
+            state.apply_client(client, cast(r.ClientRecord, record))
+        else:
+            state.apply_manager(cast(r.ManagerRecord, record))
+
+    def _here(self, state: RunState, job: r.Job) -> r.Job:
         """The job as this run has it. A copy of a live run must leave the original's jobs alone."""
-        if job.gone or not (pool := self.state.pools.get(job.pool)):
+        if job.gone or not (pool := state.pools.get(job.pool)):
             return job
         if pool.id not in self._is_foreign:
             self._is_foreign[pool.id] = self.directory.is_elsewhere(pool.run_dir)
@@ -99,6 +184,53 @@ class Replay:
             return job
         reason = f"it belongs to {pool.run_dir}, of which this is a copy"
         return replace(job, state=r.JobState.ENDED, reason=reason, gone=True, end=r.JobEnd.OUTSIDE)
+
+    # Pages and the snapshot
+
+    def _read_page(self, page: Page) -> list[r.Record]:
+        try:
+            data = bytes(self.directory.fetch(page.blob, self.state.file_latency))
+        except BadBlobError:
+            with suppress(OSError):
+                self.directory.snapshot.unlink()
+            self._failure = DispatchError(
+                f"{self.directory.path / page.journal} was damaged or removed after it had been "
+                f"read, between bytes {page.offset} and {page.end}. Run the same command again: "
+                "it reads every other copy, and redoes only what is lost."
+            )
+            raise self._failure from None
+        return [frame.record for frame in self._reader(page.journal, page.offset).feed(data)]
+
+    def has_passed_a_seal(self) -> bool:
+        """Whether the state has records that a manager wrote after it was superseded."""
+        seals = (
+            (Lease(self.directory, n).sealed_length(), each) for n, each in self._leases.items()
+        )
+        return any(seal is not None and reader.offset > seal for seal, reader in seals)
+
+    @property
+    def _entries(self) -> int:
+        return self.state.table.additions.count + self.state.table.endings.count
+
+    @property
+    def is_snapshot_due(self) -> bool:
+        """Due at each growth by an eighth, so that all snapshots cost a few times the last."""
+        return 8 * self._entries > 9 * self._snapshot_entries
+
+    def save_snapshot(self) -> None:
+        """Save the state, unless it is anything but what whole journals add up to."""
+        table, readers = self.state.table, [*self._clients.values(), *self._leases.values()]
+        is_placed = table.additions.is_all_placed and table.endings.is_all_placed
+        is_whole = not (
+            table.early_records or any(each.gaps or each.is_missing for each in readers)
+        )
+        if is_placed and is_whole and not (self._has_lost_results or self._failure):
+            self._snapshot_entries = self._entries
+            with suppress(OSError):  # Readers can do without it.
+                if self.directory.path.stat().st_uid == os.geteuid():
+                    write_snapshot(self.directory, self.state)
+
+    # Results that no manager has accepted
 
     def unaccepted(self) -> Iterator[r.Accepted]:
         """The successes that only their nodes' journals hold."""
@@ -111,8 +243,9 @@ class Replay:
                 reader: JournalReader[object] = JournalReader(folder.journal(node), r.NodeRecord)
                 ends = (record for record in reader.read() if isinstance(record, r.Outcome))
                 outcomes = (each for each in ends if len(each.attempt.key) == r.KEY_BYTES)
-                if news := [each for each in outcomes if self.state.table.is_first_success(each)]:
-                    yield r.Accepted(job, news, files.hosts.get(node, ""))
+                while some := list(itertools.islice(outcomes, 2000)):
+                    if news := self.state.table.first_successes(some):
+                        yield r.Accepted(job, news, files.hosts.get(node, ""))
 
     def read_unaccepted(self) -> None:
         """Show what the next manager will accept."""
@@ -142,15 +275,15 @@ class Replay:
     def find_losses(self) -> None:
         """Look for files that are gone. A task whose result is among them counts as failed."""
         directory, table = self.directory, self.state.table
-        results = {t: v.name for t in table if type(t.ending) is r.Outcome and (v := _file_of(t))}
-        stored = (task.arguments for task in table if type(task.arguments) is tuple)
-        parts = (part for args, kwargs in stored for part in (*args, *kwargs.values()))
-        arguments = {part.name for part in parts if isinstance(part, r.Blob)}
-        missing = directory.missing_blobs({*results.values(), *arguments})
-        for task, name in results.items():
-            if name in missing and task.outcome:
-                self.lost_results[task.key] = task.outcome.attempt.round
-                table.lose(task.key, task.outcome.attempt.round)
+        missing = directory.missing_blobs({*table.result_files.values(), *table.argument_files})
+        numbers = (number for number, name in table.result_files.items() if name in missing)
+        lost = Tasks(table, numbers).with_status(DONE)
+        missing &= {*table.argument_files, *(table.result_files[task.number] for task in lost)}
+        for task in lost:
+            if outcome := task.outcome:
+                self._has_lost_results = True
+                self.lost_results[task.key] = outcome.attempt.round
+                table.lose(task.key, outcome.attempt.round)
         files = [*self._missing_journals(), *(directory.blobs / name for name in sorted(missing))]
         if self._has_read_unknown_job and not self._missing_leases():
             files.append(directory.leases[directory.leases.last() + 1])
@@ -171,8 +304,7 @@ class Replay:
     def _has_orphans(self) -> bool:
         """Whether there are results of tasks that no client is known to have added."""
         table = self.state.table
-        orphans = (task.status is Status.UNKNOWN and task.ending for task in table)
-        return len(table) > table.totals.total() and any(orphans)
+        return any(task.has_result or task.outcome for task in Tasks(table, table.unknown))
 
     def has_unknown_jobs(self) -> bool:
         """Whether jobs have run of which no journal tells, as after a purge of the newest lease."""
@@ -210,11 +342,6 @@ class Replay:
         lease = Lease(self.directory, number)
         holder = lease.holder()
         return lease.is_superseded() or bool(holder and not holder.is_alive())
-
-
-def _file_of(task: Task) -> r.Blob | None:
-    value = task.value if task.status is DONE else None
-    return value if isinstance(value, r.Blob) and not value.span else None
 
 
 def _missing(readers: Mapping[int, JournalReader[Any]], with_newest: bool) -> list[int]:

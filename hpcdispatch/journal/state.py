@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.stats import Throughput
-from hpcdispatch.journal.task_table import Status, Task, TaskTable
+from hpcdispatch.journal.task import Status
+from hpcdispatch.journal.task_table import TaskTable
 from hpcdispatch.options import restored
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.settings import RunSettings
@@ -50,9 +51,8 @@ class RunState:
         self.table = TaskTable(self.submissions)
         self.throughput = Throughput()
         self.kept: set[tuple[bytes, bytes]] = set()
-        self.withdrawals: list[r.Withdrawn] = []
-        #: How often the whole run has been cancelled.
-        self.cancels = 0
+        #: How often the whole run has been cancelled, and the highest `submissions` of those.
+        self.cancels, self._cancelled_at = 0, -1
         self.jobs: dict[str, r.Job] = {}
         #: Every pool that the run has had. `current_pools` are those for new jobs.
         self.pools: dict[str, r.Pool] = {}
@@ -72,8 +72,8 @@ class RunState:
         self._cluster_owner: ClientState | None = None
         self._breakers: dict[str, r.Breaker] = {}
         self._stopped: r.Stopped | None = None
-        #: Tasks whose submission is damaged, or has not shown yet.
-        self._orphans: defaultdict[r.SubmissionId, list[r.Added]] = defaultdict(list)
+        #: The records that made all but the table, each with its client's number or zero.
+        self.log: list[tuple[int, r.ClientRecord | r.ManagerRecord]] = []
 
     @property
     def settings(self) -> RunSettings:
@@ -126,13 +126,13 @@ class RunState:
         found, count = self._breakers.get(pool), self.config_count
         return found if found and found.config_count >= count else r.Breaker(count, pool)
 
-    def standing_withdrawals(self) -> list[r.Withdrawn]:
-        """The cancels since which nothing has been submitted."""
-        return [each for each in self.withdrawals if each.submissions >= len(self.submissions)]
+    def is_recent_cancel(self, cancelled_at: int) -> bool:
+        """Whether nothing has been submitted since a task's cancel, so that `resume` undoes it."""
+        return cancelled_at >= len(self.submissions)
 
-    def recently_cancelled(self) -> set[Task]:
-        tasks = (self.table[key] for each in self.standing_withdrawals() for key, _ in each.tasks)
-        return {task for task in tasks if task.status is Status.CANCELLED}
+    def recently_cancelled(self) -> set[r.SubmissionId]:
+        """The submissions that have such a task."""
+        return {id_ for id_, at in +self.table.cancels if self.is_recent_cancel(at)}
 
     @property
     def has_work(self) -> bool:
@@ -146,7 +146,7 @@ class RunState:
     @property
     def may_get_work(self) -> bool:
         """Whether a client might yet add tasks, for which jobs and manager should stay a while."""
-        is_cancelled = self.cancels and any(each.everything for each in self.standing_withdrawals())
+        is_cancelled = self.is_recent_cancel(self._cancelled_at)
         is_open = any(client.may_add_tasks for client in self.clients.values())
         return is_open and not (self.stopped or is_cancelled)
 
@@ -162,11 +162,11 @@ class RunState:
     def apply_client(self, number: int, record: r.ClientRecord) -> None:
         client = self.clients[number]
         client.records += 1
+        if not isinstance(record, r.Added | r.Replaced | r.Lost | r.Withdrawn | r.Stopped):
+            self.log.append((number, record))
         match record:
-            case r.Added(submission) if submission in self.submissions:
+            case r.Added():
                 self.table.add(record)
-            case r.Added(submission):
-                self._orphans[submission].append(record)
             case r.Opened(process):
                 client.process = process
             case r.RunConfig(pools=pools):
@@ -178,16 +178,17 @@ class RunState:
             case r.Submission(lineage=lineage):
                 self.submissions[record.id] = record
                 self.lineages[lineage].append(record)
-                for orphan in self._orphans.pop(record.id, []):
-                    self.table.add(orphan)
+                self.table.add_early_records(record.id)
             case r.Ordered(keys, earlier):
                 self.table.order(keys, earlier)
-            case r.Withdrawn(tasks):
-                self.withdrawals.append(record)
-                self.cancels += record.everything
+            case r.Withdrawn(tasks, submissions, everything):
+                self.log.append((number, replace(record, tasks=[])))
+                if everything:
+                    self.cancels += 1
+                    self._cancelled_at = max(self._cancelled_at, submissions)
                 self._cluster_owner = None
                 for key, round_ in tasks:
-                    self.table.cancel(key, round_)
+                    self.table.cancel(key, round_, submissions)
             case r.Kept(old, new):
                 self.kept.add((old, new))
             case r.Replaced(keys):
@@ -213,13 +214,14 @@ class RunState:
 
     def apply_manager(self, record: r.ManagerRecord) -> None:
         self._highest_count = max(self._highest_count, getattr(record, "config_count", 0))
+        if not isinstance(record, r.Accepted | r.Requeued | r.Running | r.Notice):
+            self.log.append((0, record))
         match record:
-            case r.Accepted(job, outcomes, host):
-                self.table.accept(job, outcomes, host)
+            case r.Accepted(outcomes=outcomes):
+                self.table.accept(record)
                 self.throughput.add(outcomes)
-            case r.Requeued(job, outcomes):
-                for outcome in outcomes:
-                    self.table.requeue(job, outcome)
+            case r.Requeued():
+                self.table.requeue(record)
             case r.Running(job, keys):
                 self.table.mark_running(job, keys)
             case r.Job(name=name):

@@ -3,11 +3,14 @@
 import heapq
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
-from hpcdispatch.journal.records import Key, Outcome
+from hpcdispatch.journal.records import Outcome
+
+#: A failed task's name and outcome.
+Failure = tuple[str, Outcome]
 
 _GROUPS_KEPT = 20
 #: Commands, quoted values, paths and whatever has a digit, apart from an exit code or a signal.
@@ -30,32 +33,54 @@ class FailureGroup(msgspec.Struct):
     task: str
 
 
+class SimilarFailures(msgspec.Struct, array_like=True):
+    """The failed tasks of one name whose errors are alike."""
+
+    count: int = 0
+    #: Their numbers, four bytes each, among those of tasks that have left since.
+    numbers: bytearray = msgspec.field(default_factory=bytearray)
+    #: The number, error and id of the first of them, once that has been looked up.
+    example: tuple[int, str, str] | None = None
+
+
 class Failures:
     """Failed tasks, grouped by what their errors have in common."""
 
-    def __init__(self) -> None:
-        self._groups: dict[tuple[str, str], dict[Key, str]] = {}
-        self._kinds: dict[Key, tuple[str, str]] = {}
+    def __init__(self, failure_of: Callable[[int], Failure | None]) -> None:
+        """`failure_of` takes a task's number, and tells of the task if it stands as failed."""
+        self.kinds: dict[tuple[str, str], SimilarFailures] = {}
+        self._failure_of = failure_of
 
-    def add(self, name: str, outcome: Outcome) -> None:
-        error, key = outcome.error or "", outcome.attempt.key
-        kind = self._kinds[key] = name, gist_of(error)
-        self._groups.setdefault(kind, {})[key] = error
+    def _kind_of(self, number: int) -> tuple[str, str]:
+        failure = self._failure_of(number)
+        return (failure[0], gist_of(failure[1].error or "")) if failure else ("", "")
 
-    def remove(self, key: Key) -> None:
-        kind = self._kinds.pop(key)
-        del self._groups[kind][key]
-        if not self._groups[kind]:
-            del self._groups[kind]
+    def add(self, number: int) -> None:
+        kind = self.kinds.setdefault(self._kind_of(number), SimilarFailures())
+        kind.count += 1
+        kind.numbers += number.to_bytes(4, "little")
+
+    def remove(self, number: int) -> None:
+        """To be called while the task still stands as failed."""
+        kind = self.kinds[name_and_gist := self._kind_of(number)]
+        kind.count -= 1
+        if not kind.count:
+            del self.kinds[name_and_gist]
+        elif kind.example and kind.example[0] == number:
+            kind.example = None
 
     def largest(self) -> list[FailureGroup]:
-        groups = heapq.nlargest(_GROUPS_KEPT, self._groups.items(), key=lambda item: len(item[1]))
-        return [_group(name, errors) for (name, _), errors in groups]
+        kinds = heapq.nlargest(_GROUPS_KEPT, self.kinds.items(), key=lambda item: item[1].count)
+        return [self._group(*item) for item in kinds]
 
-
-def _group(name: str, errors: dict[Key, str]) -> FailureGroup:
-    key, error = next(iter(errors.items()))
-    return FailureGroup(name, len(errors), error, key.hex())
+    def _group(self, name_and_gist: tuple[str, str], kind: SimilarFailures) -> FailureGroup:
+        while not kind.example:
+            number = int.from_bytes(kind.numbers[:4], "little")
+            if (failure := self._failure_of(number)) and self._kind_of(number) == name_and_gist:
+                kind.example = number, failure[1].error or "", failure[1].attempt.key.hex()
+            else:
+                del kind.numbers[:4]
+        return FailureGroup(name_and_gist[0], kind.count, *kind.example[1:])
 
 
 class Throughput:
@@ -65,19 +90,19 @@ class Throughput:
 
     def __init__(self) -> None:
         #: The start, end and size of each of the last groups of outcomes.
-        self._samples: deque[tuple[float, float, int]] = deque(maxlen=500)
+        self.samples: deque[tuple[float, float, int]] = deque(maxlen=500)
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         first, last = outcomes[0], outcomes[-1]
         if first.started and last.started:
-            if self._samples and first.started > self._samples[-1][1] + self._PAUSE:
-                self._samples.clear()
-            self._samples.append((first.started, last.started + (last.seconds or 0), len(outcomes)))
+            if self.samples and first.started > self.samples[-1][1] + self._PAUSE:
+                self.samples.clear()
+            self.samples.append((first.started, last.started + (last.seconds or 0), len(outcomes)))
 
     @property
     def rate(self) -> float | None:
-        if not self._samples:
+        if not self.samples:
             return None
-        starts, ends, counts = zip(*self._samples, strict=True)
+        starts, ends, counts = zip(*self.samples, strict=True)
         seconds: float = max(ends) - min(starts)
         return sum(counts) / seconds if seconds > 0 else None

@@ -11,7 +11,7 @@ from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Host, Job
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.stats import FailureGroup
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.processes import ProcessId
 
 COUNTED = ("done", "failed", "running", "waiting", "cancelled")
@@ -54,10 +54,10 @@ def summarize(replay: Replay) -> Summary:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for submission, name in names.items():
         counts[name].update({each.value: state.table.counts[submission, each] for each in Status})
-    running = Counter([state.table[key].origin.submission for key in state.table.running])
+    running = Counter([state.table[key].submission for key in state.table.running])
     for submission, count in running.items():
         counts[names[submission]].update(running=count, waiting=-count)
-    cancelled = {task.submission for task in state.recently_cancelled()}
+    cancelled = state.recently_cancelled()
     return Summary(
         counts={name: {word: count[word] for word in COUNTED} for name, count in counts.items()},
         jobs=list(state.jobs.values()),
@@ -80,9 +80,10 @@ def summarize(replay: Replay) -> Summary:
     )
 
 
-def write_summary(replay: Replay, lease: Lease) -> None:
+def write_summary(replay: Replay, lease: Lease, length: int) -> None:
+    """`length` is that of the lease's journal."""
     summary = summarize(replay)
-    summary.lease, summary.lease_length = lease.number, lease.journal.stat().st_size
+    summary.lease, summary.lease_length = lease.number, length
     write_whole(replay.directory.summary, msgspec.json.encode(summary), durable=False)
 
 
@@ -109,7 +110,7 @@ def read_summary(directory: RunDirectory, is_managed: bool) -> Summary:
     with suppress(OSError):
         if (summary := stored_summary(directory)) and _is_current(summary, directory, is_managed):
             return summary
-    replay = Replay(directory).refresh()
+    replay = Replay.read(directory)
     if not is_managed or replay.is_damaged:
         replay.read_unaccepted()
     replay.find_losses()

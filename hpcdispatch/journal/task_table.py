@@ -1,260 +1,286 @@
-"""A run's tasks, and the one table through which everything reads them."""
+"""A run's tasks, and the one table through which everything reads them.
+
+A task takes about 40 bytes here, in the index and four columns. The rest stays in the journals.
+"""
 
 import itertools
-import struct
-import sys
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
-from enum import Enum
-from typing import NamedTuple
-
-import msgspec
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from hpcdispatch.errors import UsageError, suggest
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.log import OFFLOAD_FROM
-from hpcdispatch.journal.records import Attempt, Key, Outcome, Stored, SubmissionId, Verdict
-from hpcdispatch.journal.stats import Failures
+from hpcdispatch.journal.key_index import KeyIndex
+from hpcdispatch.journal.links import Links
+from hpcdispatch.journal.pages import Pager, additions_in, endings_in
+from hpcdispatch.journal.records import Key, Outcome, SubmissionId, Verdict
+from hpcdispatch.journal.stats import Failure, Failures
+from hpcdispatch.journal.task import CODES, DONE, OPEN, Facts, Status, Task, Tasks
 
-
-class Status(str, Enum):
-    """How a task stands."""
-
-    #: Not settled, whether it waits or runs.
-    OPEN = "waiting"
-    DONE = "done"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    REPLACED = "replaced"
-    #: Outcomes were read, but not yet the record that adds the task.
-    UNKNOWN = "unknown"
-
-
-# Looking a member up on its enum costs as much as all else that is done for a short task.
-OPEN, DONE, _SUCCESS = Status.OPEN, Status.DONE, Verdict.DONE
-#: When a task began, and for how many nanoseconds it ran.
-_TIMES = struct.Struct("=dI")
-
-
-class Past(NamedTuple):
-    """A task's earlier attempts, and whether it was cancelled or replaced, or lost its result."""
-
-    #: Each attempt that ended without settling it, after its job.
-    history: tuple[tuple[str, Outcome], ...] = ()
-    cancelled_round: int = -1
-    is_replaced: bool = False
-    #: A success of this round or an earlier one does not count.
-    lost_round: int = -1
-
-
-NO_HISTORY = Past()
-_LOST = "The file of its result is gone from blobs/. Submit the same work again to redo it."
-
-
-class Origin(msgspec.Struct, frozen=True, eq=False, gc=False):
-    """What the tasks that were added together share."""
-
-    submission: SubmissionId
-    round: int
-    after: list[Key] | None
-
-
-_NOT_ADDED = Origin((0, 0), 0, None)
-
-
-class Task(msgspec.Struct, eq=False, gc=False):
-    """One call and its outcome. There may be millions, so it is kept small."""
-
-    key: Key
-    origin: Origin = _NOT_ADDED
-    arguments: r.Arguments | None = None
-    status: Status = Status.UNKNOWN
-    details: r.Details | None = None
-    #: Its outcome. An ordinary success is kept as its times and its value, in a third of the room.
-    ending: Outcome | bytes | None = None
-    #: The job of its outcome or latest attempt.
-    job: str | None = None
-    past: Past = NO_HISTORY
-    #: Those of its outcome. Tasks that read the same share one list.
-    reads: list[Stored] | None = None
-    #: The host of its outcome.
-    host: str = ""
-
-    @property
-    def submission(self) -> SubmissionId:
-        return self.origin.submission
-
-    @property
-    def round(self) -> int:
-        return self.origin.round
-
-    @property
-    def is_replaced(self) -> bool:
-        return self.past.is_replaced
-
-    @property
-    def outcome(self) -> Outcome | None:
-        """The first success or else the latest round's failure."""
-        if not isinstance(ending := self.ending, bytes):
-            return ending
-        started, nanoseconds = _TIMES.unpack_from(ending)
-        return Outcome(Attempt(self.key, 0, 0), _SUCCESS, self.value, started, nanoseconds / 1e9)
-
-    @property
-    def value(self) -> Stored | None:
-        if isinstance(ending := self.ending, bytes):
-            return ending[_TIMES.size :]
-        return ending.value if ending else None
-
-    @property
-    def has_result(self) -> bool:
-        ending = self.ending
-        return isinstance(ending, bytes) or bool(ending and ending.verdict is _SUCCESS)
-
-    @property
-    def label(self) -> str | None:
-        return self.details.label if self.details else None
-
-    @property
-    def dependencies(self) -> list[Key]:
-        """The dependencies that the user named, which are part of its key."""
-        return [*(self.origin.after or ()), *(self.details.needs if self.details else ())]
-
-    @property
-    def past_attempts(self) -> list[Outcome]:
-        """The attempts of this round that ended without settling it."""
-        return [outcome for _, outcome in self.past.history if outcome.attempt.round == self.round]
-
-    @property
-    def next_attempt(self) -> Attempt:
-        return Attempt(self.key, self.round, len(self.past_attempts) if self.past.history else 0)
-
-    @property
-    def round_to_run(self) -> int:
-        """The round in which to add it so that it is open, unless it has succeeded."""
-        outcome = self.outcome
-        failed = outcome.attempt.round if outcome and outcome.verdict is not Verdict.DONE else -1
-        return max(self.round, failed + 1, self.past.cancelled_round + 1)
-
-    def derive_status(self) -> Status:
-        if self.arguments is None:
-            return Status.UNKNOWN
-        if self.is_replaced:
-            return Status.REPLACED
-        if (outcome := self.outcome) and outcome.verdict is Verdict.DONE:
-            return Status.DONE
-        if outcome and outcome.attempt.round >= max(self.round, self.past.cancelled_round):
-            return Status.FAILED
-        return Status.CANCELLED if self.past.cancelled_round >= self.round else Status.OPEN
+_OPEN, _DONE, _UNKNOWN = CODES[OPEN], CODES[DONE], CODES[Status.UNKNOWN]
+_SUCCESS = Verdict.DONE
+_ADDED = [status for status in Status if status is not Status.UNKNOWN]
 
 
 class TaskTable:
-    """The tasks by key, in the order of submission, with their counts and their links."""
+    """The tasks, numbered in the order of submission, with their counts and their links."""
 
     def __init__(self, submissions: Mapping[SubmissionId, r.Submission]) -> None:
         self._submissions = submissions
-        self._tasks: dict[Key, Task] = {}
-        #: The task with this key, or None. It is the dict's own method, for speed.
-        self.get = self._tasks.get
+        self.index, self.additions, self.endings = (
+            KeyIndex(),
+            Pager(additions_in),
+            Pager(endings_in),
+        )
+        # The columns. An id of zero stands for no addition, or no outcome.
+        self.statuses = array("B")
+        self.fact_ids, self.addition_ids, self.ending_ids = array("I"), array("I"), array("I")
+        self.facts = [Facts()]
+        self._fact_ids = {Facts(): 0}
+        #: The numbers of the tasks that no record adds.
+        self.unknown: set[int] = set()
+        #: By a task's number, the ids of its past attempts.
+        self.histories: dict[int, tuple[int, ...]] = {}
+        #: The files in blobs/ that hold results, by their tasks' numbers, and that hold arguments.
+        self.result_files: dict[int, str] = {}
+        self.argument_files: set[str] = set()
         self.counts: Counter[tuple[SubmissionId, Status]] = Counter()
         self.totals: Counter[Status] = Counter()
-        self.failures = Failures()
+        #: How many tasks are cancelled, by submission and `Facts.cancelled_at`.
+        self.cancels: Counter[tuple[SubmissionId, int]] = Counter()
+        self.failures = Failures(self._failure_of)
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
-        #: For each file, the tasks that list it as an output, in the order of submission.
-        self.makers: dict[str, dict[Key, SubmissionId]] = {}
+        self.links = Links(self.additions, lambda key: self[key].is_replaced)
         #: For a task, the older ones that must end before it starts, each with its round.
         self.predecessors: dict[Key, list[tuple[Key, int]]] = {}
-        #: For each task, the groups of tasks that depend on it.
-        self._dependants: defaultdict[Key, list[list[Key]]] = defaultdict(list)
-        #: Tasks that were added, settled or requeued, until someone calls `take_changes`.
-        self._changed: list[Task] = []
-        self._last_reads: list[Stored] | None = None
+        #: Records whose submission is damaged or has not shown yet, each with its first id.
+        self.early_records: defaultdict[SubmissionId, list[tuple[r.Added, int]]] = defaultdict(list)
+        self._changed: array[int] | None = None
+
+    def get(self, key: Key) -> Task | None:
+        return Task(self, number) if (number := self.index.find(key)) >= 0 else None
 
     def __getitem__(self, key: Key) -> Task:
-        return self._tasks[key]
+        if (number := self.index.find(key)) < 0:
+            raise KeyError(key)
+        return Task(self, number)
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._tasks
+        return self.index.find(key) >= 0
 
     def __len__(self) -> int:
-        return len(self._tasks)
+        return self.totals.total() + len(self.unknown)
 
     def __iter__(self) -> Iterator[Task]:
-        return iter(self._tasks.values())
+        return itertools.chain(self.select(), Tasks(self, sorted(self.unknown)))
 
-    def of_submissions(self, ids: Container[SubmissionId]) -> list[Task]:
-        return [task for task in self._tasks.values() if task.origin.submission in ids]
+    def with_keys(self, keys: Iterable[Key]) -> Tasks:
+        return Tasks(self, self.index.find_all(list(keys)))
 
-    def named(self, name: str | None, *, old: bool = False) -> list[Task]:
+    def select(self, *statuses: Status, where: Callable[[Facts], object] | None = None) -> Tasks:
+        """The tasks that have one of these statuses, or any, and whose facts pass the test."""
+        wanted = [status for status in statuses or _ADDED if self.totals[status]]
+        tasks = Tasks(self, range(len(self.statuses) if wanted else 0)).with_status(*wanted)
+        passes = [bool(where(f)) or not any(f.submission) for f in self.facts] if where else []
+        if all(passes):
+            return tasks
+        ids = map(self.fact_ids.__getitem__, tasks.numbers if any(passes[1:]) else ())
+        return Tasks(self, itertools.compress(tasks.numbers, map(passes.__getitem__, ids)))
+
+    def of_submissions(self, ids: Container[SubmissionId], *statuses: Status) -> Tasks:
+        return self.select(*statuses, where=lambda facts: facts.submission in ids)
+
+    def named(self, name: str | None, *statuses: Status, old: bool = False) -> Tasks:
         """The tasks with this name, or all; with `old`, also the results of replaced code."""
         check_name(name, {each.name for each in self._submissions.values()})
         ids = {id_ for id_, each in self._submissions.items() if name in (None, each.name)}
-        return [t for t in self.of_submissions(ids) if not t.is_replaced or (old and t.outcome)]
-
-    def with_dependants(self, keys: Iterable[Key], groups_seen: set[int] | None = None) -> set[Key]:
-        """These, and all that need them directly or not, except those that were replaced.
-
-        A caller who replaces what it finds may keep `groups_seen`, to skip those groups next time.
-        """
-        found = set(keys)
-        todo, groups_seen = list(found), set() if groups_seen is None else groups_seen
-        while todo:
-            for group in self._dependants.get(todo.pop(), ()):
-                if id(group) not in groups_seen:
-                    groups_seen.add(id(group))
-                    new = [k for k in group if k not in found and not self._tasks[k].is_replaced]
-                    todo += new
-                    found.update(new)
-        return found
+        statuses = statuses or tuple(s for s in _ADDED if old or s is not Status.REPLACED)
+        tasks = self.of_submissions(ids, *statuses)
+        if old and self.totals[Status.REPLACED]:
+            has_ended = (
+                t for t in tasks if t.has_result or t.facts.failed_round >= 0 or not t.is_replaced
+            )
+            return Tasks.of(self, has_ended)
+        return tasks
 
     def makers_of(self, path: str) -> list[Task]:
         """The tasks that list the file as an output, the newest last."""
-        return [self._tasks[key] for key in self.makers.get(path, ())]
+        return [self[key] for key in self.links.makers.get(path, ())]
 
     def newest_maker(self, path: str) -> Task | None:
-        return self._tasks[next(reversed(self.makers[path]))] if path in self.makers else None
+        return self[next(reversed(makers))] if (makers := self.links.makers.get(path)) else None
 
-    def is_first_success(self, outcome: Outcome) -> bool:
-        """Whether to accept it. A success of any attempt counts, even of a cancelled task."""
-        task = self._tasks.get(outcome.attempt.key)
-        if (
-            task
-            and task.ending
-            and (task.has_result or outcome.attempt.round <= task.past.lost_round)
-        ):
-            return False
-        return outcome.verdict is _SUCCESS
+    def first_successes(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """Those to accept. A success of any attempt counts, even of a cancelled task."""
+        numbers = self.index.find_all([outcome.attempt.key for outcome in outcomes])
+        facts, fact_ids, ending_ids = self.facts, self.fact_ids, self.ending_ids
+        return [
+            outcome
+            for outcome, number in zip(outcomes, numbers, strict=True)
+            if outcome.verdict is _SUCCESS
+            if number < 0
+            or (
+                (known := facts[fact_ids[number]]).lost_round < outcome.attempt.round
+                and (known.failed_round >= 0 or not ending_ids[number])
+            )
+        ]
 
-    def take_changes(self) -> list[Task]:
-        changed, self._changed = self._changed, []
-        return changed
+    def take_changes(self) -> Tasks:
+        """The tasks that were added, settled or requeued since the last call, if there was one."""
+        changed, self._changed = self._changed, array("I")
+        return Tasks(self, changed or ())
+
+    def _failure_of(self, number: int) -> Failure | None:
+        task = Task(self, number)
+        if task.status is Status.FAILED and (outcome := task.outcome):
+            return self._submissions[task.submission].name, outcome
+        return None
 
     # Changes, which only `RunState` makes
+
+    def add(self, record: r.Added) -> None:
+        first_id = self.additions.register(record)
+        if record.submission in self._submissions:
+            self._add(record, first_id)
+        else:
+            self.early_records[record.submission].append((record, first_id))
+
+    def add_early_records(self, submission: SubmissionId) -> None:
+        for early in self.early_records.pop(submission, []):
+            self._add(*early)
+
+    def _add(self, record: r.Added, first_id: int) -> None:
+        keys, is_plain = record.keys, not (record.details or record.after)
+        if not is_plain:
+            self.links.add(record, first_id)
+        if tuple in map(type, record.arguments):
+            parts = (part for each in record.arguments for part in r.parts_of(each))
+            self.argument_files.update(part.name for part in parts if isinstance(part, r.Blob))
+        if keys and keys[0] not in self:  # Then mostly all are new.
+            facts = Facts(record.submission, record.round, is_plain)
+            first = self._append(_OPEN, facts, range(first_id, first_id + len(keys)))
+            new = self.index.add(keys)
+            for column in (self.statuses, self.fact_ids, self.addition_ids, self.ending_ids):
+                del column[first + new :]
+            self._count(record.submission, OPEN, new)
+            self._note_changes(range(first, first + new))
+            keys, first_id = keys[new:], first_id + new
+        for id_, key in enumerate(keys, first_id):
+            facts = (task := self._task(key)).facts
+            if (record.round, record.submission) > (facts.round, facts.submission):
+                task = self._move_to_end(task) if task.number in self.unknown else task
+                self.addition_ids[task.number] = id_
+                self._update(
+                    task, submission=record.submission, round=record.round, is_plain=is_plain
+                )
+
+    def _append(self, status: int, facts: Facts, addition_ids: Sequence[int]) -> int:
+        """Add rows, before the index leads other threads to them. Returns the first's number."""
+        first, count = len(self.statuses), len(addition_ids)
+        self.fact_ids += array("I", [self._id_of(facts)]) * count
+        self.addition_ids.extend(addition_ids)
+        self.ending_ids += array("I", [0]) * count
+        self.statuses += array("B", [status]) * count
+        return first
+
+    def _task(self, key: Key) -> Task:
+        if (number := self.index.find(key)) < 0:
+            self.unknown.add(number := self._append(_UNKNOWN, Facts(), [0]))
+            self.index.add([key])
+        return Task(self, number)
+
+    def _move_to_end(self, task: Task) -> Task:
+        """Only the record that adds a task gives it its place in the order. Its old row is left."""
+        self.unknown.remove(old := task.number)
+        if old == len(self.statuses) - 1:
+            return task
+        new = self._append(_UNKNOWN, task.facts, [0])
+        self.ending_ids[new] = self.ending_ids[old]
+        sparse_columns: list[dict[int, Any]] = [self.histories, self.result_files]
+        for by_number in sparse_columns:
+            if old in by_number:
+                by_number[new] = by_number.pop(old)
+        self.index.renumber(old)
+        return Task(self, new)
+
+    def accept(self, record: r.Accepted) -> None:
+        statuses, ending_ids, first_id = (
+            self.statuses,
+            self.ending_ids,
+            self.endings.register(record),
+        )
+        keys = [outcome.attempt.key for outcome in record.outcomes]
+        facts, fact_ids, done = self.facts, self.fact_ids, []
+        for id_, outcome, number in zip(
+            itertools.count(first_id), record.outcomes, self.index.find_all(keys)
+        ):
+            is_usual = outcome.verdict is _SUCCESS and not outcome.reads and number >= 0
+            if is_usual and statuses[number] == _OPEN and facts[fact_ids[number]].failed_round < 0:
+                ending_ids[number], statuses[number] = id_, _DONE
+                done.append(number)
+            elif (number := self._settle(outcome, id_)) < 0:
+                continue
+            if type(value := outcome.value) is r.Blob and not value.span:
+                self.result_files[number] = value.name
+        for fact_id, count in Counter(map(self.fact_ids.__getitem__, done)).items():
+            self._count(self.facts[fact_id].submission, OPEN, -count)
+            self._count(self.facts[fact_id].submission, DONE, count)
+        if self.running:
+            for key in self.running.keys() & keys:
+                if self[key].status is not OPEN:
+                    del self.running[key]
+        self._note_changes(done)
+
+    def _settle(self, outcome: Outcome, id_: int) -> int:
+        """A success is final, and a failure replaces one of an earlier round. Returns the task's
+        number, or -1 if the outcome does not count."""
+        task, round_ = self._task(outcome.attempt.key), outcome.attempt.round
+        facts, is_success = task.facts, outcome.verdict is _SUCCESS
+        if task.has_result or round_ <= (facts.lost_round if is_success else facts.failed_round):
+            return -1
+        self._update(
+            task, id_, failed_round=-1 if is_success else round_, has_reads=bool(outcome.reads)
+        )
+        return task.number
+
+    def requeue(self, record: r.Requeued) -> None:
+        for id_, outcome in enumerate(record.outcomes, self.endings.register(record)):
+            task = self._task(outcome.attempt.key)
+            if all(known.attempt != outcome.attempt for _, known in task.history):
+                self.histories[task.number] = (*self.histories.get(task.number, ()), id_)
+                self.running.pop(outcome.attempt.key, None)
+                self._update(task, has_history=True)
 
     def order(self, keys: list[Key], earlier: list[tuple[Key, int]]) -> None:
         for key in keys:
             known = self.predecessors.get(key)
             self.predecessors[key] = known + earlier if known else earlier
 
-    def cancel(self, key: Key, round_: int) -> None:
-        task = self._task(key)
-        task.past = task.past._replace(cancelled_round=max(task.past.cancelled_round, round_))
-        self._recount(task)
+    def cancel(self, key: Key, round_: int, submissions: int) -> None:
+        facts = (task := self._task(key)).facts
+        round_, submissions = (
+            max(facts.cancelled_round, round_),
+            max(facts.cancelled_at, submissions),
+        )
+        self._update(task, cancelled_round=round_, cancelled_at=submissions)
+        if task.status is not OPEN:
+            self.running.pop(key, None)
 
     def replace(self, key: Key) -> None:
-        task = self._task(key)
-        task.past = task.past._replace(is_replaced=True)
-        self._recount(task)
+        self._update(self._task(key), is_replaced=True)
+        self.running.pop(key, None)
 
     def lose(self, key: Key, round_: int) -> None:
-        task = self._task(key)
-        if round_ > task.past.lost_round:
-            task.past = task.past._replace(lost_round=round_)
-            if not (known := task.outcome) or known.attempt.round <= round_:
-                task.ending = Outcome(Attempt(key, round_, 0), Verdict.LOST, error=_LOST)
-                task.reads = None
-            self._recount(task)
+        if round_ > (task := self._task(key)).facts.lost_round:
+            if (known := task.outcome) and known.attempt.round > round_:
+                self._update(task, lost_round=round_)
+            else:
+                self.result_files.pop(task.number, None)
+                self._update(task, 0, lost_round=round_, failed_round=round_, has_reads=False)
+            if task.status is not OPEN:
+                self.running.pop(key, None)
 
     def mark_running(self, job: str, keys: list[Key]) -> None:
         self.running.update((key, job) for key in keys if self._task(key).status is OPEN)
@@ -262,111 +288,42 @@ class TaskTable:
     def end_job(self, name: str) -> None:
         self.running = {key: job for key, job in self.running.items() if job != name}
 
-    def _task(self, key: Key) -> Task:
-        if (task := self._tasks.get(key)) is None:
-            task = self._tasks[key] = Task(key)
-        return task
+    def _update(self, task: Task, ending_id: int | None = None, **changes: Any) -> None:
+        """Change its facts and perhaps its outcome, and with them its status and the counts."""
+        number, facts = task.number, task.facts._replace(**changes)
+        self._tally(task, -1)
+        if ending_id is not None:
+            self.ending_ids[number] = ending_id
+        self.fact_ids[number] = self._id_of(facts)
+        self.statuses[number] = CODES[facts.status(task.has_result)]
+        self._tally(task, 1)
+        if task.status is not Status.UNKNOWN:
+            self._note_changes([number])
 
-    def add(self, record: r.Added) -> None:
-        for needed in record.after or ():
-            self._dependants[needed].append(record.keys)
-        for key, details in zip(record.keys, record.details or (), strict=False):
-            if details:
-                for path in details.outputs:
-                    self._add_maker(path, key, record.submission)
-                for needed in (*details.needs, *details.makers):
-                    self._dependants[needed].append([key])
-        tasks, changed, new = self._tasks, self._changed, 0
-        origin = Origin(record.submission, record.round, record.after)
-        all_details = record.details or itertools.repeat(None)
-        rows = zip(record.keys, record.arguments, all_details, strict=False)
-        for key, arguments, details in rows:
-            if key not in tasks:
-                task = tasks[key] = Task(key, origin, arguments, OPEN, details)
-                changed.append(task)
-                new += 1
-            elif (origin.round, origin.submission) > ((task := tasks[key]).round, task.submission):
-                if task.arguments is None:
-                    tasks[key] = tasks.pop(key)  # Only now has it a place in the order.
-                task.arguments, task.details = arguments, details
-                self._recount(task, origin)
-        self._count(origin.submission, OPEN, new)
-
-    def _add_maker(self, path: str, key: Key, submission: SubmissionId) -> None:
-        makers = self.makers.setdefault(path, {})
-        newest = next(reversed(makers.values()), submission)
-        makers[key] = max(submission, makers.pop(key, submission))
-        if makers[key] < newest:  # Another client's journal was read first.
-            self.makers[path] = dict(sorted(makers.items(), key=lambda item: item[1]))
-
-    def accept(self, job: str, outcomes: list[Outcome], host: str) -> None:
-        done, find, host = [], self._tasks.get, sys.intern(host)
-        for outcome in outcomes:
-            task = find(outcome.attempt.key)
-            if task and task.ending and outcome.attempt.round <= task.past.lost_round:
-                continue
-            if task and task.status is OPEN and outcome.verdict is _SUCCESS:
-                task.ending, task.job, task.status, task.host = _compact(outcome), job, DONE, host
-                done.append(task)
-                if outcome.reads:
-                    if outcome.reads != self._last_reads:
-                        self._last_reads = outcome.reads
-                    task.reads = self._last_reads
-            else:
-                task = self._task(outcome.attempt.key)
-                if (known := task.outcome) is None or _precedence(outcome) > _precedence(known):
-                    task.ending, task.job, task.reads = outcome, job, outcome.reads
-                    task.host = host
-                    self._recount(task)
-        for submission, count in Counter([task.origin.submission for task in done]).items():
-            self._count(submission, OPEN, -count)
-            self._count(submission, DONE, count)
-        for key in self.running.keys() & [task.key for task in done] if self.running else ():
-            del self.running[key]
-        self._changed += done
+    def _tally(self, task: Task, change: int) -> None:
+        if (status := task.status) is not Status.UNKNOWN:
+            self._count(task.submission, status, change)
+        if status is Status.CANCELLED:
+            self.cancels[task.submission, task.facts.cancelled_at] += change
+        elif status is Status.FAILED:
+            (self.failures.add if change > 0 else self.failures.remove)(task.number)
 
     def _count(self, submission: SubmissionId, status: Status, change: int) -> None:
         self.counts[submission, status] += change
         self.totals[status] += change
 
-    def requeue(self, job: str, outcome: Outcome) -> None:
-        task = self._task(outcome.attempt.key)
-        if all(known.attempt != outcome.attempt for _, known in task.past.history):
-            task.past = task.past._replace(history=(*task.past.history, (job, outcome)))
-            task.job = task.job if task.outcome else job
-            self.running.pop(task.key, None)
-            self._changed.append(task)
+    def _id_of(self, facts: Facts) -> int:
+        if (id_ := self._fact_ids.get(facts)) is None:
+            id_ = self._fact_ids[facts] = len(self.facts)
+            self.facts.append(facts)
+        return id_
 
-    def _recount(self, task: Task, origin: Origin | None = None) -> None:
-        if task.status is not Status.UNKNOWN:
-            self._count(task.submission, task.status, -1)
-            if task.status is Status.FAILED:
-                self.failures.remove(task.key)
-        task.origin = origin or task.origin
-        task.status = task.derive_status()
-        if task.status is not Status.UNKNOWN:
-            self._count(task.submission, task.status, 1)
-            if task.status is Status.FAILED and task.outcome:
-                self.failures.add(self._submissions[task.submission].name, task.outcome)
-            self._changed.append(task)
-        if self.running and task.status is not Status.OPEN:
-            self.running.pop(task.key, None)
+    def restore_facts(self, facts: list[Facts]) -> None:
+        self.facts, self._fact_ids = facts, {each: id_ for id_, each in enumerate(facts)}
 
-
-def _compact(success: Outcome) -> Outcome | bytes:
-    value, attempt, seconds = success.value, success.attempt, success.seconds
-    if attempt.round or attempt.number or success.output or success.stamp or success.peak_memory:
-        return success
-    if not (type(value) is bytes and success.started and seconds):
-        return success
-    if len(value) > OFFLOAD_FROM or seconds > 4:
-        return success
-    return _TIMES.pack(success.started, int(seconds * 1e9)) + value
-
-
-def _precedence(outcome: Outcome) -> float:
-    """An outcome's order: it replaces only a lower one, and a success is final."""
-    return float("inf") if outcome.verdict is Verdict.DONE else outcome.attempt.round
+    def _note_changes(self, numbers: Iterable[int]) -> None:
+        if self._changed is not None:
+            self._changed.extend(numbers)
 
 
 def check_name(name: str | None, known: set[str]) -> None:

@@ -1,7 +1,6 @@
 """The manager's loop: it observes, lets the core decide, journals, and only then acts."""
 
 import errno
-import math
 import os
 import signal
 import threading
@@ -20,7 +19,7 @@ from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.environments import EnvironmentCleaner
 from hpcdispatch.journal.lease import HeldLease
-from hpcdispatch.journal.log import JournalWriter, offload
+from hpcdispatch.journal.log import FrameReader, JournalWriter
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.stop_note import leave_stop_note
 from hpcdispatch.journal.summary import write_summary
@@ -32,19 +31,23 @@ from hpcdispatch.manager.io.head import HeadServer
 from hpcdispatch.manager.io.scheduler_client import SchedulerClient
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import job_log_tail, limits_of
-from hpcdispatch.timers import Every, pause_after
+from hpcdispatch.timers import LISTING_PERIOD, Every, pause_after
 
 _NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _PROBE_BYTES = 2**16
+#: The least time between two snapshots, apart from the last.
+_SNAPSHOT_PERIOD = 10.0
+#: While no core is idle, it pauses as if it had been quiet for so much longer.
+_EXTRA_QUIET_SECONDS = 2.0
 
 
 class _JournalFullError(Exception):
     """The disk is full. Any other error just ends this manager, and the next adopts its jobs."""
 
 
-def rest_after_step(nodes: int, new_tasks: int) -> float:
+def rest_after_step(busy_nodes: int, new_tasks: int) -> float:
     """Seconds to pause so that replies and tasks gather: a step costs the same for one or many."""
-    return 0.0002 * max(nodes - 2, min(new_tasks, 100))
+    return max(0.002 * min(busy_nodes - 2, 50), 0.0002 * min(new_tasks, 100))
 
 
 class ManagerLoop:
@@ -57,11 +60,14 @@ class ManagerLoop:
         self._own_node = (job, index) if inside else None
         self._may_stand_in = may_stand_in and not inside
         self._events = event_log(self._lease.events, lease=self._lease.number)
-        self._journal, self._journal_length = JournalWriter(self._lease.journal), 0
+        self._journal = JournalWriter(self._lease.journal)
+        self._written = FrameReader(self._lease.journal, r.ManagerRecord)
         self._replay = Replay(self._directory)
-        self.state = state = self._replay.state
         self._replay.read_clients()
-        held.take_over(state.file_latency)
+        held.take_over(self._replay.state.file_latency)
+        if self._replay.has_passed_a_seal():
+            self._replay = Replay(self._directory)
+        self.state = state = self._replay.state
         self._replay.refresh().find_losses()
         self._environments = EnvironmentCleaner(self._replay)
         self._core = ManagerCore(
@@ -83,7 +89,11 @@ class ManagerLoop:
         self._needs_recovery = self._replay.is_damaged or self._replay.has_unknown_jobs()
         self._checked_config = 0
         self._is_terminated, self._is_summary_stale = False, True
-        self._active_at, self._summarize = time.monotonic(), Every(0.5)
+        self._active_at, self._summarize = time.monotonic(), Every(1)
+        self._save, self._check_lease = Every(_SNAPSHOT_PERIOD), Every(LISTING_PERIOD)
+        self._list_clients, self._list_after_news = Every(LISTING_PERIOD), Every(1)
+        self._look_at_clients = Every(0)
+        self._save(self._active_at)
 
     def serve(self) -> None:
         allow_many_files()
@@ -93,14 +103,12 @@ class ManagerLoop:
         try:
             known = len(self.state.table)
             while self.step(now := time.monotonic()):
-                # Nodes and queues raise the alarm, but a client's tasks must be looked for.
-                is_idle = self.state.may_get_work and self._core.has_idle_core
-                quiet = now - self._active_at if is_idle else math.inf
-                time.sleep(rest_after_step(len(self._channels), len(self.state.table) - known))
+                time.sleep(rest_after_step(self._core.busy_nodes, len(self.state.table) - known))
                 known = len(self.state.table)
-                self._alarm.wait(pause_after(quiet))
+                self._alarm.wait(self._pause(now))
                 self._alarm.clear()
             if not self._lease.is_superseded():
+                self._replay.save_snapshot()
                 self._replay.find_losses()
                 self._write_summary()
             self._held_lease.announce(starts=0)
@@ -111,7 +119,8 @@ class ManagerLoop:
                 signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
             self._head_server.close()
             self._events.info("manager ended")
-            own = {str(self._journal.path.relative_to(self._directory.path)): self._journal_length}
+            self._journal.close()
+            own = {self._written.name: self._written.offset}
             self._held_lease.announce(released=True, lengths=self._replay.lengths() | own)
 
     def _terminate(self, *_: object) -> None:
@@ -123,14 +132,16 @@ class ManagerLoop:
         self._commit(decisions.records)
         # A successor seals our journal only after it has its lease. So if there is none now, it
         # will see all that we are about to do.
-        if self._lease.is_superseded():
+        if (self._check_lease(now) or decisions.changes_anything) and self._lease.is_superseded():
             return False
         self._act(decisions.requests, now)
         if self._core.has_made_progress:
             self._held_lease.announce(starts=0)
-        self._summarize.period = max(0.5, exchange_interval(len(self._channels)))
+        self._summarize.period = max(1, exchange_interval(len(self._channels)))
         if self._is_summary_stale and self._summarize(now):
             self._write_summary()
+        if self._replay.is_snapshot_due and self._save(now):
+            self._replay.save_snapshot()
         return not decisions.is_over
 
     def _observe(self, now: float) -> Iterator[m.Observation]:
@@ -156,19 +167,33 @@ class ManagerLoop:
             yield r.Stopped.by(error, self.state.config_count)
         if isinstance(head, ClusterHead):
             yield head.load()
+        received = self._channels.bytes_received
         yield from self._channels.receive(None if isinstance(head, ClusterHead) else head)
         yield from self._channels.read_files(now)
         # Last, so that what was submitted or cancelled before a core came free counts for it.
-        lengths = self._replay.client_lengths()
-        self._replay.read_clients()
-        self._replay.read_managers(own=self._lease.number)
-        if lengths != self._replay.client_lengths():
-            self._active_at, self._is_summary_stale = now, True
+        self._read_clients(now, has_news=self._channels.bytes_received > received)
         if self._checked_config != self.state.config_count:
             self._checked_config = self.state.config_count
             yield from self._check_place()
         if self._must_leave():
             yield m.Shutdown()
+
+    def _read_clients(self, now: float, *, has_news: bool) -> None:
+        """Without work it looks at every step, since it may be about to end the run."""
+        is_due = self._list_clients(now) or (has_news and self._list_after_news(now))
+        lists_folder = is_due or not self.state.has_work
+        self._look_at_clients.period = 0.9 * self._pause(now)
+        if self._look_at_clients(now) or has_news or lists_folder:
+            lengths = self._replay.client_lengths()
+            self._replay.read_clients(lists_folder=lists_folder)
+            self._replay.read_managers(own=self._lease.number)
+            if lengths != self._replay.client_lengths():
+                self._active_at, self._is_summary_stale = now, True
+
+    def _pause(self, now: float) -> float:
+        """Nodes and queues raise the alarm, but a client's tasks must be looked for."""
+        is_idle = self.state.may_get_work and self._core.has_idle_core
+        return pause_after(now - self._active_at + (0 if is_idle else _EXTRA_QUIET_SECONDS))
 
     def _check_place(self) -> Iterator[r.Stopped]:
         """Stop a run that was moved or copied, since its jobs would write to the old place."""
@@ -229,8 +254,8 @@ class ManagerLoop:
             if error.errno in _NO_SPACE:
                 raise _JournalFullError(error) from None
             raise
-        offload(records, self._journal.path, written, self._journal_length)
-        self._journal_length += len(written)
+        for frame in self._written.skip(records, written):
+            self.state.table.endings.place(frame)
         self._active_at, self._is_summary_stale = time.monotonic(), True
         for record in records:
             if not isinstance(record, r.Accepted | r.Requeued | r.Running):
@@ -255,7 +280,7 @@ class ManagerLoop:
 
     def _write_summary(self) -> None:
         with suppress(OSError):  # Readers can do without it.
-            write_summary(self._replay, self._lease)
+            write_summary(self._replay, self._lease, self._written.offset)
         self._is_summary_stale = False
         self._environments.remove_unneeded()
 
@@ -273,4 +298,4 @@ class ManagerLoop:
             self._queues.run(m.Cancel([job]))
         with suppress(OSError):
             self._journal.append(r.Stopped.by(DispatchError(message), self.state.config_count))
-        self._journal_length = length_of(self._journal.path) or 0
+        self._written.offset = length_of(self._journal.path) or 0

@@ -262,8 +262,10 @@ def _fits_a_cell(value: object) -> bool:
 
 
 def name_arguments(parameters: list[str], args: Args, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    names = [*parameters, *(f"arg{index}" for index in range(len(parameters), len(args)))]
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    if len(args) > len(parameters):
+        parameters = [*parameters, *(f"arg{index}" for index in range(len(parameters), len(args)))]
+    named = dict(zip(parameters, args))  # noqa: B905  The keyword would double the time.
+    return {**named, **kwargs} if kwargs else named
 
 
 def signature_of(function: AnyCallable, follow_wrapped: bool = True) -> inspect.Signature | None:

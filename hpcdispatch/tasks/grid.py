@@ -4,17 +4,21 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from decimal import Decimal, InvalidOperation
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.tasks.params.literals import read_value
 
 MAX_POINTS = 20_000_000
+#: A longer range is never made into a list.
+_LONG_AXIS = 100_000
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Point = dict[str, Any]
+Axis: TypeAlias = "Collection[Any] | _Joined"
 
 
 def steps(start: float, stop: float, step: float = 1) -> list[float]:
@@ -48,24 +52,66 @@ class _Range:
         return (self._kind(self._first + index * self._stride) for index in range(self._count))
 
 
-def points(grid: Grid) -> list[dict[str, Any]]:
+class _Joined:
+    """Several lists and ranges as one axis."""
+
+    def __init__(self, parts: list[list[Any] | _Range]) -> None:
+        self._parts = parts
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain(*self._parts)
+
+
+class Points:
+    """Each row with each combination of the axes' values, made only as it is read."""
+
+    def __init__(self, rows: Sequence[Point], axes: Mapping[str, Axis] = {}) -> None:
+        self._rows, self._count = rows, len(rows) * math.prod(map(len, axes.values()))
+        check_size(self._count, "The grid")
+        self._axes = [
+            (
+                name,
+                axis if isinstance(axis, range | _Joined) and len(axis) > _LONG_AXIS else [*axis],
+            )
+            for name, axis in axes.items()
+        ]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Point]:
+        found: Iterator[Point] = map(dict, self._rows)
+        for name, axis in self._axes:
+            found = _crossed(found, name, axis)
+        return found
+
+
+def _crossed(rows: Iterable[Point], name: str, axis: Axis) -> Iterator[Point]:
+    return ({**row, name: value} for row in rows for value in axis)
+
+
+def points(grid: Grid) -> Points:
     """The keyword arguments of each call. A mapping gives all combinations, the last name
     varying fastest; a value that is no collection is the same in all of them."""
+    if isinstance(grid, Points):
+        return grid
     if isinstance(grid, Mapping):
-        axes = [_axis(name, values) for name, values in grid.items()]
-        check_size(math.prod(map(len, axes)), "The grid")
-        return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
+        return Points([{}], {name: _axis(name, values) for name, values in grid.items()})
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(grid, pandas.DataFrame):
-        return _records(grid)
-    rows = list(grid) if isinstance(grid, Iterable) else [grid]
-    for row in rows:
+        return Points(_records(grid))
+    rows = []
+    for row in grid if isinstance(grid, Iterable) else [grid]:
         if not isinstance(row, Mapping):
             raise UsageError(
                 f"A sweep takes a dict of lists, a list of dicts or a DataFrame, but found "
                 f"{row!r:.60}. Write it like {{'T': [1, 2]}} or [{{'T': 1}}, {{'T': 2}}]."
             )
-    return [dict(row) for row in rows]
+        rows.append(row if isinstance(grid, list) and type(row) is dict else dict(row))
+    return Points(rows)
 
 
 def _records(frame: Any) -> list[dict[str, Any]]:
@@ -96,14 +142,12 @@ def check_size(count: int, what: str) -> None:
         )
 
 
-def cross(
-    rows: list[dict[str, Any]], axes: Iterable[str], *, verbatim: bool
-) -> list[dict[str, Any]]:
+def cross(rows: list[Point], axes: Iterable[str], *, verbatim: bool) -> Points:
     """Each row with each point of a grid of texts like `T=1.0:3.0:0.1` and `L=16,32`.
 
     If `verbatim`, an item that would not be written back the same, like 1e3, stays text.
     """
-    grid: dict[str, list[list[Any] | _Range]] = {}
+    grid: dict[str, _Joined] = {}
     columns = {name for row in rows for name in row}
     for axis in axes:
         name, _, values = (part.strip() for part in axis.partition("="))
@@ -116,10 +160,8 @@ def cross(
             raise UsageError(f"--grid gives {name!r} twice. List all its values in one --grid.")
         if name in columns:
             raise UsageError(f"Both --grid and --params give {name!r}. Drop one of them.")
-        grid[name] = [_expand(item, verbatim) for item in items]
-    check_size(len(rows) * math.prod(sum(map(len, parts)) for parts in grid.values()), "The grid")
-    combinations = points({name: itertools.chain(*parts) for name, parts in grid.items()})
-    return [row | point for row in rows for point in combinations]
+        grid[name] = _Joined([_expand(item, verbatim) for item in items])
+    return Points(rows, grid)
 
 
 def _expand(item: str, verbatim: bool) -> list[Any] | _Range:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hpcdispatch.journal.records import Cause, HostState, JobState, Verdict
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.manager.core.messages import Poll
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.queue import Report

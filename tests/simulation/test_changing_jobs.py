@@ -3,7 +3,7 @@
 import pytest
 
 from hpcdispatch.journal.records import Verdict
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.manager.core.messages import Cancel, Submit
 from hpcdispatch.resources import Size
 

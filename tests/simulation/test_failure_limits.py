@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.resources import Size
 
 from scenario import Scenario, tasks

@@ -1,7 +1,7 @@
 """A task that is killed for memory gets more room, and the waiting ones of its name learn."""
 
 from hpcdispatch.journal.records import JobEnd, Verdict
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.resources import Size
 
 from scenario import Scenario, tasks

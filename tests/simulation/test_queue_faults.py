@@ -5,7 +5,7 @@ import re
 import pytest
 
 from hpcdispatch.journal.records import Cause, JobEnd, JobState
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.manager.core.messages import Cancel, Find, Poll, Submit
 from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.queue import (

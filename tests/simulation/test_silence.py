@@ -1,7 +1,7 @@
 """Nodes that are cut off, and clients that were killed on another host."""
 
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.resources import Size
 
 from scenario import Scenario, tasks

@@ -1,7 +1,8 @@
+import re
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, Outcome, Verdict
-from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.journal.task import Status, Task, Tasks
 from hpcdispatch.schedulers import job_logs
 from hpcdispatch.timers import Every
 
@@ -75,24 +76,24 @@ class _Logs:
         self.printed: set[tuple[bytes, int, Status]] = set()
         self._state = self.connection.state
         self._tasks = self._state.table.named(name)
+        self._has_listed = False
         self._name = name
         self._outcomes = Outcomes(self.connection)
         self._offsets: dict[Path, int] = {}
         self._heading: str | None = None
 
-    def find_tasks(self, wanted: str) -> list[Task]:
+    def find_tasks(self, wanted: str) -> Sequence[Task]:
         self.directory.check_private()
-        found = [t for t in self._tasks if t.label == wanted or t.key.hex().startswith(wanted)]
-        submissions = self._state.submissions
-        found = found or [t for t in self._tasks if submissions[t.submission].name == wanted]
+        table, submissions = self._state.table, self._state.submissions
+        labelled = (t for t in table.select(where=lambda f: not f.is_plain) if t.label == wanted)
+        by_id = table.index.starting_with(wanted) if re.fullmatch("[0-9a-f]+", wanted) else ()
+        named = table.of_submissions(
+            {id_ for id_, each in submissions.items() if each.name == wanted}
+        )
+        found = self._own(Tasks(table, sorted({*by_id, *(task.number for task in labelled)})))
+        found = found or self._own(named)
         if not found and "=" in wanted:
-            pairs = {pair.strip() for pair in wanted.split(",")}
-            found = [
-                task
-                for task in self._tasks
-                if (has := {f"{k}={v}" for k, v in self._params(task).items()}) >= pairs
-                or wanted in has
-            ]
+            found = Tasks.of(table, self._with_params(wanted))
         if not found:
             raise UsageError(
                 f"No task matches {wanted!r}. Give an id from `status` or a future's key, a "
@@ -100,7 +101,22 @@ class _Logs:
             )
         return found
 
-    def of_tasks(self, tasks: list[Task]) -> Callable[[], bool]:
+    def _own(self, tasks: Tasks) -> Tasks:
+        current = (t for t in tasks if t.status not in (Status.REPLACED, Status.UNKNOWN))
+        return Tasks.of(tasks.table, filter(self._is_named, current))
+
+    def _is_named(self, task: Task) -> bool:
+        return self._name in (None, self._state.submissions[task.submission].name)
+
+    def _with_params(self, wanted: str) -> Iterator[Task]:
+        pairs = {pair.strip() for pair in wanted.split(",")}
+        for task in self._tasks:
+            if (
+                has := {f"{k}={v}" for k, v in self._params(task).items()}
+            ) >= pairs or wanted in has:
+                yield task
+
+    def of_tasks(self, tasks: Sequence[Task]) -> Callable[[], bool]:
         def show() -> bool:
             for task in tasks:
                 self._print_task(task)
@@ -116,10 +132,11 @@ class _Logs:
 
     def of_failures(self) -> bool:
         self.directory.check_private()
-        for task in self._state.table.take_changes():
-            is_named = self._name in (None, self._state.submissions[task.submission].name)
-            if task.status is Status.FAILED and is_named:
+        changes = self._state.table.take_changes()
+        for task in changes if self._has_listed else self._state.table.select(Status.FAILED):
+            if task.status is Status.FAILED and self._is_named(task):
                 self._print_task(task)
+        self._has_listed = True
         return True
 
     def of_jobs(self, job_id: str | None) -> Callable[[], bool]:
@@ -134,7 +151,7 @@ class _Logs:
                 self._print_job(job)
             return not job_id or not all(job.settled for job in chosen())
 
-        used = {task.job for task in self._tasks}
+        used = {task.job for task in self._tasks} if self._name and not job_id else set()
         if job_id and not chosen():
             raise UsageError(
                 f"The run has no job {job_id}. `hpcdispatch status {self.directory}` lists them."

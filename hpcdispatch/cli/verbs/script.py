@@ -6,7 +6,7 @@ from hpcdispatch.cli.workload import Workload, WorkloadVerb, work_flags
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.schedulers.batch import BatchScheduler
 from hpcdispatch.units import count_of
 

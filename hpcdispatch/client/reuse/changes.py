@@ -1,5 +1,6 @@
 """What has changed of all that a stored task rests on."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +10,7 @@ from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.submit.task_order import is_command
 from hpcdispatch.journal.directory import BadBlobError
 from hpcdispatch.journal.records import Key, Pool, Stored, Submission, SubmissionId, Verdict
-from hpcdispatch.journal.task_table import DONE, OPEN, Task
+from hpcdispatch.journal.task import DONE, OPEN, Facts, Task
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, differences
 from hpcdispatch.tasks.inputs.checker import Change, ReadChecker
 from hpcdispatch.tasks.reads import Kind, Reads, decode_reads
@@ -35,6 +36,7 @@ class ChangeFinder:
     def clear_cache(self) -> None:
         """Forget what was seen of the files. Between calls, each is checked once."""
         self._checker: ReadChecker | None = None
+        self._of_facts: dict[object, bool] = {}
         self._of_reads: dict[object, list[Change]] = {}
         self._of_options: dict[tuple[SubmissionId, int, str | None], list[Change]] = {}
 
@@ -65,11 +67,12 @@ class ChangeFinder:
 
     def in_inputs(self, task: Task, new: Submission) -> list[Change]:
         """The changes in its options, its job's setup, and the files and variables that it read."""
-        job = task.job if task.status is DONE else self._state.table.running.get(task.key, task.job)
-        if (found := self._of_options.get(place := (task.origin.submission, id(new), job))) is None:
+        facts, is_done = task.facts, task.status is DONE
+        job = task.job if is_done else self._state.table.running.get(task.key, task.job)
+        if (found := self._of_options.get(place := (facts.submission, id(new), job))) is None:
             old = self._state.submissions[task.submission]
             found = self._of_options[place] = [*_in_options(old, new), *self._in_setup(job)]
-        if task.status is DONE and not (task.reads or task.past.history or task.round):
+        if is_done and not (facts.has_reads or facts.has_history or facts.round):
             return found
         old = self._state.submissions[task.submission]
         has_result = task.outcome and task.outcome.verdict is Verdict.DONE
@@ -86,6 +89,16 @@ class ChangeFinder:
             what = f"the file {os.path.relpath(path)} (a task is to make it again)"
             found.append(Change.of(what, task.key, path))
         return [*found, *self._overwritten(task, old)]
+
+    def is_none_for(self, facts: Facts, new: Submission) -> bool:
+        """Whether nothing has changed for any finished task with these facts, whatever its job."""
+        if (place := (facts, id(new), len(self._state.pools))) not in self._of_facts:
+            old = self._state.submissions[facts.submission]
+            is_plain = not (facts.has_reads or facts.has_history or facts.round)
+            setups = map(self._in_setup_of, self._state.pools.values())
+            changes = itertools.chain(_in_options(old, new), *setups)
+            self._of_facts[place] = is_plain and old.code_id == new.code_id and not any(changes)
+        return self._of_facts[place]
 
     def in_orphan(self, task: Task, new: Submission) -> list[Change]:
         """The changes in what a task read whose own submission is lost."""
@@ -107,20 +120,22 @@ class ChangeFinder:
 
     def being_remade(self, task: Task) -> dict[str, Key]:
         """The files that it has read, each with the unfinished task that lists it as an output."""
-        if not (self._state.table.makers and task.reads and self._state.table.totals[OPEN]):
+        if not (self._state.table.totals[OPEN] and task.reads and self._state.table.links.makers):
             return {}
         directory = self._state.submissions[task.submission].code.directory
         seen = (read for part in task.reads for read in self._decode(part).seen)
         paths = (os.path.join(directory, os.fsdecode(r.name)) for r in seen if r.kind is Kind.FILE)  # noqa: PTH118
         newest = self._state.table.newest_maker
         found = {path: m.key for path in paths if (m := newest(path)) and m.status is OPEN}
-        later = self._state.table.with_dependants([task.key]) if found else ()
+        later = self._state.table.links.with_dependants([task.key]) if found else ()
         return {path: key for path, key in found.items() if key not in later}
 
     def _in_setup(self, job: str | None) -> Iterator[Change]:
         record = self._state.jobs.get(job or "")
-        if not (old := record and self._state.pools.get(record.pool)):
-            return
+        pool = record and self._state.pools.get(record.pool)
+        return self._in_setup_of(pool) if pool else iter(())
+
+    def _in_setup_of(self, old: Pool) -> Iterator[Change]:
         was = _setup_of(old)
         setups = map(_setup_of, self._pools())
         candidates = [{name: now.get(name, was[name]) for name in was} for now in setups]
@@ -163,7 +178,9 @@ class ChangeFinder:
         if lineage not in self._written:
             writers = self._written[lineage] = {}
             ids = {each.id for each in self._state.lineages[lineage]}
-            for task in self._state.table.of_submissions(ids):
+            for task in self._state.table.select(
+                where=lambda f: f.has_reads and f.submission in ids
+            ):
                 for name in self._written_in(task.reads or []):
                     by_client, client = writers.setdefault(name, {}), task.submission[0]
                     by_client[client] = None if client in by_client else task

@@ -1,17 +1,18 @@
 """Making sure that a stored result is reused only while all that it rests on stands."""
 
-from collections.abc import Collection, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.reuse.changes import ChangeFinder
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import CodeChangedError
-from hpcdispatch.journal.records import Kept, Key, Replaced, Submission
-from hpcdispatch.journal.task_table import DONE, OPEN, Task
+from hpcdispatch.journal.records import Kept, Key, Replaced, Submission, SubmissionId
+from hpcdispatch.journal.task import DONE, OPEN, Task, Tasks
 from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.units import count_of
 
-_MAX_NAMED = 8
+_MAX_NAMED, _KEYS_AT_ONCE = 8, 10_000
 #: For each task, what has changed of that which it rests on.
 Stale = Mapping[Task, list[Change]]
 
@@ -49,17 +50,25 @@ class ReuseGuard:
                 "is part of what it is, so from here these are new tasks."
             )
         if any(self._changes.in_code(old, new) for old in lineage.values()):
-            tasks = [t for t in self._state.table.of_submissions(lineage) if not t.is_replaced]
-            worked_on = list(filter(self.has_work, tasks))
-            if any(not self._changes.in_code(lineage[t.submission], new) for t in worked_on):
+            same = {id_ for id_, old in lineage.items() if not self._changes.in_code(old, new)}
+            if any(map(self.has_work, self._current(same))):
                 # This code has run beside the others before. They stay, unless they were only kept.
-                tasks = [t for t in tasks if self._was_kept(lineage[t.submission], new)]
-                worked_on = list(filter(self.has_work, tasks))
-            if stale := {t: found for t in worked_on if (found := self._in_code(t, new))}:
+                lineage = {id_: old for id_, old in lineage.items() if self._was_kept(old, new)}
+            tasks = self._current(lineage)
+            if stale := self._stale(tasks, lambda task: self._in_code(task, new)):
                 self.resolve(stale, new.name)
                 if self.policy == "rerun":
                     self.replace(task.key for task in tasks if not task.is_replaced)
         self._checked.add(new.lineage)
+
+    def _current(self, ids: Container[SubmissionId]) -> Tasks:
+        return self._state.table.select(where=lambda f: f.submission in ids and not f.is_replaced)
+
+    def _stale(self, tasks: Tasks, changes_of: Callable[[Task], list[Change]]) -> Stale:
+        """Of those that work has gone into. Tasks with the same changes share one list."""
+        lists: dict[tuple[Change, ...], list[Change]] = {}
+        found = ((task, changes_of(task)) for task in filter(self.has_work, tasks))
+        return {task: lists.setdefault(tuple(each), each) for task, each in found if each}
 
     def has_work(self, task: Task) -> bool:
         """Whether work has gone into it: it is done, runs, or has a checkpoint."""
@@ -71,7 +80,7 @@ class ReuseGuard:
         if found := self._changes.in_inputs(task, new):
             if self._keep_applies(task, is_finished):
                 found = [each for each in found if (each.old, each.new) not in self._state.kept]
-        elif self._state.submissions[task.origin.submission].code_id == new.code_id:
+        elif self._state.submissions[task.submission].code_id == new.code_id:
             return found
         return [*self._in_code(task, new, is_finished), *found]
 
@@ -122,12 +131,11 @@ class ReuseGuard:
         """Add all tasks that depend on the same changes, for the count in the error message."""
         whats = {change.what for changes in stale.values() for change in changes}
         ids = {each.id for each in self._state.lineages[new.lineage]}
-        tasks = (t for t in self._state.table.of_submissions(ids) if not t.is_replaced)
-        others = {
-            task: [each for each in self.changes_for(task, new) if each.what in whats]
-            for task in filter(self.has_work, tasks)
-        }
-        return {task: changes for task, changes in others.items() if changes} | dict(stale)
+
+        def alike(task: Task) -> list[Change]:
+            return [each for each in self.changes_for(task, new) if each.what in whats]
+
+        return {**self._stale(self._current(ids), alike), **stale}
 
     def resolve(self, stale: Stale, name: str, files: Collection[Task] = ()) -> None:
         """Stop, or do as the user has chosen. The tasks in `files` count as learners' files."""
@@ -162,8 +170,9 @@ class ReuseGuard:
                 say(f"{account} {consequence}")
 
     def replace(self, keys: Iterable[Key]) -> None:
-        if keys := list(keys):
-            outdated = self._state.table.with_dependants(keys, self._spent)
+        keys = iter(keys)
+        while some := list(itertools.islice(keys, _KEYS_AT_ONCE)):
+            outdated = self._state.table.links.with_dependants(some, self._spent)
             self._connection.append(Replaced(sorted(outdated)))
 
 

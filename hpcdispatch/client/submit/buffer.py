@@ -1,6 +1,6 @@
 """Gathering tasks into records."""
 
-from hpcdispatch.journal.records import Added, Arguments, Details, Key, SubmissionId
+from hpcdispatch.journal.records import Added, Arguments, Details, Key, SubmissionId, size_of
 
 #: About the most that one record should hold, counting a hundred bytes for a task's other parts.
 _RECORD_BYTES = 2**18
@@ -14,6 +14,9 @@ class TaskBuffer:
         self._records: list[Added] = []
         self._last = _NONE
         self._bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._records)
 
     def add(
         self,
@@ -34,7 +37,7 @@ class TaskBuffer:
             last.details.append(details)
         last.keys.append(key)
         last.arguments.append(arguments)
-        self._bytes += 100 + len(arguments)
+        self._bytes += 100 + size_of(arguments)
         return self._bytes > _RECORD_BYTES
 
     def take(self) -> list[Added]:

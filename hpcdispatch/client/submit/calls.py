@@ -5,17 +5,21 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections import deque
+import traceback
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.graph import GraphFutures, GraphPlan, Targets, TaskGraph
 from hpcdispatch.client.submit.checks import check_calls
 from hpcdispatch.client.submit.submitter import CallOptions, Submitter, TaskTemplate
-from hpcdispatch.errors import UsageError, UsageTypeError
-from hpcdispatch.journal.records import InputProgress, Key
+from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
+from hpcdispatch.journal.records import InputProgress, Key, size_of
+from hpcdispatch.journal.task import Tasks
+from hpcdispatch.limits import limits_behind
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command, spec_of
@@ -26,6 +30,22 @@ from hpcdispatch.tasks.values import Promise
 T = TypeVar("T")
 Prepared = tuple[TaskTemplate, CallOptions, Call]
 _MAX_CHECKED_RANGE = 100_000
+#: Calls are held from their check until they are added. Beyond this size, they are prepared twice.
+_MAX_HELD_BYTES, _CALL_BYTES = 2**25, 500
+_KEYS_AT_ONCE = 1500
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # They hold what has filled the memory.
+        raise DispatchError(
+            f"This process ran out of memory while it submitted calls.{limits_behind(repr(error))} "
+            "Those that it had submitted are kept. Give a sweep a dict of lists and `map` a "
+            "generator, which are never held whole, or let each task cover several points."
+        ) from None
 
 
 class Calls:
@@ -107,6 +127,7 @@ class Calls:
         pairs = zip(plan.nodes, keys, strict=True)
         return GraphFutures((node.name, future(tasks[key])) for node, key in pairs)
 
+    @_explaining_lack_of_memory()
     def map(
         self,
         fn: Callable[..., T],
@@ -120,24 +141,29 @@ class Calls:
         deadline = None if timeout is None else time.monotonic() + timeout
         template = self._open_template(fn)
         prepare, call_options = self.submitter.prepare, self.call_options
-        calls: Iterable[Prepared] = (
-            (template, call_options, prepare(template, call_options, args, {}))
-            for args in zip(*iterables, strict=False)
-        )
+
+        def prepared() -> Iterator[Prepared]:
+            for args in zip(*iterables, strict=False):
+                yield template, call_options, prepare(template, call_options, args, {})
+
         # What is in memory anyway is checked whole, so that a bad item submits nothing.
         if not buffersize and any(map(self._is_checked_whole, iterables)):
-            calls = list(calls)
-            self.submitter.check_batch(calls)
-        keys = self._add_all(calls)
-        ahead = self._take(keys, buffersize)
+            is_repeatable = all(map(_is_repeatable, iterables))
+            keys = self._add_all(self._checked(prepared, is_repeatable=is_repeatable))
+        else:
+            keys = self._add_all(prepared())
+        first = self._take(keys, buffersize)
 
         def results() -> Iterator[T]:
-            settled, result = self.results.settled, self.results.outcomes.result
-            while ahead:
-                task = settled(ahead.popleft(), deadline)
-                if buffersize:
-                    ahead.extend(self._take(keys, 1))
-                yield result(task)
+            value, tasks = self.results.value, first
+            while buffersize and tasks:
+                ahead = array("I")
+                for task in tasks:
+                    self.results.settled(task, deadline)
+                    ahead.extend(self._take(keys, 1).numbers)
+                    yield value(task)
+                tasks = Tasks(tasks.table, ahead)
+            yield from self.results.values(tasks, deadline)
 
         return results()
 
@@ -146,18 +172,39 @@ class Calls:
             return bool(self._connection.state.table) and not iterable[_MAX_CHECKED_RANGE:]
         return isinstance(iterable, Sized)
 
+    @_explaining_lack_of_memory()
     def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
         template, rows, call_options = self._open_template(fn), points(grid), self.call_options
         check_calls(fn, rows, self.call_options.options)
         self.submitter.check_programs(fn, rows, self.call_options.options)
         prepare = self.submitter.prepare
-        calls = [(template, call_options, prepare(template, call_options, (), row)) for row in rows]
-        self.submitter.check_batch(calls)
-        return Sweep(self.results, list(self._take(self._add_all(calls), None)))
+
+        def prepared() -> Iterator[Prepared]:
+            for row in rows:
+                yield template, call_options, prepare(template, call_options, (), row)
+
+        calls = self._checked(prepared, is_repeatable=True)
+        return Sweep(self.results, self._take(self._add_all(calls), None))
+
+    def _checked(
+        self, prepared: Callable[[], Iterator[Prepared]], *, is_repeatable: bool
+    ) -> Iterable[Prepared]:
+        """The calls, once all of them have been prepared and compared with the stored tasks."""
+        calls, held, size = prepared(), [], 0
+        for each in calls:
+            held.append(each)
+            size += _CALL_BYTES + size_of(each[2].arguments)
+            if size > _MAX_HELD_BYTES and is_repeatable:
+                self.submitter.check_batch(itertools.chain(held, calls))
+                self.submitter.order.planned.clear()
+                return prepared()
+        self.submitter.check_batch(held)
+        return held
 
     def check_open(self) -> None:
         if self._connection.is_closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
+        self._connection.check()
 
     def _check_open_for_many(self) -> None:
         self.check_open()
@@ -194,11 +241,27 @@ class Calls:
             self.submitter.order.end_batch()
             connection.append(InputProgress(name, finished=True))
 
-    def _take(self, keys: Iterator[Key], count: int | None) -> deque[Key]:
+    def _take(self, keys: Iterator[Key], count: int | None) -> Tasks:
+        keys, table = itertools.islice(keys, count), self._connection.state.table
+
+        def numbers() -> Iterator[Sequence[int]]:
+            while some := list(itertools.islice(keys, _KEYS_AT_ONCE)):
+                with self._connection.mutex:
+                    self.submitter.flush()
+                    tasks = table.with_keys(some)
+                yield tasks.numbers
+
         try:
-            return deque(itertools.islice(keys, count))
+            return Tasks(table, itertools.chain.from_iterable(numbers()))
         finally:
             self.submitter.flush()
+
+
+def _is_repeatable(iterable: object) -> bool:
+    """Whether it is known to give the same items twice."""
+    kind = type(iterable)
+    is_array = (kind.__module__, kind.__name__) == ("numpy", "ndarray")
+    return is_array or kind in (list, tuple, range, set, frozenset, dict)
 
 
 def _as_shared_function(

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,14 +16,16 @@ from hpcdispatch.client.reuse.guard import ReuseGuard
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import Points, check_fit, check_programs
+from hpcdispatch.client.submit.repeats import CallCounts
 from hpcdispatch.client.submit.task_files import fill_paths, is_outdated, stamp_inputs
 from hpcdispatch.client.submit.task_order import TaskOrder
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.records import Details, Key, Pool, RunConfig, Submission
-from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.interrupts import deferred_interrupt
+from hpcdispatch.journal.records import Added, Details, Key, Pool, RunConfig, Submission
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task
 from hpcdispatch.options import restored, stored
 from hpcdispatch.schedulers import merge_pools
 from hpcdispatch.settings import RunSettings, TaskOptions
@@ -40,6 +42,7 @@ from hpcdispatch.tasks.function import (
     name_arguments,
     pickle_function,
 )
+from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.tasks.keys import Encoder, digest, next_generation, repeat_key
 from hpcdispatch.tasks.process_settings import current_settings
 from hpcdispatch.tasks.reads import variable_value
@@ -49,6 +52,8 @@ from hpcdispatch.units import count_of
 
 _PER_CALL = ("key", "inputs", "outputs", "force")
 _UNWRITTEN = 0, 0
+#: For the templates that are kept. Each counts as its pickle's size plus an overhead.
+_MAX_TEMPLATE_BYTES, _TEMPLATE_BYTES = 2**23, 10_000
 
 
 class TaskTemplate:
@@ -102,13 +107,12 @@ class Submitter:
         self._process_state: object = None
         self._has_format_1 = not all(each.versions for each in self._state.submissions.values())
         self._templates: dict[Hashable, TaskTemplate] = {}
+        self._template_bytes = 0
         self._last: tuple[object, Snapshot, TaskTemplate] | None = None
         self._numbers = itertools.count()
-        self._calls_made: dict[Key, int] = {}
-        self._called_once: list[Key] = []
         self._unwritten = TaskBuffer()
         #: Those of the unwritten tasks that the run does not have yet.
-        self._new_keys: set[Key] = set()
+        self._new_keys: dict[Key, None] = {}
         self._is_rerun = bool(self._state.table)
         self._jobs_found = len(self._state.live_jobs())
         self._tally: Counter[Status] = Counter()
@@ -120,7 +124,7 @@ class Submitter:
         forget_packages()
         self._changes = ChangeFinder(self._connection, lambda: self.config.pools)
         self.guard = ReuseGuard(self._connection, self.settings.on_code_change, self._changes)
-        self.order = TaskOrder(self._connection)
+        self.order, self._calls_made = TaskOrder(self._connection), CallCounts()
 
     def add_pools(self, pools: list[Pool]) -> None:
         with self._connection.lock:
@@ -137,8 +141,6 @@ class Submitter:
             self._cell, self._is_rerun = cell, bool(self._state.table)
             self._jobs_found = len(self._state.live_jobs())
             self._reset()
-            self._calls_made.clear()
-            self._called_once.clear()
             self._templates.clear()
             self._last = None
 
@@ -169,9 +171,17 @@ class Submitter:
             function = Function(fn, pickled, options.version, self._setup)
             check_fit(options.name or function.name, options, self.config.pools)
             self._warn_of_unused_gpus(options)
+            self._forget_templates(len(pickled))
             self._templates[like] = TaskTemplate(function, options, halt_group)
         self._last = place, Snapshot(fn), self._templates[like]
         return self._templates[like]
+
+    def _forget_templates(self, size: int) -> None:
+        """Make room for another. Each holds its callable, with all that is bound to it."""
+        self._template_bytes += size + _TEMPLATE_BYTES
+        if self._template_bytes > _MAX_TEMPLATE_BYTES:
+            self._templates.clear()
+            self._template_bytes = size
 
     def _warn_of_unused_gpus(self, options: TaskOptions) -> None:
         if all(pool.options.get("gpus", "0") != "0" for pool in self.config.pools):
@@ -225,7 +235,7 @@ class Submitter:
 
     def _use_format_1_key(self, function: Function, call: Call, key: Key) -> None:
         """Use format 1's key if the task there is this very call. Other code may share that key."""
-        if key != call.key and (task := self._state.table.get(key)):
+        if key != call.key and (task := self._state.table.get(key)) and any(task.submission):
             old = self._state.submissions[task.submission].code.function
             is_same_function = self._connection.blobs.fetch(old) == function.pickled
             if is_same_function and task.arguments == call.arguments:
@@ -240,37 +250,40 @@ class Submitter:
                 self._connection.refresh()
             self._changes.attempts.clear_cache()
 
-    def check_batch(self, calls: Sequence[tuple[TaskTemplate, CallOptions, Call]]) -> None:
+    def check_batch(self, calls: Iterable[tuple[TaskTemplate, CallOptions, Call]]) -> None:
         """Compare all the stored tasks that these calls would reuse, before any is submitted."""
-        if not (self._state.table and calls):
-            return
-        with self._connection.mutex:
-            repeats: Counter[Key] = Counter()
-            stale = {}
-            for template, call_options, call in calls:
-                draft = self.draft(template, call, call_options)
-                if call.key not in self._state.table:
+        table, repeats, stale, name = self._state.table, CallCounts(), {}, ""
+        has_tasks, lists = bool(table), dict[object, list[Change]]()
+        for template, call_options, call in calls:
+            if not has_tasks:
+                continue
+            with self._connection.mutex:
+                draft, name = self.draft(template, call, call_options), template.name
+                if not (first := table.get(call.key)):
                     continue
-                task = self._task_at(call.key, repeats[call.key])
-                repeats[call.key] += 1
+                task = self._task_at(call.key, first, repeats.count(call.key, first))
+                if task and task.status is DONE and self._changes.is_none_for(task.facts, draft):
+                    continue
                 if task and (task.status is OPEN and (call.details or call.keywords)):
                     self.order.batch.add(task.key)
                 if task and task.status is not Status.UNKNOWN and self.guard.has_work(task):
                     changes = self.guard.changes_for(task, draft)
                     if changes and not self._is_redone(task, call_options, call.details):
-                        stale[task] = changes
-            if stale:
-                self.guard.resolve(stale, calls[0][0].name)
+                        stale[task] = lists.setdefault(tuple(changes), changes)
+        if stale:
+            with self._connection.mutex:
+                self.guard.resolve(stale, name)
 
     def task_for(self, call: Call) -> Task | None:
         """The task that this call would join or reuse."""
-        return self._task_at(call.key, 0)
+        return (first := self._state.table.get(call.key)) and self._task_at(call.key, first, 0)
 
-    def _task_at(self, key: Key, calls_ahead: int) -> Task | None:
-        if earlier := self._times_called(key) + calls_ahead:
-            key = repeat_key(key, earlier)
-        while (task := self._state.table.get(key)) and task.is_replaced:
-            key = next_generation(key)
+    def _task_at(self, key: Key, first: Task, calls_ahead: int) -> Task | None:
+        task: Task | None = first
+        if earlier := self._calls_made.get(key, first) + calls_ahead:
+            task = self._state.table.get(key := repeat_key(key, earlier))
+        while task and task.is_replaced:
+            task = self._state.table.get(key := next_generation(key))
         return task
 
     def add(self, template: TaskTemplate, call_options: CallOptions, call: Call) -> Key:
@@ -279,10 +292,15 @@ class Submitter:
             if call.own_code or (submission := template.drafts.get(())) is None:
                 submission = self.draft(template, call, call_options)
             key, round_, task, details = call.key, 0, None, call.details
-            if key in self._state.table or key in self._new_keys:
-                key = self._counted(key, call_options)
-                key = self._current_key(key, submission, call_options, call)
-                task, details = self._state.table.get(key), call.details
+            first = self._state.table.get(key)
+            if first and not details and self._is_reused(first, key, submission, call_options):
+                self._tally[DONE] += 1
+                return key
+            if first or key in self._new_keys:
+                key, task = self._current(
+                    *self._counted(key, first, call_options), submission, call_options, call
+                )
+                details = call.details
             elif details and details.inputs:
                 details.makers = self.order.makers_for(key, details.inputs)
             if details and details.outputs:
@@ -290,18 +308,31 @@ class Submitter:
             if submission.id is _UNWRITTEN:
                 self._write(submission, template)
             if task:
-                self._tally[task.status] += 1
-                if task.status is DONE and self._is_named(task, submission.name):
+                self._tally[status := task.status] += 1
+                if status is DONE and self._is_named(task, submission.name):
                     return key
                 round_ = task.round_to_run
             else:
-                self._new_keys.add(key)
+                self._new_keys[key] = None
             if details or call.keywords:
                 self._order_task(key, task, submission, call_options, call)
             after = call_options.after
             if self._unwritten.add(submission.id, round_, after, key, call.arguments, details):
                 self.flush()
             return key
+
+    def _is_reused(self, task: Task, key: Key, new: Submission, call_options: CallOptions) -> bool:
+        """Whether this is the first such call, and has a result on which nothing has changed. That
+        holds for most calls of a rerun, and takes no record to tell. It counts the call if so."""
+        if task.status is not DONE or call_options.force or new.id is _UNWRITTEN:
+            return False
+        facts = task.facts
+        return (
+            self._changes.is_none_for(facts, new)
+            and self._state.submissions[facts.submission].name == new.name
+            and key not in self._new_keys
+            and self._calls_made.count_if_first(key, task)
+        )
 
     def _order_task(
         self,
@@ -320,29 +351,31 @@ class Submitter:
         if call.keywords and not (task and task.status is OPEN):
             self.order.follow_older_command(key, submission, call.keywords, bool(details.outputs))
 
-    def _counted(self, key: Key, call_options: CallOptions) -> Key:
+    def _counted(
+        self, key: Key, first: Task | None, call_options: CallOptions
+    ) -> tuple[Key, Task | None]:
         """The key of this repetition of a call. Equal calls are different tasks, unless named."""
         if call_options.label is not None or call_options.node is not None:
             self.flush()
-            return key
-        earlier = self._times_called(key)
-        self._calls_made[key] = earlier + 1
-        return repeat_key(key, earlier) if earlier else key
+        elif earlier := self._calls_made.count(key, None if key in self._new_keys else first):
+            key = repeat_key(key, earlier)
+        else:
+            return key, first
+        return key, self._state.table.get(key)
 
-    def _times_called(self, key: Key) -> int:
-        """How often this call was made. Counting is deferred, as it is seldom needed."""
-        while self._called_once:
-            self._calls_made.setdefault(self._called_once.pop(), 1)
-        return self._calls_made.get(key) or int(key in self._new_keys)
-
-    def _current_key(
-        self, key: Key, submission: Submission, call_options: CallOptions, call: Call
-    ) -> Key:
+    def _current(
+        self,
+        key: Key,
+        task: Task | None,
+        submission: Submission,
+        call_options: CallOptions,
+        call: Call,
+    ) -> tuple[Key, Task | None]:
         """The generation of the key under which this call belongs, now that its code and its files
         are what they are."""
         remaking: dict[str, Key] = {}
         replaced = None
-        while task := self._state.table.get(key):
+        while task:
             if not task.is_replaced and (call.details or call_options.force):
                 self._check_wiring(task, call_options, call.details)
                 if self._is_redone(task, call_options, call.details):
@@ -352,9 +385,9 @@ class Submitter:
             elif not task.is_replaced and task.has_result:
                 self.guard.check_orphan(task, submission)
             if not task.is_replaced:
-                return key
+                return key, task
             remaking, replaced = self._changes.being_remade(task), task
-            key = next_generation(key)
+            task = self._state.table.get(key := next_generation(key))
         if call.details or remaking:
             details = call.details = call.details or Details()
             details.makers = [*self.order.makers_for(key, details.inputs), *remaking.values()]
@@ -362,7 +395,7 @@ class Submitter:
                 details.makers = [k for k in details.makers if not self._is_replaced(k)]
         if replaced and not replaced.outcome and self._changes.attempts.is_held(replaced):
             self.order.wait_for(key, [(replaced.key, replaced.round)])
-        return key
+        return key, None
 
     def _is_replaced(self, key: Key) -> bool:
         return key in self._state.table and self._state.table[key].is_replaced
@@ -370,7 +403,7 @@ class Submitter:
     def _check_wiring(self, task: Task, call_options: CallOptions, details: Details | None) -> None:
         needs = [*(details.needs if details else ()), *(call_options.after or ())]
         is_rewired = call_options.label is not None and {*needs} != {*task.dependencies}
-        if is_rewired and not self._state.table.with_dependants([task.key]).isdisjoint(needs):
+        if is_rewired and not self._state.table.links.with_dependants([task.key]).isdisjoint(needs):
             raise UsageError(
                 f"The task with key={call_options.label!r} would depend on itself. Give it another."
             )
@@ -439,17 +472,22 @@ class Submitter:
 
     def flush(self) -> None:
         with self._connection.mutex:
-            if not (records := self._unwritten.take()):
-                return
-            new_keys, self._new_keys = self._new_keys, set()
-            self._called_once += new_keys
-            self._tally[Status.UNKNOWN] += len(new_keys)
-            is_configured = self._watcher.has_configured and not self._watcher.failure
-            if not is_configured and self._tally.total() > self._tally[DONE]:
-                self._watcher.configure(self.config)
-            self._connection.append(*self.order.take_records(), *records)
-            tasks = self._state.table
-            self._watcher.follow([tasks[key] for added in records for key in added.keys])
+            if self._unwritten:
+                with deferred_interrupt():
+                    self._write_tasks(self._unwritten.take())
+
+    def _write_tasks(self, records: list[Added]) -> None:
+        new_keys, self._new_keys = self._new_keys, {}
+        self._tally[Status.UNKNOWN] += len(new_keys)
+        is_configured = self._watcher.has_configured and not self._watcher.failure
+        if not is_configured and self._tally.total() > self._tally[DONE]:
+            self._watcher.configure(self.config)
+        self._connection.append(*self.order.take_records(), *records)
+        keys = [key for added in records for key in added.keys]
+        tasks = self._state.table.with_keys(keys)
+        is_all_new = len(new_keys) == len(keys)
+        self._calls_made.count_new(tasks if is_all_new else tasks.table.with_keys(new_keys))
+        self._watcher.follow(tasks)
 
     def _is_named(self, task: Task, name: str) -> bool:
         return self._state.submissions[task.submission].name == name

@@ -10,7 +10,7 @@ from hpcdispatch.errors import UsageError, suggest
 from hpcdispatch.files import is_absent
 from hpcdispatch.journal.records import Details
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.journal.task import Status, Task
 from hpcdispatch.options import user_path
 from hpcdispatch.tasks.inputs.declared import stamp
 from hpcdispatch.tasks.shell.placeholders import fill_word, names_in
@@ -76,4 +76,6 @@ def is_taken_over(state: RunState, task: Task, output: str) -> bool:
     """Whether the file has been made again, by a later task that does not build on this one."""
     if not (newest := state.table.newest_maker(output)) or newest.submission <= task.submission:
         return False
-    return Path(output).is_file() and newest.key not in state.table.with_dependants([task.key])
+    return Path(output).is_file() and newest.key not in state.table.links.with_dependants(
+        [task.key]
+    )

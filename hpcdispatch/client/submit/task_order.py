@@ -14,7 +14,7 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.records import Key, Ordered, Submission, SubmissionId, Withdrawn
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.units import count_of
 
@@ -31,9 +31,9 @@ def is_command(submission: Submission) -> bool:
 
 def makers_of(state: RunState, path: str) -> list[Task]:
     """The tasks that make this file or folder, a folder that holds it, or something in it."""
-    outputs = [place for place in with_folders(path) if place in state.table.makers]
-    if state.table.makers and not outputs and not Path(path).is_file():
-        outputs = [output for output in state.table.makers if output.startswith(f"{path}/")]
+    outputs = [place for place in with_folders(path) if place in state.table.links.makers]
+    if state.table.links.makers and not outputs and not Path(path).is_file():
+        outputs = [output for output in state.table.links.makers if output.startswith(f"{path}/")]
     found = []
     for output in outputs:
         standing = [
@@ -132,7 +132,7 @@ class TaskOrder:
             found += in_batch[:1] or (task.key for task in self._known_makers(path))
         own = self._state.table.get(key)
         is_known = {*found} <= {*(own.details.makers if own and own.details else ())}
-        later = () if is_known else self._state.table.with_dependants([key])
+        later = () if is_known else self._state.table.links.with_dependants([key])
         return [each for each in dict.fromkeys(found) if each not in later]
 
     # Outputs
@@ -149,7 +149,7 @@ class TaskOrder:
         for path in outputs:
             older = self._older_writers(path, peer)
             if older and (needs or own):
-                later = self._state.table.with_dependants([key])
+                later = self._state.table.links.with_dependants([key])
                 older = [e for e in older if e[0] not in later and not self._feeds(e[0], needs)]
             if older:
                 self._withdraw(older, path)
@@ -168,7 +168,9 @@ class TaskOrder:
         return self._writers[path, peer]
 
     def _feeds(self, older: Key, needs: list[Key]) -> bool:
-        return bool(needs) and not self._state.table.with_dependants([older]).isdisjoint(needs)
+        return bool(needs) and not self._state.table.links.with_dependants([older]).isdisjoint(
+            needs
+        )
 
     def _withdraw(self, older: Earlier, path: str) -> None:
         if self._records and self._records[-1].earlier is older:
@@ -217,10 +219,9 @@ class TaskOrder:
             ids = {each.id for each in self._earlier_commands(new)} - self._indexed_as_earlier
             self._indexed.add(new.id)
             self._indexed_as_earlier |= ids
-            for task in self._state.table.of_submissions(ids) if ids else ():
-                if task.status is OPEN:
-                    old = self._state.submissions[task.submission]
-                    index[_parameters_of(old, self._keywords(task))].append(task)
+            for task in self._state.table.of_submissions(ids, OPEN) if ids else ():
+                old = self._state.submissions[task.submission]
+                index[_parameters_of(old, self._keywords(task))].append(task)
         return index
 
     def _earlier_commands(self, new: Submission) -> Iterator[Submission]:

@@ -1,7 +1,8 @@
 """Rows as a table: a dict result is spread over columns, and no clash of names loses a value."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from importlib import import_module
 from numbers import Integral
 from typing import Any
@@ -10,7 +11,7 @@ from hpcdispatch.errors import UsageError
 
 OUTCOME_COLUMNS = ("result", "status", "error", "seconds", "peak_memory")
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
 
 
 def renamed(names: Collection[str], prefix: str, taken: Collection[str]) -> dict[str, str]:
@@ -24,37 +25,68 @@ def renamed(names: Collection[str], prefix: str, taken: Collection[str]) -> dict
     return free
 
 
-class Columns:
-    """The columns of some rows, found in one pass that keeps no row."""
+class Block:
+    """Some rows, by column. A missing value is None."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
-        own: defaultdict[str, set[type]] = defaultdict(set)
-        fields: defaultdict[str, set[type]] = defaultdict(set)
-        for row in rows:
-            for name, value in row.items():
-                if name == "result" and _is_record(value):
-                    for field, member in value.items():
-                        fields[field].add(_type_of(member))
-                else:
-                    own[name].add(_type_of(value))
-        self._params = [name for name in own if name not in OUTCOME_COLUMNS]
-        self._fields = renamed(fields, "result_", {*own, *OUTCOME_COLUMNS})
-        is_all_spread = fields and own["result"] <= {type(None)}
-        self._outcome = OUTCOME_COLUMNS[1:] if is_all_spread else OUTCOME_COLUMNS
-        #: Each column's name, and the types of its values.
-        self.types = {
-            **{name: own[name] for name in self._params},
-            **{name: fields[field] for field, name in self._fields.items()},
-            **{name: own[name] for name in self._outcome},
+    def __init__(self, rows: list[Row]) -> None:
+        self.length, self.own = len(rows), _by_name(rows)
+        results = self.own.get("result", [])
+        records = [each if isinstance(each, dict) else {} for each in results]
+        if not all(isinstance(name, str) for name in set(itertools.chain(*records))):
+            records = [each if all(isinstance(n, str) for n in each) else {} for each in records]
+        #: The members of those results that are dicts with text for keys.
+        self.fields = _by_name(records)
+        if self.fields:
+            self.own["result"] = [
+                None if r else each for r, each in zip(records, results, strict=True)
+            ]
+
+
+def _by_name(rows: list[Row]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(itertools.chain(*rows))
+    return {name: list(map(dict.get, rows, itertools.repeat(name))) for name in names}
+
+
+class Columns:
+    """The columns of some blocks, found in one pass that keeps none of them."""
+
+    def __init__(self, blocks: Iterable[Block]) -> None:
+        self._own: defaultdict[str, set[type]] = defaultdict(set)
+        self._fields: defaultdict[str, set[type]] = defaultdict(set)
+        for block in blocks:
+            self.add(block)
+
+    def add(self, block: Block) -> None:
+        for known, columns in ((self._own, block.own), (self._fields, block.fields)):
+            for name, values in columns.items():
+                known[name] |= _types_of(values)
+
+    def _layout(self) -> Iterator[tuple[str, str, bool]]:
+        """Each column's name, its name in a block, and whether it is among the block's fields."""
+        own = self._own
+        yield from ((name, name, False) for name in list(own) if name not in OUTCOME_COLUMNS)
+        for field, name in renamed(self._fields, "result_", {*own, *OUTCOME_COLUMNS}).items():
+            yield name, field, True
+        is_all_spread = bool(self._fields) and own["result"] <= {type(None)}
+        yield from ((name, name, False) for name in OUTCOME_COLUMNS[is_all_spread:])
+
+    @property
+    def types(self) -> dict[str, set[type]]:
+        """Each column's name, and the types of its values."""
+        return {
+            name: (self._fields if is_field else self._own)[source]
+            for name, source, is_field in self._layout()
         }
 
-    def cells(self, row: Row) -> list[Any]:
-        record = row["result"] if _is_record(row["result"]) else {}
-        return [
-            *map(row.get, self._params),
-            *map(record.get, self._fields),
-            *(None if record and name == "result" else row[name] for name in self._outcome),
-        ]
+    def cells(self, block: Block) -> dict[str, list[Any]]:
+        return {
+            name: (block.fields if is_field else block.own).get(source) or [None] * block.length
+            for name, source, is_field in self._layout()
+        }
+
+
+def by_column(rows: list[Row]) -> dict[str, list[Any]]:
+    return Columns([block := Block(rows)]).cells(block)
 
 
 class LongInteger:
@@ -71,8 +103,11 @@ def _type_of(value: object) -> type:
     return type(value)
 
 
-def _is_record(result: object) -> bool:
-    return isinstance(result, dict) and bool(result) and all(isinstance(key, str) for key in result)
+def _types_of(values: list[Any]) -> set[type]:
+    types = set(map(type, values))
+    if types == {int} and -(2**53) <= min(values) <= max(values) <= 2**53:
+        return types
+    return set(map(_type_of, values)) if any(issubclass(t, Integral) for t in types) else types
 
 
 def import_extra(module: str, purpose: str) -> Any:
@@ -86,12 +121,10 @@ def import_extra(module: str, purpose: str) -> Any:
 
 
 def to_dataframe(rows: Iterable[Row]) -> Any:
-    pandas, rows = import_extra("pandas", "to_dataframe"), list(rows)
-    columns = Columns(rows)
-    values = zip(*map(columns.cells, rows), strict=True) if rows else [()] * len(columns.types)
-    frame = dict(zip(columns.types, map(list, values), strict=True))
+    pandas = import_extra("pandas", "to_dataframe")
+    frame = by_column(list(rows))
     for name, cells in frame.items():
         # Beside a missing value or a float, pandas would round a long id.
-        if LongInteger in columns.types[name] and {*map(type, cells)} != {int}:
+        if LongInteger in _types_of(cells) and {*map(type, cells)} != {int}:
             frame[name] = pandas.Series(cells, dtype=object)
     return pandas.DataFrame(frame)

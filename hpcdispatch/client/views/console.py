@@ -14,7 +14,7 @@ from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.report import render_page
 from hpcdispatch.journal.records import Notice
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.timers import Every
 
 _LINE_PERIOD = 60

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hpcdispatch.client.views.columns import Columns
+from hpcdispatch.client.views.columns import by_column
 from hpcdispatch.client.views.report import render_page
 
 ROWS_SHOWN = 10
@@ -52,6 +52,6 @@ def status_html(title: str, status: Mapping[str, Any]) -> str:
 
 
 def sweep_html(counts: Mapping[str, int], rows: list[dict[str, Any]]) -> str:
-    columns = Columns(rows)
-    cells = map(columns.cells, rows)
-    return render_page("sweep.html", counts=counts, names=columns.types, rows=cells)
+    columns = by_column(rows)
+    cells = zip(*columns.values(), strict=True)
+    return render_page("sweep.html", counts=counts, names=columns, rows=cells)

@@ -1,18 +1,20 @@
 """Turning stored outcomes back into values, exceptions and rows."""
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import redirect_stdout, suppress
 from typing import Any, TypeVar
 
 from hpcdispatch import errors
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.views.columns import OUTCOME_COLUMNS, renamed
+from hpcdispatch.client.views.columns import Row, renamed
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.records import Verdict
-from hpcdispatch.journal.task_table import DONE, Status, Task
+from hpcdispatch.journal.pages import Addition
+from hpcdispatch.journal.records import Arguments, Outcome, SubmissionId, Verdict
+from hpcdispatch.journal.task import DONE, Status, Task, Tasks
 from hpcdispatch.tasks.code.modules import SavedModules
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
@@ -40,6 +42,7 @@ class Outcomes:
 
     def __init__(self, connection: Connection, latency: float = 0) -> None:
         self._blobs, self._state, self._latency = connection.blobs, connection.state, latency
+        self._mutex = connection.mutex
         unpickle = functools.partial(self._blobs.unpickle, latency=latency)
         self._sources = Sources(unpickle, lambda key: f"<task {key.hex()[:10]}>")
 
@@ -47,8 +50,11 @@ class Outcomes:
         """The value of a settled task, or else its error is raised."""
         if task.status is not DONE:
             raise self.exception(task) if task.status is Status.FAILED else CancelledError
+        return self.load_result(task, task.outcome)
+
+    def load_result(self, task: Task, outcome: Outcome | None) -> Any:
         try:
-            return self._load_value(task)
+            return outcome and outcome.value and self._load(task, load, outcome.value)
         except Exception as error:
             raise DispatchError(
                 f"The result of task {task.key.hex()} cannot be loaded here: {error!r}. Read it "
@@ -56,40 +62,73 @@ class Outcomes:
             ) from error
 
     def params(self, task: Task) -> dict[str, Any]:
-        arguments = task.arguments
-        assert arguments is not None
+        return self._params(task, task.arguments, task.submission)
+
+    def _params(self, task: Task, arguments: Arguments, submission: SubmissionId) -> dict[str, Any]:
         args, kwargs = self._load(task, load_arguments, arguments)
-        return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
+        return name_arguments(self._state.submissions[submission].parameters, args, kwargs)
 
     def status(self, task: Task) -> str:
         """The status that a row shows. A replaced task has the one that it had before."""
         if task.is_replaced and task.outcome:
             return "done" if task.outcome.verdict is Verdict.DONE else "failed"
-        return "running" if task.key in self._state.table.running else task.status.value
+        is_running = task.status is Status.OPEN and task.key in self._state.table.running
+        return "running" if is_running else task.status.value
 
-    def row(
-        self, task: Task, traits: Mapping[str, Any] = {}, extra: Mapping[str, Any] = {}
-    ) -> dict[str, Any]:
-        """The task's row. An unreadable value becomes its error, so that it hides no other row."""
-        outcome = None if task.status in (Status.OPEN, Status.CANCELLED) else task.outcome
-        status = self.status(task)
+    def row(self, task: Task) -> Row:
+        return next(self.rows(Tasks.of(task.table, [task])))
+
+    def rows(
+        self, group: Tasks, traits: Mapping[str, Any] = {}, extra: Mapping[str, Any] = {}
+    ) -> Iterator[Row]:
+        """For tasks that have the same status and facts."""
+        make = functools.partial(self._row, traits, extra)
+        with self._mutex:
+            if group[0].status is DONE:
+                outcomes = [outcome for outcome, _ in group.endings()]
+                return map(make, group, itertools.repeat("done"), outcomes, group.additions())
+            has_ended = group[0].status not in (Status.OPEN, Status.CANCELLED)
+            ends = [task.outcome if has_ended else None for task in group]
+            return map(make, group, list(map(self.status, group)), ends, group.additions())
+
+    def _row(
+        self,
+        traits: Mapping[str, Any],
+        extra: Mapping[str, Any],
+        task: Task,
+        status: str,
+        outcome: Outcome | None,
+        addition: Addition,
+    ) -> Row:
+        """An unreadable value becomes the row's error, so that it hides no other row."""
+        _, arguments, details, record = addition
         params, result, error = {}, None, outcome and outcome.error
         try:
-            result = self._load_value(task) if status == "done" else None
+            if outcome and outcome.value and status == "done":
+                result = self._load(task, load, outcome.value)
         except Exception as unreadable:
             error = f"The task's result cannot be loaded here: {unreadable!r}"
         try:
-            params = self.params(task)
-            if task.details and task.details.node and "node" not in params:
-                params = {"node": task.details.node, **params}
-            params |= {name: value for name, value in traits.items() if name not in params}
+            params = self._params(task, arguments, record.submission)
+            if details and details.node and "node" not in params:
+                params = {"node": details.node, **params}
+            if traits:
+                params |= {name: value for name, value in traits.items() if name not in params}
         except Exception as unreadable:
             error = error or f"The task's arguments cannot be loaded here: {unreadable!r}"
-        measures = (outcome.seconds, outcome.peak_memory) if outcome else (None, None)
-        cells = result, status, error, *measures
-        columns = dict(zip(OUTCOME_COLUMNS, cells, strict=True), **extra)
-        names = renamed(params, "param_", columns)
-        return {new: params[old] for old, new in names.items()} | columns
+        columns = {
+            "result": result,
+            "status": status,
+            "error": error,
+            "seconds": outcome and outcome.seconds,
+            "peak_memory": outcome and outcome.peak_memory,
+            **extra,
+        }
+        if len(row := params | columns) == len(params) + len(columns):
+            return row
+        return {
+            new: params[old] for old, new in renamed(params, "param_", columns).items()
+        } | columns
 
     def output(self, task: Task) -> str:
         """The end of what its last attempt printed."""

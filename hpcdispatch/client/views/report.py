@@ -8,16 +8,17 @@ import functools
 import itertools
 import math
 import time
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
-from hpcdispatch.journal.records import Job, JobState, Verdict
+from hpcdispatch.journal.records import Job, JobState, Outcome, Verdict
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import Task
+from hpcdispatch.journal.task import Tasks
 from hpcdispatch.resources import Demand
 from hpcdispatch.units import count_of, format_duration, format_memory, format_rate
 
@@ -39,6 +40,7 @@ def render_page(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
+_DONE = Verdict.DONE
 _TIME_BINS, _SIZE_BINS = 445, 60
 _MAX_ROWS, _MAX_TASKS_DRAWN = 300, 100
 _TIME_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
@@ -47,28 +49,63 @@ _TIME_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 4320
 Labels = list[tuple[float, str]]
 
 
-class _Span(NamedTuple):
-    """An attempt."""
+class _Attempts:
+    """Those of one job, in arrays, since they may be millions."""
 
-    start: float
-    end: float
-    cores: int
-    verdict: Verdict
-    is_final: bool
+    def __init__(self) -> None:
+        self.starts, self.ends, self.cores = array("d"), array("d"), array("I")
+        #: The ends of those that settled their tasks.
+        self.done, self.failed = array("d"), array("d")
+
+    def __iter__(self) -> Iterator[tuple[float, float, int]]:
+        return zip(self.starts, self.ends, self.cores, strict=True)
+
+
+class _Usage:
+    """What the tasks' attempts took, gathered in one pass."""
+
+    def __init__(self, state: RunState, tasks: Tasks) -> None:
+        self.by_job: defaultdict[str, _Attempts] = defaultdict(_Attempts)
+        self.seconds, self.peak_memory = array("d"), array("d")
+        self._jobs = state.jobs
+        for group in tasks.groups():
+            demand = Demand.of(state.submissions[group[0].submission].options)
+            for task in group if group[0].facts.has_history else ():
+                for job, attempt in task.history:
+                    self._add(job, [attempt], demand, is_final=False)
+            for job, some in itertools.groupby(group.endings(), lambda ending: ending[1].job):
+                self._add(job, outcomes := [outcome for outcome, _ in some], demand, is_final=True)
+                self.seconds.extend([each.seconds for each in outcomes if each.seconds])
+                self.peak_memory.extend([each.peak_memory for each in outcomes if each.peak_memory])
+
+    def _add(self, job: str, outcomes: list[Outcome], demand: Demand, *, is_final: bool) -> None:
+        if job not in self._jobs:
+            return
+        attempts, asked = self.by_job[job], demand.cores * max(demand.ranks, 1)
+        cores = self._jobs[job].cores if demand.whole_job else asked
+        for outcome in outcomes:
+            if outcome.started:
+                attempts.starts.append(outcome.started)
+                attempts.ends.append(end := outcome.started + (outcome.seconds or 0))
+                attempts.cores.append(cores)
+                if is_final:
+                    (attempts.done if outcome.verdict is _DONE else attempts.failed).append(end)
 
 
 @dataclass
 class _JobRow:
     job: Job
-    spans: list[_Span]
+    attempts: _Attempts
 
     def __post_init__(self) -> None:
         # A job that no manager saw start or end has only its tasks to go by.
         job, is_live = self.job, self.job.state is not JobState.ENDED
-        starts = [*filter(None, [job.started_at]), *(span.start for span in self.spans)]
-        ends = [job.ended_at or (time.time() if is_live else 0), *(s.end for s in self.spans)]
-        self.ended = max(*ends, job.started_at or 0, job.queued_at or 0)
-        self.started = min(starts, default=self.ended)
+        ended_at = job.ended_at or (time.time() if is_live else 0)
+        last_end = max(self.attempts.ends, default=0)
+        self.ended = max(ended_at, last_end, job.started_at or 0, job.queued_at or 0)
+        self.started = min(
+            min(self.attempts.starts, default=self.ended), job.started_at or math.inf
+        )
         self.queued = min(job.queued_at or self.started, self.started)
         self.cores = max(job.cores, 1)
 
@@ -90,45 +127,44 @@ class _Timeline:
     def busy(self, row: _JobRow) -> list[float]:
         """The share of its cores that ran tasks, in each bin."""
         changes = [0.0] * (_TIME_BINS + 2)
-        for span in row.spans:
-            for when, cores in ((span.start, span.cores), (span.end, -span.cores)):
-                place, part = divmod(self.share(when) * _TIME_BINS, 1)
-                changes[int(place)] += cores * (1 - part)
-                changes[int(place) + 1] += cores * part
+        attempts, scale = row.attempts, _TIME_BINS / self.seconds
+        for times, sign in ((attempts.starts, 1), (attempts.ends, -1)):
+            for when, cores in zip(times, attempts.cores, strict=True):
+                place = int(at := (when - self.start) * scale)
+                changes[place] += sign * cores * (1 - at + place)
+                changes[place + 1] += sign * cores * (at - place)
         return [cores / row.cores for cores in itertools.accumulate(changes[:_TIME_BINS])]
 
-    def progress(self, spans: Iterable[_Span], total: int) -> list[float]:
-        ends = sorted(span.end for span in spans)
-        edges = (self.start + self.seconds * (n + 1) / _TIME_BINS for n in range(_TIME_BINS))
-        return [bisect.bisect(ends, edge) / max(total, 1) for edge in edges]
+    def progress(self, ends: Iterable[float], total: int) -> list[float]:
+        scale = _TIME_BINS / self.seconds
+        counts = Counter(int((end - self.start) * scale) for end in ends)
+        counts[_TIME_BINS - 1] += counts[_TIME_BINS]
+        return [
+            n / max(total, 1)
+            for n in itertools.accumulate(map(counts.__getitem__, range(_TIME_BINS)))
+        ]
 
     def draw(self, row: _JobRow) -> dict[str, Any]:
-        failed = (s.end for s in row.spans if s.is_final and s.verdict is not Verdict.DONE)
-        few = row.spans if len(row.spans) <= _MAX_TASKS_DRAWN else []
-        words = f"{count_of(len(row.spans), 'task')} in {format_duration(row.ended - row.started)}"
+        ends = row.attempts.ends
+        words = f"{count_of(len(ends), 'task')} in {format_duration(row.ended - row.started)}"
         return {
             "id": row.job.number,
             "words": f"{words}; {row.job.reason or row.job.state.value}",
             **{edge: self.share(getattr(row, edge)) for edge in ("queued", "started", "ended")},
             "busy": self.busy(row),
-            "task_ends": [self.share(span.end) for span in few],
-            "failures": sorted({round(self.share(end) * 300) / 300 for end in failed}),
+            "task_ends": list(map(self.share, ends if len(ends) <= _MAX_TASKS_DRAWN else ())),
+            "failures": sorted({round(self.share(end) * 300) / 300 for end in row.attempts.failed}),
         }
 
 
-def render_report(
-    title: str, state: RunState, tasks: Sequence[Task], status: Mapping[str, Any]
-) -> str:
-    spans: defaultdict[str, list[_Span]] = defaultdict(list)
-    for job, span in _spans(state, tasks):
-        spans[job].append(span)
-    rows = [_JobRow(job, spans[job.name]) for job in state.jobs.values() if job.id]
+def render_report(title: str, state: RunState, tasks: Tasks, status: Mapping[str, Any]) -> str:
+    usage = _Usage(state, tasks)
+    rows = [_JobRow(job, usage.by_job[job.name]) for job in state.jobs.values() if job.id]
     rows = [row for row in rows if row.ended]
     timeline, counts = _Timeline(rows), status["tasks"]
     longest = sorted(rows, key=lambda row: row.started - row.ended)[:_MAX_ROWS]
-    final = [span for row in rows for span in row.spans if span.is_final]
-    outcomes = [task.outcome for task in tasks if task.outcome]
-    used = sum((span.end - span.start) * span.cores for row in rows for span in row.spans) / 3600
+    done, failed = [row.attempts.done for row in rows], [row.attempts.failed for row in rows]
+    used = sum((end - start) * cores for row in rows for start, end, cores in row.attempts) / 3600
     held = sum((row.ended - row.started) * row.cores for row in rows) / 3600
     times, sizes = _asked_for(state, tasks)
     return render_page(
@@ -147,33 +183,22 @@ def render_report(
         rows=[timeline.draw(row) for row in sorted(longest, key=lambda row: row.queued)],
         jobs_left_out=len(rows) - len(longest),
         time_ticks=timeline.ticks(),
-        settled=timeline.progress(final, counts["total"]),
-        done=timeline.progress((s for s in final if s.verdict is Verdict.DONE), counts["total"]),
-        durations=_histogram([o.seconds for o in outcomes if o.seconds], times, _seconds),
-        memory=_histogram([o.peak_memory for o in outcomes if o.peak_memory], sizes, format_memory),
+        settled=timeline.progress(itertools.chain(*done, *failed), counts["total"]),
+        done=timeline.progress(itertools.chain(*done), counts["total"]),
+        durations=_histogram(usage.seconds, times, _seconds),
+        memory=_histogram(usage.peak_memory, sizes, format_memory),
         outline=_outline,
     )
 
 
-def _spans(state: RunState, tasks: Iterable[Task]) -> Iterator[tuple[str, _Span]]:
-    for task in tasks:
-        demand = Demand.of(state.submissions[task.submission].options)
-        for job, attempt in (*task.past.history, (task.job, final := task.outcome)):
-            if job and job in state.jobs and attempt and attempt.started:
-                end, is_final = attempt.started + (attempt.seconds or 0), attempt is final
-                asked = demand.cores * max(demand.ranks, 1)
-                cores = state.jobs[job].cores if demand.whole_job else asked
-                yield job, _Span(attempt.started, end, cores, attempt.verdict, is_final)
-
-
-def _asked_for(state: RunState, tasks: Iterable[Task]) -> tuple[dict[str, float], dict[str, float]]:
+def _asked_for(state: RunState, tasks: Tasks) -> tuple[dict[str, float], dict[str, float]]:
     """The times and the bytes that a task was given, by the words for them."""
     times, sizes = {}, {}
     if state.config:
         jobs = [pool.size for pool in state.config.pools]
         times["Walltime"] = max(job.walltime or 0 for job in jobs)
         sizes["Memory for each core"] = max((job.memory or 0) / job.cores for job in jobs) * 2**20
-    for id_ in sorted({task.submission for task in tasks}):
+    for id_ in sorted(tasks.submissions()):
         options = state.submissions[id_].options
         for words, option in (("Expected time", "expected_time"), ("Time limit", "time_limit")):
             times[words] = max(times.get(words, 0), options.get(option, 0))
@@ -182,12 +207,12 @@ def _asked_for(state: RunState, tasks: Iterable[Task]) -> tuple[dict[str, float]
 
 
 def _histogram(
-    values: list[float], asked: Mapping[str, float], show: Callable[[float], str]
+    values: Sequence[float], asked: Mapping[str, float], show: Callable[[float], str]
 ) -> dict[str, Any] | None:
     """A histogram, on a logarithmic axis that includes what was asked for."""
     if not values:
         return None
-    values.sort()
+    values = sorted(values)
     marks = {words: value for words, value in asked.items() if value}
     low, high = min([values[0], *marks.values()]) / 1.5, max([values[-1], *marks.values()]) * 1.5
     edges = [low * (high / low) ** (n / _SIZE_BINS) for n in range(_SIZE_BINS + 1)]

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.views.columns import Block, Row
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Submission, SubmissionId
+from hpcdispatch.journal.task import Tasks
+
+_BLOCK_ROWS = 250
 
 
 class Rows:
-    """The rows as they stood when this was made. Each pass loads the values again, one at a time.
+    """The rows as they stood when this was made. Each pass loads the values again.
 
     With `old`, also the results of code that was replaced, and a column that says which.
     """
@@ -25,14 +29,36 @@ class Rows:
         self._old, self._outcomes = old, Outcomes(connection)
         self._tasks = state.table.named(name, old=old)
         if status:
-            self._tasks = [task for task in self._tasks if self._outcomes.status(task) == status]
-        used = {task.submission for task in self._tasks}
+            self._tasks = Tasks.of(
+                state.table, (t for t in self._tasks if self._outcomes.status(t) == status)
+            )
+        used = self._tasks.submissions()
         self._traits = _distinct_traits([state.submissions[id_] for id_ in used])
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for task in self._tasks:
-            extra = {"replaced": task.is_replaced} if self._old else {}
-            yield self._outcomes.row(task, self._traits[task.submission], extra)
+    def __iter__(self) -> Iterator[Row]:
+        return self._rows(self._tasks)
+
+    def _rows(self, tasks: Tasks) -> Iterator[Row]:
+        for group in tasks.groups(_BLOCK_ROWS):
+            extra = {"replaced": group[0].is_replaced} if self._old else {}
+            traits = self._traits[group[0].submission]
+            yield from self._outcomes.rows(group, traits, extra)
+
+    def blocks(self) -> Iterator[Block]:
+        """The rows, a few megabytes of them at a time."""
+        for chunk in self._tasks.chunks(_BLOCK_ROWS):
+            if _may_be_large(chunk):
+                yield from (Block([row]) for row in self._rows(chunk))
+            else:
+                yield Block(list(self._rows(chunk)))
+
+
+def _may_be_large(tasks: Tasks) -> bool:
+    """Whether any has a value in a file of its own. All other values are under 64 kB."""
+    table = tasks.table
+    if table.argument_files and any(type(each[1]) is tuple for each in tasks.additions()):
+        return True
+    return not table.result_files.keys().isdisjoint(tasks.numbers)
 
 
 def _distinct_traits(submissions: list[Submission]) -> dict[SubmissionId, dict[str, Any]]:

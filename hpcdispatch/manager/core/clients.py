@@ -3,7 +3,7 @@
 import itertools
 
 from hpcdispatch.journal.records import Idle
-from hpcdispatch.journal.task_table import OPEN
+from hpcdispatch.journal.task import OPEN
 from hpcdispatch.manager.core.recorder import Recorder
 
 _CHECK_PERIOD = 1.0

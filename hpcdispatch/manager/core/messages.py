@@ -114,3 +114,15 @@ class Decisions(NamedTuple):
     requests: list[Request]
     #: Whether this manager has nothing more to do.
     is_over: bool
+
+    @property
+    def changes_anything(self) -> bool:
+        """Whether it does more than look, and note what it saw running."""
+        has_news = any(type(record) is not r.Running for record in self.records)
+        return has_news or not all(map(_only_looks, self.requests))
+
+
+def _only_looks(request: Request) -> bool:
+    if isinstance(request, Exchange):
+        return not (request.work or request.drop or request.dismiss)
+    return isinstance(request, Poll | Find | ReadLog)

@@ -98,6 +98,10 @@ class ManagerCore:
         return any(node.room.cores > 0 for node in self._nodes)
 
     @property
+    def busy_nodes(self) -> int:
+        return sum(bool(node.held) for node in self._nodes)
+
+    @property
     def has_made_progress(self) -> bool:
         return self._exits.has_seen_progress
 

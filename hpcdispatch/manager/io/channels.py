@@ -46,6 +46,8 @@ class NodeChannels:
     ) -> None:
         self._directory, self._state, self._jobs, self._wake = lease.directory, state, jobs, wake
         self._numbers = zip(itertools.repeat(lease.number), itertools.count())
+        #: Of nodes' journals, in their replies.
+        self.bytes_received = 0
         self._strays: set[str] = set()
         self._channels: dict[tuple[str, str], _Channel] = {}
 
@@ -79,6 +81,7 @@ class NodeChannels:
                 channel.call = None
                 if channel.request and not (call.cancelled() or call.exception()):
                     reply = msgspec.msgpack.decode(call.result(), type=Reply)
+                    self.bytes_received += len(reply.journal)
                     # The file may have been read meanwhile.
                     if (known := channel.reader.position - channel.request.offset) >= 0:
                         yield m.NodeRecords(*key, channel.reader.feed(reply.journal[known:]))

@@ -105,7 +105,7 @@ class _JsonFile:
             value, end = self._decode(start.end())
             is_only_object = isinstance(value, dict) and not rows and not self._text[end:].strip()
             if may_be_grid and is_only_object:
-                value = points(value)
+                value = list(points(value))
             for row in value if isinstance(value, list) else [value]:
                 if not isinstance(row, dict):
                     raise self._error(

@@ -87,18 +87,21 @@ def test_another_journal_inside_a_torn_record_is_not_read():
     assert list(JournalReader(path, r.NodeRecord).read()) == []
 
 
+KEY = b"k" * r.KEY_BYTES
+
+
 def outcome(round_, verdict):
-    return r.Accepted("job", [r.Outcome(r.Attempt(b"k", round_, 0), verdict)])
+    return r.Accepted("job", [r.Outcome(r.Attempt(KEY, round_, 0), verdict)])
 
 
 SUBMISSION = r.Submission((1, 0), "f", r.Code(b"", b"", "", [], ""), {}, [], b"", {}, b"")
 HISTORY = [
     (SUBMISSION, "unknown"),
-    (r.Added((1, 0), 0, [b"k"], [b""]), "waiting"),
+    (r.Added((1, 0), 0, [KEY], [b""]), "waiting"),
     (outcome(0, r.Verdict.RAISED), "failed"),
-    (r.Added((1, 0), 1, [b"k"], [b""]), "waiting"),
-    (r.Withdrawn([(b"k", 1)], 1), "cancelled"),
-    (r.Added((1, 0), 2, [b"k"], [b""]), "waiting"),
+    (r.Added((1, 0), 1, [KEY], [b""]), "waiting"),
+    (r.Withdrawn([(KEY, 1)], 1), "cancelled"),
+    (r.Added((1, 0), 2, [KEY], [b""]), "waiting"),
     (outcome(1, r.Verdict.DONE), "done"),
     (outcome(2, r.Verdict.RAISED), "done"),
 ]
@@ -113,7 +116,7 @@ def test_the_order_in_which_journals_are_read_makes_no_difference(history):
         else:
             state.apply_client(1, record)
     expected = HISTORY[len(history) - 1][1]
-    assert state.table[b"k"].status.value == expected
+    assert state.table[KEY].status.value == expected
     assert +state.table.totals == {expected: 1}
 
 

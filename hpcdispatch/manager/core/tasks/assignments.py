@@ -1,10 +1,13 @@
 """Which nodes hold which tasks."""
 
+import itertools
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from hpcdispatch.engines.messages import Rank, Work
-from hpcdispatch.journal.records import KEY_BYTES, Attempt, Key, rank_key
-from hpcdispatch.journal.task_table import Status, Task
+from hpcdispatch.journal.records import KEY_BYTES, Attempt, Key, rank_key, size_of
+from hpcdispatch.journal.task import Status, Task, Tasks
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.dependencies import Predecessors
 from hpcdispatch.manager.core.tasks.failure_limits import FailureLimits
@@ -12,7 +15,7 @@ from hpcdispatch.manager.core.tasks.gangs import Gang
 from hpcdispatch.manager.core.tasks.nodes import Node, Nodes
 from hpcdispatch.manager.core.tasks.ready import ReadyQueue, ReadyQueues, TaskClass
 
-_MAX_REQUEST_BYTES = 16 * 2**20
+_MAX_REQUEST_BYTES = 4 * 2**20
 
 
 class Assignments:
@@ -30,38 +33,45 @@ class Assignments:
     def give(self, node: Node, queue: ReadyQueue, count: int) -> bool:
         """Give it up to `count` tasks. Returns False if its next exchange is full."""
         size, trials, scale = 0, self.failure_limits.trials, queue.kind.demand.scale
-        given: list[Work] = []
-        for task in self.ready.take(queue, count):
-            trial = trials and trials.get(task.submission)
+        tasks, given = self.ready.take(queue, count), list[Work]()
+        for work in itertools.chain.from_iterable(map(self._work, tasks.groups(100))):
+            trial = trials and trials.get(work.submission)
             if trial and not trial.allow(len(node.held) + len(given) >= node.size.cores):
-                self.ready.add([task], first=True)
                 break
-            given.append(work := self._work(task))
+            given.append(work)
             work.scale = scale
-            size += len(work.arguments)
+            size += len(data) if type(data := work.arguments) is bytes else size_of(data)
             if work.values:
                 size += sum(len(value) for value in work.values if isinstance(value, bytes))
             if size >= _MAX_REQUEST_BYTES:
                 break
+        self.ready.put_back(queue, tasks[len(given) :])
         if given:
             self._send(node, given, queue.kind)
         return size < _MAX_REQUEST_BYTES
 
     def give_rank(self, node: Node, task: Task, kind: TaskClass, rank: Rank) -> None:
-        work = self._work(task)
+        [work] = self._work(Tasks.of(task.table, [task]))
         work.attempt.key, work.rank = rank_key(task.key, rank.rank), rank
         self._send(node, [work], kind)
 
-    def _work(self, task: Task) -> Work:
-        origin = task.origin
-        attempt = task.next_attempt if task.past.history else Attempt(task.key, origin.round, 0)
-        work = Work(attempt, origin.submission, task.arguments or b"", task.details)
-        if task.past.history or task.ending:
-            ended = (*(outcome for _, outcome in task.past.history), task.outcome)
-            saved = [each.attempt for each in ended if each and each.has_saved]
-            work.saved_by = max(saved, key=lambda each: (each.round, each.number), default=None)
-        if task.details:
-            work.values = [self._table[key].value or b"" for key in task.details.needs]
+    def _work(self, tasks: Tasks) -> Iterable[Work]:
+        """For tasks that have the same facts."""
+        facts = tasks[0].facts
+        work = [
+            Work(Attempt(key, facts.round, 0), facts.submission, arguments, details)
+            for key, arguments, details, _ in tasks.additions()
+        ]
+        is_first = not facts.has_history and facts.failed_round < 0
+        return work if is_first and facts.is_plain else map(self._completed, work, tasks)
+
+    def _completed(self, work: Work, task: Task) -> Work:
+        work.attempt = task.next_attempt
+        ended = (*(outcome for _, outcome in task.history), task.outcome)
+        saved = [each.attempt for each in ended if each and each.has_saved]
+        work.saved_by = max(saved, key=lambda each: (each.round, each.number), default=None)
+        if work.details:
+            work.values = [self._table[needed].value or b"" for needed in work.details.needs]
         return work
 
     def _send(self, node: Node, work: list[Work], kind: TaskClass) -> None:
@@ -78,7 +88,8 @@ class Assignments:
         """Take over a task that an earlier manager gave out."""
         task = self._table.get(attempt.key[:KEY_BYTES])
         self.release(node, attempt.key)
-        self.ready.discard(attempt.key[:KEY_BYTES])
+        if task:
+            self.ready.discard(task)
         kind = self.ready.kind_of(task) if task and task.status is not Status.UNKNOWN else None
         self._hold(node, attempt, None if kind and kind.is_plain else kind)
 
@@ -113,10 +124,19 @@ class Assignments:
         if key in node.held:
             self._count_release(key[:KEY_BYTES], node.release(key))
 
+    def release_all(self, node: Node, keys: list[Key]) -> None:
+        if node.kinds or self.predecessors.awaited:
+            for key in keys:
+                self.release(node, key)
+            return
+        for key in node.release_plain(keys):
+            if (holders := self.holders.pop(key)) > 1:
+                self.holders[key] = holders - 1
+
     def withhold(self, key: Key) -> None:
         """Keep a task that has left its node out of the ready queues, until `let_go`."""
         self.holders[key] = self.holders.get(key, 0) + 1
-        self.ready.discard(key)
+        self.ready.discard(self._table[key])
 
     def let_go(self, key: Key) -> None:
         self._count_release(key, None)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from hpcdispatch.journal.records import Key, Verdict
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import OPEN, Status, Task, TaskTable
+from hpcdispatch.journal.task import OPEN, Status, Task
+from hpcdispatch.journal.task_table import TaskTable
 
 _UNSUCCESSFUL = (Status.FAILED, Status.CANCELLED, Status.REPLACED)
 
@@ -44,7 +45,7 @@ class Dependencies:
             cause = self._halted_by[self._halt_group(task)]
             raise UnmetDependency(self._explain(cause, "Its graph stopped at"))
         details = task.details
-        for keys in (task.origin.after, *((details.needs, details.makers) if details else ())):
+        for keys in (task.after, *((details.needs, details.makers) if details else ())):
             if keys and (wait_list := self._wait_list(keys)):
                 wait_list.tasks.append(task)
                 return False
@@ -62,7 +63,7 @@ class Dependencies:
         if group and not self.is_halted(task):
             self._halted_by[group] = task
             ids = {id_ for id_, s in self._state.submissions.items() if s.halt_group == group}
-            affected += self._state.table.of_submissions(ids)
+            affected += self._state.table.of_submissions(ids, OPEN)
         return affected
 
     def is_halted(self, task: Task) -> bool:

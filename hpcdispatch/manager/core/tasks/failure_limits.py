@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hpcdispatch.errors import TooManyFailuresError
 from hpcdispatch.journal.records import NameStopped, Outcome, Submission, SubmissionId
 from hpcdispatch.journal.stats import gist_of
-from hpcdispatch.journal.task_table import DONE, OPEN, Status, Task
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.ready import ReadyQueues
 from hpcdispatch.units import count_of

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Host, HostState, JobState, Key, Outcome, Verdict
-from hpcdispatch.journal.task_table import Task
+from hpcdispatch.journal.task import Task, Tasks
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.nodes import Node, Nodes
 from hpcdispatch.manager.core.tasks.ready import ReadyQueues, TaskClass
@@ -223,7 +223,7 @@ class HostMonitor:
             self._acquit(name)
         elif not (host.was_sampled or self._has_sound_peer(name)):
             queues = (queue for queue in self._ready if not queue.kind.failed_on)
-            rest = [task for q in queues for task in q.entries if task.key in self._ready.places]
+            rest = Tasks.of(self._state.table, self._ready.in_queues(queues))
             host.was_sampled, host.allowance = True, len(self._ready.promote_sample(rest))
 
     def _judge_jobs(self, name: str, host: _History) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from hpcdispatch.journal.records import Outcome, Resized
-from hpcdispatch.journal.task_table import DONE
+from hpcdispatch.journal.task import DONE
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.resources import Demand

@@ -109,6 +109,8 @@ class Node:
                     self.first_tasks.add(keys[0])
                 self._batches[slot] = keys
                 self._moving.add(slot)
+            case r.Assigned():
+                self.has_taken = True
             case r.Checkpointed(key):
                 self.checkpointed.add(key)
             case r.Hello():
@@ -161,6 +163,11 @@ class Node:
         if kind := self.kinds.pop(key, None):
             self.kind_counts -= Counter([kind])
         return kind
+
+    def release_plain(self, keys: list[Key]) -> list[Key]:
+        """As `release`, for a node that has only plain tasks. Returns those that it held."""
+        self.checkpointed.difference_update(keys if self.checkpointed else ())
+        return [key for key in keys if self.held.pop(key, None)]
 
     def drop(self, key: Key) -> None:
         """Ask it to give the task back, running or not."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.records import KEY_BYTES, Accepted, Attempt, Key, Outcome
-from hpcdispatch.journal.task_table import OPEN
+from hpcdispatch.journal.task import OPEN
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks import retry
 from hpcdispatch.manager.core.tasks.admission import Admission
@@ -22,6 +22,7 @@ from hpcdispatch.settings import TaskOptions
 
 #: Seconds between two records of which tasks are running.
 _RUNNING_PERIOD = 0.2
+_DONE = r.Verdict.DONE
 
 
 class OutcomeHandler:
@@ -47,36 +48,66 @@ class OutcomeHandler:
 
     def observe(self, node: Node, records: Iterable[r.NodeRecord], now: float) -> None:
         successes: list[Outcome] = []
+        # Those of an earlier manager. Most have ended further on, and so need no adopting.
+        inherited: dict[Key, Attempt] = {}
         record = None
-        release, is_first_success = self._assignments.release, self._table.is_first_success
         for record in records:
-            if type(record) is Outcome:  # Nearly all are, and `match` is slow.
-                if len(key := record.attempt.key) == KEY_BYTES and is_first_success(record):
-                    release(node, key)
-                    successes.append(record)
-                else:
-                    self._accept(node, successes)  # First, since a success ends a host's streak.
-                    successes = []
-                    if self._may_be_for_lost_node(node, record):
-                        self._assignments.withhold(key)
-                        release(node, key)
-                        node.doubt(record, now)
-                    else:
-                        self._end_attempt(node, record, is_reported=True)
+            # Nearly all are successes, and `match` is slow.
+            if (
+                type(record) is Outcome
+                and record.verdict is _DONE
+                and len(record.attempt.key) == KEY_BYTES
+            ):
+                successes.append(record)
                 continue
+            if isinstance(record, Outcome | r.Assigned | r.Returned):
+                self._take_successes(node, successes, inherited)  # A success ends a host's streak.
+                successes = []
             node.observe(record, now)
             match record:
                 case r.Assigned(attempts) if not node.is_written_off:
                     held = node.held.get
-                    for attempt in [each for each in attempts if held(each.key) != each]:
-                        self._assignments.adopt(node, attempt)
+                    inherited |= {each.key: each for each in attempts if held(each.key) != each}
                 case r.Returned(keys):
+                    self._adopt(node, inherited)
                     self._take_back(node, keys)
+                case Outcome():
+                    self._adopt(node, inherited)
+                    self._take_other(node, record, now)
                 case r.Checkpointed():
                     self._progressed[node.job] |= node.has_replied
         if record:
             node.hear(now)
-        self._accept(node, successes)
+        self._take_successes(node, successes, inherited)
+        self._adopt(node, inherited)
+
+    def _adopt(self, node: Node, inherited: dict[Key, Attempt]) -> None:
+        for attempt in inherited.values():
+            self._assignments.adopt(node, attempt)
+        inherited.clear()
+
+    def _take_successes(
+        self, node: Node, successes: list[Outcome], inherited: dict[Key, Attempt]
+    ) -> None:
+        if not successes:
+            return
+        keys = [each.attempt.key for each in successes]
+        for key in keys if inherited else ():
+            inherited.pop(key, None)
+        self._assignments.release_all(node, keys)
+        self._progressed[node.job] |= False
+        self._accept(node, news := self._table.first_successes(successes))
+        if len(news) < len(successes):  # The result of such an attempt may have been lost since.
+            for task in self._table.with_keys(keys).with_status(OPEN):
+                self._admission.review(task, first=True)
+
+    def _take_other(self, node: Node, outcome: Outcome, now: float) -> None:
+        if self._may_be_for_lost_node(node, outcome):
+            self._assignments.withhold(outcome.attempt.key)
+            self._assignments.release(node, outcome.attempt.key)
+            node.doubt(outcome, now)
+        else:
+            self._end_attempt(node, outcome, is_reported=True)
 
     def _may_be_for_lost_node(self, node: Node, outcome: Outcome) -> bool:
         has_whole_job = node.demand_of(outcome.attempt.key).whole_job
@@ -181,7 +212,7 @@ class OutcomeHandler:
         if gang.held or not (gang.is_aborted or len(gang.seen) == gang.size):
             return False
         self._assignments.release_gang(gang)
-        if not self._table.is_first_success(outcome := gang.outcome()):
+        if not self._table.first_successes([outcome := gang.outcome()]):
             return self._hold_or_conclude(gang.job, outcome)
         first, *others = gang.nodes
         for node in others:

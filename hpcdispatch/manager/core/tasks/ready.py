@@ -1,12 +1,14 @@
 """The tasks that could start now, in one queue for each class of task."""
 
+import itertools
+from array import array
 from collections import Counter, deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hpcdispatch.journal.records import Key, Pool, SubmissionId
-from hpcdispatch.journal.task_table import Task
+from hpcdispatch.journal.records import Pool, SubmissionId
+from hpcdispatch.journal.task import Task, Tasks, TaskSet
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks import retry
 from hpcdispatch.resources import Demand
@@ -56,9 +58,10 @@ class ReadyQueue:
     kind: TaskClass
     #: Those that may run it, in the order in which to ask them for jobs.
     pools: list[Pool]
+    id: int
     count: int = 0
-    #: Also tasks that have left the queue, which are skipped when their turn comes.
-    entries: deque[Task] = field(default_factory=deque)
+    #: Tasks' numbers. Also of those that have left the queue, which are skipped in their turn.
+    entries: deque[range] = field(default_factory=deque)
 
 
 class ReadyQueues:
@@ -69,7 +72,10 @@ class ReadyQueues:
         self.running: Counter[str] = Counter()
         self._state, self._limits_of = recorder.state, recorder.limits_of
         self._queues: dict[TaskClass, ReadyQueue] = {}
-        self.places: dict[Key, ReadyQueue] = {}
+        self._table, self._ids = recorder.state.table, itertools.count(1)
+        self._by_id: dict[int, ReadyQueue] = {}
+        #: By its number, the id of each task's queue, or zero.
+        self._places = array("I")
         self._kinds: dict[SubmissionId, TaskClass] = {}
         self._config_count = self._state.config_count
         self._scales, self._stopped = self._state.scales, self._state.stopped_names
@@ -87,26 +93,35 @@ class ReadyQueues:
         ):
             self._scales, self._stopped, self._kinds = scales, stopped, {}
             for task in self.named({name for name, _ in changes}):
-                self.discard(task.key)
-                self.add([task], first=False)
+                self.discard(task)
+                self.add(task, first=False)
         self._queues = {kind: queue for kind, queue in self._queues.items() if queue.count}
+        self._by_id = {queue.id: queue for queue in self._queues.values()}
         if self._config_count != self._state.config_count:
             self._config_count = self._state.config_count
             for queue in self._queues.values():
                 queue.pools = self._pools_for(queue.kind)
 
-    def named(self, names: Container[str]) -> list[Task]:
+    def in_queues(self, queues: Iterable[ReadyQueue]) -> Iterator[Task]:
+        """Their tasks, in order."""
+        seen = TaskSet()
+        for queue in queues:
+            for number in itertools.chain.from_iterable(queue.entries):
+                if self._places[number] == queue.id and seen.add(number):
+                    yield Task(self._table, number)
+
+    def named(self, names: Container[str]) -> Tasks:
         """The ready tasks of these names, in order."""
         ids = {id_ for id_, each in self._state.submissions.items() if each.name in names}
-        entries = (task for queue in self._queues.values() for task in queue.entries)
-        return [t for t in dict.fromkeys(entries) if t.submission in ids and t.key in self.places]
+        ready = self.in_queues(self._queues.values())
+        return Tasks.of(self._table, (task for task in ready if task.submission in ids))
 
-    def promote_sample(self, tasks: list[Task]) -> list[Task]:
+    def promote_sample(self, tasks: Sequence[Task]) -> list[Task]:
         """Move a sample from across these ready tasks to the front, and return it."""
         places = (int(n * _GOLDEN_RATIO % 1 * len(tasks)) for n in range(_SAMPLES if tasks else 0))
         sample = [tasks[-1 - place] for place in places]
         for task in sample:
-            self.add([task], first=True)
+            self.add(task, first=True)
         return sample
 
     def startable(self, queue: ReadyQueue) -> int:
@@ -132,7 +147,7 @@ class ReadyQueues:
                 name=submission.name if "max_running" in options else "",
                 is_stopped=submission.name in self._stopped,
             )
-        if not task.past.history:
+        if not task.facts.has_history:
             return kind
         past = task.past_attempts
         scale = max([kind.demand.scale, *(attempt.next_scale for attempt in past)])
@@ -143,28 +158,60 @@ class ReadyQueues:
             failed_on=retry.host_to_avoid(past),
         )
 
-    def add(self, tasks: list[Task], *, first: bool) -> None:
-        """Queue tasks of one class."""
-        kind = self.kind_of(tasks[0])
-        if (queue := self._queues.get(kind)) is None:
-            queue = self._queues[kind] = ReadyQueue(kind, self._pools_for(kind))
-        before = len(self.places)
-        self.places |= dict.fromkeys([task.key for task in tasks], queue)
-        queue.count += len(self.places) - before
-        (queue.entries.extendleft if first else queue.entries.extend)(tasks)
+    def add(self, task: Task, *, first: bool) -> None:
+        self.discard(task)
+        self._add(self._queue_for(task), range(task.number, task.number + 1), first)
 
-    def discard(self, key: Key) -> None:
-        if queue := self.places.pop(key, None):
-            queue.count -= 1
+    def extend(self, tasks: Tasks) -> None:
+        """Queue tasks of one class, which are in no queue."""
+        queue = self._queue_for(tasks[0])
+        for run in tasks.runs():
+            self._add(queue, run, first=False)
 
-    def take(self, queue: ReadyQueue, count: int) -> Iterator[Task]:
-        """Take up to `count` tasks. Each leaves the queue only as it is yielded."""
-        places, next_entry, end = self.places, queue.entries.popleft, max(0, queue.count - count)
-        while queue.count > end:
-            if places.get((task := next_entry()).key) is queue:
-                del places[task.key]
-                queue.count -= 1
-                yield task
+    def put_back(self, queue: ReadyQueue, tasks: Tasks) -> None:
+        """Undo the end of a `take`."""
+        for run in reversed(tasks.runs()):
+            self._add(queue, run, first=True)
+
+    def _queue_for(self, task: Task) -> ReadyQueue:
+        if (queue := self._queues.get(kind := self.kind_of(task))) is None:
+            queue = self._queues[kind] = ReadyQueue(kind, self._pools_for(kind), next(self._ids))
+            self._by_id[queue.id] = queue
+        return queue
+
+    def _add(self, queue: ReadyQueue, run: range, first: bool) -> None:
+        self._places += array("I", [0]) * (run.stop - len(self._places))
+        queue.count += self._places[run.start : run.stop].count(0)
+        self._places[run.start : run.stop] = array("I", [queue.id]) * len(run)
+        if first:
+            queue.entries.appendleft(run)
+        elif queue.entries and queue.entries[-1].stop == run.start:
+            queue.entries[-1] = range(queue.entries[-1].start, run.stop)
+        else:
+            queue.entries.append(run)
+
+    def has_any(self, tasks: Tasks) -> bool:
+        known = filter(len(self._places).__gt__, tasks.numbers)
+        return any(map(self._places.__getitem__, known))
+
+    def discard(self, task: Task) -> None:
+        if task.number < len(self._places) and (id_ := self._places[task.number]):
+            self._places[task.number] = 0
+            self._by_id[id_].count -= 1
+
+    def take(self, queue: ReadyQueue, count: int) -> Tasks:
+        """Take up to `count` tasks."""
+        places, taken, count = self._places, list[int](), min(count, queue.count)
+        while wanted := count - len(taken):
+            run = queue.entries.popleft()
+            if len(run) > wanted:
+                queue.entries.appendleft(run[wanted:])
+            for number in run[:wanted]:
+                if places[number] == queue.id:
+                    places[number] = 0
+                    taken.append(number)
+        queue.count -= count
+        return Tasks(self._table, taken)
 
     def _pools_for(self, kind: TaskClass) -> list[Pool]:
         def fits(pool: Pool) -> bool:
