@@ -79,11 +79,12 @@ class Benchmark:
             for tool in self.tools
         }
         trials = {tool: (speed.no_ops, tool, count) for tool, count in counts.items()}
+        trials["a bare loop, one write each"] = speed.bare_writes, self.sized(1_000_000)
         rates = self.table("No-op tasks", trials)
         if self.options.chart:
             from benchmarks.chart import draw
 
-            draw(rates, self.options.chart)
+            draw({tool: rates[tool] for tool in self.tools}, self.options.chart)
 
     def start(self):
         tools = [t for t in self.tools if t in self.maps or (t in PEERS and "batched" not in t)]
@@ -130,22 +131,32 @@ class Benchmark:
         self.table("Commands", trials)
 
     def footprint(self):
-        trials = {
-            f"{backend}, {count:,}": (footprint.large_run, backend, count)
-            for backend in self.backends
-            for count in map(self.sized, (100_000, 1_000_000))
-        }
+        backend, million, seconds = self.backends[0], self.sized(1_000_000), 3 * self.seconds
+        trials = {f"{b}, {million:,}": (footprint.large_run, b, million) for b in self.backends}
+        trials[f"{backend}, {10 * million:,}"] = footprint.large_run, backend, 10 * million
+        trials[f"{backend}, {million // 10:,} commands"] = (
+            footprint.loud_commands,
+            backend,
+            million // 10,
+        )
         self.table("Footprint", trials, runs=1)
-        million, seconds = self.sized(1_000_000), 3 * self.seconds
         self.table("Idle", {b: (footprint.idle, b, million, seconds) for b in self.backends}, 1)
         self.table("Start-up", {"": (footprint.start_up,)})
 
+    def reopen(self):
+        backend, million = self.backends[0], self.sized(1_000_000)
+        found = measure(footprint.finished_run, backend, million, self.options.runs)
+        rows = [[row, *map(number, (a, b, a / b, *peak))] for row, (a, b, *peak) in found.items()]
+        show("A finished run, one run", ["", "s", "beside, s", "times", "MiB"], rows)
+        self.table("A new manager", {backend: (footprint.takeover, backend, million)}, runs=1)
+
     def files(self):
         backend = self.backends[0]
-        found = measure(files.operations, backend, self.seconds)
-        roles, kinds = (sorted(set(part)) for part in zip(*found, strict=True))
-        rows = [[role, *(number(found[role, kind]) for kind in kinds)] for role in roles]
-        show(f"File operations on {backend}, one run", ["", *kinds], rows)
+        for length, seconds in ((0.01, self.seconds), (8 * self.seconds, 8 * self.seconds)):
+            found = measure(files.operations, backend, length, seconds)
+            roles, kinds = (sorted(set(part)) for part in zip(*found, strict=True))
+            rows = [[role, *(number(found[role, kind]) for kind in kinds)] for role in roles]
+            show(f"File operations, tasks of {length:g} s, one run", ["", *kinds], rows)
         seconds, microseconds = 3 * self.seconds, self.sized(2000)
         trials = {b: (files.delayed, b, seconds, microseconds) for b in self.backends}
         self.table("Tasks of 10 ms on a slow file system", trials, runs=1)
@@ -175,7 +186,7 @@ class Benchmark:
 
 PARTS = (
     *("rates", "start", "short", "watched", "cluster", "mixed", "array", "graphs", "commands"),
-    *("footprint", "files", "mishaps", "nodes", "jobs"),
+    *("footprint", "reopen", "files", "mishaps", "nodes", "jobs"),
 )
 
 if __name__ == "__main__":

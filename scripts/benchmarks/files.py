@@ -37,19 +37,23 @@ def _traced(backend, tasks, *options):
     return map(float, subprocess.check_output([*argv, "-c", sweep]).split())
 
 
-def operations(backend, seconds):
-    """With tasks of 10 ms."""
-    tasks = speed.cpu_tasks(0.01, seconds)
+def operations(backend, length, seconds):
+    """With tasks of this length. If they are long, it counts only while they have run a while."""
+    tasks = speed.cpu_tasks(length, seconds)
     calls = f"trace={_METADATA},read,write,execve,clone,clone3,vfork"
-    began, ended = _traced(backend, tasks, "-ttt", "-y", "-s99", "-e", calls)
+    began, ended = _traced(backend, tasks, "-ttt", "-y", "-s200", "-e", calls)
+    if len(tasks) == CORES:
+        began, ended = began + 0.4 * length, began + length
     run, parents, roles, counts = str(Path("run").resolve()), {}, {}, Counter()
+    # By its path or by a descriptor, but not for being the current directory.
+    in_run = re.compile(rf'\w+\((\d+<|[^"]*"){re.escape(run)}')
     for line in Path("trace").read_text(errors="replace").splitlines():
         thread, when, call = line.split(maxsplit=2)
         if child := re.match(r"(?:<\.\.\. )?(?:clone|vfork).* = (\d+)$", call):
             parents[child[1]] = thread
         elif module := re.match(r'execve.*"-m", "([\w.]+)"', call):
             roles[thread] = _ROLES.get(module[1], "engine")
-        elif began <= float(when) <= ended and re.match(rf'\w+\([^"]*"?{re.escape(run)}', call):
+        elif began <= float(when) <= ended and in_run.match(call):
             counts[thread, call.partition("(")[0]] += 1
     figures = Counter()
     for (thread, name), count in counts.items():

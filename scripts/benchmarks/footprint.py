@@ -1,6 +1,12 @@
-"""What a large run costs in memory, files and idle CPU, and what its rerun takes."""
+"""What a large run of ordinary tasks costs in memory, and how long it takes to open."""
 
+import csv
+import pickle
+import signal
+import subprocess
+import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,31 +18,139 @@ from benchmarks.speed import python_seconds
 from benchmarks.tools import CORES, dispatcher
 from benchmarks.trial import await_tasks, cpu_seconds, manager, peak_mebibytes, timed
 
+#: Runs the command line, and leaves its status in a file. A child's rusage would count its parent.
+_CLI = """
+import atexit, runpy, shutil
+atexit.register(shutil.copyfile, "/proc/self/status", "status")
+runpy.run_module("hpcdispatch", run_name="__main__")
+"""
 
-def _sweep(backend, count):
-    """In two jobs, from the Dispatcher's start to its last result."""
+
+def _peaks():
+    return {
+        "client's MiB": peak_mebibytes(psutil.Process()),
+        "manager's MiB": peak_mebibytes(manager()[0]),
+        "with its head": peak_mebibytes(*manager()),
+    }
+
+
+def _sweep(backend, start, stop, after=lambda: None):
+    """In two jobs. Returns the seconds to its last result, and what `after` then returns."""
     began = time.perf_counter()
     with dispatcher(backend, cores=1, max_jobs=CORES) as d:
-        assert sum(d.map(work.identity, iter(range(count)))) == sum(range(count))
-        seconds, is_managed = time.perf_counter() - began, hd.Run("run").status()["manager"]
-        return seconds, is_managed and (peak_mebibytes(manager()[0]), peak_mebibytes(*manager()))
+        results = d.map(work.ordinary, iter(range(start, stop)))
+        assert sum(each["i"] for each in results) == sum(range(start, stop))
+        return time.perf_counter() - began, after()
+
+
+def _sweep_anew(backend, start, stop):
+    """The same in a new process."""
+    call = f"_sweep({backend!r}, {start}, {stop})[0]"
+    code = f"from benchmarks.footprint import _sweep; print({call})"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def _cli(line, lines=None):
+    """Its seconds, to its end or until it has printed so many lines, and its MiB."""
+    began = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-c", _CLI, *line.split()], stdout=subprocess.PIPE
+    ) as cli:
+        printed = [cli.stdout.readline() for _ in range(lines)] if lines else [cli.stdout.read()]
+        seconds = time.perf_counter() - began
+    assert all(printed) if lines else cli.returncode == 0, line
+    return seconds, int(Path("status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def _bare_export(count):
+    """The seconds of a loop that unpickles the same values, and writes the same rows."""
+    stored = [
+        (pickle.dumps(((i,), {})), pickle.dumps({"i": i, "half": i / 2})) for i in range(count)
+    ]
+    began = time.perf_counter()
+    with Path("bare.csv").open("w", newline="") as file:
+        write = csv.writer(file).writerow
+        for number, (arguments, result) in enumerate(stored):
+            cells = *pickle.loads(arguments)[0], *pickle.loads(result).values()
+            write((*cells, "done", None, number * 1.1e-11, None))
+    return time.perf_counter() - began
 
 
 def large_run(backend, count):
-    seconds, (managers_peak, with_head) = _sweep(backend, count)
-    figures = {
-        "seconds": seconds,
-        "client's MiB": peak_mebibytes(psutil.Process()),
-        "manager's MiB": managers_peak,
-        "with its head": with_head,
-        "files": sum(path.is_file() for path in Path("run").rglob("*")),
-        "status, s": python_seconds("-m", "hpcdispatch", "status", "run"),
-    }
+    seconds, peaks = _sweep(backend, 0, count, _peaks)
+    files = sum(path.is_file() for path in Path("run").rglob("*"))
+    return {"seconds": seconds, **peaks, "files": files}
+
+
+def loud_commands(backend, count):
+    """Each prints 30 kB."""
+    with dispatcher(backend) as d:
+        sweep = d.parameter_sweep(hd.Command("printf %030000d {i}"), {"i": range(count)})
+        assert all(int(each.stdout[-9:]) == i for i, each in enumerate(sweep))
+        return _peaks()
+
+
+def finished_run(backend, count, tries):
+    """For each use of it: its seconds, those that it is held to, and its MiB."""
+    first, _ = _sweep(backend, 0, count)
     jobs = len(hd.Run("run").status()["jobs"])
-    rerun = f"from benchmarks.footprint import _sweep; _sweep({backend!r}, {count})"
-    figures["rerun, s"] = python_seconds("-c", rerun)
-    figures["rerun's jobs"] = len(hd.Run("run").status()["jobs"]) - jobs
-    return figures
+    rows = {"A rerun; the first run": (_sweep_anew(backend, 0, count), first)}
+    assert len(hd.Run("run").status()["jobs"]) == jobs
+    with hd.Dispatcher("run", progress=False) as d:
+        key = d.submit(work.ordinary, count // 2).key
+    status = min(_cli("status run")[0] for _ in range(tries))
+    for line, lines in (
+        (f"logs run --task {key}", None),
+        ("logs run --failed", None),
+        ("results run", 9),
+    ):
+        seconds, peak = min(_cli(line, lines) for _ in range(tries))
+        rows[f"{line.replace(key, 'ID')}; status"] = seconds, status, peak
+    bare = _bare_export(count)
+    for line in ("results run -o rows.csv", "results run -o rows.parquet", "report run"):
+        seconds, peak = _cli(line)
+        rows[f"{line}; a bare loop"] = seconds, bare, peak
+    one_more = _sweep_anew(backend, count, count + 1)
+    Path("run").rename("finished")
+    rows["One more task; in a new run"] = one_more, _sweep_anew(backend, 0, 1)
+    return rows
+
+
+def takeover(backend, count):
+    """From `resume` until a task has begun, after client, manager and jobs were killed."""
+
+    def seconds_to_resume(done):
+        code = (
+            f"from benchmarks.footprint import _stalling; _stalling({backend!r}, {done}, {count})"
+        )
+        with subprocess.Popen([sys.executable, "-c", code]) as client:
+            while not Path("stalled").exists():
+                time.sleep(0.1)
+            await_tasks(lambda tasks: tasks["total"] == total(done) and tasks["done"] >= 0.9 * done)
+            victims = [*psutil.Process(client.pid).children(recursive=True), client]
+            for process in victims:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGKILL)
+        Path("stalled").unlink()
+        began = time.perf_counter()
+        hd.Run("run").resume()
+        while not Path("stalled").exists():
+            time.sleep(0.01)
+        seconds = time.perf_counter() - began
+        hd.Run("run").cancel()
+        Path("run").rename(f"run{done}")
+        Path("stalled").unlink()
+        return seconds
+
+    def total(done):
+        return count if done else CORES
+
+    return {"half done, s": seconds_to_resume(count // 2), "new, s": seconds_to_resume(0)}
+
+
+def _stalling(backend, done, count):
+    with hd.Dispatcher("run", hd.Local(cores=CORES), backend=backend, progress=False) as d:
+        d.map(work.stalls_from, range(count if done else CORES), iter(lambda: done, None))
 
 
 def start_up():

@@ -26,6 +26,17 @@ def no_ops(tool, count):
     return {"tasks/s": count / seconds}
 
 
+def bare_writes(count):
+    """The limit for whatever stores each result as its task ends."""
+
+    def loop(fd):
+        for i in range(count):
+            os.write(fd, b"%d\n" % work.identity(i))
+
+    with Path("results").open("ab") as file:
+        return {"tasks/s": count / timed(loop, file.fileno())[0]}
+
+
 def first_result(tool):
     with TOOLS[tool]() as map_:
         assert map_(work.identity, [1]) == [1]

@@ -61,7 +61,7 @@ class Trial:
 def measure(function, *arguments):
     trial = Trial(function, *arguments)
     try:
-        trial.driver.wait(900)
+        trial.driver.wait(1800)
         if (figures := trial.figures()) is None:
             log = (trial.folder / "log").read_text()[-3000:]
             raise RuntimeError(f"{function.__name__}{arguments} failed:\n{log}")

@@ -12,6 +12,18 @@ def identity(x):
     return x
 
 
+def ordinary(i):
+    print("working on", i)
+    return {"i": i, "half": i / 2}
+
+
+def stalls_from(i, first):
+    if i >= first:
+        Path("stalled").touch()
+        time.sleep(3600)
+    return ordinary(i)
+
+
 def add(*numbers):
     return sum(numbers)
 
