@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Run real task graphs on the test bed, while their processes are killed or frozen, their jobs
-cancelled, and their hosts stalled, cut off or given file system errors at random. It needs root.
+cancelled, their caches damaged, and their hosts stalled, cut off or given file system errors at
+random. It needs root.
 
     scripts/chaos.py --faults 250
 
@@ -25,6 +26,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from stored_run import harm
 
 import hpcdispatch as hd
 
@@ -137,11 +139,13 @@ class Faults:
 
     def inject(self):
         """Returns what it did, or None if there was no such victim."""
-        kind = self._chance.choice([*PARTS, "job", "stall", "errors", "cut"])
+        kind = self._chance.choice([*PARTS, "job", "stall", "errors", "cut", "cache"])
         seconds = self._chance.choice([2, self._longest])
         with suppress(psutil.Error, IndexError):
             if kind == "job":
                 return self._cancel_jobs()
+            if kind == "cache":
+                return self._harm_caches()
             if kind in PARTS:
                 return self._harm_process(kind, seconds)
             return self._harm_host(kind, seconds)
@@ -155,6 +159,11 @@ class Faults:
             chosen = self._chance.sample(jobs, self._chance.randint(1, len(jobs)))
             self._sweep.hosts.ask("scancel", *chosen)
         return "cancel job" if jobs else None
+
+    def _harm_caches(self):
+        for name in ("snapshot", "summary.json"):
+            harm(self._sweep.run / name, self._chance)
+        return "harm caches"
 
     def _harm_process(self, part, seconds):
         victim, host = self._chance.choice(self._sweep.processes(PARTS[part]))

@@ -8,14 +8,18 @@ scripts/simulate.py --seed 1234   # one, printing every record
 import argparse
 import itertools
 import random
+import tempfile
 from collections import Counter, defaultdict
+from contextlib import closing
 from dataclasses import dataclass, field
+
+from stored_run import StoredRun, describe
 
 from hpcdispatch.engines.messages import Reply
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.records import JobEnd
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task_table import Status
+from hpcdispatch.journal.task import Status
 from hpcdispatch.manager.core import messages as m
 from hpcdispatch.manager.core.step import ManagerCore
 from hpcdispatch.resources import Demand, Room, Size
@@ -251,11 +255,7 @@ class Manager:
     """The real core, in a loop that talks to the fake world."""
 
     def __init__(self, world, own_node=None):
-        self.world, self.state = world, RunState()
-        for client_record in world.client_journal:
-            self.state.apply_client(1, client_record)
-        for record in world.manager_journal:
-            self.state.apply_manager(record)
+        self.world, self.state = world, world.replay()
         token = f"{next(world.manager_numbers):06x}"
         self.core = ManagerCore(
             self.state, world.now, limits_of=limits_of, token=token, own_node=own_node
@@ -378,6 +378,14 @@ class World:
             options = {"max_retries": self.max_retries, **task.options}
             yield r.Submission((1, index), task.name, code, options, [], b"", {}, b"")
             yield r.Added((1, index), 0, [key], [b""], [r.Details(needs=task.needs)])
+
+    def replay(self):
+        state = RunState()
+        for client_record in self.client_journal:
+            state.apply_client(1, client_record)
+        for record in self.manager_journal:
+            state.apply_manager(record)
+        return state
 
     def fault(self, chance):
         happens = self.faults_left > 0 and self.random.random() < chance
@@ -555,10 +563,34 @@ def busy_share(seed):
     return world.busy / world.held
 
 
+class WorldOnDisk(World):
+    """Its managers start from real journals, and from a snapshot that may have been harmed."""
+
+    def __init__(self, seed, verbose=False):
+        self.folder = tempfile.TemporaryDirectory()
+        self.files = StoredRun(self.folder.name, random.Random(seed))
+        super().__init__(seed, verbose)
+
+    def replay(self):
+        self.files.harm_snapshot()
+        state = self.files.open(self.client_journal)
+        assert describe(state) == describe(super().replay()), "the snapshot changed the state"
+        return state
+
+    def journal(self, records):
+        super().journal(records)
+        self.files.commit(records)
+
+    def play(self):
+        with self.folder, closing(self.files):
+            super().play()
+
+
 def simulate(seeds, verbose=False):
+    """Every twentieth schedule is played on disk."""
     for seed in seeds:
         try:
-            World(seed, verbose).play()
+            (World if seed % 20 else WorldOnDisk)(seed, verbose).play()
         except Exception as error:
             raise AssertionError(
                 f"{error}. To see it: scripts/simulate.py --seed {seed}"

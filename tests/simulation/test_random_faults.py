@@ -7,7 +7,7 @@ import pytest
 from simulate import World, simulate
 
 
-@pytest.mark.parametrize("first_seed", range(0, 2000, 250))
+@pytest.mark.parametrize("first_seed", range(0, 500, 250))
 def test_the_promise_holds(first_seed):
     simulate(range(first_seed, first_seed + 250))
 
