@@ -68,6 +68,7 @@ def read_part(path: Path, offset: int = 0, limit: int = -1) -> tuple[bytes, int 
         with suppress(FileNotFoundError):
             fd = os.open(path, os.O_RDONLY)  # Python's own `open` would add a stat.
             try:
+                os.pread(fd, 0, 0)  # Refused for a folder, whose length would be nonsense.
                 length = os.lseek(fd, 0, os.SEEK_END)
                 wanted = length - offset if limit < 0 else min(limit, length - offset)
                 return os.pread(fd, wanted, offset) if wanted > 0 else b"", length

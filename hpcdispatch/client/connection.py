@@ -204,7 +204,7 @@ class ManagerSupervisor:
         no file, and yet notices the end of a manager on this host."""
         holder, lease = self.monitor.holder, self.monitor.lease.number
         is_read = self._replay.is_reading_lease(lease) and self._state.has_work
-        return bool(is_read and holder and not holder.stand_in and not self.is_absent())
+        return bool(is_read and holder and holder.contact and not self.is_absent())
 
     def is_absent(self) -> bool:
         return self.monitor.is_vacant(self._state.file_latency)

@@ -28,11 +28,8 @@ class TaskTable:
 
     def __init__(self, submissions: Mapping[SubmissionId, r.Submission]) -> None:
         self._submissions = submissions
-        self.index, self.additions, self.endings = (
-            KeyIndex(),
-            Pager(additions_in),
-            Pager(endings_in),
-        )
+        self.index = KeyIndex()
+        self.additions, self.endings = Pager(additions_in), Pager(endings_in)
         # The columns. An id of zero stands for no addition, or no outcome.
         self.statuses = array("B")
         self.fact_ids, self.addition_ids, self.ending_ids = array("I"), array("I"), array("I")
@@ -206,11 +203,8 @@ class TaskTable:
         return Task(self, new)
 
     def accept(self, record: r.Accepted) -> None:
-        statuses, ending_ids, first_id = (
-            self.statuses,
-            self.ending_ids,
-            self.endings.register(record),
-        )
+        statuses, ending_ids = self.statuses, self.ending_ids
+        first_id = self.endings.register(record)
         keys = [outcome.attempt.key for outcome in record.outcomes]
         facts, fact_ids, done = self.facts, self.fact_ids, []
         for id_, outcome, number in zip(

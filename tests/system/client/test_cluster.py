@@ -167,7 +167,10 @@ def test_a_task_that_outlasts_its_job_is_told_of(capfd):
 
 
 def test_jobs_that_cannot_start_and_a_dead_manager_are_told_of():
-    cluster = hd.Cluster("run", hd.Local(setup="cat licence"), max_failed_jobs=0)
+    # The job waits, since a failure before the head is up would be raised by Cluster itself.
+    setup = "until [ -e go ]; do sleep 0.1; done; cat licence"
+    cluster = hd.Cluster("run", hd.Local(setup=setup), max_failed_jobs=0)
+    Path("go").touch()
     with pytest.raises(hd.MaxRestartsReachedError, match="licence: No such file"):
         cluster.wait_for_workers(1)
     with hd.Cluster("run", hd.Local(setup="sleep 1000")) as cluster:
