@@ -2,6 +2,7 @@
 
 import re
 import struct
+import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,6 +17,9 @@ _KEY = struct.Struct(f"{KEY_BYTES}s").unpack_from
 _EACH_KEY = re.compile(b".{%d}" % KEY_BYTES, re.DOTALL).findall
 _MAX_LOAD, _MANY = 0.6, 50
 
+#: For each slot a tag, which is zero while it is free, and a key's number.
+Slots = tuple[bytearray, "array[int]"]
+
 
 class KeyIndex:
     """A hash table with linear probing. One thread may add, while others find."""
@@ -23,9 +27,17 @@ class KeyIndex:
     def __init__(self) -> None:
         #: The keys, one after another in the order of their numbers.
         self.keys = bytearray()
-        #: For each slot a tag, which is zero while it is free, and a key's number.
-        self.slots = bytearray(8), array("I", [0]) * 8
+        self._slots: Slots | None = None
+        self._size, self._lock = 8, threading.Lock()
         self._last_found: tuple[list[Key], Sequence[int]] = [], []
+
+    def slots(self) -> Slots:
+        """The table, which is built anew from the keys if it has been dropped."""
+        with self._lock:
+            if not self._slots:
+                self._fill(slots := (bytearray(self._size), array("I", [0]) * self._size), 0)
+                self._slots = slots
+            return self._slots
 
     def key(self, number: int) -> Key:
         return bytes(self.keys[number * KEY_BYTES : (number + 1) * KEY_BYTES])
@@ -33,7 +45,7 @@ class KeyIndex:
     def find(self, key: Key) -> int:
         """The number, or -1."""
         if len(key) == KEY_BYTES:
-            (tags, numbers), (tag, slot) = self.slots, _unpack(key)
+            (tags, numbers), (tag, slot) = self._slots or self.slots(), _unpack(key)
             slot %= len(tags)
             while found := tags[slot]:
                 if found == tag | 1 and self.keys.startswith(key, numbers[slot] * KEY_BYTES):
@@ -64,17 +76,18 @@ class KeyIndex:
     def add(self, keys: list[Key]) -> int:
         """Give keys the next numbers, up to the first that has one. Returns how many got one."""
         first = len(self.keys) // KEY_BYTES
-        if first + len(keys) > len(self.slots[0]) * _MAX_LOAD:
-            size = 2 * int((first + len(keys)) / _MAX_LOAD)
-            self._fill(slots := (bytearray(size), array("I", [0]) * size), 0)
-            self.slots = slots
+        if first + len(keys) > len(self.slots()[0]) * _MAX_LOAD:
+            # The old table goes first: both at once would be the peak of a large run's memory.
+            with self._lock:
+                self._slots, self._size = None, 2 * int((first + len(keys)) / _MAX_LOAD)
+        slots = self.slots()
         self.keys += b"".join(keys)
-        end = self._fill(self.slots, first)
+        end = self._fill(slots, first)
         del self.keys[end * KEY_BYTES :]
         self._last_found = keys[: end - first], range(first, end)
         return end - first
 
-    def _fill(self, slots: tuple[bytearray, "array[int]"], first: int) -> int:
+    def _fill(self, slots: Slots, first: int) -> int:
         """Enter the keys from this number on. Returns the number at which it stopped."""
         (tags, numbers), size, key = slots, len(slots[0]), self.key
         with memoryview(self.keys)[first * KEY_BYTES :] as new:

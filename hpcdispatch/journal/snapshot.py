@@ -58,7 +58,7 @@ class _Head(msgspec.Struct):
 
 
 def _columns(table: TaskTable) -> list["array[int] | bytearray"]:
-    index = table.index.keys, *table.index.slots
+    index = table.index.keys, *table.index.slots()
     links = table.links.with_outputs, table.links.with_dependencies
     return [table.statuses, table.fact_ids, table.addition_ids, table.ending_ids, *index, *links]
 
