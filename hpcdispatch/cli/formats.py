@@ -15,13 +15,11 @@ from numbers import Integral, Real
 from typing import Any, BinaryIO, TypeVar
 
 from hpcdispatch.cli.output import table
-from hpcdispatch.client.views.columns import Columns, LongInteger, by_column, import_extra
+from hpcdispatch.client.views.columns import ByColumn, Columns, LongInteger, by_column, import_extra
 from hpcdispatch.client.views.rows import Rows
 from hpcdispatch.tasks.params.literals import read_value
 
 H = TypeVar("H")
-#: Some rows' cells, by column.
-Page = dict[str, list[Any]]
 
 _PAGE = 1000
 _ROW_GROUP_BYTES = 2**23
@@ -44,7 +42,7 @@ def write_jsonl(rows: Rows, output: BinaryIO) -> None:
 
 
 def write_csv(rows: Rows, output: BinaryIO, delimiter: str = ",") -> None:
-    def write(names: list[str], pages: Iterable[Page]) -> None:
+    def write(names: list[str], pages: Iterable[ByColumn]) -> None:
         header = {name: [name] for name in names}
         for page in itertools.chain([header], pages):
             columns = map(_spreadsheet_cells, page.values())
@@ -63,7 +61,7 @@ def write_parquet(rows: Rows, output: BinaryIO) -> None:
     def kinds_of(columns: Columns) -> list[tuple[str, Callable[[Any], Any]]]:
         return [(name, _common_type(found)) for name, found in columns.types.items()]
 
-    def write(kinds: list[tuple[str, Callable[[Any], Any]]], pages: Iterable[Page]) -> None:
+    def write(kinds: list[tuple[str, Callable[[Any], Any]]], pages: Iterable[ByColumn]) -> None:
         schema = arrow.schema([(_text(name), types[kind]) for name, kind in kinds])
         with parquet.ParquetWriter(output, schema) as writer:
             group, size = [], 0
@@ -95,12 +93,12 @@ def _write_pages(
     rows: Rows,
     output: BinaryIO,
     header_of: Callable[[Columns], H],
-    write: Callable[[H, Iterable[Page]], None],
+    write: Callable[[H, Iterable[ByColumn]], None],
 ) -> None:
     """A header must suit all rows. That of the first rows mostly does, which saves a pass over
     them, so it is tried on a file that can be started over."""
 
-    def pages(columns: Columns, header: H) -> Iterator[Page]:
+    def pages(columns: Columns, header: H) -> Iterator[ByColumn]:
         for block in rows.blocks():
             columns.add(block)
             if header_of(columns) != header:

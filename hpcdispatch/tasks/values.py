@@ -173,6 +173,17 @@ def load(value: Stored, sources: Sources) -> Any:
         _sources.reset(token)
 
 
+def load_all(
+    values: list[Any], loader: Callable[[Any, Sources], object], sources: Sources
+) -> list[Any]:
+    """What `load` or `load_arguments` gives for each, but sooner. None stays None."""
+    token, loads = _sources.set(sources), pickle.loads
+    try:
+        return [loads(v) if type(v) is bytes else v and loader(v, sources) for v in values]
+    finally:
+        _sources.reset(token)
+
+
 def _dump(
     kind: type[_CodePickler],
     value: object,

@@ -1,6 +1,7 @@
 """Rows as a table: a dict result is spread over columns, and no clash of names loses a value."""
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from importlib import import_module
@@ -12,6 +13,8 @@ from hpcdispatch.errors import UsageError
 OUTCOME_COLUMNS = ("result", "status", "error", "seconds", "peak_memory")
 
 Row = dict[str, Any]
+#: Some rows' cells.
+ByColumn = dict[str, list[Any]]
 
 
 def renamed(names: Collection[str], prefix: str, taken: Collection[str]) -> dict[str, str]:
@@ -25,11 +28,25 @@ def renamed(names: Collection[str], prefix: str, taken: Collection[str]) -> dict
     return free
 
 
-class Block:
-    """Some rows, by column. A missing value is None."""
+def joined(params: list[Row], outcomes: ByColumn) -> list[Row]:
+    """Whole rows, from each one's parameters and the columns that follow them."""
+    rest = (dict(zip(outcomes, cells)) for cells in zip(*outcomes.values()))  # noqa: B905
+    return list(map(operator.or_, _without_clashes(params, outcomes), rest))
 
-    def __init__(self, rows: list[Row]) -> None:
-        self.length, self.own = len(rows), _by_name(rows)
+
+def _without_clashes(params: list[Row], outcomes: ByColumn) -> list[Row]:
+    if outcomes.keys().isdisjoint(itertools.chain(*params)):
+        return params
+    return [
+        {new: row[old] for old, new in renamed(row, "param_", outcomes).items()} for row in params
+    ]
+
+
+class Block:
+    """What `joined` gives, by column. A missing value is None."""
+
+    def __init__(self, params: list[Row], outcomes: ByColumn) -> None:
+        self.length, self.own = len(params), _by_name(_without_clashes(params, outcomes)) | outcomes
         results = self.own.get("result", [])
         records = [each if isinstance(each, dict) else {} for each in results]
         if not all(isinstance(name, str) for name in set(itertools.chain(*records))):
@@ -42,7 +59,7 @@ class Block:
             ]
 
 
-def _by_name(rows: list[Row]) -> dict[str, list[Any]]:
+def _by_name(rows: list[Row]) -> ByColumn:
     names = dict.fromkeys(itertools.chain(*rows))
     return {name: list(map(dict.get, rows, itertools.repeat(name))) for name in names}
 
@@ -78,15 +95,15 @@ class Columns:
             for name, source, is_field in self._layout()
         }
 
-    def cells(self, block: Block) -> dict[str, list[Any]]:
+    def cells(self, block: Block) -> ByColumn:
         return {
             name: (block.fields if is_field else block.own).get(source) or [None] * block.length
             for name, source, is_field in self._layout()
         }
 
 
-def by_column(rows: list[Row]) -> dict[str, list[Any]]:
-    return Columns([block := Block(rows)]).cells(block)
+def by_column(rows: list[Row]) -> ByColumn:
+    return Columns([block := Block(rows, {})]).cells(block)
 
 
 class LongInteger:

@@ -1,27 +1,27 @@
 """Turning stored outcomes back into values, exceptions and rows."""
 
 import functools
-import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import redirect_stdout, suppress
 from typing import Any, TypeVar
 
 from hpcdispatch import errors
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.views.columns import Row, renamed
+from hpcdispatch.client.views.columns import ByColumn, Row, joined
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.pages import Addition
-from hpcdispatch.journal.records import Arguments, Outcome, SubmissionId, Verdict
+from hpcdispatch.journal.records import Outcome, SubmissionId, Verdict
 from hpcdispatch.journal.task import DONE, Status, Task, Tasks
 from hpcdispatch.tasks.code.modules import SavedModules
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
-from hpcdispatch.tasks.values import Sources, load, load_arguments
+from hpcdispatch.tasks.values import Sources, load, load_all, load_arguments
 
 T = TypeVar("T")
 
+_UNENDED = Status.OPEN, Status.CANCELLED
 _ERRORS: dict[Verdict, type[DispatchError]] = {
     Verdict.CRASHED: errors.TaskCrashedError,
     Verdict.JOB_DIED: errors.TaskCrashedError,
@@ -62,11 +62,8 @@ class Outcomes:
             ) from error
 
     def params(self, task: Task) -> dict[str, Any]:
-        return self._params(task, task.arguments, task.submission)
-
-    def _params(self, task: Task, arguments: Arguments, submission: SubmissionId) -> dict[str, Any]:
-        args, kwargs = self._load(task, load_arguments, arguments)
-        return name_arguments(self._state.submissions[submission].parameters, args, kwargs)
+        args, kwargs = self._load(task, load_arguments, task.arguments)
+        return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
     def status(self, task: Task) -> str:
         """The status that a row shows. A replaced task has the one that it had before."""
@@ -76,59 +73,73 @@ class Outcomes:
         return "running" if is_running else task.status.value
 
     def row(self, task: Task) -> Row:
-        return next(self.rows(Tasks.of(task.table, [task])))
+        return joined(*self.cells(Tasks.of(task.table, [task])))[0]
 
-    def rows(
-        self, group: Tasks, traits: Mapping[str, Any] = {}, extra: Mapping[str, Any] = {}
-    ) -> Iterator[Row]:
-        """For tasks that have the same status and facts."""
-        make = functools.partial(self._row, traits, extra)
+    def cells(
+        self, tasks: Tasks, traits: Mapping[SubmissionId, Row] = {}, *, with_replaced: bool = False
+    ) -> tuple[list[Row], ByColumn]:
+        """The parameters of each task, and how the tasks ended."""
+        outcomes: list[Outcome | None]
         with self._mutex:
-            if group[0].status is DONE:
-                outcomes = [outcome for outcome, _ in group.endings()]
-                return map(make, group, itertools.repeat("done"), outcomes, group.additions())
-            has_ended = group[0].status not in (Status.OPEN, Status.CANCELLED)
-            ends = [task.outcome if has_ended else None for task in group]
-            return map(make, group, list(map(self.status, group)), ends, group.additions())
-
-    def _row(
-        self,
-        traits: Mapping[str, Any],
-        extra: Mapping[str, Any],
-        task: Task,
-        status: str,
-        outcome: Outcome | None,
-        addition: Addition,
-    ) -> Row:
-        """An unreadable value becomes the row's error, so that it hides no other row."""
-        _, arguments, details, record = addition
-        params, result, error = {}, None, outcome and outcome.error
-        try:
-            if outcome and outcome.value and status == "done":
-                result = self._load(task, load, outcome.value)
-        except Exception as unreadable:
-            error = f"The task's result cannot be loaded here: {unreadable!r}"
-        try:
-            params = self._params(task, arguments, record.submission)
-            if details and details.node and "node" not in params:
-                params = {"node": details.node, **params}
-            if traits:
-                params |= {name: value for name, value in traits.items() if name not in params}
-        except Exception as unreadable:
-            error = error or f"The task's arguments cannot be loaded here: {unreadable!r}"
-        columns = {
-            "result": result,
-            "status": status,
-            "error": error,
-            "seconds": outcome and outcome.seconds,
-            "peak_memory": outcome and outcome.peak_memory,
-            **extra,
+            if len(tasks.with_status(DONE)) == len(tasks):
+                statuses, outcomes = ["done"] * len(tasks), [each for each, _ in tasks.endings()]
+            else:
+                statuses = list(map(self.status, tasks))
+                outcomes = [None if t.status in _UNENDED else t.outcome for t in tasks]
+            additions = tasks.additions()
+        errors = [each.error if each else None for each in outcomes]
+        values = [
+            each.value if each and status == "done" else None
+            for each, status in zip(outcomes, statuses, strict=True)
+        ]
+        columns: ByColumn = {
+            "result": self._load_all(tasks, load, values, errors, "result"),
+            "status": statuses,
+            "error": errors,
+            "seconds": [each and each.seconds for each in outcomes],
+            "peak_memory": [each and each.peak_memory for each in outcomes],
         }
-        if len(row := params | columns) == len(params) + len(columns):
-            return row
-        return {
-            new: params[old] for old, new in renamed(params, "param_", columns).items()
-        } | columns
+        if with_replaced:
+            columns["replaced"] = [task.is_replaced for task in tasks]
+        arguments = [each[1] for each in additions]
+        calls = self._load_all(tasks, load_arguments, arguments, errors, "arguments")
+        return self._named(calls, additions, traits), columns
+
+    def _named(
+        self, calls: list[Any], additions: list[Addition], traits: Mapping[SubmissionId, Row]
+    ) -> list[Row]:
+        rows, last = [], None
+        for call, (_, _, details, record) in zip(calls, additions, strict=True):
+            if record is not last:
+                last, parameters = record, self._state.submissions[record.submission].parameters
+                shared = traits.get(record.submission)
+            row = name_arguments(parameters, *call) if call else {}
+            if details and details.node and "node" not in row:
+                row = {"node": details.node, **row}
+            if shared:
+                row |= {name: value for name, value in shared.items() if name not in row}
+            rows.append(row)
+        return rows
+
+    def _load_all(
+        self,
+        tasks: Tasks,
+        loader: Callable[[Any, Sources], object],
+        stored: list[Any],
+        errors: list[str | None],
+        what: str,
+    ) -> list[Any]:
+        """An unreadable value becomes its row's error, so that it hides no other row."""
+        with suppress(Exception):
+            return load_all(stored, loader, self._sources)
+        loaded: list[Any] = [None] * len(tasks)
+        for place, (task, each) in enumerate(zip(tasks, stored, strict=True)):
+            try:
+                loaded[place] = self._load(task, loader, each) if each else None
+            except Exception as unreadable:
+                message = f"The task's {what} cannot be loaded here: {unreadable!r}"
+                errors[place] = errors[place] or message
+        return loaded
 
     def output(self, task: Task) -> str:
         """The end of what its last attempt printed."""

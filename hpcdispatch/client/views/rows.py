@@ -1,11 +1,12 @@
 """Reading a run's results as rows, with no live process."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.views.columns import Block, Row
+from hpcdispatch.client.views.columns import Block, ByColumn, Row, joined
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Submission, SubmissionId
@@ -36,21 +37,16 @@ class Rows:
         self._traits = _distinct_traits([state.submissions[id_] for id_ in used])
 
     def __iter__(self) -> Iterator[Row]:
-        return self._rows(self._tasks)
-
-    def _rows(self, tasks: Tasks) -> Iterator[Row]:
-        for group in tasks.groups(_BLOCK_ROWS):
-            extra = {"replaced": group[0].is_replaced} if self._old else {}
-            traits = self._traits[group[0].submission]
-            yield from self._outcomes.rows(group, traits, extra)
+        return itertools.chain.from_iterable(itertools.starmap(joined, self._cells()))
 
     def blocks(self) -> Iterator[Block]:
-        """The rows, a few megabytes of them at a time."""
+        return itertools.starmap(Block, self._cells())
+
+    def _cells(self) -> Iterator[tuple[list[Row], ByColumn]]:
+        """A few megabytes of them at a time."""
         for chunk in self._tasks.chunks(_BLOCK_ROWS):
-            if _may_be_large(chunk):
-                yield from (Block([row]) for row in self._rows(chunk))
-            else:
-                yield Block(list(self._rows(chunk)))
+            for tasks in chunk.chunks(1) if _may_be_large(chunk) else [chunk]:
+                yield self._outcomes.cells(tasks, self._traits, with_replaced=self._old)
 
 
 def _may_be_large(tasks: Tasks) -> bool:
