@@ -2,37 +2,40 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 
 class _Deferral:
-    """A handler that passes on only the second signal."""
+    """A handler that keeps a signal back until a second one comes."""
 
-    def __init__(self) -> None:
-        self.is_due = False
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self._handler = handler
+        self._frames: list[FrameType | None] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self.is_due:
-            self.is_due = False
-            raise KeyboardInterrupt
-        self.is_due = True
+        self._frames.append(frame)
+        if len(self._frames) > 1:
+            self.pass_on()
+
+    def pass_on(self) -> None:
+        frames, self._frames = self._frames, []
+        for frame in frames:
+            self._handler(signal.SIGINT, frame)
 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[None]:
     """A first Ctrl-C takes effect after the block. A second does at once, in case that hangs."""
-    handler = threading.current_thread() is threading.main_thread() and signal.getsignal(
-        signal.SIGINT
-    )
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if is_main else None
     if not callable(handler) or isinstance(handler, _Deferral):
         yield
         return
-    signal.signal(signal.SIGINT, deferral := _Deferral())
+    signal.signal(signal.SIGINT, deferral := _Deferral(handler))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if deferral.is_due:
-            handler(signal.SIGINT, None)
+        deferral.pass_on()

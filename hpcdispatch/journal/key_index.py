@@ -15,14 +15,17 @@ _TAG_AND_HASH = struct.Struct(">B11xI")
 _unpack: Callable[[Key], tuple[int, int]] = _TAG_AND_HASH.unpack
 _KEY = struct.Struct(f"{KEY_BYTES}s").unpack_from
 _EACH_KEY = re.compile(b".{%d}" % KEY_BYTES, re.DOTALL).findall
-_MAX_LOAD, _MANY = 0.6, 50
+#: The share of the slots that may be in use.
+_MAX_LOAD = 0.6
+#: From so many keys on, it pays to look among the neighbours of the first.
+_MANY = 50
 
 #: For each slot a tag, which is zero while it is free, and a key's number.
 Slots = tuple[bytearray, "array[int]"]
 
 
 class KeyIndex:
-    """A hash table with linear probing. One thread may add, while others find."""
+    """A hash table with linear probing. While one thread changes it, others may only `find`."""
 
     def __init__(self) -> None:
         #: The keys, one after another in the order of their numbers.
@@ -35,7 +38,8 @@ class KeyIndex:
         """The table, which is built anew from the keys if it has been dropped."""
         with self._lock:
             if not self._slots:
-                self._fill(slots := (bytearray(self._size), array("I", [0]) * self._size), 0)
+                slots = bytearray(self._size), array("I", [0]) * self._size
+                self._fill(slots, 0)
                 self._slots = slots
             return self._slots
 
@@ -68,7 +72,7 @@ class KeyIndex:
             return list(map(self.find, keys))
         near = range(max(0, first - len(keys) // 4), first + len(keys) * 5 // 4)
         known, find = dict(zip(self.keys_of(near), near, strict=False)).get, self.find
-        numbers = [known(key) or find(key) for key in keys]
+        numbers = [known(key) or find(key) for key in keys]  # Number 0 takes the long way.
         if -1 not in numbers:
             self._last_found = keys, numbers
         return numbers

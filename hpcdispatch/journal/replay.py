@@ -37,6 +37,8 @@ class Replay:
         self.directory = directory
         self._complete: set[FrameReader] = set()
         self._is_foreign: dict[str, bool] = {}
+        #: The jobs that `_here` shows as ended, which no journal does.
+        self._foreign_jobs: set[str] = set()
         #: From `find_losses`: a sentence for each, and the round of each result that is gone.
         self._losses: list[str] = []
         self.lost_results: dict[r.Key, int] = {}
@@ -176,12 +178,14 @@ class Replay:
 
     def _here(self, state: RunState, job: r.Job) -> r.Job:
         """The job as this run has it. A copy of a live run must leave the original's jobs alone."""
+        self._foreign_jobs.discard(job.name)
         if job.gone or not (pool := state.pools.get(job.pool)):
             return job
         if pool.id not in self._is_foreign:
             self._is_foreign[pool.id] = self.directory.is_elsewhere(pool.run_dir)
         if not self._is_foreign[pool.id]:
             return job
+        self._foreign_jobs.add(job.name)
         reason = f"it belongs to {pool.run_dir}, of which this is a copy"
         return replace(job, state=r.JobState.ENDED, reason=reason, gone=True, end=r.JobEnd.OUTSIDE)
 
@@ -224,7 +228,11 @@ class Replay:
         is_whole = not (
             table.early_records or any(each.gaps or each.is_missing for each in readers)
         )
-        if is_placed and is_whole and not (self._has_lost_results or self._failure):
+        if (
+            is_placed
+            and is_whole
+            and not (self._has_lost_results or self._foreign_jobs or self._failure)
+        ):
             self._snapshot_entries = self._entries
             with suppress(OSError):  # Readers can do without it.
                 if self.directory.path.stat().st_uid == os.geteuid():

@@ -152,7 +152,7 @@ def _restore(head: _Head, file: BufferedReader, apply: Apply) -> RunState:
     state.throughput.samples += head.throughput
     table = state.table
     for column, size in zip(_columns(table), head.column_sizes, strict=True):
-        del column[:]
+        del column[:]  # Resized in place, with no second copy in memory.
         column.append(0)
         column *= size // memoryview(column).itemsize
         if file.readinto(column) != size:

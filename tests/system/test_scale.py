@@ -1,9 +1,12 @@
 """Large runs. How fast they are is for scripts/benchmark to say."""
 
 import re
+import signal
 import subprocess
 import sys
 import threading
+import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -11,6 +14,8 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+from hpcdispatch.client.views.rows import Rows
+from hpcdispatch.interrupts import deferred_interrupt
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalReader
 from hpcdispatch.journal.records import ClientRecord
@@ -155,6 +160,30 @@ with hd.Dispatcher("run", hd.Local(cores=1)) as d:
 """)
     finished(program)
     hd.Run("run").cancel()
+
+
+def test_a_handler_of_the_users_gets_each_ctrl_c_that_came_while_tasks_were_recorded():
+    frames = []
+    usual = signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    try:
+        for presses in (1, 2):
+            with suppress(KeyboardInterrupt), deferred_interrupt():
+                for _ in range(presses):
+                    signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert list(map(bool, frames)) == [True] * 3
+
+
+def test_the_large_results_of_gangs_are_exported_one_at_a_time():
+    with hd.Dispatcher("run", hd.Local(cores=2)) as d:
+        list(d.options(ranks=2).map(bytes, range(10**6, 10**6 + 8)))
+    tracemalloc.start()
+    lengths = [len(row["result"][1]) for row in Rows(RunDirectory("run"), None)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert lengths == list(range(10**6, 10**6 + 8))
+    assert peak < 8 * 10**6
 
 
 def test_equal_calls_keep_their_own_results_after_their_clients_journal_is_purged():

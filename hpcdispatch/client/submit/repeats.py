@@ -7,7 +7,7 @@ _UNKNOWN = Status.UNKNOWN
 
 
 class CallCounts:
-    """How often each call was made, by the key and the task of its first time."""
+    """How often each call was made. A call is known by its key and the first task that it made."""
 
     def __init__(self) -> None:
         self._once = TaskSet()
@@ -16,7 +16,9 @@ class CallCounts:
 
     def get(self, key: Key, first: Task | None) -> int:
         """`first` is None for a task that is yet to be journalled."""
-        return self._by_key.get(key) or int(not first or first.number in self._once)
+        if key in self._by_key:
+            return self._by_key[key]
+        return 1 if first is None or first.number in self._once else 0
 
     def count(self, key: Key, first: Task | None) -> int:
         """Count a call. Returns how many there were before."""

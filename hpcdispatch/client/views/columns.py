@@ -13,7 +13,7 @@ from hpcdispatch.errors import UsageError
 OUTCOME_COLUMNS = ("result", "status", "error", "seconds", "peak_memory")
 
 Row = dict[str, Any]
-#: Some rows' cells.
+#: By a column's name, its values in some rows.
 ByColumn = dict[str, list[Any]]
 
 
@@ -85,7 +85,8 @@ class Columns:
         for field, name in renamed(self._fields, "result_", {*own, *OUTCOME_COLUMNS}).items():
             yield name, field, True
         is_all_spread = bool(self._fields) and own["result"] <= {type(None)}
-        yield from ((name, name, False) for name in OUTCOME_COLUMNS[is_all_spread:])
+        last = OUTCOME_COLUMNS[1:] if is_all_spread else OUTCOME_COLUMNS
+        yield from ((name, name, False) for name in last)
 
     @property
     def types(self) -> dict[str, set[type]]:

@@ -87,22 +87,22 @@ class Outcomes:
                 statuses = list(map(self.status, tasks))
                 outcomes = [None if t.status in _UNENDED else t.outcome for t in tasks]
             additions = tasks.additions()
-        errors = [each.error if each else None for each in outcomes]
+        messages = [each.error if each else None for each in outcomes]
         values = [
             each.value if each and status == "done" else None
             for each, status in zip(outcomes, statuses, strict=True)
         ]
         columns: ByColumn = {
-            "result": self._load_all(tasks, load, values, errors, "result"),
+            "result": self._load_all(tasks, load, values, messages, "result"),
             "status": statuses,
-            "error": errors,
+            "error": messages,
             "seconds": [each and each.seconds for each in outcomes],
             "peak_memory": [each and each.peak_memory for each in outcomes],
         }
         if with_replaced:
             columns["replaced"] = [task.is_replaced for task in tasks]
         arguments = [each[1] for each in additions]
-        calls = self._load_all(tasks, load_arguments, arguments, errors, "arguments")
+        calls = self._load_all(tasks, load_arguments, arguments, messages, "arguments")
         return self._named(calls, additions, traits), columns
 
     def _named(
@@ -126,10 +126,10 @@ class Outcomes:
         tasks: Tasks,
         loader: Callable[[Any, Sources], object],
         stored: list[Any],
-        errors: list[str | None],
+        messages: list[str | None],
         what: str,
     ) -> list[Any]:
-        """An unreadable value becomes its row's error, so that it hides no other row."""
+        """An unreadable value is None, and sets its row's message, so that it hides no other."""
         with suppress(Exception):
             return load_all(stored, loader, self._sources)
         loaded: list[Any] = [None] * len(tasks)
@@ -138,7 +138,7 @@ class Outcomes:
                 loaded[place] = self._load(task, loader, each) if each else None
             except Exception as unreadable:
                 message = f"The task's {what} cannot be loaded here: {unreadable!r}"
-                errors[place] = errors[place] or message
+                messages[place] = messages[place] or message
         return loaded
 
     def output(self, task: Task) -> str:

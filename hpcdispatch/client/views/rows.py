@@ -35,6 +35,7 @@ class Rows:
             )
         used = self._tasks.submissions()
         self._traits = _distinct_traits([state.submissions[id_] for id_ in used])
+        self._gangs = {id_ for id_ in used if "ranks" in state.submissions[id_].options}
 
     def __iter__(self) -> Iterator[Row]:
         return itertools.chain.from_iterable(itertools.starmap(joined, self._cells()))
@@ -45,16 +46,17 @@ class Rows:
     def _cells(self) -> Iterator[tuple[list[Row], ByColumn]]:
         """A few megabytes of them at a time."""
         for chunk in self._tasks.chunks(_BLOCK_ROWS):
-            for tasks in chunk.chunks(1) if _may_be_large(chunk) else [chunk]:
+            for tasks in chunk.chunks(1) if self._may_be_large(chunk) else [chunk]:
                 yield self._outcomes.cells(tasks, self._traits, with_replaced=self._old)
 
-
-def _may_be_large(tasks: Tasks) -> bool:
-    """Whether any has a value in a file of its own. All other values are under 64 kB."""
-    table = tasks.table
-    if table.argument_files and any(type(each[1]) is tuple for each in tasks.additions()):
-        return True
-    return not table.result_files.keys().isdisjoint(tasks.numbers)
+    def _may_be_large(self, tasks: Tasks) -> bool:
+        """Whether any may have a value in a file of its own. All other values are under 64 kB."""
+        table = tasks.table
+        if table.argument_files and any(type(each[1]) is tuple for each in tasks.additions()):
+            return True
+        if self._gangs and self._gangs & tasks.submissions():
+            return True
+        return not table.result_files.keys().isdisjoint(tasks.numbers)
 
 
 def _distinct_traits(submissions: list[Submission]) -> dict[SubmissionId, dict[str, Any]]:

@@ -3,7 +3,9 @@
 import itertools
 import os
 import random
+import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -13,11 +15,13 @@ from stored_run import StoredRun, describe
 from hpcdispatch import DispatchError
 from hpcdispatch.journal import pages, snapshot
 from hpcdispatch.journal import records as r
+from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.key_index import KeyIndex
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import RunState
+from hpcdispatch.resources import Size
 from hpcdispatch.tasks.keys import digest
 
 KEYS = [digest(b"%d" % i) for i in range(2000)]
@@ -152,7 +156,7 @@ def test_what_a_superseded_manager_wrote_does_not_return_through_its_snapshot(fi
     (sealed := first.folder / "sealed").rename("unseen")
     (zombie := Replay(finished).refresh()).save_snapshot()
     assert KEYS[100] in zombie.state.table
-    os.rename("unseen", sealed)  # noqa: PTH104
+    Path("unseen").rename(sealed)
     assert KEYS[100] not in Replay(finished).refresh().state.table
 
 
@@ -165,6 +169,19 @@ def test_records_that_show_late_are_not_replayed_again_after_a_snapshot(tiny_pag
     replay.refresh().save_snapshot()
     assert run.directory.snapshot.exists()
     assert Replay(run.directory).refresh().state.clients[1].records == 9
+
+
+def test_a_copy_does_not_save_that_the_originals_live_job_is_not_its_own():
+    script = f"HPCDISPATCH_JOB={Path.cwd()}/run/jobs/$job_name"
+    with closing(StoredRun("run", random.Random(0))) as run:
+        run.open([r.RunConfig({}, [r.Pool("pool", "local", {}, script, Size(1), "", "")])])
+        run.manager.append(r.Job("job", "pool", "1", r.JobState.RUNNING))
+    shutil.copytree("run", "backup")
+    (copy := Replay(RunDirectory("backup")).refresh()).save_snapshot()
+    assert copy.state.jobs["job"].gone
+    shutil.rmtree("run")
+    Path("backup").rename("run")
+    assert Replay(RunDirectory("run")).refresh().state.jobs["job"].state is r.JobState.RUNNING
 
 
 @given(st.lists(st.lists(st.sampled_from(KEYS), max_size=80), max_size=8))
