@@ -84,10 +84,11 @@ def large_run(backend, count):
 
 def loud_commands(backend, count):
     """Each prints 30 kB."""
+    began = time.perf_counter()
     with dispatcher(backend) as d:
         sweep = d.parameter_sweep(hd.Command("printf %030000d {i}"), {"i": range(count)})
         assert all(int(each.stdout[-9:]) == i for i, each in enumerate(sweep))
-        return _peaks()
+        return {"seconds": time.perf_counter() - began, **_peaks()}
 
 
 def finished_run(backend, count, tries):
