@@ -110,7 +110,8 @@ def resume(
             return (altered if is_altered else submissions)[task.submission]
 
         failed = len(tasks.with_status(Status.FAILED))
-        _add_again(client, tasks, submission_for)
+        has_moved = any(each is not state.submissions[id_] for id_, each in submissions.items())
+        _add_again(client, tasks if task_options or has_moved else _ended(tasks), submission_for)
         say(
             f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed, with the "
             "code as it was submitted. To run edited code, submit again instead."
@@ -129,13 +130,17 @@ def _unfinished(state: RunState, name: str | None) -> Tasks:
         tasks = Tasks.of(table, filter(wanted.__contains__, table.select(*unfinished)))
     if table.totals[Status.CANCELLED]:
         tasks = Tasks.of(table, (task for task in tasks if not _is_given_up(state, task)))
-    if superseded := {task for task in tasks if _would_overwrite(state, task)}:
+    if superseded := {task for task in _ended(tasks) if _would_overwrite(state, task)}:
         say(
             f"Skipping {count_of(len(superseded), 'task')} whose outputs later tasks have "
             "made. To run such a task all the same, submit it again."
         )
         return Tasks.of(table, (task for task in tasks if task not in superseded))
     return tasks
+
+
+def _ended(tasks: Tasks) -> Tasks:
+    return tasks.with_status(Status.FAILED, Status.CANCELLED)
 
 
 def _is_given_up(state: RunState, task: Task) -> bool:
@@ -154,7 +159,7 @@ def _check_stored(directory: RunDirectory, submissions: Iterable[Submission]) ->
 
 
 def _would_overwrite(state: RunState, task: Task) -> bool:
-    outputs = task.details.outputs if task.details and task.status is not Status.OPEN else []
+    outputs = task.details.outputs if task.details else []
     return any(is_taken_over(state, task, path) for path in outputs)
 
 

@@ -36,7 +36,7 @@ from hpcdispatch.timers import LISTING_PERIOD, Every, pause_after
 _NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _PROBE_BYTES = 2**16
 #: The least time between two snapshots, apart from the last.
-_SNAPSHOT_PERIOD = 10.0
+_SNAPSHOT_PERIOD = 3.0
 #: While no core is idle, it pauses as if it had been quiet for so much longer.
 _EXTRA_QUIET_SECONDS = 2.0
 

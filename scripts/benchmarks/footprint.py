@@ -121,13 +121,11 @@ def takeover(backend, count):
     """From `resume` until a task has begun, after client, manager and jobs were killed."""
 
     def seconds_to_resume(done):
-        code = (
-            f"from benchmarks.footprint import _stalling; _stalling({backend!r}, {done}, {count})"
-        )
+        code = f"from benchmarks.footprint import _stalling; _stalling({backend!r}, {done})"
         with subprocess.Popen([sys.executable, "-c", code]) as client:
             while not Path("stalled").exists():
                 time.sleep(0.1)
-            await_tasks(lambda tasks: tasks["total"] == total(done) and tasks["done"] >= 0.9 * done)
+            await_tasks(lambda tasks: tasks["total"] == 2 * done and tasks["done"] >= 0.9 * done)
             victims = [*psutil.Process(client.pid).children(recursive=True), client]
             for process in victims:
                 with suppress(psutil.NoSuchProcess):
@@ -143,15 +141,13 @@ def takeover(backend, count):
         Path("stalled").unlink()
         return seconds
 
-    def total(done):
-        return count if done else CORES
-
-    return {"half done, s": seconds_to_resume(count // 2), "new, s": seconds_to_resume(0)}
+    # The new run has finished a few tasks, or the job's replacement would wait for a backoff.
+    return {"half done, s": seconds_to_resume(count // 2), "new, s": seconds_to_resume(CORES)}
 
 
-def _stalling(backend, done, count):
+def _stalling(backend, done):
     with hd.Dispatcher("run", hd.Local(cores=CORES), backend=backend, progress=False) as d:
-        d.map(work.stalls_from, range(count if done else CORES), iter(lambda: done, None))
+        d.map(work.stalls_from, range(2 * done), iter(lambda: done, None))
 
 
 def start_up():

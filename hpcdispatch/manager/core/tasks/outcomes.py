@@ -69,7 +69,7 @@ class OutcomeHandler:
                     held = node.held.get
                     inherited |= {each.key: each for each in attempts if held(each.key) != each}
                 case r.Returned(keys):
-                    self._adopt(node, inherited)
+                    self._adopt(node, {key: inherited.pop(key) for key in keys if key in inherited})
                     self._take_back(node, keys)
                 case Outcome():
                     self._adopt(node, inherited)
