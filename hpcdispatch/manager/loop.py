@@ -47,7 +47,9 @@ class _JournalFullError(Exception):
 
 def rest_after_step(busy_nodes: int, new_tasks: int) -> float:
     """Seconds to pause so that replies and tasks gather: a step costs the same for one or many."""
-    return max(0.002 * min(busy_nodes - 2, 50), 0.0002 * min(new_tasks, 100))
+    nodes = busy_nodes - 2
+    # Each step visits every node, so past 500 of them the pause grows again.
+    return max(0.002 * min(nodes, 50), 0.0002 * nodes, 0.0002 * min(new_tasks, 100))
 
 
 class ManagerLoop:
