@@ -110,6 +110,7 @@ def resume(
             return (altered if is_altered else submissions)[task.submission]
 
         failed = len(tasks.with_status(Status.FAILED))
+        # Open tasks are added again only if they change, so a large run need not visit them.
         has_moved = any(each is not state.submissions[id_] for id_, each in submissions.items())
         _add_again(client, tasks if task_options or has_moved else _ended(tasks), submission_for)
         say(
