@@ -129,6 +129,28 @@ def test_a_manager_outstays_its_runner_for_the_place_of_a_job_that_ends_with_it(
     assert [job.after for job in world.state.jobs.values() if job.id] == [None, None, own.name]
 
 
+@pytest.mark.parametrize("polls", range(2, 8))
+def test_a_place_that_a_poll_shows_to_be_free_goes_to_the_successor(polls):
+    """That poll comes during a backoff, or between a refusal and its look-up."""
+    world = Scenario(tasks(4, seconds=3000), max_jobs=2)
+    world.run_until(lambda: len(world.starts) == 2)
+    own, other = world.jobs.values()
+
+    def poll(request):
+        if len(world.times_of(Poll)) == polls:
+            own.runners[0].leave(Cause.WARNED, at_once=True)
+            own.step = lambda: None  # Its script waits for the manager.
+        elif len(world.times_of(Poll)) == polls + 1:
+            other.kill(JobEnd.OTHER)
+        return world.answer(request)
+
+    full = LimitError("would exceed")
+    world.script |= {Submit: lambda each: world.answer(each) if other.end else full, Poll: poll}
+    world.manager = Manager(world, own_node=(own.name, "0"))
+    world.run_until(lambda: world.manager.is_over)
+    assert [job.after for job in world.state.jobs.values() if job.id] == [None, None, own.name]
+
+
 def test_no_job_is_given_up_for_a_successor_during_an_outage():
     world = Scenario(tasks(50, seconds=100), max_jobs=2, held=[1])
     world.run_until(lambda: len(world.jobs) == 2)

@@ -30,6 +30,8 @@ class SubmitThrottle:
         self._recorder, self._state, self._jobs = recorder, recorder.state, jobs
         self._refused_at: dict[str, float] = dict.fromkeys(self._state.refusals, now)
         self._in_flight: str | None = None
+        #: The pools that have submitted since a job last left the queue.
+        self._submitted: set[str] = set()
         self._delays: dict[str, float] = {}
         self._retry_at: dict[str, float] = {}
 
@@ -61,6 +63,7 @@ class SubmitThrottle:
 
     def begin_submission(self, name: str) -> None:
         self._in_flight = name
+        self._submitted.add(self._jobs[name].pool)
 
     def end_submission(self, name: str) -> None:
         if self._in_flight == name:
@@ -71,6 +74,11 @@ class SubmitThrottle:
         self.at_limit.discard(pool)
         self._lift_refusal(pool)
 
+    def note_free_place(self) -> None:
+        self._submitted.clear()
+        if self.at_limit:
+            self.reset()
+
     def note_not_queued(self, pool: str, error: QueueError, now: float) -> None:
         """Back off. Options that the queue has once accepted are not at fault, whatever it says."""
         was_accepted = any(job.id and job.pool == pool for job in self._state.jobs.values())
@@ -78,6 +86,8 @@ class SubmitThrottle:
             self.final_refusals[pool] = str(error)
             return
         if isinstance(error, LimitError):
+            if pool not in self._submitted:
+                return  # A place has come free since it was refused.
             self.at_limit.add(pool)
         message = f"A job was not queued, and will be tried again. {error}"
         self._recorder.tell(message, topic=re.sub(r"`.*`|\d", "", message))

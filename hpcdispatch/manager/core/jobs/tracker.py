@@ -72,8 +72,8 @@ class JobTracker:
         self._recorder.record(record)
         if record.settled and record.gone:
             self.jobs.pop(record.name, None)
-            if record.id and self.throttle.at_limit:  # Its place is free.
-                self.throttle.reset()
+        if record.id and record.gone:
+            self.throttle.note_free_place()
 
     def update(self, now: float) -> None:
         """Take in a new configuration, jobs of others, and runners that have started."""
