@@ -40,6 +40,7 @@ __all__ = [
     "WalltimeError",
     "checkpoint",
     "current_task",
+    "files",
     "restore",
     "run_learners",
     "steps",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from hpcdispatch.tasks.command import Command
     from hpcdispatch.tasks.context import checkpoint, current_task, restore
     from hpcdispatch.tasks.grid import steps
+    from hpcdispatch.tasks.params.patterns import files
 else:
     # Imported on first use: every slot imports this package, and needs almost none of it.
     _HOMES = {
@@ -77,6 +79,7 @@ else:
         "SLURM": "schedulers.slurm",
         "Command": "tasks.command",
         "steps": "tasks.grid",
+        "files": "tasks.params.patterns",
     }
 
     def __getattr__(name):

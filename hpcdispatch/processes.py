@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -130,12 +130,11 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def kill_marked(marks: Mapping[str, str | None]) -> None:
-    """Kill the processes that inherited these variables, wherever their parents have left them."""
+def kill_marked(is_marked: Callable[[Mapping[str, str]], bool]) -> None:
+    """Kill the processes whose variables pass this test, wherever their parents have left them."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            environ = process.environ()
-            if all(environ.get(name) == value for name, value in marks.items()):
+            if is_marked(process.environ()):
                 process.kill()
 
 

@@ -2,8 +2,9 @@
 
 import re
 import signal
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import (
@@ -77,6 +78,9 @@ class RunSettings(Options):
 
 OF_THE_RUN = dict.fromkeys(declared(RunSettings), "Give it to the Dispatcher itself.")
 
+#: The options that may hold placeholders, apart from variables and files.
+_FROM_PARAMETERS = ("cores", "memory", "gpus", "ranks", "priority", "expected_time", "time_limit")
+
 
 class TaskOptions(Options):
     """The keywords of `Dispatcher.options`."""
@@ -94,7 +98,7 @@ class TaskOptions(Options):
     whole_job = Option(switch, False, "Give each task a job to itself, for srun or mpiexec.")
     priority = Option(_whole_number, 0, "Tasks with a higher one start first.")
     max_running = Option(optional(at_least(1)), None, "The most tasks of this name at once.")
-    inputs = Option(list_of(text), (), "A file that a task reads; it may hold {name}.", "inputs")
+    inputs = Option(list_of(text), (), "A file that a task reads, with {name} or *.", "inputs")
     outputs = Option(list_of(text), (), "A file that a task makes; it may hold {name}.", "outputs")
     force = Option(switch, False, "Redo these tasks and their dependants.")
     max_retries = Option(at_least(0), 0, "How often a task that fails is tried again.")
@@ -117,6 +121,19 @@ class TaskOptions(Options):
 
     title, hints = "options()", OF_THE_RUN
     implies: ClassVar = {"until": "resumable"}
+
+    @property
+    def unfilled(self) -> dict[str, str]:
+        """The options that were given with placeholders. A call's parameters fill them."""
+        return dict(self._given.get("unfilled", {}))
+
+    def _update(self, options: Mapping[str, Any]) -> None:
+        given = {name: value for name, value in options.items() if value is not None}
+        new = {k: v for k in _FROM_PARAMETERS if isinstance(v := given.get(k), str) and "{" in v}
+        unfilled = {k: v for k, v in self.unfilled.items() if k not in given} | new
+        super()._update({name: value for name, value in options.items() if name not in new})
+        self._given.pop("unfilled", None)
+        self._given |= {"unfilled": unfilled} if unfilled else {}
 
     def check(self) -> None:
         if self.whole_job and self.ranks:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from tabulate import tabulate
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import replacing
+from hpcdispatch.file_io import replacing
 from hpcdispatch.options import user_path
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.futures import Results
 from hpcdispatch.client.submit.calls import Calls
-from hpcdispatch.client.submit.submitter import CallOptions, Submitter
+from hpcdispatch.client.submit.submitter import Submitter
+from hpcdispatch.client.submit.templates import CallOptions
 from hpcdispatch.client.views.console import Console, say
 from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import DispatchError
@@ -38,7 +39,7 @@ class Client:
         submitter = Submitter(self.connection, self.watcher, config, setup or SlotSetup())
         results = Results(self.connection, self.watcher, submitter.settings.file_latency)
         self.watcher.subscribe(submitter.tick, results.resolve)
-        return Calls(submitter, results, CallOptions(options, []))
+        return Calls(submitter, results, CallOptions(options))
 
     def finish(self) -> None:
         """Wait for the awaited tasks and then, if that ends the run, for its jobs to go."""

@@ -17,7 +17,7 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_dashboard, load
 from hpcdispatch.engines.addresses import outward
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError, suggest
-from hpcdispatch.files import read_tail
+from hpcdispatch.file_io import read_tail
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import HeadAddress
 from hpcdispatch.journal.records import RunConfig, Scaled

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import length_of
+from hpcdispatch.file_io import length_of
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.attempts import Attempts
 from hpcdispatch.journal.directory import Blobs, RunDirectory

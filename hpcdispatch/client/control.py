@@ -13,7 +13,7 @@ from hpcdispatch.client.submit.checks import check_fit
 from hpcdispatch.client.submit.task_files import is_taken_over
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import is_absent
+from hpcdispatch.file_io import is_absent
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Blob, Submission, Verdict, Withdrawn
 from hpcdispatch.journal.state import RunState
@@ -85,7 +85,8 @@ def resume(
     with client.connection.lock:
         state = client.connection.refresh()
         tasks = _unfinished(state, name)
-        TaskOptions(**task_options)
+        if TaskOptions(**task_options).unfilled:
+            raise UsageError("`resume` fills no placeholders. Give a value, or submit again.")
         if not (tasks and state.config):
             return tasks[:0]
         directory = RunDirectory(client.connection.path)

@@ -17,7 +17,7 @@ from hpcdispatch.client.futures import Sweep, TaskFuture, seconds_to_wait
 from hpcdispatch.client.graph import GraphFutures, Targets, TaskGraph
 from hpcdispatch.client.profiles import resolve, usable_scheduler
 from hpcdispatch.client.run_config import make_config
-from hpcdispatch.client.submit.calls import Calls
+from hpcdispatch.client.submit.calls import After, Calls
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.status import read_status
@@ -31,7 +31,6 @@ from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks.code.fresh_import import IN_FRESH_IMPORT
 from hpcdispatch.tasks.function import AnyCallable, SlotSetup, pickle_function
 from hpcdispatch.tasks.grid import Grid
-from hpcdispatch.tasks.values import Promise
 from hpcdispatch.units import Duration, count_of
 
 T = TypeVar("T")
@@ -83,9 +82,9 @@ class Dispatcher(Executor):
         self._pid = os.getpid()
         atexit.register(self._leave_at_exit)
 
-    def options(self, *, after: Iterable[Promise] | Promise = (), **options: Any) -> Dispatcher:
-        """A view whose tasks wait for the futures in `after`, and have these options: see
-        docs/reference.md."""
+    def options(self, *, after: After = (), **options: Any) -> Dispatcher:
+        """A view whose tasks wait for the futures and the names of tasks in `after`, and have
+        these options: see docs/reference.md."""
         view = copy.copy(self)
         view._calls = self._calls.with_options(after, **options)
         return view

@@ -15,7 +15,7 @@ from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.errors import DispatchError, UsageError
-from hpcdispatch.files import has_appeared, is_absent
+from hpcdispatch.file_io import has_appeared, is_absent
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, JobState, Pool
 from hpcdispatch.schedulers import job_log_tail, queue_of

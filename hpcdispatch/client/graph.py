@@ -2,18 +2,26 @@
 
 import graphlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.futures import TaskFuture
-from hpcdispatch.client.submit.task_files import fill_paths, stamp_inputs, with_folders
+from hpcdispatch.client.submit.run_files import RunFiles
+from hpcdispatch.client.submit.task_files import (
+    Input,
+    inputs_of,
+    outputs_of,
+    stamp_inputs,
+    with_folders,
+)
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.journal.records import Key
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.function import AnyCallable, name_arguments, parameters_of
+from hpcdispatch.tasks.params.patterns import FileTree
 from hpcdispatch.tasks.values import Promise, promises_in
 
 
@@ -108,7 +116,7 @@ class GraphPlan:
         self._needs: dict[GraphNode, list[GraphNode]] = {}
         self.options = {n: changed(shared, **n.options) if n.options else shared for n in nodes}
         self._add(graph, wanted)
-        self._unmade_inputs: dict[GraphNode, list[str]] = {}
+        self._unmade_inputs: dict[GraphNode, list[Input]] = {}
         if any(options.inputs for options in self.options.values()):
             self._link_files(graph)
         labels = Counter(node.options.get("key") for node in self._needs)
@@ -132,21 +140,26 @@ class GraphPlan:
         makers: defaultdict[str, list[GraphNode]] = defaultdict(list)
         within: defaultdict[str, list[GraphNode]] = defaultdict(list)
         for node, options in self.options.items():
-            for path in fill_paths(options.outputs, _params(node)) if options.outputs else ():
+            for path in outputs_of(node.fn, options, _params(node)):
                 makers[path].append(node)
                 for folder in with_folders(path)[1:]:
                     within[folder].append(node)
-        todo = sorted(self._needs, key=place.__getitem__)
+        todo, tree = sorted(self._needs, key=place.__getitem__), FileTree(makers)
         for node in todo:
-            inputs = self.options[node].inputs
-            for path in fill_paths(inputs, _params(node)) if inputs else ():
-                found = [m for p in with_folders(path) for m in makers.get(p, ())] or within[path]
-                if not (earlier := [m for m in found if place[m] < place[node]]):
-                    earlier = [m for m in found if not self._leads_to(m, node)]
-                self._needs[node] += earlier
-                todo += self._add(graph, earlier)
-                if not earlier:
-                    self._unmade_inputs.setdefault(node, []).append(path)
+            options = self.options[node]
+            for each in inputs_of(options, _params(node)) if options.inputs else ():
+                matches = tree.matches(each.pattern, makers.__contains__) if each.pattern else []
+                needed = []
+                for path in (each.path, *matches):
+                    found = [m for p in with_folders(path) for m in makers.get(p, ())] or within[
+                        path
+                    ]
+                    earlier = [m for m in found if place[m] < place[node]]
+                    needed += earlier or [m for m in found if not self._leads_to(m, node)]
+                self._needs[node] += needed
+                todo += self._add(graph, needed)
+                if not needed:
+                    self._unmade_inputs.setdefault(node, []).append(each)
 
     def _leads_to(self, start: GraphNode, end: GraphNode) -> bool:
         """Whether `start` depends on `end`. A node outside the plan counts as independent."""
@@ -189,10 +202,11 @@ class GraphPlan:
     def is_root(self, node: GraphNode) -> bool:
         return not (self._needs[node] or node in self.futures)
 
-    def check_inputs(self, is_made: Callable[[str], bool]) -> None:
-        """Refuse missing inputs. `is_made` tells which files earlier tasks of the run produce."""
-        for node, paths in self._unmade_inputs.items():
-            missing = (path for path in paths if not (Path(path).exists() or is_made(path)))
+    def check_inputs(self, files: RunFiles) -> None:
+        """Refuse missing inputs."""
+        for node, inputs in self._unmade_inputs.items():
+            paths = files.resolve(inputs, is_later=lambda path: False)
+            missing = (path for path in paths if not (Path(path).exists() or files.is_made(path)))
             stamp_inputs(repr(node.name), missing)
 
 

@@ -25,7 +25,7 @@ from hpcdispatch.runner import learning
 from hpcdispatch.runner.learning import FORMATS, Files, Goal, Learner, learn, load, parts_of
 from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.tasks.keys import Format1Encoder
-from hpcdispatch.tasks.shell.placeholders import escape
+from hpcdispatch.tasks.placeholders import escape
 from hpcdispatch.tasks.values import Keyed
 from hpcdispatch.tasks.variables import THREAD_SETTINGS
 from hpcdispatch.units import Duration, parse_period
@@ -201,7 +201,7 @@ def _check_files(view: Calls, calls: list[tuple[Any, ...]]) -> None:
     stale: dict[Task, list[Change]] = {}
     outdated: dict[str, Task] = {}
     with connection.lock:
-        prepared = [submitter.prepare(template, view.call_options, call, {}) for call in calls]
+        prepared = [submitter.prepare(template, view.call_options, call, {})[2] for call in calls]
         owns = list(map(submitter.task_for, prepared))
         for call, own in zip(calls, owns, strict=True):
             for path in _listed(call[0]):

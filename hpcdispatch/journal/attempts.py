@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 
-from hpcdispatch.files import list_names
+from hpcdispatch.file_io import list_names
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalReader
 from hpcdispatch.journal.records import KEY_BYTES, Key, NodeRecord, Stored, Verdict

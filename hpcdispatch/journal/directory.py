@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from xxhash import xxh3_128
 
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
-from hpcdispatch.files import (
+from hpcdispatch.file_io import (
     Buffer,
     is_absent,
     list_names,

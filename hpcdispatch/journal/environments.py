@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from zlib import crc32
 
-from hpcdispatch.files import sync_directory
+from hpcdispatch.file_io import sync_directory
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Blob
 from hpcdispatch.journal.replay import Replay

@@ -7,7 +7,7 @@ import time
 from typing import IO
 
 from hpcdispatch.errors import DispatchError, MaxRestartsReachedError
-from hpcdispatch.files import read_tail
+from hpcdispatch.file_io import read_tail
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import STABLE_AFTER, LeaseMonitor
 from hpcdispatch.journal.stop_note import leave_stop_note

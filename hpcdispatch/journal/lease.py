@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from hpcdispatch.files import length_of, read_whole, write_in_place, write_whole
+from hpcdispatch.file_io import length_of, read_whole, write_in_place, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.retries import retried

@@ -13,7 +13,7 @@ from zlib import crc32
 import msgspec
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import read_part, sync_directory
+from hpcdispatch.file_io import read_part, sync_directory
 from hpcdispatch.journal.pages import Frame
 from hpcdispatch.journal.records import Accepted, Blob, Record, Stored
 from hpcdispatch.retries import retried

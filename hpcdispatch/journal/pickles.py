@@ -9,7 +9,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from hpcdispatch.files import Buffer
+from hpcdispatch.file_io import Buffer
 
 _LARGE = 2**22
 #: A pickle never begins with the zero. The count is of the bytes that follow.

@@ -12,7 +12,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import list_names
+from hpcdispatch.file_io import list_names
 from hpcdispatch.interrupts import deferred_interrupt
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory

@@ -13,7 +13,7 @@ from io import BufferedReader
 import msgspec
 from xxhash import xxh3_128
 
-from hpcdispatch.files import Buffer, fresh_stat, has_appeared, list_names, write_whole
+from hpcdispatch.file_io import Buffer, fresh_stat, has_appeared, list_names, write_whole
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.pages import Page

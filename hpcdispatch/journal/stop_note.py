@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from hpcdispatch.files import read_whole, write_in_place
+from hpcdispatch.file_io import read_whole, write_in_place
 from hpcdispatch.journal.directory import RunDirectory
 
 #: Of the message, so that the note fits the page that is set aside for it.

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from hpcdispatch.files import read_whole, write_whole
+from hpcdispatch.file_io import read_whole, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.records import Host, Job

@@ -14,7 +14,7 @@ from hpcdispatch.engines.base import ClusterHead, Head
 from hpcdispatch.engines.messages import exchange_interval
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.events import event_log
-from hpcdispatch.files import length_of, write_whole
+from hpcdispatch.file_io import length_of, write_whole
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.environments import EnvironmentCleaner

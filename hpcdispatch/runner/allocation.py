@@ -15,7 +15,7 @@ import msgspec
 import psutil
 
 from hpcdispatch.engines.addresses import head_hosts, interface_address, outward
-from hpcdispatch.files import read_whole
+from hpcdispatch.file_io import read_whole
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.records import Hello
 from hpcdispatch.processes import ProcessId
@@ -38,6 +38,8 @@ class RunnerSettings(msgspec.Struct, frozen=True):
     warn_before: float | None
     #: Whether a batch system started the job. If not, other runs may be using the same CPUs.
     queued: bool = False
+    #: Whether it is the batch job in which the client runs.
+    in_allocation: bool = False
     interface: str | None = None
     #: MiB asked for on each node.
     memory: int | None = None

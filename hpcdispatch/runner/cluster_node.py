@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import private_scratch
+from hpcdispatch.file_io import private_scratch
 from hpcdispatch.journal.lease import LeaseMonitor
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left, NodeRecord

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import replacing
+from hpcdispatch.file_io import replacing
 from hpcdispatch.runner.slots.loader import reseed_for
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.context import checkpoint, current_task, restore

@@ -1,30 +1,38 @@
-"""Ending what tasks have left running. Some batch systems lose sight of a daemon."""
+"""Removing the processes and temporary files that tasks have left."""
 
-import json
 import os
+import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from hpcdispatch.processes import START_FOLDER, kill_marked, our_module
 from hpcdispatch.schedulers import BATCH_SYSTEMS
+from hpcdispatch.schedulers.user_script import SHOWN_JOB_ID
 
-#: All that tasks start inherits this variable, which names their node.
-NODE_MARK = "HPCDISPATCH_NODE"
+#: All that tasks start inherits these variables, which name their node and their slot.
+NODE_MARK, SLOT_MARK = "HPCDISPATCH_NODE", "HPCDISPATCH_SLOT"
 #: In a session of its own, it runs its arguments if its input closes without a line.
 _AFTER_A_KILL = 'trap "" TERM USR1; exec 3<&0; (read line <&3 || exec "$@") &'
 
 
+def is_of_job(environ: Mapping[str, str]) -> bool:
+    """A job that a task has submitted inherits the marks too, and may land on this host."""
+    names = filter(None, (batch.job_id_variable for batch in BATCH_SYSTEMS))
+    shown = environ.get(SHOWN_JOB_ID, "")
+    return all(environ.get(name) in (os.environ.get(name), shown) for name in names)
+
+
 @contextmanager
-def ending_leftovers(mark: str) -> Iterator[None]:
-    """Kill the processes with this mark at the end, even if we are killed outright."""
-    # A job that a task has submitted inherits the mark too, and may land on this host.
-    ids = filter(None, (batch.job_id_variable for batch in BATCH_SYSTEMS))
-    marks = {NODE_MARK: mark, **{name: os.environ.get(name) for name in ids}}
+def removing_leftovers(mark: str) -> Iterator[str]:
+    """Yields a folder for temporary files. At the end, even if we are killed outright, that goes
+    and so do the processes with this mark. Some batch systems lose sight of a daemon."""
+    scratch = tempfile.mkdtemp(prefix="hd")
     source, sink = os.pipe()
     subprocess.run(
-        ["/bin/sh", "-c", _AFTER_A_KILL, "sh", *our_module("runner.leftovers", json.dumps(marks))],
+        ["/bin/sh", "-c", _AFTER_A_KILL, "sh", *our_module("runner.leftovers", mark, scratch)],
         stdin=source,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -33,12 +41,17 @@ def ending_leftovers(mark: str) -> Iterator[None]:
     )
     os.close(source)
     try:
-        yield
+        yield scratch
     finally:
-        kill_marked(marks)
+        _remove(mark, scratch)
         with suppress(BrokenPipeError):
             os.write(sink, b"\n")
 
 
+def _remove(mark: str, scratch: str) -> None:
+    kill_marked(lambda environ: environ.get(NODE_MARK) == mark and is_of_job(environ))
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
 if __name__ == "__main__":
-    kill_marked(json.loads(sys.argv[1]))
+    _remove(*sys.argv[1:])

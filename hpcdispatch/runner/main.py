@@ -13,7 +13,7 @@ import msgspec
 
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import DispatchError, UsageError
-from hpcdispatch.files import read_whole
+from hpcdispatch.file_io import read_whole
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
@@ -22,7 +22,7 @@ from hpcdispatch.journal.replay import Replay
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
 from hpcdispatch.runner.cluster_node import ClusterNode
-from hpcdispatch.runner.leftovers import ending_leftovers
+from hpcdispatch.runner.leftovers import removing_leftovers
 from hpcdispatch.runner.runner import Runner
 from hpcdispatch.schedulers import with_script
 from hpcdispatch.version import __version__
@@ -42,9 +42,10 @@ def main(serialized_runner_kwargs: str) -> None:
         mark_inherited(allocation)
         if allocation.job.startswith(BY_HAND) and allocation.index == "0":
             register_job(allocation)
-        kind = ClusterNode if settings.for_cluster else Runner
-        with ending_leftovers(str(directory.job(allocation.job).journal(allocation.index))):
-            sys.exit(kind(allocation).run())
+        mark = str(directory.job(allocation.job).journal(allocation.index))
+        with removing_leftovers(mark) as scratch:
+            node = ClusterNode(allocation) if settings.for_cluster else Runner(allocation, scratch)
+            sys.exit(node.run())
     except (DispatchError, OSError, MemoryError, RuntimeError) as error:
         limits = limits_behind(repr(error))
         if not (limits or isinstance(error, DispatchError | OSError)):

@@ -13,7 +13,7 @@ import psutil
 from hpcdispatch.engines.messages import Reply
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.events import event_log
-from hpcdispatch.files import length_of, private_scratch, read_part
+from hpcdispatch.file_io import length_of, private_scratch, read_part
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left
 from hpcdispatch.runner.allocation import Allocation
@@ -41,7 +41,8 @@ _LONGEST_TERM_GRACE = 1800.0
 class Runner:
     """The main process of a node in a Dispatcher's job."""
 
-    def __init__(self, allocation: Allocation) -> None:
+    def __init__(self, allocation: Allocation, scratch: str) -> None:
+        """`scratch` is a folder for its tasks' temporary files."""
         directory, settings = allocation.directory, allocation.settings
         self._allocation, self._deadline = allocation, allocation.deadline
         self._signals, self._now = JobSignals(allocation.deadline), allocation.deadline.now
@@ -65,8 +66,9 @@ class Runner:
             job_status,
             str(self._folder.script),
             settings.queued,
+            scratch,
         )
-        self._binder = Binder(allocation)
+        self._binder = Binder(allocation, scratch)
         start_slot = functools.partial(Slot, for_slots, output=self._output.sink)
         self._slots = SlotPool(self._binder, self._journal, start_slot)
         self._check_due = Every(min(2, settings.takeover_after / 6))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcdispatch.files import read_tail
+from hpcdispatch.file_io import read_tail
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job, JobEnd, Pool
 from hpcdispatch.options import restored

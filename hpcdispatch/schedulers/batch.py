@@ -16,6 +16,7 @@ from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.queue import Report
 from hpcdispatch.schedulers.script import command_words
+from hpcdispatch.schedulers.user_script import ScriptDialect
 
 #: For a header of which only the settings are wanted.
 ANY_RUN = RunDirectory("/run")
@@ -67,6 +68,8 @@ class BatchScheduler(Scheduler):
     submit_command: ClassVar[str]
     #: What begins each line of the header.
     directive_prefix: ClassVar[str] = ""
+    #: How it reads a user's own script, and what it shows a task of its job.
+    dialect_of_scripts: ClassVar[type[ScriptDialect]] = ScriptDialect
     #: The program with which tasks start job steps.
     launcher: ClassVar[str] = ""
     #: The scheduler for a client that runs inside one of its jobs, and the variable that shows it.
@@ -129,7 +132,7 @@ class BatchScheduler(Scheduler):
         """The directives. A user's replaces a default of ours, but never a given option."""
         kept = []
         for ours in self.own_directives(directory):
-            if any(_skips(pattern, ours.text) for pattern in self.skip_directives):
+            if any(skips(pattern, ours.text) for pattern in self.skip_directives):
                 continue
             settings = self.settings_in(ours.text)
             theirs = next((d for d in self.directives if settings & self.settings_in(d)), None)
@@ -174,7 +177,7 @@ class BatchScheduler(Scheduler):
         return {"interface": self.interface, "queued": True}
 
 
-def _skips(pattern: str, directive: str) -> bool:
+def skips(pattern: str, directive: str) -> bool:
     """Whether the pattern is whole words of it: --mem skips --mem=1G but not --mem-per-cpu=1G."""
     end = "" if pattern.endswith("=") else r"(?![\w-])"
     return re.search(rf"(^|^--|\s){re.escape(pattern)}{end}", directive) is not None

@@ -64,6 +64,9 @@ class CurrentAllocation(Local):
 
     order, is_loopback = None, False
 
+    def extra_runner_kwargs(self) -> dict[str, Any]:
+        return {**super().extra_runner_kwargs(), "in_allocation": True}
+
 
 class LocalQueue:
     """A job's id is the process id of its script, which leads a session of its own."""

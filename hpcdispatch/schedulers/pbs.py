@@ -22,6 +22,7 @@ from hpcdispatch.resources import Size
 from hpcdispatch.schedulers.batch import BatchScheduler, Directive, Grant
 from hpcdispatch.schedulers.commands import CommandOutput, Commands
 from hpcdispatch.schedulers.local import CurrentAllocation
+from hpcdispatch.schedulers.pbs_script import WALLTIME, PbsScript
 from hpcdispatch.schedulers.queue import (
     FORGOTTEN,
     SUBMIT_TIMEOUT,
@@ -35,7 +36,6 @@ from hpcdispatch.schedulers.script import pbs_value
 from hpcdispatch.units import read_clock
 
 _SIZE_OPTIONS = ("cores", "nodes", "gpus", "ranks_per_node", "chunk", "resources")
-_WALLTIME = re.compile(r"\d+(:\d+)*")
 
 
 def _chunk(value: object) -> str:
@@ -76,7 +76,8 @@ class PBS(BatchScheduler):
 
     kind, order = "pbs", 2
     base_template = "pbs.sh.j2"
-    submit_command, directive_prefix = "qsub", "#PBS"
+    submit_command, directive_prefix = "qsub", PbsScript.prefix
+    dialect_of_scripts = PbsScript
     allocation, job_id_variable = PbsAllocation, "PBS_JOBID"
     job_variables, directory_variable = "PBS_.*|NCPUS", "PBS_O_WORKDIR"
     hints: ClassVar = {**BatchScheduler.hints, "partition": "Use queue."}
@@ -183,7 +184,7 @@ class PBS(BatchScheduler):
             size["nodes"] = sum(count for count, _ in chunks)
             if cores := max(cores for _, cores in chunks):
                 size["cores"] = cores
-        if _WALLTIME.fullmatch(walltime := resources.get("walltime", "")):
+        if WALLTIME.fullmatch(walltime := resources.get("walltime", "")):
             size["walltime"] = read_clock(walltime) or None
         return size
 
@@ -331,7 +332,7 @@ class PbsQueue:
             reply = self._qstat(ids)
         found = {one or other: _DROPPED for one, other in _GONE.findall(reply.stderr)}
         for number, job in _parse_jobs(reply.stdout):
-            limit = _WALLTIME.fullmatch(job.get("Resource_List.walltime", ""))
+            limit = WALLTIME.fullmatch(job.get("Resource_List.walltime", ""))
             seconds = read_clock(limit[0]) if limit else 0
             found[number] = self._report(job)._replace(time_limit=seconds)
         if not found:

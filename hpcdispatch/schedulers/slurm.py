@@ -33,26 +33,11 @@ from hpcdispatch.schedulers.queue import (
     Submitted,
 )
 from hpcdispatch.schedulers.script import slurm_value
+from hpcdispatch.schedulers.slurm_script import SHORT_FLAGS, SlurmScript, requested_time
 from hpcdispatch.units import parse_memory, read_clock
 
-_SHORT_FLAGS = {
-    "-A": "--account",
-    "-a": "--array",
-    "-C": "--constraint",
-    "-c": "--cpus-per-task",
-    "-J": "--job-name",
-    "-M": "--clusters",
-    "-N": "--nodes",
-    "-n": "--ntasks",
-    "-o": "--output",
-    "-p": "--partition",
-    "-Q": "--quiet",
-    "-q": "--qos",
-    "-t": "--time",
-    "-W": "--wait",
-}
 _SYNONYMS = {
-    **_SHORT_FLAGS,
+    **SHORT_FLAGS,
     "-G": "--gres",
     "--gpus": "--gres",
     "--gpus-per-node": "--gres",
@@ -86,7 +71,8 @@ class SLURM(BatchScheduler):
 
     kind, order = "slurm", 1
     base_template = "slurm.sh.j2"
-    submit_command, directive_prefix, launcher = "sbatch", "#SBATCH", "srun"
+    submit_command, directive_prefix, launcher = "sbatch", SlurmScript.prefix, "srun"
+    dialect_of_scripts = SlurmScript
     allocation, job_id_variable = SlurmAllocation, "SLURM_JOB_ID"
     job_variables, directory_variable = "(SLURMD?|SBATCH|SRUN|SALLOC)_.*", "SLURM_SUBMIT_DIR"
     exclusive = ("queue", "partition"), ("memory", "memory_per_core")
@@ -99,7 +85,7 @@ class SLURM(BatchScheduler):
         "--wait": "sbatch has to return at once",
     }
     walltime_flag = "--time="
-    jobqueue_flags: ClassVar = {flag: _SHORT_FLAGS[flag] for flag in ("-n", "-t", "-p", "-A")}
+    jobqueue_flags: ClassVar = {flag: SHORT_FLAGS[flag] for flag in ("-n", "-t", "-p", "-A")}
 
     def own_directives(self, directory: RunDirectory) -> Iterator[Directive]:
         if "\\" in str(directory.path):
@@ -210,16 +196,7 @@ def _flags_in(header: Sequence[str]) -> dict[str, str]:
     """The value of each flag, by its long name. As for sbatch, the last one counts."""
     text = "\n".join(directive.partition(" #")[0] for directive in header)
     flags = re.findall(r"""(?:^|\s)(--[\w-]+|-\w)[= \t]*["']?((?!-)[^\s"']*)?""", text)
-    return {_SHORT_FLAGS.get(flag, flag): value for flag, value in flags}
-
-
-def requested_time(text: str) -> float | None:
-    """Seconds in a time as sbatch reads it, or None for no limit."""
-    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
-        return None
-    if "-" in text:
-        return read_clock(text + ":0" * (2 - text.count(":"))) or None
-    return read_clock(text if ":" in text else f"{text}:0") or None
+    return {SHORT_FLAGS.get(flag, flag): value for flag, value in flags}
 
 
 def _ask(*argv: str) -> str:

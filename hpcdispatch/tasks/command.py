@@ -1,32 +1,36 @@
 """Programs as tasks."""
 
+from __future__ import annotations
+
 import functools
 import os
 import re
 import shlex
 import signal
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from hpcdispatch.errors import CommandError, UsageError, UsageTypeError, suggest
-from hpcdispatch.files import replacing
+from hpcdispatch.errors import CommandError, UsageTypeError
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.options import environment, list_of, text
-from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, signal_wait, task_runtime
-from hpcdispatch.tasks.shell.placeholders import compile_line, fill_line, fill_word, names_in
-from hpcdispatch.tasks.shell.program import Program
-from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
+from hpcdispatch.tasks.context import EndAttempt, task_runtime
+from hpcdispatch.tasks.placeholders import Placeholders, as_word, fields_in
+from hpcdispatch.tasks.shell.execution import (
+    Ending,
+    default_variables,
+    open_outputs,
+    run_program,
+    temporary_folder,
+)
+from hpcdispatch.tasks.shell.quoting import fill_line
 from hpcdispatch.units import describe_exit
 
 StrPath = str | os.PathLike[str]
 
-_KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
 _NOT_RUNNABLE = (126, 127)
-_MAX_WORD_BYTES = 131_000
 _ERROR_LINES = 5
 _FIRST_WORD = re.compile(r"\s*([\w./+-]+)(?:$|\s(?!\s*\(|.*\|\|))", re.DOTALL)
 
@@ -41,7 +45,7 @@ class CommandResult(dict[str, Any]):
 
 class Command:
     """A program as a callable, whose keywords fill each `{name}`. A list is its arguments, and a
-    string is a line for bash. Without keywords, the command is left as it is.
+    string is a line for bash. Without keywords, only `{cores}` is filled.
 
     A `stdout` file appears only on success. Of what goes to no file, the end is kept.
     """
@@ -76,35 +80,29 @@ class Command:
 
     def __call__(self, /, **keywords: object) -> CommandResult:
         """Run it to its end. A status that is not in `ok_codes` raises CommandError."""
-        spec, task = self._spec, task_runtime()
-        values = spec.values(keywords)
-        paths = {name: Path(fill_word(path, values)) for name, path in spec.paths.items()}
-        cwd = paths.pop("cwd", None)
-        env = {name: fill_word(value, values) for name, value in spec.env.items()}
-        place = {"cwd": cwd, "env": {**os.environ, **env} if env else None}
-        with ExitStack() as stack:
-            files = _open_outputs(stack, {name: Path(cwd or "", p) for name, p in paths.items()})
-            result, was_warned = _run(spec.argv(values), {**place, **files})
-            is_ok = result.returncode in spec.ok_codes
-            if is_ok and (until := task.options.get("until")):
-                test, _ = _run(fill_line(until, values), place, may_warn=False)
-                if test.returncode in _NOT_RUNNABLE:
-                    raise _failure(until, test, None)
-                if test.returncode:
-                    raise EndAttempt(Verdict.CONTINUED if was_warned else Verdict.UNFINISHED)
-            elif was_warned:
-                raise EndAttempt(Verdict.CONTINUED)
-            if not is_ok:
-                raise _failure(spec.shown(values), result, paths.get("stderr"))
-        return result
+        with temporary_folder() as folder:
+            return self._spec.run(keywords, folder)
 
 
 Command.__module__ = "hpcdispatch"
 
 
 @dataclass
+class Invocation:
+    """A command with its placeholders filled."""
+
+    argv: list[str]
+    #: As a user would type it.
+    line: str
+    cwd: str
+    #: Variables to set or, with None, to take away.
+    env: dict[str, str | None]
+    streams: dict[str, Path]
+
+
+@dataclass
 class CommandSpec:
-    """What a `Command` is made of, and all that can be asked of it without running it."""
+    """What a `Command` is made of, and all that hpcdispatch itself asks of it."""
 
     cmd: str | list[str]
     paths: dict[str, str]
@@ -114,48 +112,71 @@ class CommandSpec:
     def keywords(self) -> dict[str, Any]:
         return {"cmd": self.cmd, "env": self.env, "ok_codes": self.ok_codes, **self.paths}
 
-    def argv(self, values: Mapping[str, str]) -> list[str]:
+    @property
+    def texts(self) -> list[str]:
+        """All in which placeholders are filled."""
+        words = [self.cmd] if isinstance(self.cmd, str) else self.cmd
+        return [*words, *self.paths.values(), *self.env.values()]
+
+    @property
+    def text(self) -> str:
+        """The command as it was written."""
+        return self.cmd if isinstance(self.cmd, str) else shlex.join(self.cmd)
+
+    def fill(self, keywords: Mapping[str, object], cores: int = 1) -> Invocation:
+        placeholders = placeholders_for(keywords, cores)
+        env = {name: placeholders.fill(value) for name, value in self.env.items()}
         if isinstance(self.cmd, str):
-            return fill_line(self.cmd, values)
-        return [fill_word(word, values) for word in self.cmd]
+            argv, line = fill_line(self.cmd, placeholders), placeholders.fill(self.cmd, shlex.quote)
+        else:
+            line = shlex.join(argv := [placeholders.fill(word) for word in self.cmd])
+        cwd = placeholders.fill(self.paths.get("cwd", ""))
+        return Invocation(argv, line, cwd, {**env}, self.streams(keywords, cores))
 
-    def shown(self, values: Mapping[str, str]) -> str:
-        if isinstance(self.cmd, str):
-            return fill_word(self.cmd, {name: shlex.quote(v) for name, v in values.items()})
-        return shlex.join(self.argv(values))
+    def streams(self, keywords: Mapping[str, object], cores: int) -> dict[str, Path]:
+        """The files for `stdout` and `stderr`."""
+        paths = {k: placeholders_for(keywords, cores).fill(v) for k, v in self.paths.items()}
+        cwd = paths.pop("cwd", "")
+        return {name: Path(cwd, path) for name, path in paths.items()}
 
-    def values(self, keywords: Mapping[str, object]) -> dict[str, str]:
-        try:
-            values = {name: _as_text(value) for name, value in keywords.items()}
-        except ValueError as error:
-            raise UsageError(
-                f"Command({self.cmd!r}) cannot be given {dict(keywords)!r:.200}: {error}."
-            ) from None
-        if values and not values.keys() >= self.names:
-            self.check_names(values)
-        return values
+    def run(self, keywords: Mapping[str, object], folder: str) -> CommandResult:
+        """`folder` is its private one."""
+        return self.execute(self.fill(keywords, task_runtime().cores), keywords, folder)
 
-    @functools.cached_property
-    def names(self) -> set[str]:
-        cmd = self.cmd
-        words = [*self.paths.values(), *self.env.values(), *([] if isinstance(cmd, str) else cmd)]
-        in_line = compile_line(cmd)[1] if isinstance(cmd, str) else []
-        return {*in_line, *(name for word in words for name in names_in(word))}
+    def execute(
+        self, call: Invocation, keywords: Mapping[str, object], folder: str, **opened: object
+    ) -> CommandResult:
+        """`opened` are streams that the caller has opened."""
+        task = task_runtime()
+        changed = {**os.environ, **default_variables(call.line, call.env, folder), **call.env}
+        place = {
+            "cwd": call.cwd or None,
+            "env": {k: v for k, v in changed.items() if v is not None},
+        }
+        with ExitStack() as stack:
+            files = open_outputs(stack, call.streams)
+            ending = run_program(call.argv, {**place, **opened, **files})
+            is_ok = ending.returncode in self.ok_codes
+            if is_ok and (until := task.options.get("until")):
+                argv = fill_line(until, placeholders_for(keywords, task.cores))
+                test = run_program(argv, place, may_warn=False)
+                if test.returncode in _NOT_RUNNABLE:
+                    raise failure(until, test, None)
+                if test.returncode:
+                    raise EndAttempt(Verdict.CONTINUED if ending.was_warned else Verdict.UNFINISHED)
+            elif ending.was_warned:
+                raise EndAttempt(Verdict.CONTINUED)
+            if not is_ok:
+                raise failure(call.line, ending, call.streams.get("stderr"))
+        return result_of(ending)
 
     def check_names(self, given: Collection[str], until: str | None = None) -> None:
-        if not given:
-            return
-        for name in given:
-            if not name.isidentifier() and f"{{{name}}}" in repr(self.keywords()):
-                raise UsageError(
-                    f"{{{name}}} is no placeholder, as those have only letters, digits and _. "
-                    "Rename the parameter."
-                )
-        if name := min({*self.names, *compile_line(until or "")[1]} - {*given}, default=""):
-            raise UsageError(
-                f"Nothing fills {{{name}}}: there is no parameter of that name. "
-                f"{suggest(name, given)} For the braces themselves, write {{{{{name}}}}}."
-            )
+        """Refuse a placeholder that these parameters do not fill, or that stands where none may."""
+        self.fill(keywords := dict.fromkeys(given, 0))
+        fill_line(until or "", placeholders_for(keywords, 1))
+
+    def has_formats(self, given: Collection[str]) -> bool:
+        return any(field not in given for field in fields_in(self.texts, given))
 
     @property
     def name(self) -> str:
@@ -166,16 +187,20 @@ class CommandSpec:
 
     def program(self, keywords: Mapping[str, object]) -> str | None:
         """The program that it begins with, if that can be told without running it."""
-        values = self.values(keywords)
+        placeholders = placeholders_for(keywords, 1)
         if isinstance(self.cmd, str):
             first = _FIRST_WORD.match(self.cmd)
             program = first and first[1]
         else:
-            program = fill_word(self.cmd[0], values)
+            program = placeholders.fill(self.cmd[0])
         if not program or "PATH" in self.env:
             return None
-        cwd = fill_word(self.paths.get("cwd", ""), values)
+        cwd = placeholders.fill(self.paths.get("cwd", ""))
         return str(Path(cwd, program).absolute()) if cwd and "/" in program else program
+
+    def code(self) -> dict[str, bytes]:
+        """Digests of what it rests on beyond its identity, by the names that a user is told."""
+        return {}
 
     def identity(self) -> tuple[object, ...]:
         return "command", self.cmd, str(Path.cwd()), self.paths, self.env
@@ -190,6 +215,22 @@ class CommandSpec:
 
 def spec_of(command: Command) -> CommandSpec:
     return command._spec
+
+
+def with_env(command: Command, env: Mapping[str, str]) -> Command:
+    """A copy that also has these variables, unless it sets them itself."""
+    copy = object.__new__(type(command))
+    copy._spec = replace(command._spec, env={**env, **command._spec.env})
+    return copy
+
+
+def placeholders_for(keywords: Mapping[str, object], cores: int) -> Placeholders:
+    """Without keywords, no name in braces can be a misspelled one."""
+    return Placeholders(keywords, cores, strict=bool(keywords))
+
+
+def result_of(ending: Ending) -> CommandResult:
+    return CommandResult(returncode=ending.returncode, stdout=ending.stdout, stderr=ending.stderr)
 
 
 def run_as_it_is(command: str | list[str], **options: Any) -> CommandResult:
@@ -214,7 +255,7 @@ def _checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
 
 
 def _line_or_words(cmd: object) -> str | list[str]:
-    parsed = text(cmd) if isinstance(cmd, str) else list_of(_as_text)(cmd)
+    parsed = text(cmd) if isinstance(cmd, str) else list_of(as_word)(cmd)
     if cmd is None or not (parsed and (parsed if isinstance(parsed, str) else parsed[0]).strip()):
         raise ValueError("must be a line for bash, or a list that begins with a program")
     return parsed
@@ -226,103 +267,7 @@ def _exit_code(value: object) -> int:
     return value
 
 
-def _as_text(value: object) -> str:
-    if value is None:
-        return ""
-    word = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
-    if len(word) > _MAX_WORD_BYTES / 4 and len(os.fsencode(word)) > _MAX_WORD_BYTES:
-        raise ValueError(f"no program can take a word of over {_MAX_WORD_BYTES:,} bytes")
-    if "\0" in word:
-        raise ValueError("no program can take a NUL character")
-    return word
-
-
-def _open_outputs(stack: ExitStack, paths: Mapping[str, Path]) -> dict[str, BinaryIO]:
-    """Open the output files. Standard error is written in place, to be there after a failure."""
-    files: dict[Path, BinaryIO] = {}
-    for path in dict.fromkeys(paths.values()):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path == paths.get("stderr") or path.is_char_device() or path.is_fifo():
-            files[path] = stack.enter_context(path.open("ab" if _is_resumable() else "wb"))
-        else:
-            files[path] = stack.enter_context(_renamed_on_success(path.resolve()))
-    return {name: files[path] for name, path in paths.items()}
-
-
-@contextmanager
-def _renamed_on_success(path: Path) -> Iterator[BinaryIO]:
-    if not _is_resumable():
-        with replacing(path) as draft, draft.open("ab") as file:
-            yield file
-        return
-    # Its attempts follow each other, and share a draft that outlives each of them.
-    draft = path.with_name(f".{path.name}.{task_runtime().seed:08x}")
-    with draft.open("ab") as file:
-        yield file
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-def _is_resumable() -> bool:
-    return bool(task_runtime().options.get("resumable"))
-
-
-def _run(
-    argv: list[str], popen: dict[str, Any], may_warn: bool = True
-) -> tuple[CommandResult, bool]:
-    """Run a program. Returns its result, and whether it was warned and goes on in another job."""
-    task, began = task_runtime(), time.monotonic()
-    may_warn = may_warn and _is_resumable()
-    if task.is_signalled_within(0) or (may_warn and task.stopping):
-        raise EndAttempt(Verdict.INTERRUPTED)
-    number = signal.Signals[f"SIG{task.options.get('signal', 'TERM') if may_warn else 'TERM'}"]
-    was_warned = False
-    forwarder: SignalForwarder | None = None
-
-    def pass_on_warning() -> None:
-        nonlocal was_warned, forwarder
-        if forwarder:
-            forwarder.step()
-        elif not was_warned and (task.is_warned if may_warn else task.is_terminated):
-            was_warned = True
-            if may_warn:
-                task.note_progress()
-            if not task.reached_all(number):
-                forwarder = SignalForwarder(program.pid, number, task.deliver)
-
-    # A warning that goes to every process must not kill one that waits for its own signal.
-    ignored = signal.SIGUSR1 if may_warn and number != signal.SIGUSR1 else None
-    with task.outliving_termination(), closing(_start(argv, popen, ignored)) as program:
-        status = program.wait(task.echo, pass_on_warning)
-        wait = MAX_SIGNAL_DELAY if status in _KILLED else signal_wait(time.monotonic() - began)
-        was_warned = was_warned or task.is_signalled_within(wait)
-        if was_warned:
-            # A TERM for every process kills a shell at once, while the program in it is saving.
-            known_by = time.monotonic() + MAX_SIGNAL_DELAY
-            program.wait_for_rest(
-                task.echo,
-                lambda: (
-                    task.reached_all(signal.SIGTERM)
-                    or (not task.is_terminated and time.monotonic() < known_by)
-                ),
-            )
-    task.note_memory(program.peak_memory)
-    if was_warned and not may_warn:
-        raise EndAttempt(Verdict.INTERRUPTED)
-    out, err = program.stdout.take(), program.stderr.take()
-    return CommandResult(returncode=status, stdout=out, stderr=err), was_warned
-
-
-def _start(argv: list[str], popen: dict[str, Any], ignored: int | None) -> Program:
-    try:
-        with ignoring(ignored):
-            return Program(argv, **popen)
-    except OSError as error:
-        message = f"{argv[0]} cannot be started: {error.strerror}: {error.filename}"
-        raise _error(message, CommandResult(returncode=127, stdout="", stderr=message)) from None
-
-
-def _failure(command: str, result: CommandResult, stderr_file: Path | None) -> CommandError:
+def failure(command: str, result: Ending, stderr_file: Path | None) -> CommandError:
     said = "\n".join(result.stderr[-1000:].strip().splitlines()[-_ERROR_LINES:])
     if stderr_file:
         said = f"See {stderr_file}."
@@ -333,10 +278,4 @@ def _failure(command: str, result: CommandResult, stderr_file: Path | None) -> C
     command = re.sub(r"\s*\n\s*", " ", command.strip())
     shown = command if len(command) <= 200 else f"{command[:200]}..."
     message = f"`{shown}` ended with {describe_exit(result.returncode)}.\n{said.strip()}"
-    return _error(message.strip(), result)
-
-
-def _error(message: str, result: CommandResult) -> CommandError:
-    error = CommandError(message)
-    vars(error).update(result)
-    return error
+    return result.error(message.strip())

@@ -66,6 +66,9 @@ class TaskRuntime(CurrentTask):
     """What our own code may also ask of the running task. Outside a run, it does nothing."""
 
     options: Mapping[str, Any] = {}
+    submission, round = (0, 0), 0
+    #: A folder on this node that is removed with the slot. It may not exist yet.
+    scratch: str | None = None
 
     def restore(self, default: Any) -> Any:
         return default

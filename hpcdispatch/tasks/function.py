@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hpcdispatch.errors import DispatchError, UsageTypeError
-from hpcdispatch.files import Buffer
+from hpcdispatch.file_io import Buffer
 from hpcdispatch.journal.directory import Blobs
 from hpcdispatch.journal.records import Arguments, Code, Details, Key, Stored
 from hpcdispatch.tasks import values
@@ -87,8 +87,9 @@ class Function:
     ) -> None:
         self._setup = setup
         self.name = function_name(function)
-        self.is_command = command_of(function, {"command": "true"}) is not None
-        self._function = function
+        spec, _ = command_of(function, {"command": "true"}) or (None, None)
+        self.is_command, self.has_stdout = bool(spec), bool(spec and "stdout" in spec.paths)
+        self.callable = function
         self.pickled = pickled
         self._version = version
         self._snapshots: list[GlobalsSnapshot] = []
@@ -105,8 +106,10 @@ class Function:
     def call(
         self, blobs: Blobs, args: Args, kwargs: dict[str, Any], key: str | None, salt: bytes
     ) -> Call:
-        if isinstance(self._function, Command):
-            self._check_command(self._function, args, kwargs)
+        if isinstance(self.callable, Command):
+            self._check_command(self.callable, args, kwargs)
+            # Format 1 took {i:03d} for plain text, so its results are those of another command.
+            salt += b"formats" * spec_of(self.callable).has_formats(kwargs)
         try:
             arguments, promises = values.dump_arguments(blobs, args, kwargs)
         except OSError:
@@ -132,7 +135,7 @@ class Function:
         """The key in format 1. It differs only for code that was loaded by path, or generated."""
         if not (self._has_origins or any(origin_of(each) is not None for each in call.own_code)):
             return call.key
-        identity = digest(Format1Encoder().encode((self._function, self._version)))
+        identity = digest(Format1Encoder().encode((self.callable, self._version)))
         return digest(identity + encode_call(args, kwargs, Format1Encoder)[0] + salt)
 
     @functools.cached_property
@@ -146,7 +149,7 @@ class Function:
                 f"{command!r} takes keywords only. Use submit(command, name=value), or "
                 "parameter_sweep in place of map."
             )
-        spec_of(command).argv(spec_of(command).values(kwargs))
+        spec_of(command).fill(with_stand_ins(kwargs))
 
     def _unpicklable(self, args: Args, kwargs: dict[str, Any], error: Exception) -> DispatchError:
         given = *args, *kwargs.values()
@@ -189,12 +192,15 @@ class Function:
     ) -> SavedFunction:
         """Store its code. The last two arguments are the user's code among a call's arguments."""
         initializer, uploads = self._setup
-        roots = [self._function, initializer, *self._own_code, *compared]
+        roots = [self.callable, initializer, *self._own_code, *compared]
         fingerprint = reach = Fingerprint(roots, states)
         if uncompared:
             reach = Fingerprint([*roots, *uncompared], states)
         if initializer:
             fingerprint.add("the initializer", digest(Encoder(lenient=True).encode(initializer)))
+        if isinstance(self.callable, Command):
+            for name, value in spec_of(self.callable).code().items():
+                fingerprint.add(name, value)
         if uploads:
             fingerprint.add("upload_files", uploads.encode())
         of_script = {("__main__", name) for name in reach.script_globals}
@@ -229,10 +235,10 @@ class Function:
 
     def traits(self) -> dict[str, Any]:
         defaults = {
-            p.name: p.default for p in _parameters(self._function) if p.default is not p.empty
+            p.name: p.default for p in _parameters(self.callable) if p.default is not p.empty
         }
-        if isinstance(self._function, Command):
-            line = spec_of(self._function).shown({})
+        if isinstance(self.callable, Command):
+            line = spec_of(self.callable).text
             return {"version": self._version, "command": ascii(line)[1:-1]}
         return {
             name: value if _fits_a_cell(value) else reprlib.repr(value)
@@ -241,7 +247,12 @@ class Function:
 
     @functools.cached_property
     def parameters(self) -> list[str]:
-        return parameters_of(self._function)
+        return parameters_of(self.callable)
+
+
+def with_stand_ins(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's keywords with a number for each future, so that they can be checked."""
+    return {k: 0 if isinstance(v, values.Promise) else v for k, v in kwargs.items()}
 
 
 def parameters_of(function: AnyCallable) -> list[str]:

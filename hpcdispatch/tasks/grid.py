@@ -2,15 +2,13 @@
 
 import itertools
 import math
-import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from decimal import Decimal, InvalidOperation
 from numbers import Integral
 from typing import Any, TypeAlias
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.tasks.params.literals import read_value
 
 MAX_POINTS = 20_000_000
 #: A longer range is never made into a list.
@@ -18,7 +16,7 @@ _LONG_AXIS = 100_000
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 Point = dict[str, Any]
-Axis: TypeAlias = "Collection[Any] | _Joined"
+Axis: TypeAlias = "Collection[Any] | Joined"
 
 
 def steps(start: float, stop: float, step: float = 1) -> list[float]:
@@ -26,13 +24,14 @@ def steps(start: float, stop: float, step: float = 1) -> list[float]:
 
     They are ints if all three arguments are.
     """
-    return list(_Range(start, stop, step))
+    return list(Range(start, stop, step))
 
 
-class _Range:
+class Range:
     """A range of decimal steps, whose size is known before any value is made."""
 
-    def __init__(self, start: float, stop: float, step: float = 1) -> None:
+    def __init__(self, start: float, stop: float, step: float = 1, width: int = 0) -> None:
+        """With a `width`, its values are texts that are padded with zeros."""
         shown = f"The range from {start!r} to {stop!r} in steps of {step!r}"
         try:
             self._first, last, self._stride = (Decimal(str(n)) for n in (start, stop, step))
@@ -43,19 +42,20 @@ class _Range:
         if self._count < 1:
             raise UsageError(f"{shown} is empty. Swap its ends, or change the step's sign.")
         check_size(self._count, shown)
-        self._kind = int if all(isinstance(n, Integral) for n in (start, stop, step)) else float
+        kind = int if all(isinstance(n, Integral) for n in (start, stop, step)) else float
+        self._convert: Callable[[Decimal], Any] = (lambda n: f"{n:0{width}}") if width else kind
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[float]:
-        return (self._kind(self._first + index * self._stride) for index in range(self._count))
+    def __iter__(self) -> Iterator[Any]:
+        return (self._convert(self._first + index * self._stride) for index in range(self._count))
 
 
-class _Joined:
+class Joined:
     """Several lists and ranges as one axis."""
 
-    def __init__(self, parts: list[list[Any] | _Range]) -> None:
+    def __init__(self, parts: list[list[Any] | Range]) -> None:
         self._parts = parts
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class Points:
         self._axes = [
             (
                 name,
-                axis if isinstance(axis, range | _Joined) and len(axis) > _LONG_AXIS else [*axis],
+                axis if isinstance(axis, range | Joined) and len(axis) > _LONG_AXIS else [*axis],
             )
             for name, axis in axes.items()
         ]
@@ -86,7 +86,10 @@ class Points:
         found: Iterator[Point] = map(dict, self._rows)
         for name, axis in self._axes:
             found = _crossed(found, name, axis)
-        return found
+        return itertools.islice(found, self._count)
+
+    def keep_first(self, count: int) -> None:
+        self._count = min(self._count, count)
 
 
 def _crossed(rows: Iterable[Point], name: str, axis: Axis) -> Iterator[Point]:
@@ -140,40 +143,3 @@ def check_size(count: int, what: str) -> None:
             f"{what} has {count:,} points, and the limit is {MAX_POINTS:,}. "
             "Take larger steps, or let each task cover several points."
         )
-
-
-def cross(rows: list[Point], axes: Iterable[str], *, verbatim: bool) -> Points:
-    """Each row with each point of a grid of texts like `T=1.0:3.0:0.1` and `L=16,32`.
-
-    If `verbatim`, an item that would not be written back the same, like 1e3, stays text.
-    """
-    grid: dict[str, _Joined] = {}
-    columns = {name for row in rows for name in row}
-    for axis in axes:
-        name, _, values = (part.strip() for part in axis.partition("="))
-        items = [item.strip() for item in values.split(",")]
-        if not name.isidentifier() or not all(items):
-            raise UsageError(
-                f"--grid {axis!r} needs a name and values. Write it like L=16,32 or T=1.0:3.0:0.1."
-            )
-        if name in grid:
-            raise UsageError(f"--grid gives {name!r} twice. List all its values in one --grid.")
-        if name in columns:
-            raise UsageError(f"Both --grid and --params give {name!r}. Drop one of them.")
-        grid[name] = _Joined([_expand(item, verbatim) for item in items])
-    return Points(rows, grid)
-
-
-def _expand(item: str, verbatim: bool) -> list[Any] | _Range:
-    parts = [read_value(part.strip()) for part in item.split(":")]
-    numbers = [part for part in parts if type(part) in (int, float)]
-    if len(parts) in (2, 3) and numbers == parts:
-        return _Range(*numbers)
-    if (
-        len(parts) > 1
-        and re.fullmatch(r"[-+.0-9 ]*(:[-+.0-9a-zA-Z ]*)+", item)
-        and (numbers or re.fullmatch(r"0[0-9]{2,}:[0-9]+(:[0-9]+)?", item))
-    ):
-        raise UsageError(f"{item!r} is not a range. Write start:end:step, like 1.0:3.0:0.1.")
-    value = read_value(item)
-    return [item if verbatim and str(value) != item else value]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hpcdispatch.files import Buffer
+from hpcdispatch.file_io import Buffer
 from hpcdispatch.tasks import values
 
 

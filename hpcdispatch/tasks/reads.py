@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
-from hpcdispatch.files import fresh_stat
+from hpcdispatch.file_io import fresh_stat
 from hpcdispatch.retries import retried
 from hpcdispatch.tasks.code.bytecode import normal_form
 from hpcdispatch.tasks.code.packages import package_of

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from hpcdispatch.files import Buffer
+from hpcdispatch.file_io import Buffer
 from hpcdispatch.journal import pickles
 from hpcdispatch.journal.directory import INLINE_LIMIT, Blobs
 from hpcdispatch.journal.records import Arguments, Blob, Key, Stored

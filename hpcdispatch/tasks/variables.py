@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from hpcdispatch.files import Buffer
+from hpcdispatch.file_io import Buffer
 from hpcdispatch.processes import current_umask
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 
@@ -40,6 +40,13 @@ SEARCH_PATHS = frozenset(
 THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 #: Tells a job which of its variables came from whoever submitted it, and not from its node.
 INHERITED = "_HPCDISPATCH_INHERITED"
+
+
+def mpi_slots(count: int) -> dict[str, str]:
+    """How many ranks `mpirun` of Open MPI 4 and 5 may start on this host."""
+    return dict.fromkeys(
+        ("OMPI_MCA_orte_set_default_slots", "PRTE_MCA_prte_set_default_slots"), str(count)
+    )
 
 
 def describes_job(name: str) -> bool:

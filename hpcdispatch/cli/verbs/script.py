@@ -2,7 +2,8 @@ from typing import Any
 
 import click
 
-from hpcdispatch.cli.workload import Workload, WorkloadVerb, work_flags
+from hpcdispatch.cli.work_flags import WorkloadVerb, work_flags
+from hpcdispatch.cli.workload import Workload
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError

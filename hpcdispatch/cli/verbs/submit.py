@@ -5,7 +5,8 @@ import click
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.output import printable
 from hpcdispatch.cli.summary import follow
-from hpcdispatch.cli.workload import Workload, WorkloadVerb, work_flags
+from hpcdispatch.cli.work_flags import WorkloadVerb, work_flags
+from hpcdispatch.cli.workload import Workload
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.units import count_of
@@ -25,7 +26,9 @@ def command(detach: bool, dry_run: bool, **given: Any) -> None:
     hpcdispatch submit run work.py:simulate --grid T=1.0:3.0:0.1 --grid L=16,32 --walltime 4h
     hpcdispatch submit run --params params.csv -- ./solver --input {file}
     hpcdispatch submit run --params params.csv --shell 'bwa mem ref {fq} | sort > {id}.sam'
+    hpcdispatch submit run --files 'reads/{id}.fq' --stdout 'counts/{id}' -- wc -l reads/{id}.fq
     hpcdispatch submit run --commands commands.txt
+    hpcdispatch submit run --batch-script job.sh
     hpcdispatch submit run --walltime 24h --resumable -- ./long-simulation
     """
     work = Workload(given)

@@ -15,7 +15,9 @@ from typing import Any, TypeVar, cast
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.graph import GraphFutures, GraphPlan, Targets, TaskGraph
 from hpcdispatch.client.submit.checks import check_calls
-from hpcdispatch.client.submit.submitter import CallOptions, Submitter, TaskTemplate
+from hpcdispatch.client.submit.row_options import for_parameters, has_placeholders
+from hpcdispatch.client.submit.submitter import Submitter
+from hpcdispatch.client.submit.templates import CallOptions, Prepared, TaskTemplate
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.records import InputProgress, Key, size_of
 from hpcdispatch.journal.task import Tasks
@@ -23,12 +25,12 @@ from hpcdispatch.limits import limits_behind
 from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command, spec_of
-from hpcdispatch.tasks.function import AnyCallable, Call
+from hpcdispatch.tasks.function import AnyCallable
 from hpcdispatch.tasks.grid import Grid, points
 from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")
-Prepared = tuple[TaskTemplate, CallOptions, Call]
+After = Iterable[Promise | str] | Promise | str
 _MAX_CHECKED_RANGE = 100_000
 #: Calls are held from their check until they are added. Beyond this size, they are prepared twice.
 _MAX_HELD_BYTES, _CALL_BYTES = 2**25, 500
@@ -55,31 +57,36 @@ class Calls:
         self.submitter, self.results, self.call_options = submitter, results, call_options
         self._connection, self._watcher = results.connection, results.watcher
 
-    def with_options(self, after: Iterable[Promise] | Promise = (), /, **options: Any) -> Calls:
+    def with_options(self, after: After = (), /, **options: Any) -> Calls:
         after = after.values() if isinstance(after, GraphFutures) else after
-        is_one = isinstance(after, Promise) or not isinstance(after, Iterable)
+        is_one = isinstance(after, Promise | str) or not isinstance(after, Iterable)
         earlier: list[Any] = [after] if is_one else list(cast(Iterable[Any], after))
         for each in earlier:
-            if not isinstance(each, Promise):
+            if not isinstance(each, Promise | str):
                 raise UsageTypeError(
-                    f"after takes futures and sweeps of this run, not {each!r:.60}."
+                    f"after takes futures, sweeps and names of tasks of this run, not {each!r:.60}."
                 )
-        keys = [*(self.call_options.after or ()), *self.submitter.keys_of(earlier)]
-        merged = CallOptions(changed(self.call_options.options, **options), keys)
-        return Calls(self.submitter, self.results, merged)
+        submitter, own = self.submitter, self.call_options
+        keys = submitter.keys_of(each for each in earlier if isinstance(each, Promise))
+        stages = {each: submitter.tasks_named(each) for each in earlier if isinstance(each, str)}
+        merged = own.extended(changed(own.options, **options), keys, stages)
+        return Calls(submitter, self.results, merged)
 
     def submit(self, fn: AnyCallable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture:
         self.check_open()
-        options = self.call_options.options
+        call_options = self.call_options
+        fn, options = for_parameters(fn, call_options.options, kwargs)
+        if options is not call_options.options:
+            call_options = call_options.extended(options)
         if isinstance(fn, Command):
             self.submitter.check_programs(fn, [kwargs], options)
             fn, kwargs, options = _as_shared_function(fn, args, kwargs, options)
         template = self.submitter.template(fn, options)
         with self._connection.mutex:
             self.submitter.begin_batch(is_single=True)
-        call = self.submitter.prepare(template, self.call_options, args, kwargs)
+        prepared = self.submitter.prepare(template, call_options, args, kwargs)
         with self._connection.mutex:
-            key = self.submitter.add(template, self.call_options, call)
+            key = self.submitter.add(*prepared)
             self.submitter.flush()
             self.submitter.order.end_batch()
             return self.results.future(self._connection.state.table[key])
@@ -94,25 +101,25 @@ class Calls:
         for node in plan.nodes:
             try:
                 submitter.keys_of(plan.futures.get(node, ()))
-                fn, kwargs, shared = node.fn, node.kwargs, options[node]
+                fn, options[node] = for_parameters(node.fn, options[node], node.kwargs)
+                kwargs, shared = node.kwargs, options[node]
                 if isinstance(fn, Command):
                     if plan.is_root(node):
                         submitter.check_programs(fn, [kwargs], shared)
                     fn, kwargs, shared = _as_shared_function(fn, node.args, kwargs, shared)
-                if (like := (id(fn), repr(node.options))) not in templates or fn is not node.fn:
+                if (like := (id(fn), repr(shared))) not in templates or fn is not node.fn:
                     templates[like] = submitter.template(fn, shared, halt_group=halt_group)
             except UsageError as error:
                 raise type(error)(f"In the node {node.name!r}: {error}") from None
             calls.append((node, templates[like], kwargs))
         submitter.begin_batch()
-        plan.check_inputs(submitter.order.is_made)
+        plan.check_inputs(submitter.order.files)
 
         def prepared() -> Iterator[Prepared]:
             for node, template, kwargs in calls:
-                after = [*(self.call_options.after or ()), *submitter.keys_of(plan.after[node])]
-                call_options = CallOptions(options[node], after, node.name)
-                call = submitter.prepare(template, call_options, node.args, kwargs)
-                yield template, call_options, call
+                after = submitter.keys_of(plan.after[node])
+                call_options = self.call_options.extended(options[node], after, node=node.name)
+                yield submitter.prepare(template, call_options, node.args, kwargs)
 
         keys = []
         try:
@@ -139,12 +146,12 @@ class Calls:
             kind = UsageError if isinstance(buffersize, int) else UsageTypeError
             raise kind(f"buffersize={buffersize!r} must be None, or a whole number above 0.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        template = self._open_template(fn)
+        template = self._open_template(fn, self.call_options.options)
         prepare, call_options = self.submitter.prepare, self.call_options
 
         def prepared() -> Iterator[Prepared]:
             for args in zip(*iterables, strict=False):
-                yield template, call_options, prepare(template, call_options, args, {})
+                yield prepare(template, call_options, args, {})
 
         # What is in memory anyway is checked whole, so that a bad item submits nothing.
         if not buffersize and any(map(self._is_checked_whole, iterables)):
@@ -174,14 +181,20 @@ class Calls:
 
     @_explaining_lack_of_memory()
     def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
-        template, rows, call_options = self._open_template(fn), points(grid), self.call_options
-        check_calls(fn, rows, self.call_options.options)
-        self.submitter.check_programs(fn, rows, self.call_options.options)
+        rows, options = points(grid), self.call_options.options
+        if has_placeholders(options):
+            fn, options = for_parameters(fn, options, {name for row in rows for name in row})
+        template, call_options = (
+            self._open_template(fn, options),
+            self.call_options.extended(options),
+        )
+        check_calls(fn, rows, options)
+        self.submitter.check_programs(fn, rows, options)
         prepare = self.submitter.prepare
 
         def prepared() -> Iterator[Prepared]:
             for row in rows:
-                yield template, call_options, prepare(template, call_options, (), row)
+                yield prepare(template, call_options, (), row)
 
         calls = self._checked(prepared, is_repeatable=True)
         return Sweep(self.results, self._take(self._add_all(calls), None))
@@ -196,7 +209,7 @@ class Calls:
             size += _CALL_BYTES + size_of(each[2].arguments)
             if size > _MAX_HELD_BYTES and is_repeatable:
                 self.submitter.check_batch(itertools.chain(held, calls))
-                self.submitter.order.planned.clear()
+                self.submitter.order.files.forget_plans()
                 return prepared()
         self.submitter.check_batch(held)
         return held
@@ -211,9 +224,9 @@ class Calls:
         if self.call_options.options.key is not None:
             raise UsageError("options(key=...) names one task, so use it with submit only.")
 
-    def _open_template(self, fn: AnyCallable) -> TaskTemplate:
+    def _open_template(self, fn: AnyCallable, options: TaskOptions) -> TaskTemplate:
         self._check_open_for_many()
-        template = self.submitter.template(fn, self.call_options.options, renew=True)
+        template = self.submitter.template(fn, options, renew=True)
         self.submitter.begin_batch()
         return template
 

@@ -36,7 +36,8 @@ def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
 def check_calls(function: AnyCallable, points: Points, options: TaskOptions) -> None:
     """Refuse a sweep whose calls would fail for the names of their parameters."""
     for names in {tuple(point) for point in points}:
-        _check_keywords(function, names, options.until)
+        unpassed = stored(options).get("unpassed", ())
+        _check_keywords(function, [name for name in names if name not in unpassed], options.until)
 
 
 def _check_keywords(function: AnyCallable, names: Collection[str], until: str | None) -> None:

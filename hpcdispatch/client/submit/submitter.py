@@ -17,8 +17,17 @@ from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import Points, check_fit, check_programs
 from hpcdispatch.client.submit.repeats import CallCounts
-from hpcdispatch.client.submit.task_files import fill_paths, is_outdated, stamp_inputs
+from hpcdispatch.client.submit.row_options import filled, with_values
+from hpcdispatch.client.submit.stages import check_stages, stage_of
+from hpcdispatch.client.submit.task_files import (
+    Input,
+    inputs_of,
+    is_outdated,
+    outputs_of,
+    stamp_inputs,
+)
 from hpcdispatch.client.submit.task_order import TaskOrder
+from hpcdispatch.client.submit.templates import CallOptions, Prepared, TaskTemplate
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.watcher import Watcher
@@ -50,39 +59,10 @@ from hpcdispatch.tasks.values import Promise, promised_by, run_of
 from hpcdispatch.tasks.variables import Environment, quick_state
 from hpcdispatch.units import count_of
 
-_PER_CALL = ("key", "inputs", "outputs", "force")
+_PER_CALL = ("key", "inputs", "outputs", "force", "unfilled")
 _UNWRITTEN = 0, 0
 #: For the templates that are kept. Each counts as its pickle's size plus an overhead.
 _MAX_TEMPLATE_BYTES, _TEMPLATE_BYTES = 2**23, 10_000
-
-
-class TaskTemplate:
-    """The calls of one function with one set of options."""
-
-    def __init__(self, function: Function, options: TaskOptions, halt_group: str) -> None:
-        self.function = function
-        self.options = options
-        self.name = options.name or function.name
-        self.halt_group = halt_group
-        #: By the user's code that a call has among its arguments, which is mostly none. Each gets
-        #: its id as it is journalled, so that a refused call leaves no trace.
-        self.drafts: dict[tuple[Any, ...], Submission] = {}
-        #: By a draft's `id()`, what is to go into the client's private file.
-        self.private: dict[int, dict[str, bytes]] = {}
-        self.environment = Environment.current()
-
-
-class CallOptions:
-    """What may differ between calls that share a submission."""
-
-    def __init__(self, options: TaskOptions, after: list[Key], node: str | None = None) -> None:
-        self.options = options
-        self.label, self.force = options.key, options.force
-        self.inputs, self.outputs = options.inputs, options.outputs
-        self.after, self.node = after or None, node
-        self.has_details = bool(self.label is not None or node or self.inputs or self.outputs)
-        #: What these add to a key.
-        self.salt = digest(Encoder().encode((set(after), node))) if after or node else b""
 
 
 def _with_pools(config: RunConfig, pools: list[Pool]) -> RunConfig:
@@ -167,10 +147,12 @@ class Submitter:
         shared = {name: value for name, value in stored(options).items() if name not in _PER_CALL}
         like = digest(pickled), getattr(fn, "__code__", None), repr(shared), place[1:]
         if renew or like not in self._templates or not self._templates[like].function.is_current():
+            unfilled = options.unfilled
             options = restored(TaskOptions, {"max_retries": self.settings.max_retries, **shared})
             function = Function(fn, pickled, options.version, self._setup)
             check_fit(options.name or function.name, options, self.config.pools)
-            self._warn_of_unused_gpus(options)
+            if "gpus" not in unfilled:
+                self._warn_of_unused_gpus(options)
             self._forget_templates(len(pickled))
             self._templates[like] = TaskTemplate(function, options, halt_group)
         self._last = place, Snapshot(fn), self._templates[like]
@@ -209,9 +191,15 @@ class Submitter:
             raise UsageError("A node of a TaskGraph is for run_graph. Pass its future instead.")
         return list(dict.fromkeys(keys))
 
+    def tasks_named(self, name: str) -> list[Key]:
+        """The tasks for which `after` waits, when it is given their name."""
+        with self._connection.lock:
+            self.flush()
+            return stage_of(self._connection.refresh(), name)
+
     def prepare(
         self, template: TaskTemplate, call_options: CallOptions, args: Args, kwargs: dict[str, Any]
-    ) -> Call:
+    ) -> Prepared:
         """Pickle and check a call, apart from changed code. Nothing is submitted yet."""
         function, label, salt = template.function, call_options.label, call_options.salt
         call = function.call(self._connection.blobs, args, kwargs, label, salt)
@@ -219,19 +207,38 @@ class Submitter:
             self._use_format_1_key(function, call, function.format_1_key(call, args, kwargs, salt))
         if function.is_command:
             call.keywords = kwargs
-        if not (call_options.has_details or call.promises):
-            return call
-        details = call.details = Details(label, call_options.node, self.keys_of(call.promises))
-        if call_options.inputs or call_options.outputs:
-            params = name_arguments(function.parameters, args, kwargs)
-            details.inputs = fill_paths(call_options.inputs, params)
-            details.outputs = fill_paths(call_options.outputs, params)
-        if details.inputs:
-            with self._connection.lock:
-                given = [path for path in details.inputs if not self.order.is_made(path)]
-            details.stamp = stamp_inputs(call_options.node or template.name, given)
-        self.order.planned.update(details.outputs)
-        return call
+        if not (call_options.is_special or call.promises or function.has_stdout):
+            return template, call_options, call
+        params = name_arguments(function.parameters, args, kwargs)
+        check_stages(template.name, call_options.stages)
+        if call_options.has_placeholders:
+            template = self._variant(template, call_options.options, params)
+        outputs = outputs_of(function.callable, call_options.options, params)
+        if call_options.has_details or call.promises or outputs:
+            call.details = Details(label, call_options.node, self.keys_of(call.promises))
+            call.details.outputs = outputs
+            if inputs := inputs_of(call_options.options, params):
+                self._add_inputs(call, inputs, call_options.node or template.name)
+            self.order.files.plan(outputs)
+        return template, call_options, call
+
+    def _variant(
+        self, template: TaskTemplate, given: TaskOptions, params: dict[str, Any]
+    ) -> TaskTemplate:
+        """The template whose options these parameters have filled."""
+        if (like := repr(values := filled(given, params))) not in template.variants:
+            options = with_values(template.options, values, params)
+            check_fit(template.name, options, self.config.pools)
+            self._warn_of_unused_gpus(options)
+            template.variants[like] = TaskTemplate(template.function, options, base=template)
+        return template.variants[like]
+
+    def _add_inputs(self, call: Call, inputs: list[Input], name: str) -> None:
+        details = call.details or Details()
+        with self._connection.lock:
+            details.inputs = self.order.inputs_for(self.task_for(call), inputs, details.outputs)
+            given = [path for path in details.inputs if not self.order.files.is_made(path)]
+        details.stamp = stamp_inputs(name, given)
 
     def _use_format_1_key(self, function: Function, call: Call, key: Key) -> None:
         """Use format 1's key if the task there is this very call. Other code may share that key."""
@@ -250,7 +257,7 @@ class Submitter:
                 self._connection.refresh()
             self._changes.attempts.clear_cache()
 
-    def check_batch(self, calls: Iterable[tuple[TaskTemplate, CallOptions, Call]]) -> None:
+    def check_batch(self, calls: Iterable[Prepared]) -> None:
         """Compare all the stored tasks that these calls would reuse, before any is submitted."""
         table, repeats, stale, name = self._state.table, CallCounts(), {}, ""
         has_tasks, lists = bool(table), dict[object, list[Change]]()
@@ -324,7 +331,7 @@ class Submitter:
     def _is_reused(self, task: Task, key: Key, new: Submission, call_options: CallOptions) -> bool:
         """Whether this is the first such call, and has a result on which nothing has changed. That
         holds for most calls of a rerun, and takes no record to tell. It counts the call if so."""
-        if task.status is not DONE or call_options.force or new.id is _UNWRITTEN:
+        if task.status is not DONE or call_options.may_redo or new.id is _UNWRITTEN:
             return False
         facts = task.facts
         return (
@@ -376,7 +383,7 @@ class Submitter:
         remaking: dict[str, Key] = {}
         replaced = None
         while task:
-            if not task.is_replaced and (call.details or call_options.force):
+            if not task.is_replaced and (call.details or call_options.may_redo):
                 self._check_wiring(task, call_options, call.details)
                 if self._is_redone(task, call_options, call.details):
                     self.guard.replace([key])
@@ -409,19 +416,27 @@ class Submitter:
             )
 
     def _is_redone(self, task: Task, call_options: CallOptions, details: Details | None) -> bool:
-        """Whether the task runs again without asking: for `force`, or for its declared files."""
+        """Whether the task runs again without asking: for `force`, its stages or its files."""
         if details and details.inputs:
             details.makers = self.order.makers_for(task.key, details.inputs)
-        is_forced = call_options.force and task.status is not OPEN
-        return is_forced or bool(details and is_outdated(self._state, task, details))
+        is_forced = call_options.options.force and task.status is not OPEN
+        if is_forced or call_options.has_other_stages(task):
+            return True
+        return bool(details and is_outdated(self._state, task, details))
 
     def draft(self, template: TaskTemplate, call: Call, call_options: CallOptions) -> Submission:
         """The submission that the call belongs to. Making one compares its code."""
         is_named = call_options.label is not None
         variants = call.own_code and (is_named, *map(variant_of, call.own_code))
         if variants not in template.drafts:
-            compared, uncompared = ((), call.own_code) if is_named else (call.own_code, ())
-            template.drafts[variants] = self._make_draft(template, compared, uncompared)
+            if base := template.base:  # Its code is the same, and is saved once.
+                shared = self.draft(base, call, call_options)
+                draft = replace(shared, id=_UNWRITTEN, options=stored(template.options))
+                template.private[id(draft)] = base.private[id(shared)]
+            else:
+                compared, uncompared = ((), call.own_code) if is_named else (call.own_code, ())
+                draft = self._make_draft(template, compared, uncompared)
+            template.drafts[variants] = draft
         return template.drafts[variants]
 
     def _make_draft(

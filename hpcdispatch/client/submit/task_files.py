@@ -1,39 +1,71 @@
 """A call's `inputs` and `outputs`, and whether a stored task still stands for them."""
 
+import glob
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hpcdispatch.errors import UsageError, suggest
-from hpcdispatch.files import is_absent
+from hpcdispatch.errors import UsageError
+from hpcdispatch.file_io import is_absent
 from hpcdispatch.journal.records import Details
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Status, Task
 from hpcdispatch.options import user_path
+from hpcdispatch.settings import TaskOptions
+from hpcdispatch.tasks.command import command_of
 from hpcdispatch.tasks.inputs.declared import stamp
-from hpcdispatch.tasks.shell.placeholders import fill_word, names_in
+from hpcdispatch.tasks.placeholders import CORES, Placeholders, names_in
 from hpcdispatch.tasks.values import Promise
 
 
-def fill_paths(patterns: Iterable[str], params: Mapping[str, Any]) -> list[str]:
-    paths = []
-    for pattern in patterns:
-        names = names_in(pattern)
-        for name in names:
-            if name not in params:
-                raise UsageError(
-                    f"No argument fills {{{name}}} in the file {pattern!r}. {suggest(name, params)}"
-                )
-            if isinstance(params[name], Promise | list | tuple):
-                raise UsageError(
-                    f"{{{name}}} in the file {pattern!r} cannot be filled by a list or a future. "
-                    "Give the names of the files themselves."
-                )
-        filled = fill_word(pattern, {"": "", **{name: str(params[name]) for name in names}})
-        paths.append(os.path.abspath(user_path(filled)))  # noqa: PTH100  Links stay.
-    return paths
+class Input(NamedTuple):
+    path: str
+    #: The same for glob, if it was written with a wildcard. A parameter's value holds none.
+    pattern: str | None
+
+
+def inputs_of(options: TaskOptions, params: Mapping[str, Any]) -> list[Input]:
+    placeholders, found = Placeholders(params, as_text=_as_part_of_path), []
+    for text in options.inputs:
+        path, pattern = _absolute(placeholders.fill(text)), None
+        if glob.has_magic(placeholders.fill(text, lambda value: "")):
+            pattern = str(user_path(placeholders.fill(text, glob.escape)))
+            pattern = os.path.normpath(Path(glob.escape(str(Path.cwd())), pattern))
+        found.append(Input(path, pattern))
+    return found
+
+
+def outputs_of(fn: object, options: TaskOptions, params: Mapping[str, Any]) -> list[str]:
+    """Those that are listed, and a command's `stdout`."""
+    placeholders = Placeholders(params, as_text=_as_part_of_path)
+    paths = [_absolute(placeholders.fill(text)) for text in options.outputs]
+    return [*dict.fromkeys([*paths, *filter(None, [stdout_of(fn, options, params)])])]
+
+
+def stdout_of(fn: object, options: TaskOptions, params: Mapping[str, Any]) -> str | None:
+    """The file to which a command prints, if that is known before it runs."""
+    spec, keywords = command_of(fn, params) or (None, params)
+    if not (spec and "stdout" in spec.paths):
+        return None
+    unknown = [name for name, value in keywords.items() if isinstance(value, Promise)]
+    if CORES not in keywords and (options.whole_job or "cores" in options.unfilled):
+        unknown.append(CORES)
+    if names_in(spec.paths.values(), unknown):
+        return None
+    path = os.path.abspath(spec.streams(keywords, options.cores)["stdout"])  # noqa: PTH100
+    return None if path.startswith("/dev/") else path
+
+
+def _as_part_of_path(value: object) -> str:
+    if isinstance(value, Promise | list | tuple):
+        raise ValueError("a list or a future names no file, so give the files themselves")
+    return str(value)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(user_path(path))  # noqa: PTH100  Links stay.
 
 
 def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
@@ -53,6 +85,8 @@ def with_folders(path: str) -> list[str]:
 
 def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     old = task.details or Details()
+    if old.inputs and details.inputs and _names(old.inputs) != _names(details.inputs):
+        return True
     known = {*old.makers, *task.dependencies}
     makers = (state.table.get(key) for key in details.makers if key not in known)
     are_made = all(maker and maker.status is Status.DONE for maker in makers)
@@ -66,6 +100,11 @@ def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     with suppress(OSError):
         return bool(details.inputs) and task.outcome.stamp != stamp(details.inputs)
     return True
+
+
+def _names(paths: list[str]) -> list[str]:
+    """Without their folders, which may have moved."""
+    return [path.rpartition("/")[2] for path in paths]
 
 
 def _is_lost(state: RunState, task: Task, output: str) -> bool:

@@ -9,41 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.submit.task_files import with_folders
+from hpcdispatch.client.submit.run_files import RunFiles
+from hpcdispatch.client.submit.task_files import Input, with_folders
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.records import Key, Ordered, Submission, SubmissionId, Withdrawn
-from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task import DONE, OPEN, Status, Task
+from hpcdispatch.journal.task import OPEN, Task
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.units import count_of
 
 Earlier = list[tuple[Key, int]]
-#: Of the finished tasks that share an output folder, its readers are linked to so many.
-_MAX_FINISHED_MAKERS = 100
 
 
 def is_command(submission: Submission) -> bool:
     function = submission.code.function
     is_plain = isinstance(function, bytes) and b"run_as_it_is" in function
     return "command" in submission.traits or is_plain
-
-
-def makers_of(state: RunState, path: str) -> list[Task]:
-    """The tasks that make this file or folder, a folder that holds it, or something in it."""
-    outputs = [place for place in with_folders(path) if place in state.table.links.makers]
-    if state.table.links.makers and not outputs and not Path(path).is_file():
-        outputs = [output for output in state.table.links.makers if output.startswith(f"{path}/")]
-    found = []
-    for output in outputs:
-        standing = [
-            t for t in state.table.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)
-        ]
-        is_shared = Path(output).is_dir() or (output != path and path.startswith(output))
-        newest = standing[-1].submission[0] if standing else 0
-        found += [t for t in standing if t.submission[0] == newest] if is_shared else standing[-1:]
-    finished = [task for task in found if task.status is DONE]
-    return finished[-_MAX_FINISHED_MAKERS:] + [task for task in found if task.status is not DONE]
 
 
 class TaskOrder:
@@ -65,18 +46,17 @@ class TaskOrder:
         self._reset()
 
     def _reset(self) -> None:
-        #: The keys of the batch, as far as they are known, and the outputs of its prepared calls.
+        #: The keys of the batch, as far as they are known.
         self.batch: set[Key] = set()
-        self.planned: set[str] = set()
+        self.files = RunFiles(self._state)
         self._outputs: dict[str, Key] = {}
-        self._makers: dict[str, list[Task]] = {}
         self._writers: dict[tuple[str, int | None], Earlier] = {}
         self._withdrawn: dict[Key, str] = {}
         self._waiting: Counter[str] = Counter()
         self._of_plain_commands: dict[str, Earlier] = {}
 
     def end_batch(self) -> None:
-        if not (self.batch or self.planned or self._makers or self._waiting):
+        if not (self.batch or self.files.is_used or self._waiting):
             return
         if self._withdrawn:
             example = os.path.relpath(next(iter(self._withdrawn.values())))
@@ -111,25 +91,21 @@ class TaskOrder:
 
     # Inputs
 
-    def _known_makers(self, path: str) -> list[Task]:
-        if path not in self._makers:
-            self._makers[path] = makers_of(self._state, path)
-        return [task for task in self._makers[path] if not task.is_replaced]
-
-    def is_made(self, path: str) -> bool:
-        """Whether a task of the run has made the file, or is to make it."""
-        if not self.planned.isdisjoint(with_folders(path)):
-            return True
-        makers = self._known_makers(path)
-        is_pending = any(task.status is not DONE for task in makers)
-        return is_pending or bool(makers and Path(path).exists())
+    def inputs_for(self, task: Task | None, inputs: list[Input], outputs: list[str]) -> list[str]:
+        """A call's inputs. Wildcards leave out its own outputs, and those of its dependants."""
+        later = {*outputs}
+        if task and any(each.pattern for each in inputs):
+            table = self._state.table
+            for dependant in table.with_keys(table.links.with_dependants([task.key])):
+                later.update(dependant.details.outputs if dependant.details else ())
+        return self.files.resolve(inputs, later.__contains__)
 
     def makers_for(self, key: Key, inputs: Iterable[str]) -> list[Key]:
         """The tasks that make these inputs, except the task itself and its dependants."""
         found: list[Key] = []
         for path in inputs:
             in_batch = [self._outputs[p] for p in with_folders(path) if p in self._outputs]
-            found += in_batch[:1] or (task.key for task in self._known_makers(path))
+            found += in_batch[:1] or (task.key for task in self.files.makers(path))
         own = self._state.table.get(key)
         is_known = {*found} <= {*(own.details.makers if own and own.details else ())}
         later = () if is_known else self._state.table.links.with_dependants([key])

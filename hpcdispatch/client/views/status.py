@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import read_tail, write_whole
+from hpcdispatch.file_io import read_tail, write_whole
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.records import HostState, Job, JobState
 from hpcdispatch.journal.replay import Replay

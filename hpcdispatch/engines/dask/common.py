@@ -12,7 +12,7 @@ from distributed import Scheduler
 from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.base import HeadConfig, WorkerConfig
 from hpcdispatch.engines.dask.tls import security
-from hpcdispatch.files import write_whole
+from hpcdispatch.file_io import write_whole
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from hpcdispatch.engines.addresses import outward
 from hpcdispatch.engines.base import EngineError, HeadConfig, WorkerConfig
-from hpcdispatch.files import private_scratch, write_whole
+from hpcdispatch.file_io import private_scratch, write_whole
 from hpcdispatch.processes import Child
 
 #: A node offers a resource with this prefix and its name.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 
-from hpcdispatch.files import make_folder
+from hpcdispatch.file_io import make_folder
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Pool
 from hpcdispatch.manager.core.messages import Answer, Cancel, Find, Poll, QueueRequest, Submit

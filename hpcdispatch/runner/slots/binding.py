@@ -12,15 +12,22 @@ from hpcdispatch.engines.addresses import LOOPBACK
 from hpcdispatch.engines.messages import Rank
 from hpcdispatch.resources import GPU_VARIABLES, Demand, Room, own_cpus
 from hpcdispatch.runner.allocation import Allocation
-from hpcdispatch.tasks.variables import THREAD_SETTINGS, describes_job
+from hpcdispatch.schedulers import BATCH_SYSTEMS
+from hpcdispatch.schedulers.user_script import EnvChanges
+from hpcdispatch.tasks.variables import THREAD_SETTINGS, describes_job, mpi_slots
 
 #: Begins the names of variables that the job script has set aside for tasks with the whole job.
 _BATCH = "HPCDISPATCH_BATCH_"
 #: Below those that Linux hands out, or another process might get one before rank 0 listens on it.
 _GANG_PORTS = range(20_000, 32_768)
 
-#: Variables to set or, with None, to take away.
-EnvChanges = dict[str, str | None]
+#: They keep `mpirun` on this host, and its ranks on the CPUs that they inherit. By itself, each
+#: `mpirun` of Open MPI would count the whole job's slots, and bind its ranks to the same cores.
+_LOCAL_MPI = {
+    **dict.fromkeys(("OMPI_MCA_ras", "PRTE_MCA_ras"), "^slurm,tm,pbs"),
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
 
 
 class Binding(NamedTuple):
@@ -36,8 +43,9 @@ class Binding(NamedTuple):
 class Binder:
     """Hands out the node's CPUs and GPUs."""
 
-    def __init__(self, allocation: Allocation) -> None:
-        self._allocation = allocation
+    def __init__(self, allocation: Allocation, scratch: str) -> None:
+        self._allocation, self._scratch = allocation, scratch
+        self._parts: dict[int, EnvChanges] = {}
         self.size = allocation.size
         mask = own_cpus()
         # A wider mask is shared with other jobs, and we cannot know which CPUs those use.
@@ -91,7 +99,22 @@ class Binder:
             numbers |= {"LOCAL_RANK": rank.local, "LOCAL_WORLD_SIZE": rank.local_size}
             changes |= {name: str(number) for name, number in numbers.items()}
             changes["MASTER_ADDR"] = rank.host or LOOPBACK
+        else:
+            changes |= self._part_of_job(cores)
         return {**changes, **options.get("env", {})}
+
+    def _part_of_job(self, cores: int) -> EnvChanges:
+        """Show a task its own cores as if they were its job, for `mpirun` and `srun`."""
+        if cores not in self._parts:
+            part = self._parts[cores] = {**_LOCAL_MPI, **mpi_slots(cores)}
+            settings = self._allocation.settings
+            for batch in BATCH_SYSTEMS if settings.queued or settings.in_allocation else ():
+                if batch.job_id_variable in os.environ:
+                    part |= batch.dialect_of_scripts.for_part_of_job(
+                        os.environ, cores, self._scratch
+                    )
+                    part["HYDRA_LAUNCHER"] = "fork"  # For MPICH.
+        return self._parts[cores]
 
     def _show_only(self, places: list[int]) -> EnvChanges:
         devices = ",".join(self._allocation.gpus[place] for place in places)

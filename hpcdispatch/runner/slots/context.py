@@ -19,7 +19,7 @@ import psutil
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import is_absent, list_names, make_folder, sync_directory, write_whole
+from hpcdispatch.file_io import is_absent, list_names, make_folder, sync_directory, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
@@ -52,6 +52,7 @@ class NodeContext:
     publish_reads: Callable[[], None]
     #: Tells the runner of a wait of so many seconds that is not the task's own time.
     note_wait: Callable[[float], None]
+    scratch: str
 
 
 class SlotTask(TaskRuntime):
@@ -70,6 +71,7 @@ class SlotTask(TaskRuntime):
         self._began = self._saved_at = time.monotonic() - node.job.suspended
         self._earlier_signals = signals.count
         self.attempt, self.cores = attempt.number, cores
+        self.submission, self.round, self.scratch = work.submission, attempt.round, node.scratch
         if "ranks" in options:
             self.rank, self.world_size = split_key(attempt.key)[1], options["ranks"]
 

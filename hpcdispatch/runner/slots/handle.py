@@ -6,7 +6,9 @@ draining them, even from a slot that is stuck in C code.
 """
 
 import fcntl
+import itertools
 import os
+import shutil
 import sys
 import termios
 import time
@@ -18,16 +20,18 @@ import msgspec
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.journal.records import Outcome, Submission, Verdict
-from hpcdispatch.processes import START_FOLDER, Child, our_module
+from hpcdispatch.processes import START_FOLDER, Child, kill_marked, our_module
 from hpcdispatch.resources import Demand, Size
-from hpcdispatch.runner.leftovers import NODE_MARK
-from hpcdispatch.runner.slots.binding import Binding, EnvChanges
+from hpcdispatch.runner.leftovers import NODE_MARK, SLOT_MARK, is_of_job
+from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.memory import MemoryGauge
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
+from hpcdispatch.schedulers.user_script import EnvChanges
 
 #: Every pipe holds at least this many tickets.
 MAX_BATCH = 4096
 
+_numbers = itertools.count()
 _decode = msgspec.msgpack.Decoder(SlotMessage).decode
 
 
@@ -46,14 +50,16 @@ class Slot:
         self._tickets, self._ticket_writer = os.pipe()
         os.set_blocking(self._tickets, False)
         self.gauge = MemoryGauge()
+        self._scratch = f"{settings.scratch}/{next(_numbers)}"
         settings = msgspec.structs.replace(
             settings,
+            scratch=self._scratch,
             connection=theirs.fileno(),
             tickets=self._tickets,
             gauge=self.gauge.fd,
             fixed=[*changes],
         )
-        variables = {**os.environ, **changes, NODE_MARK: settings.journal}
+        variables = {**os.environ, **changes, NODE_MARK: settings.journal, SLOT_MARK: self._scratch}
         self.child = Child(
             our_module("runner.slots.process", msgspec.json.encode(settings).decode()),
             settings.descriptors,
@@ -139,6 +145,11 @@ class Slot:
 
     def kill(self) -> None:
         self.child.kill()
+        if self.is_busy:  # The ranks of a job step are no descendants of the task that began it.
+            kill_marked(
+                lambda environ: environ.get(SLOT_MARK) == self._scratch and is_of_job(environ)
+            )
+        shutil.rmtree(self._scratch, ignore_errors=True)
         self.connection.close()
         os.close(self._tickets)
         os.close(self._ticket_writer)

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.files import Buffer, list_names
+from hpcdispatch.file_io import Buffer, list_names
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.records import Code, Stored, Submission
 from hpcdispatch.processes import our_module
@@ -27,6 +27,7 @@ from hpcdispatch.runner.slots.job_variables import JobVariables, needs_new_proce
 from hpcdispatch.runner.slots.messages import SlotSettings
 from hpcdispatch.runner.slots.task_reads import TaskReads
 from hpcdispatch.schedulers import BATCH_SYSTEMS
+from hpcdispatch.schedulers.user_script import WRAPPERS
 from hpcdispatch.tasks.code.fingerprint import python_version
 from hpcdispatch.tasks.code.module_state import apply_changes, apply_format_1_changes
 from hpcdispatch.tasks.code.modules import SavedModules, adopt_import_path, import_saved, is_own
@@ -49,7 +50,7 @@ class Loader:
         self._job_variables = JobVariables(
             self._job, settings.fixed, Path(settings.script), is_batch=settings.is_batch
         )
-        self.tracker = ReadTracker(str(directory.path))
+        self.tracker = ReadTracker(str(directory.path), settings.scratch)
         Listeners(self.tracker).install()
         self.tracker.jobs_own = self._job_variables
         self.reads = TaskReads(self.tracker, directory)
@@ -136,6 +137,8 @@ class Loader:
     def _adopt(self, environment: Environment, directory: str) -> None:
         variables = self._job_variables.over(environment.variables)
         variables["PWD"] = directory
+        if WRAPPERS in variables and "PATH" in variables:
+            variables["PATH"] = f"{variables[WRAPPERS]}:{variables['PATH']}"
         if self._settings.is_batch:  # The job may have been submitted for another client.
             names = {batch.directory_variable for batch in BATCH_SYSTEMS} & variables.keys()
             variables |= dict.fromkeys(names, directory)

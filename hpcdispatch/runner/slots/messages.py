@@ -17,6 +17,8 @@ class SlotSettings(Struct):
     #: The job's script, and whether a batch system ran it.
     script: str = ""
     is_batch: bool = False
+    #: The node's folder for temporary files, and then the slot's own within it.
+    scratch: str = ""
     connection: int = -1
     tickets: int = -1
     gauge: int = -1

@@ -15,10 +15,11 @@ from hpcdispatch.journal.records import Key, Outcome, Submission
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.processes import kill_tree
 from hpcdispatch.resources import Demand, Room
-from hpcdispatch.runner.slots.binding import Binder, Binding, EnvChanges
+from hpcdispatch.runner.slots.binding import Binder, Binding
 from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
 from hpcdispatch.runner.slots.memory import NodeMemory
 from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed, Waiting
+from hpcdispatch.schedulers.user_script import EnvChanges
 from hpcdispatch.units import describe_exit, format_duration, format_memory
 
 #: The time that a batch should take.

@@ -22,13 +22,13 @@ import msgspec
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import CommandError, DispatchError
-from hpcdispatch.files import Buffer, is_absent
+from hpcdispatch.file_io import Buffer, is_absent
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Key, Observed, Outcome, Stored, Submission, Verdict
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.resources import visible_gpus
-from hpcdispatch.retries import PersistentError, is_transient
+from hpcdispatch.retries import PersistentError, is_transient, retried
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
 from hpcdispatch.runner.slots.job_status import JobStatus
@@ -86,6 +86,7 @@ class SlotProcess:
             settings.idle_step,
             self._reads.publish_so_far,
             lambda seconds: self._tell(Waiting(seconds)),
+            settings.scratch,
         )
         self._reads.publish = self._publish
         self._running: Key | None = None
@@ -142,6 +143,8 @@ class SlotProcess:
 
     def _load(self, submission: Submission, message: bytes) -> None:
         self._options, self._code, self._load_error = submission.options, submission.code, None
+        #: Parameters that are there only to fill the task's options.
+        self._unpassed = submission.options.get("unpassed")
         try:
             self._function = self._loader.load(submission, message)
         except BadBlobError as error:
@@ -185,7 +188,10 @@ class SlotProcess:
                 self._needed = dict(zip(details.needs, work.values or (), strict=True))
                 stamped = self._stamp(details.inputs) if details.inputs else None
                 self._loader.tracker.declare(details.inputs, details.outputs)
+                _make_folders_for(details.outputs)
             args, kwargs = values.load_arguments(work.arguments, self._sources)
+            if self._unpassed:
+                kwargs = {k: v for k, v in kwargs.items() if k not in self._unpassed}
             self._running = work.attempt.key
             self._reads.begin(self._code.directory)
             may_name_files = kwargs or self._loader.named or not _NUMBERS(map(type, args))
@@ -286,6 +292,11 @@ class SlotProcess:
     def _give_up(self, message: str) -> NoReturn:
         self._tell(Broken(_storable(message)))
         os._exit(1)
+
+
+def _make_folders_for(outputs: list[str]) -> None:
+    for path in map(Path, outputs):
+        retried(path.parent.mkdir, for_task=True)(parents=True, exist_ok=True)
 
 
 def _pickle_result(result: object) -> list[Buffer]:

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from hpcdispatch.errors import UsageTypeError
-from hpcdispatch.files import Buffer
+from hpcdispatch.file_io import Buffer
 from hpcdispatch.journal import pickles
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.code.contents import IMMUTABLE, ContentEncoder, is_resource

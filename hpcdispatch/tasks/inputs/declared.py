@@ -10,7 +10,7 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.files import fresh_stat
+from hpcdispatch.file_io import fresh_stat
 from hpcdispatch.retries import is_transient, retried
 
 #: A larger file is told by its size and time, since reading it would load the login node.

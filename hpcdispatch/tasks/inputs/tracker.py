@@ -34,8 +34,9 @@ class _Busy(threading.local):
 class ReadTracker:
     """Records a task's reads, one per process. Paths are absolute until `collect` returns them."""
 
-    def __init__(self, run: str) -> None:
-        self._run = run
+    def __init__(self, run: str, scratch: str = "\0") -> None:
+        """Nothing in these two folders is compared."""
+        self._run, self._scratch = run, scratch
         self.directory = ""
         #: By its file, the text of each saved module.
         self.saved: Mapping[str, bytes] = {}
@@ -217,7 +218,7 @@ class ReadTracker:
     def _path(self, file: Any) -> str | None:
         """The absolute path, or None for one that is not compared."""
         path = os.path.abspath(os.fsdecode(file))
-        is_left_out = f"{path}/".startswith((f"{self._run}/", *self._declared))
+        is_left_out = f"{path}/".startswith((f"{self._run}/", f"{self._scratch}/", *self._declared))
         return path if not is_left_out and path != "/" and reads.is_data(path) else None
 
     def _content(self, kind: Kind, path: str, status: FileStat) -> bytes | None:

@@ -5,39 +5,55 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.tasks.grid import check_size
+from hpcdispatch.tasks.params.layout import MAX_CELL, MAX_TITLE_LINES, find_header, sample_section
 from hpcdispatch.tasks.params.literals import is_local_number, read_value
+from hpcdispatch.units import count_of
 
-MAX_CELL = 100_000
-_DELIMITERS = ",\t;|"
-_MAX_TITLE_LINES = 50
+ADD_A_HEADER = (
+    "The first row must name the parameters. Put a header above the values, as in "
+    "`(echo name; cat list.txt) | hpcdispatch submit RUN --params - ...`, and write {name}."
+)
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\b", re.IGNORECASE)
+
+
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+    begins_with_quote: bool
+
+    @property
+    def may_be_comment(self) -> bool:
+        return self.cells[0].startswith("#") and not self.begins_with_quote
 
 
 class CsvTable:
     """A parsed CSV file. `tell` hears of anything skipped, or read in a way that may surprise."""
 
-    def __init__(self, source: str, lines: Iterator[str], tell: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        source: str,
+        lines: Iterable[str],
+        tell: Callable[[str], None],
+        is_used: Callable[[str], bool],
+    ) -> None:
         self._source, self._tell = source, tell
-        opening = list(itertools.islice(lines, _MAX_TITLE_LINES))
-        self._skipped = _find_header(source, opening)
-        if title := next(filter(_cells, opening[: self._skipped]), None):
-            tell(f"{source}: {title.strip()!r:.60} is taken for a title above the header.")
-        header = "".join(opening[self._skipped : self._skipped + 1])
-        self._delimiter = max(_DELIMITERS, key=lambda delimiter: len(_split(header, delimiter)))
-        if source.lower().endswith(".tsv") and "\t" in header:
-            self._delimiter = "\t"
-        # Only the header can show that spaces are there to line the columns up.
-        self._is_padded = self._delimiter != "\t" and any(
-            name != name.strip() for name in _split(header, self._delimiter)[1:]
-        )
+        numbered = enumerate(sample_section(source, lines), 1)
+        numbered_from_text = itertools.dropwhile(lambda each: not each[1].strip(), numbered)
+        opening = list(itertools.islice(numbered_from_text, MAX_TITLE_LINES))
+        header, self._delimiter = find_header(source, [e for e in opening if e[1].strip()], is_used)
+        above = (text.strip(f"{self._delimiter} \n") for n, text in opening if n < header.number)
+        if title := next(filter(None, above), None):
+            tell(f"{source}: {title!r:.60} is taken for a title above the header.")
+        rest = (text for n, text in itertools.chain(opening, numbered) if n > header.number)
+        first = re.sub("^ *#+ *(?=[^,\t;|\n])", "", header.text)
         self._line_numbers: list[int] = []
-        self._columns = self._read(itertools.chain(opening[self._skipped :], lines))
+        self._columns = self._read(self._records(itertools.chain([first], rest), header.number))
 
     def rows(self, *, verbatim: bool) -> list[dict[str, Any]]:
         columns = [
@@ -49,17 +65,26 @@ class CsvTable:
     def _error(self, line: int, problem: str) -> UsageError:
         return UsageError(f"{self._source}, line {line}: {problem}")
 
-    def _records(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-        padded = self._is_padded
-        reader = csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=padded)
-        line = self._skipped + 1
+    def _records(self, lines: Iterable[str], line: int) -> Iterator[_Record]:
+        """The records that are not empty. The first of the lines has this number."""
+        taken: list[str] = []
+
+        def noted() -> Iterator[str]:
+            for text in lines:
+                taken.append(text)
+                yield text.rstrip(" \n") + "\n" if self._delimiter == " " else text
+
+        reader = csv.reader(noted(), delimiter=self._delimiter, strict=True, skipinitialspace=True)
         try:
             for cells in reader:
                 if max(map(len, cells), default=0) > MAX_CELL:
                     raise csv.Error("field larger")
                 if any(map(str.strip, cells)):
-                    yield line, [cell.strip() for cell in cells] if self._is_padded else cells
-                line = self._skipped + reader.line_num + 1
+                    written = "".join(taken)
+                    cells = [_unpadded(cell, written) for cell in cells]
+                    yield _Record(line, cells, written.lstrip(" ").startswith('"'))
+                line += len(taken)
+                taken.clear()
         except csv.Error as error:
             if "field larger" in str(error):
                 problem = (
@@ -69,34 +94,69 @@ class CsvTable:
                 problem = 'a quote is left open or stray. Within quotes, write a quote as "".'
             raise self._error(line, problem) from None
 
-    def _read(self, lines: Iterator[str]) -> dict[str, list[str]]:
-        records = self._records(lines)
-        header_line, header = next(records, (1, []))
-        names = [name.strip() for name in header]
-        names[:1] = [name.removeprefix("#").strip() or name for name in names[:1]]
-        self._check_header(header_line, names)
-        needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    def _read(self, records: Iterator[_Record]) -> dict[str, list[str]]:
+        header = next(records, _Record(1, [], False))
+        names = [name.strip() for name in header.cells]
+        self._check_header(header.line, names)
+        rows = self._without_comments(records, len(names))
+        first = list(itertools.islice(rows, 1))
+        # R's write.table quotes all names, and has none for the column of row names.
+        is_wider = first and len(first[0].cells) == len(names) + 1 and first[0].cells[-1]
+        if is_wider and header.begins_with_quote and first[0].begins_with_quote:
+            names.insert(0, "")
+        if first and not names[0] and not re.fullmatch("[0-9]*", example := first[0].cells[0]):
+            self._tell(
+                f"{self._source}: the first column has no name, so {example!r:.60} and the rest of "
+                "it are left out as row names. To use them, name the column."
+            )
         columns: dict[str, list[str]] = {name: [] for name in names if name}
-        for line, cells in records:
-            if len(cells) < needed or any(map(str.strip, cells[len(names) :])):
-                raise self._error(
-                    line,
-                    f"it has {len(cells)} cells, but the header in line {header_line} has "
-                    f"{len(names)}. Quote any cell that holds {self._delimiter!r}, and delete "
-                    f"lines that are titles, notes or totals.",
-                )
-            if cells == header and len(columns) > 1:
-                raise self._error(line, "it repeats the header. Delete it.")
-            for place, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        for record in itertools.chain(first, rows):
+            self._check_row(record, header, names)
+            for name, cell in zip(names, record.cells, strict=False):
                 if name:
                     columns[name].append(cell)
-                elif cell.strip():
-                    problem = f"column {place} has an empty header. Name it, or delete the column."
-                    raise self._error(header_line, problem)
-            self._line_numbers.append(line)
+            self._line_numbers.append(record.line)
             check_size(len(self._line_numbers), self._source)
         self._check_for_totals(columns)
         return columns
+
+    def _without_comments(self, records: Iterator[_Record], width: int) -> Iterator[_Record]:
+        """Skip the rows that begin with #, unless all do. Then they hold values, like colours."""
+        skipped, has_plain_row = [], False
+        for record in records:
+            if not record.may_be_comment:
+                has_plain_row = True
+                yield record
+            elif not record.cells[0].startswith("#q2:"):  # QIIME 2's row of column types.
+                skipped.append(record)
+        if not has_plain_row:
+            is_row = [len(r.cells) >= width and not r.cells[0].startswith("# ") for r in skipped]
+            yield from itertools.compress(skipped, is_row)
+            skipped = [record for record, kept in zip(skipped, is_row, strict=True) if not kept]
+        if skipped:
+            self._tell(
+                f"{self._source}: skipped {count_of(len(skipped), 'row')} commented out with #, "
+                f"from line {skipped[0].line}. Put quotes around a value that begins with #."
+            )
+
+    def _check_row(self, record: _Record, header: _Record, names: list[str]) -> None:
+        cells = record.cells
+        if any(names[len(cells) :]) or any(map(str.strip, cells[len(names) :])):
+            has_one_more = len(cells) == len(names) + 1
+            raise self._error(
+                record.line,
+                f"it has {len(cells)} cells, but the header in line {header.line} has "
+                f"{len(names)}. Quote any cell that holds {self._delimiter!r}, and delete lines "
+                "that are titles, notes or totals."
+                + " If each row begins with a row name, give that column a name too."
+                * has_one_more,
+            )
+        if cells == header.cells and sum(map(bool, names)) > 1:
+            raise self._error(record.line, "it repeats the header. Delete it.")
+        for place, (name, cell) in enumerate(zip(names[1:], cells[1:], strict=False), 2):
+            if not name and cell.strip():
+                problem = f"column {place} has an empty header. Name it, or delete the column."
+                raise self._error(header.line, problem)
 
     def _check_for_totals(self, columns: dict[str, list[str]]) -> None:
         if not any(_TOTAL.match(cell) for cells in columns.values() for cell in cells[-1:]):
@@ -113,8 +173,7 @@ class CsvTable:
             if count > 1:
                 raise self._error(line, f"the header has {name!r} {count} times. Rename a column.")
             if not name.isidentifier() and type(read_value(name)) in (int, float):
-                problem = f"{name} is no name. The first row must name the parameters."
-                raise self._error(line, problem)
+                raise self._error(line, f"{name} is no name. {ADD_A_HEADER}")
 
     def _values(self, name: str, cells: list[str]) -> list[Any]:
         """A column's values. One cell of text keeps it all text, so 007, 12 and 1e5 stay ids."""
@@ -153,61 +212,7 @@ class CsvTable:
             )
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:MAX_CELL].replace("\0", "")], delimiter=delimiter), [])
-
-
-def _cells(line: str) -> list[str]:
-    """The line's filled cells, by the delimiter that gives the most."""
-    cells = max((_split(line, delimiter) for delimiter in _DELIMITERS), key=len)
-    return [cell.strip() for cell in cells if cell.strip()]
-
-
-class _Line(NamedTuple):
-    place: int
-    text: str
-    cells: list[str]
-
-    @property
-    def is_named(self) -> bool:
-        return _are_names([self.cells[0].lstrip("# "), *self.cells[1:]])
-
-
-def _find_header(source: str, lines: list[str]) -> int:
-    """The header's index. A line is a title only if a line below it makes a better header."""
-    filled = [_Line(at, line, cells) for at, line in enumerate(lines) if (cells := _cells(line))]
-    for count, line in enumerate(filled[:-1], start=1):
-        if not (_is_comment(line, filled[count]) or _is_title(source, line, filled[count:])):
-            return line.place
-    return filled[-1].place if filled else 0
-
-
-def _is_comment(line: _Line, below: _Line) -> bool:
-    """Whether it is a comment like `# made in May`, and not a header like NumPy's `# T,L`."""
-    could_head = line.is_named and len(line.cells) == len(below.cells)
-    return line.text.startswith("# ") and not could_head
-
-
-def _is_title(source: str, line: _Line, later: list[_Line]) -> bool:
-    below = later[0]
-    stands_apart_above_names = below.place > line.place + 1 and _are_names(below.cells)
-    if len(line.cells) > 1:
-        return stands_apart_above_names and not line.is_named
-    if any(len(each.cells) > 1 for each in later):
-        is_one_name = line.is_named and line.text.strip() == line.cells[0]
-        return not is_one_name or any(map(_heads_a_table, later[:3], later[1:]))
-    rows_follow = later[1:2] and later[1].place == below.place + 1
-    if stands_apart_above_names and line.is_named and rows_follow:
-        raise UsageError(
-            f"{source}, line {line.place + 1}: this could be a title or the header. Delete the "
-            "title, or else the empty line below."
-        )
-    return stands_apart_above_names and not line.is_named
-
-
-def _heads_a_table(line: _Line, below: _Line) -> bool:
-    return _are_names(line.cells) and any(d in line.text and d in below.text for d in _DELIMITERS)
-
-
-def _are_names(cells: list[str]) -> bool:
-    return all(map(str.isidentifier, cells))
+def _unpadded(cell: str, record: str) -> str:
+    """The cell without the spaces around it, unless the record has it in quotes."""
+    bare = cell.strip()
+    return cell if bare != cell and '"' + cell.replace('"', '""') + '"' in record else bare

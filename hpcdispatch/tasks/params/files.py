@@ -7,33 +7,77 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import user_path
 from hpcdispatch.tasks.grid import check_size, points
-from hpcdispatch.tasks.params.csv_tables import MAX_CELL, CsvTable
+from hpcdispatch.tasks.params.csv_tables import ADD_A_HEADER, CsvTable
+from hpcdispatch.tasks.params.layout import MAX_CELL
 
 MAX_NESTING = 100
 _MAX_LINE = 50_000_000
 _UNDECODABLE = re.compile("[\0\udc80-\udcff]")
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SPACE = re.compile(r"\s*")
 
 
+class Table(NamedTuple):
+    source: str
+    rows: list[dict[str, Any]]
+    #: Whether the names come from its first row.
+    has_header: bool
+
+    def check_unused_header(self, tell: Callable[[str], None], *, is_list: bool) -> None:
+        """For when nothing names a column, so that its first row may be data. With `is_list`, the
+        work shows that it expects a list with no header."""
+        first = self.rows[0]
+        what = f"{self.source}: the first row, {', '.join(first)!r:.100}, is taken for the header"
+        if is_list or any(_are_alike(name, str(value)) for name, value in first.items()):
+            raise UsageError(f"{what}, but it looks like a value. {ADD_A_HEADER}")
+        if len(first) == 1:
+            tell(f"{what}, though nothing uses it. If it is a task too, put a name above it.")
+
+
 def read_parameters(
-    path: str, *, verbatim: bool, tell: Callable[[str], None]
-) -> list[dict[str, Any]]:
-    """A dict for each row. If `verbatim`, every value is the text that the file has for it."""
-    source, suffix, lines = _source(path), Path(path).suffix.lower(), _lines(path)
-    opening = list(itertools.islice(lines, 10))
+    path: str,
+    *,
+    verbatim: bool,
+    tell: Callable[[str], None],
+    is_used: Callable[[str], bool] = lambda name: False,
+) -> Table:
+    """If `verbatim`, every value is the text that the file has for it.
+
+    `is_used` tells the names that the work asks for, which settles what a table leaves open.
+    """
+    source, suffix = _source(path), Path(path).suffix.lower()
+    try:
+        lines = _workbook(path, tell) if suffix in (".xlsx", ".xlsm") else _lines(path)
+        opening = list(itertools.islice(lines, 10))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     lines = itertools.chain(opening, lines)
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', "".join(opening)):
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or _JSON.match("".join(opening))
+    if is_json:
         rows = _JsonFile(source, "".join(lines), verbatim).rows(may_be_grid=suffix == ".json")
     else:
-        rows = CsvTable(source, lines, tell).rows(verbatim=verbatim)
+        rows = CsvTable(source, lines, tell, is_used).rows(verbatim=verbatim)
     if not rows:
         raise UsageError(f"{source} has no rows. Give a header, and a row for each task.")
-    return rows
+    return Table(source, rows, has_header=not is_json)
+
+
+def _workbook(path: str, tell: Callable[[str], None]) -> Iterator[str]:
+    from hpcdispatch.tasks.params.workbooks import workbook_lines  # Its library is slow to load.
+
+    return workbook_lines(path, user_path(path), tell)
+
+
+def _are_alike(name: str, value: str) -> bool:
+    """Whether both are paths or files of one type, or differ only in their digits."""
+    suffix, letters = Path(name).suffix, [re.sub("[0-9]+", "0", each) for each in (name, value)]
+    is_file = (suffix and value.endswith(suffix)) or ("/" in name and "/" in value)
+    return bool(is_file) or letters[0] == letters[1]
 
 
 def read_commands(path: str) -> list[str]:
@@ -72,7 +116,7 @@ def _lines(path: str) -> Iterator[str]:
                 if _UNDECODABLE.search(line):
                     raise UsageError(
                         f"{_source(path)}, line {number} is not UTF-8 text. Save the file as "
-                        'UTF-8. Export a spreadsheet\'s workbook as "CSV UTF-8".'
+                        'UTF-8. Save a spreadsheet as "CSV UTF-8", or with a name ending in .xlsx.'
                     )
                 if len(line) == _MAX_LINE:
                     raise UsageError(

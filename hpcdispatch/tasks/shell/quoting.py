@@ -1,47 +1,39 @@
-"""Filling `{name}` in commands.
+"""Filling the placeholders of a shell line.
 
-A value is never written into a shell line. The line gets a reference to a variable, quoted to suit
-its place, and bash is handed the value as an argument.
+A value is never written into the line. The line gets a reference to a variable, quoted to suit its
+place, and bash is handed the value as an argument.
 """
 
 import functools
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from hpcdispatch.errors import UsageError
+from hpcdispatch.tasks.placeholders import CORES, Placeholders
 
-_BRACES = re.compile(r"(?<!\$)(?:\{\{(?P<literal>[^\W\d]\w*)\}\}|\{(?P<name>[^\W\d]\w*)\})")
 _BASH = ("bash", "-e", "-o", "pipefail", "-c")
 
 
-def names_in(text: str) -> list[str]:
-    return [found["name"] for found in _BRACES.finditer(text) if found["name"]]
-
-
-def escape(text: str) -> str:
-    """The word that `fill_word` turns into this text."""
-    return re.sub(r"(?<!\$)\{[^\W\d]\w*\}", r"{\g<0>}", text)
-
-
-def fill_word(word: str, values: Mapping[str, str]) -> str:
-    if not values:
-        return word
-    return _BRACES.sub(lambda m: values[m["name"]] if m["name"] else f"{{{m['literal']}}}", word)
-
-
-def fill_line(line: str, values: Mapping[str, str]) -> list[str]:
+def fill_line(line: str, placeholders: Placeholders) -> list[str]:
     """The arguments that run the line under bash."""
-    if not values:
-        return [*_BASH, line]
-    script, names = compile_line(line)
-    for name in names:
-        if _SUBSCRIPT.search(values[name]) and _MAY_EVALUATE.search(line):
+    script, fields = _compile_line(line, placeholders)
+    values = [placeholders.value(field) for field in fields]
+    for field, value in zip(fields, values, strict=True):
+        if _SUBSCRIPT.search(value) and _MAY_EVALUATE.search(line):
             raise UsageError(
-                f"{name}={values[name]!r:.100} would be run as code if it reached arithmetic or a "
+                f"{field}={value!r:.100} would be run as code if it reached arithmetic or a "
                 "variable's name, and this line has such places. Move them into a script."
             )
-    return [*_BASH, script, "bash", *(values[name] for name in names)]
+    return [*_BASH, script, *(["bash", *values] if values else ())]
+
+
+def _compile_line(line: str, placeholders: Placeholders) -> tuple[str, list[str]]:
+    """A script that takes the values as its arguments, and the placeholders of those in order."""
+    if placeholders.has_own_cores and CORES in line:  # A number of ours is safe anywhere.
+        line = placeholders.pattern.sub(
+            lambda m: placeholders.value(CORES) if m["field"] == CORES else m[0], line
+        )
+    return _compile(line, placeholders.pattern)
 
 
 class _Context(NamedTuple):
@@ -90,9 +82,10 @@ _KEYWORD = re.compile(r"(?<![^\s;&|(])(case(?=\s.*?\sin\s)|esac\b)", re.DOTALL)
 
 
 @functools.lru_cache(maxsize=64)
-def compile_line(line: str) -> tuple[str, list[str]]:
-    """A script that takes the values as its arguments, and the names of those in order."""
-    compiler = _Compiler(line)
+def _compile(line: str, braces: re.Pattern[str]) -> tuple[str, list[str]]:
+    if not braces.search(line):
+        return line, []
+    compiler = _Compiler(line, braces)
     script, names = compiler.run(), compiler.names
     if not names:
         return script, names
@@ -101,9 +94,9 @@ def compile_line(line: str) -> tuple[str, list[str]]:
 
 
 class _Compiler:
-    def __init__(self, line: str) -> None:
+    def __init__(self, line: str, braces: re.Pattern[str]) -> None:
         self.names: list[str] = []
-        self._line = line
+        self._line, self._braces = line, braces
         self._contexts = [_TOP]
         self._document_ends: list[str] = []
         self._arithmetic = [
@@ -122,14 +115,14 @@ class _Compiler:
     def _next(self, at: int) -> tuple[str, str]:
         """The next piece of the line, and what stands for it in the script."""
         line, context = self._line, self._contexts[-1]
-        if found := _BRACES.match(line, at):
-            return found[0], self._refer(found) if found["name"] else found[0][1:-1]
+        if found := self._braces.match(line, at):
+            return found[0], found["literal"] or self._refer(found)
         if line[at] == "\\" and context is not _CONTEXTS["'"]:
-            if not (found := _BRACES.match(line, at + 1)):
+            if not (found := self._braces.match(line, at + 1)):
                 return line[at : at + 2], line[at : at + 2]
-            if found["name"] and context.inner is None:
-                raise _unsafe(found["name"], "after a backslash")
-            return "\\", "\\\\" if found["name"] else "\\"
+            if found["field"] and context.inner is None:
+                raise _unsafe(found["field"], "after a backslash")
+            return "\\", "\\\\" if found["field"] else "\\"
         if context.inner is None and (keyword := _KEYWORD.match(line, at)):
             if keyword[0] == "case":
                 self._contexts.append(_CASE)
@@ -140,7 +133,7 @@ class _Compiler:
             self._contexts.pop()
             return context.closer, context.closer
         if context.inner is None and context.reference and (passage := self._passage(at)):
-            return passage, _BRACES.sub(lambda m: m[0][1:-1] if m["literal"] else m[0], passage)
+            return passage, self._braces.sub(lambda m: m["literal"] or m[0], passage)
         for opener in _CONTEXTS if context.inner is None else context.inner:
             if line.startswith(opener, at):
                 self._contexts.append(_CONTEXTS[opener])
@@ -162,12 +155,12 @@ class _Compiler:
             passage = line[at : next(end.finditer(line, at + 1)).end()]
         else:
             return None
-        if names := names_in(passage):
-            raise _unsafe(names[0], "in a here-document")
+        if fields := [m["field"] for m in self._braces.finditer(passage) if m["field"]]:
+            raise _unsafe(fields[0], "in a here-document")
         return passage
 
     def _refer(self, found: re.Match[str]) -> str:
-        name, reference = found["name"], self._contexts[-1].reference
+        name, reference = found["field"], self._contexts[-1].reference
         for context in self._contexts:
             if context.reference is None:
                 raise _unsafe(name, f"in {context.description}")

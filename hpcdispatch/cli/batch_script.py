@@ -1,0 +1,214 @@
+"""`--batch-script`: a script's header as the options of its tasks, and of jobs that hold them."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import UsageError
+from hpcdispatch.options import changed, checked, stored, user_path
+from hpcdispatch.resources import Demand, Size
+from hpcdispatch.schedulers import BATCH_SYSTEMS
+from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.batch import ANY_RUN, BatchScheduler, skips
+from hpcdispatch.schedulers.user_script import JobArray, stand_in_id
+from hpcdispatch.settings import TaskOptions
+from hpcdispatch.tasks.batch_script import BatchScript, ScriptSpec
+from hpcdispatch.tasks.command import Command, spec_of
+from hpcdispatch.tasks.grid import Points
+from hpcdispatch.units import count_of, format_duration
+
+#: Slurm's own limit.
+_MAX_BYTES = 4 * 2**20
+#: A script that asks for up to half of this gets jobs of this length. A longer one may be at its
+#: queue's limit, so its jobs ask for no more than it does.
+_SHORT_JOB = 3600
+_OF_SIZE = ("resources", "chunk", "memory_per_core")
+
+
+class UserScript:
+    """A script as it is now, read by the rules of the batch system for which it was written."""
+
+    def __init__(self, path: str, array: str | None, scheduler: Scheduler) -> None:
+        self._path, self._content = path, _read(path)
+        text = os.fsdecode(self._content)
+        used = [each for each in BATCH_SYSTEMS if each.dialect_of_scripts.is_used_in(text)]
+        likely = used or [each for each in BATCH_SYSTEMS if each.dialect_of_scripts.prefix]
+        self._system = next((each for each in likely if isinstance(scheduler, each)), likely[0])
+        self._header = header = self._system.dialect_of_scripts().read(path, text)
+        header.array = array or header.array
+        self._array = checked("--array", _array, header.array) if header.array else None
+
+    @property
+    def points(self) -> Points:
+        return Points([{}], {"index": self._array.indices} if self._array else {})
+
+    def command(self, arguments: list[str], run: Path, **keywords: Any) -> Command:
+        """`keywords` are those of a `Command`."""
+        plain = spec_of(Command([self._path, *arguments], **keywords))
+        plain.cmd = [os.path.normpath(self._path), *arguments]
+        array_id = stand_in_id(str(run), plain.identity())
+        parts = self._system.kind, self._content, self._header, array_id
+        return BatchScript(ScriptSpec(plain.cmd, plain.paths, plain.env, plain.ok_codes, *parts))
+
+    def task_options(self) -> dict[str, Any]:
+        header = self._header
+        options: dict[str, Any] = {
+            "time_limit": header.seconds and format_duration(header.seconds),
+            "max_running": self._array and self._array.throttle,
+        }
+        if header.needs_whole_job:
+            return {**options, "whole_job": True}
+        return options | {
+            "cores": header.cores if header.ranks or header.cores_per_rank else None,
+            "memory": header.memory and f"{header.memory}M",
+            "gpus": header.gpus and header.gpus.rpartition(":")[2],
+        }
+
+    def fit(
+        self, base: Scheduler, flags: Mapping[str, Any], task: TaskOptions
+    ) -> tuple[Scheduler, TaskOptions]:
+        """Jobs that hold the tasks. `base` has the profile's options, and `flags` over those.
+
+        The header goes between the two.
+        """
+        header = self._header
+        skipped = stored(base).get("skip_directives", ())
+        for directive in header.dependencies:
+            if not any(skips(pattern, directive) for pattern in skipped):
+                raise UsageError(
+                    f"{self._path} waits for another job, with {directive}, and a task cannot. "
+                    "Submit that job's script to this run and use --after. Then delete the line, "
+                    f"or add --skip-directive={directive.partition('=')[0]!r}."
+                )
+        wanted = {**self._sizes(base, flags, task), **self._walltime(base, flags, task)}
+        left_out = [*header.left_out]
+        if isinstance(base, self._system):
+            wanted |= self._of_own_system(base, flags, task, wanted)
+        else:
+            named = (f"{k}={v}" for k, v in header.job_options.items() if k not in _OF_SIZE)
+            left_out += [*named, *header.directives]
+        if left_out:
+            say(f"From {self._path}, these are not carried over: {', '.join(left_out)}.")
+        flagged = {*flags, *(n for pair in base.exclusive if flags.keys() & pair for n in pair)}
+        flagged -= {"directives", "skip_directives"}
+        jobs = changed(base, **{k: v for k, v in wanted.items() if k not in flagged})
+        return jobs, self._with_expected_time(task, jobs)
+
+    def _sizes(
+        self, base: Scheduler, flags: Mapping[str, Any], task: TaskOptions
+    ) -> dict[str, Any]:
+        header, has = self._header, base.size()
+        if header.needs_whole_job and isinstance(base, self._system):
+            return {}
+        if not base.is_batch:  # It has what it has.
+            return {"cores": max(has.cores, task.cores)} if "cores" in stored(base) else {}
+        if header.needs_whole_job:
+            ranks = header.cores // (header.cores_per_rank or 1)
+            sizes = {"nodes": header.nodes, "cores": header.cores, "ranks_per_node": ranks}
+            gpus = header.gpus and header.gpus.rpartition(":")[2]
+            return sizes | {"memory": header.memory and f"{header.memory}M", "gpus": gpus}
+        cores = has.cores if "cores" in flags else max(has.cores, task.cores)
+        fitting = Size(cores, has.memory, has.gpus or 10**3).count(Demand.of(stored(task)))
+        at_once, wanted = max(1, fitting), dict[str, Any](cores=cores)
+        if task.memory and (has.memory or 0) < task.memory:
+            at_once = max(1, cores // task.cores)
+            wanted["memory"] = f"{at_once * task.memory}M"
+        if has.gpus < task.gpus:
+            kind = (header.gpus or "").rpartition(":")[0] if isinstance(base, self._system) else ""
+            wanted["gpus"] = f"{kind}:{math.ceil(at_once * task.gpus)}".removeprefix(":")
+        if task.max_running and "max_jobs" not in stored(base):
+            wanted["max_jobs"] = max(
+                base.max_jobs, math.ceil(task.max_running / at_once / has.nodes)
+            )
+        return wanted
+
+    def _walltime(
+        self, base: Scheduler, flags: Mapping[str, Any], task: TaskOptions
+    ) -> dict[str, Any]:
+        needed = task.time_limit
+        if not needed or not base.walltime or "walltime" in flags:
+            return {}
+        if "walltime" in stored(base) and base.walltime >= needed:
+            return {}
+        if needed > _SHORT_JOB / 2 or not isinstance(base, BatchScheduler):
+            return {"walltime": format_duration(needed)}
+        fallback = base.dialect_of_scripts.directives_for_longer_job(needed)
+        if not fallback and "queue" in {**stored(base), **self._header.job_options}:
+            return {"walltime": format_duration(needed)}
+        return {"walltime": f"{_SHORT_JOB}s", "directives": [*base.directives, *fallback]}
+
+    def _of_own_system(
+        self,
+        base: BatchScheduler,
+        flags: Mapping[str, Any],
+        task: TaskOptions,
+        wanted: dict[str, Any],
+    ) -> dict[str, Any]:
+        """The header's options and directives, without those that a flag sets otherwise."""
+        header, settings_in = self._header, base.settings_in
+        options = {**header.job_options}
+        if header.needs_whole_job:
+            options = {k: v for k, v in options.items() if k not in _OF_SIZE}
+        elif "memory_per_core" in options:  # Some sites take memory in no other way.
+            if "memory" in wanted and (task.memory, task.cores) == (header.memory, header.cores):
+                del wanted["memory"]
+            else:
+                del options["memory_per_core"]
+        ours = list(base.own_directives(ANY_RUN))
+        by_flags = [d.text for d in ours if flags.keys() & d.options] + [
+            *flags.get("directives", ())
+        ]
+        taken = {setting for text in by_flags for setting in settings_in(text)}
+        directives = [
+            each
+            for each in (*header.directives, *header.size_directives * header.needs_whole_job)
+            if not settings_in(each) & taken
+            if not any(skips(pattern, each) for pattern in base.skip_directives)
+        ]
+        settings = {setting for each in directives for setting in settings_in(each)}
+        unasked = [("cores",), *[("nodes",)] * (not header.nodes)] if header.needs_whole_job else []
+        replaced = [
+            d.text
+            for d in ours
+            if d.text not in by_flags and (settings & settings_in(d.text) or d.options in unasked)
+        ]
+        kept = (
+            d for d in wanted.get("directives", base.directives) if not settings & settings_in(d)
+        )
+        skipped = [*base.skip_directives, *replaced]
+        return options | {"directives": [*kept, *directives], "skip_directives": skipped}
+
+    def _with_expected_time(self, task: TaskOptions, jobs: Scheduler) -> TaskOptions:
+        """A script was written to run through, so it starts only where it has its whole time."""
+        limit, walltime = task.time_limit, jobs.size().walltime
+        if limit and walltime and walltime < limit:
+            say(
+                f"{self._path} asks for {format_duration(limit)}, and jobs have "
+                f"{format_duration(walltime)}. A task that takes longer than a job fails."
+            )
+        elif limit and not (task.expected_time or task.resumable):
+            return changed(task, expected_time=format_duration(limit))
+        return task
+
+
+def _array(text: str) -> JobArray:
+    try:
+        return JobArray.read(text)
+    except ValueError as error:
+        raise ValueError(f"cannot be read: {error}") from None
+
+
+def _read(path: str) -> bytes:
+    """Its content as a shell can run it, with no byte-order mark and no carriage returns."""
+    try:
+        with user_path(path).open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if len(content) > _MAX_BYTES or b"\0" in content or not content.strip():
+        limit = count_of(_MAX_BYTES, "byte")
+        raise UsageError(f"{path} is no script: it must be UTF-8 text, of up to {limit}.")
+    return content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")

@@ -1,0 +1,81 @@
+"""The parameters that a command line names: `--params`, `--files` and `--grid`, each with each."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from hpcdispatch.client.submit.run_files import RunFiles
+from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import UsageError
+from hpcdispatch.tasks.grid import Point, Points, check_size
+from hpcdispatch.tasks.params.axes import read_axes
+from hpcdispatch.tasks.params.files import Table, read_parameters
+from hpcdispatch.tasks.params.patterns import FilePattern
+from hpcdispatch.tasks.placeholders import CORES, names_in
+
+
+class Parameters:
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        texts: list[str],
+        files: RunFiles,
+        outputs_of: Callable[[Point], list[str]],
+    ) -> None:
+        """`texts` are all those in which placeholders are filled."""
+        verbatim, self._texts = not given["target"], texts
+        self.table: Table | None = None
+        #: The patterns of `--files` that match what tasks of the run make, to be their inputs.
+        self.inputs: list[str] = []
+        self._sources: dict[str, str] = {}
+        rows: list[Point] = [{}]
+        if (path := given["params"]) is not None:
+            self.table = read_parameters(path, verbatim=verbatim, tell=say, is_used=self.is_used)
+            rows = self.table.rows
+            self._claim("--params", {name for row in rows for name in row})
+        axes = read_axes(given["grid"], verbatim=verbatim, tell=say)
+        self._claim("--grid", axes)
+        for pattern in map(FilePattern, given["files"]):
+            self._claim(f"--files {pattern.text!r}", pattern.names)
+            paths = [path for path in files.matches(pattern) if pattern.row(path)]
+            if len(given["files"]) == 1:  # What this line has made before is no new file.
+                points = Points(_crossed(rows, pattern.rows(paths)), axes)
+                made = {path for point in points for path in outputs_of(point)}
+                paths = [path for path in paths if os.path.abspath(path) not in made] or paths  # noqa: PTH100
+            if any(files.makers(os.path.abspath(path)) for path in paths):  # noqa: PTH100
+                self.inputs.append(pattern.text)
+            rows = _crossed(rows, pattern.rows(paths))
+        self.points = Points(rows, axes)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._sources)
+
+    def is_used(self, name: str) -> bool:
+        return bool(names_in((text for text in self._texts if name in text), [name]))
+
+    def _claim(self, source: str, names: Iterable[str]) -> None:
+        for name in names:
+            if other := self._sources.get(name):
+                raise UsageError(f"Both {source} and {other} give {name!r}. Drop one of them.")
+            self._sources[name] = source
+
+    def warn_of_misspellings(self) -> None:
+        """Braces like {sample-idd} stay as they are, since they may be meant for the program."""
+        braces = re.findall(
+            r"(?<![${])\{(([^{}:]{1,100})(:%?[0-9.]+[a-z]?)?)\}", "\n".join(self._texts)
+        )
+        for inner, name, _ in dict.fromkeys(braces):
+            nearest = difflib.get_close_matches(name, self.names, n=1, cutoff=0.8)
+            if nearest and not names_in([f"{{{inner}}}"], [*self.names, CORES]):
+                meant = f"{name}:03d" if name in self.names else nearest[0]
+                say(
+                    f"{{{inner}}} is no placeholder, so it stays as it is. One is like {{{meant}}}."
+                )
+
+
+def _crossed(rows: list[Point], others: list[dict[str, str]]) -> list[Point]:
+    check_size(len(rows) * len(others), "The grid")
+    return [{**row, **other} for row in rows for other in others]

@@ -1,0 +1,119 @@
+"""The files that a run has or will have, and the tasks that make them."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from hpcdispatch.client.submit.task_files import Input, with_folders
+from hpcdispatch.errors import UsageError
+from hpcdispatch.file_io import is_absent
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task
+from hpcdispatch.tasks.params.patterns import FilePattern, FileTree
+
+#: Of the finished tasks that share an output folder, its readers are linked to so many.
+_MAX_FINISHED_MAKERS = 100
+_FILE_NAME = re.compile(r".*\.[A-Za-z]\w*")
+
+
+class RunFiles:
+    """What is on disk, and what tasks list as outputs. It caches, so each batch has its own."""
+
+    def __init__(self, state: RunState) -> None:
+        self._table = state.table
+        #: The outputs of calls that are prepared, and may not be in the run yet.
+        self._planned: set[str] = set()
+        self._makers: dict[str, list[Task]] = {}
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._planned or self._makers or "_tree" in vars(self))
+
+    def plan(self, outputs: list[str]) -> None:
+        self._planned.update(outputs)
+        if "_tree" in vars(self):
+            self._tree.expect(outputs)
+
+    def forget_plans(self) -> None:
+        self._planned.clear()
+
+    @functools.cached_property
+    def _tree(self) -> FileTree:
+        return FileTree([*self._table.links.makers, *self._planned])
+
+    def makers(self, path: str) -> list[Task]:
+        """The tasks that make this file or folder, a folder that holds it, or something in it."""
+        if path not in self._makers:
+            self._makers[path] = self._find_makers(path)
+        return [task for task in self._makers[path] if not task.is_replaced]
+
+    def _find_makers(self, path: str) -> list[Task]:
+        all_outputs = self._table.links.makers
+        outputs = [place for place in with_folders(path) if place in all_outputs]
+        if all_outputs and not outputs and not Path(path).is_file():
+            outputs = [each for each in self._tree.expected_under(path) if each in all_outputs]
+        found = []
+        for output in outputs:
+            standing = [
+                t for t in self._table.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)
+            ]
+            is_shared = Path(output).is_dir() or (output != path and path.startswith(output))
+            newest = standing[-1].submission[0] if standing else 0
+            found += (
+                [t for t in standing if t.submission[0] == newest] if is_shared else standing[-1:]
+            )
+        finished = [task for task in found if task.status is DONE]
+        return finished[-_MAX_FINISHED_MAKERS:] + [t for t in found if t.status is not DONE]
+
+    def is_made(self, path: str) -> bool:
+        """Whether a task of the run has made the file, or is to make it."""
+        return self._is_pending(path) or bool(self.makers(path) and not is_absent(Path(path)))
+
+    def _is_pending(self, path: str) -> bool:
+        is_planned = not self._planned.isdisjoint(with_folders(path))
+        return is_planned or any(task.status is not DONE for task in self.makers(path))
+
+    def _will_exist(self, path: str) -> bool:
+        return Path(path).exists() or self.is_made(path)
+
+    def _is_output(self, path: str) -> bool:
+        return path in self._planned or (path in self._table.links.makers and self.is_made(path))
+
+    def resolve(self, inputs: Iterable[Input], is_later: Callable[[str], bool]) -> list[str]:
+        """The paths that these stand for. No wildcard matches a file that `is_later` than its task.
+
+        A folder that is an output stands for any match within it, which cannot be known before.
+        """
+        paths = []
+        for path, pattern in inputs:
+            if not pattern or Path(path).exists() or self._is_output(path):
+                paths.append(path)
+                continue
+            candidates = self._tree.matches(pattern, stop_at=self._is_output)
+            if not (found := [p for p in candidates if self._will_exist(p) and not is_later(p)]):
+                raise UsageError(
+                    f"No file matches the input {os.path.relpath(path)!r}. Fix the pattern. Or if "
+                    "other tasks make these files, list them in their outputs, and submit those "
+                    "tasks first."
+                )
+            paths += found
+        return paths
+
+    def matches(self, pattern: FilePattern) -> list[str]:
+        """The paths that match, as the pattern spells them."""
+
+        def is_unfinished_folder(path: str) -> bool:
+            may_be_folder = not _FILE_NAME.fullmatch(path) or Path(path).is_dir()
+            return path in self._table.links.makers and may_be_folder and self._is_pending(path)
+
+        found = self._tree.matches(pattern.glob, stop_at=is_unfinished_folder)
+        for path in found:
+            if not pattern.row(path) and path.count("/") < pattern.glob.count("/"):
+                raise UsageError(
+                    f"What {pattern.text!r} will match is not known yet, since a task has yet to "
+                    f"make the folder {path}. List the files themselves in that task's outputs, or "
+                    "submit this when it is done."
+                )
+        return [path for path in found if self._will_exist(os.path.abspath(path))]  # noqa: PTH100

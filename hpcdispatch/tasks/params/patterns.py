@@ -1,0 +1,136 @@
+"""Patterns of file names: `reads/{sample}.fq` gives parameters, and `*.bam` gives inputs."""
+
+import bisect
+import fnmatch
+import glob
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hpcdispatch.errors import UsageError
+from hpcdispatch.file_io import list_names
+from hpcdispatch.options import checked, text
+
+_NAME = r"[^\W\d][\w.-]*"
+_TOKEN = re.compile(rf"\{{({_NAME})\}}|(?<![^/])\*\*/|\[!?.[^\]/]*\]|.", re.DOTALL)
+
+
+def files(pattern: str | os.PathLike[str]) -> list[dict[str, str]]:
+    """A dict for each file or folder that matches, in sorted order, for `parameter_sweep`.
+
+    Each `{name}` stands for a part of a name, and gives that text: `files("reads/{id}_R1.fq")`.
+    """
+    wanted = FilePattern(checked("pattern", text, pattern))
+    return wanted.rows(filter(os.path.exists, FileTree().matches(wanted.glob)))
+
+
+class FilePattern:
+    """A glob pattern with names in braces."""
+
+    def __init__(self, pattern: str) -> None:
+        self.text = pattern
+        self._wants_folders = pattern.endswith("/")
+        path = os.path.normpath(os.path.expanduser(pattern))
+        self.glob = re.sub(rf"\{{{_NAME}\}}", "?*", path)
+        self.names = [*dict.fromkeys(filter(None, _TOKEN.findall(path)))]
+        if not self.names or "{" in self.glob:
+            raise UsageError(
+                f"The pattern {pattern!r} needs a plain name in braces for each part that varies. "
+                "Write it like 'reads/{sample}.fq', in quotes."
+            )
+        self._seen: set[str] = set()
+        self._regex = re.compile(_TOKEN.sub(self._translate, path), re.DOTALL)
+
+    def _translate(self, token: re.Match[str]) -> str:
+        if name := token[1]:
+            group, is_repeated = f"name{self.names.index(name)}", name in self._seen
+            self._seen.add(name)
+            return f"(?P={group})" if is_repeated else f"(?P<{group}>[^/]+)"
+        if len(token[0]) > 1 and token[0].startswith("["):
+            return fnmatch.translate(token[0])[:-2]  # Without its anchor.
+        wildcards = {"**/": "(?:[^/]+/)*", "*": "[^/]*", "?": "[^/]"}
+        return wildcards.get(token[0]) or re.escape(token[0])
+
+    def row(self, path: str) -> dict[str, str] | None:
+        found = (
+            None if self._wants_folders and os.path.isfile(path) else self._regex.fullmatch(path)
+        )
+        return found and dict(zip(self.names, found.groups(), strict=True))
+
+    def rows(self, paths: Iterable[str]) -> list[dict[str, str]]:
+        """Paths that differ only where the pattern has a wildcard give one row."""
+        distinct = {tuple(row.values()): row for row in filter(None, map(self.row, paths))}
+        if not distinct:
+            raise UsageError(f"No file matches {self.text!r} in {os.getcwd()}. Check the pattern.")
+        return list(distinct.values())
+
+
+class FileTree:
+    """The names on disk, and those of files that tasks are to make. A folder is listed once."""
+
+    def __init__(self, expected: Iterable[str] = ()) -> None:
+        self._expected: defaultdict[str, set[str]] = defaultdict(set)
+        self._listings: dict[str, list[str]] = {}
+        self.expect(expected)
+
+    def expect(self, paths: Iterable[str]) -> None:
+        """Add absolute paths."""
+        for path in paths:
+            folder, name = os.path.split(path)
+            while name and name not in self._expected[folder]:
+                self._expected[folder].add(name)
+                if folder in self._listings:
+                    bisect.insort(self._listings[folder], name)
+                folder, name = os.path.split(folder)
+
+    def expected_under(self, folder: str) -> Iterator[str]:
+        for name in sorted(self._expected.get(folder, ())):
+            yield (path := os.path.join(folder, name))
+            yield from self.expected_under(path)
+
+    def matches(
+        self, pattern: str, stop_at: Callable[[str], bool] = lambda path: False
+    ) -> list[str]:
+        """The paths that may match a glob pattern, sorted. Whether each exists is not checked.
+
+        A folder whose absolute path passes `stop_at` is given in place of what it holds.
+        """
+        parts = [part for part in pattern.split("/") if part]
+        parts += ["*"] if parts[-1:] == ["**"] else []
+        return sorted({*self._walk("/" if pattern.startswith("/") else "", parts, stop_at)})
+
+    def _walk(self, path: str, parts: list[str], stop_at: Callable[[str], bool]) -> Iterator[str]:
+        if not parts or (path and stop_at(os.path.abspath(path))):
+            yield path
+        elif parts[0] == "**":
+            yield from self._walk(path, parts[1:], stop_at)
+            for inner in filter(self._is_folder, self._inside(path, "*")):
+                yield from self._walk(inner, parts, stop_at)
+        else:
+            for inner in self._inside(path, parts[0]):
+                yield from self._walk(inner, parts[1:], stop_at)
+
+    def _is_folder(self, path: str) -> bool:
+        is_expected = bool(self._expected.get(os.path.abspath(path)))
+        return is_expected or (os.path.isdir(path) and not os.path.islink(path))
+
+    def _inside(self, folder: str, pattern: str) -> list[str]:
+        if not glob.has_magic(pattern):
+            return [os.path.join(folder, pattern)]
+        names, prefix = self._listing(os.path.abspath(folder)), re.split(r"[*?[]", pattern)[0]
+        later = map(names.__getitem__, range(bisect.bisect_left(names, prefix), len(names)))
+        alike = itertools.takewhile(lambda name: name.startswith(prefix), later)
+        shown = (name for name in alike if prefix or not name.startswith("."))
+        return [os.path.join(folder, name) for name in fnmatch.filter(shown, pattern)]
+
+    def _listing(self, folder: str) -> list[str]:
+        if folder not in self._listings:
+            names = {*self._expected[folder]}
+            with suppress(PermissionError):  # As in the shell.
+                names.update(list_names(Path(folder)))
+            self._listings[folder] = sorted(names)
+        return self._listings[folder]
