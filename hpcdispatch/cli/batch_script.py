@@ -22,8 +22,8 @@ from hpcdispatch.units import count_of, format_duration
 
 #: Slurm's own limit.
 _MAX_BYTES = 4 * 2**20
-#: A script that asks for up to half of this gets jobs of this length. A longer one may be at its
-#: queue's limit, so its jobs ask for no more than it does.
+#: Short scripts get jobs of this length, where the queue takes it. A longer one may be at a limit
+#: that we cannot see, so its jobs ask for no more than it does.
 _SHORT_JOB = 3600
 _OF_SIZE = ("resources", "chunk", "memory_per_core")
 
@@ -39,6 +39,7 @@ class UserScript:
         self._system = next((each for each in likely if isinstance(scheduler, each)), likely[0])
         self._header = header = self._system.dialect_of_scripts().read(path, text)
         header.array = array or header.array
+        self._system.dialect_of_scripts.check(path, text, header)
         self._array = checked("--array", _array, header.array) if header.array else None
 
     @property
@@ -83,7 +84,7 @@ class UserScript:
                     "Submit that job's script to this run and use --after. Then delete the line, "
                     f"or add --skip-directive={directive.partition('=')[0]!r}."
                 )
-        wanted = {**self._sizes(base, flags, task), **self._walltime(base, flags, task)}
+        wanted = self._sizes(base, flags, task)
         left_out = [*header.left_out]
         if isinstance(base, self._system):
             wanted |= self._of_own_system(base, flags, task, wanted)
@@ -95,6 +96,7 @@ class UserScript:
         flagged = {*flags, *(n for pair in base.exclusive if flags.keys() & pair for n in pair)}
         flagged -= {"directives", "skip_directives"}
         jobs = changed(base, **{k: v for k, v in wanted.items() if k not in flagged})
+        jobs = jobs if "walltime" in flags else self._with_walltime(jobs, task)
         return jobs, self._with_expected_time(task, jobs)
 
     def _sizes(
@@ -125,20 +127,14 @@ class UserScript:
             )
         return wanted
 
-    def _walltime(
-        self, base: Scheduler, flags: Mapping[str, Any], task: TaskOptions
-    ) -> dict[str, Any]:
-        needed = task.time_limit
-        if not needed or not base.walltime or "walltime" in flags:
-            return {}
-        if "walltime" in stored(base) and base.walltime >= needed:
-            return {}
-        if needed > _SHORT_JOB / 2 or not isinstance(base, BatchScheduler):
-            return {"walltime": format_duration(needed)}
-        fallback = base.dialect_of_scripts.directives_for_longer_job(needed)
-        if not fallback and "queue" in {**stored(base), **self._header.job_options}:
-            return {"walltime": format_duration(needed)}
-        return {"walltime": f"{_SHORT_JOB}s", "directives": [*base.directives, *fallback]}
+    @staticmethod
+    def _with_walltime(jobs: Scheduler, task: TaskOptions) -> Scheduler:
+        needed, own = task.time_limit, jobs.walltime
+        if not (needed and own) or ("walltime" in stored(jobs) and own >= needed):
+            return jobs
+        if needed < _SHORT_JOB and isinstance(jobs, BatchScheduler):
+            needed = max(needed, min(_SHORT_JOB, jobs.known_walltime_limit()))
+        return changed(jobs, walltime=format_duration(needed))
 
     def _of_own_system(
         self,
@@ -175,9 +171,7 @@ class UserScript:
             for d in ours
             if d.text not in by_flags and (settings & settings_in(d.text) or d.options in unasked)
         ]
-        kept = (
-            d for d in wanted.get("directives", base.directives) if not settings & settings_in(d)
-        )
+        kept = (d for d in base.directives if not settings & settings_in(d))
         skipped = [*base.skip_directives, *replaced]
         return options | {"directives": [*kept, *directives], "skip_directives": skipped}
 

@@ -1,5 +1,6 @@
 """The interface of a batch system, and what all share: options, and merging directives."""
 
+import math
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -172,6 +173,11 @@ class BatchScheduler(Scheduler):
         """What the header asks for, where a directive may have replaced a default."""
         size = Size(self.cores, self.memory, self.gpu_count, self.nodes, self.walltime)
         return replace(size, **self.size_in(self.header(ANY_RUN)))
+
+    def known_walltime_limit(self) -> float:
+        """The longest walltime that its queue is known to take. The default one is assumed to take
+        any, and a named one none unless the batch system tells."""
+        return 0 if self.queue else math.inf
 
     def extra_runner_kwargs(self) -> dict[str, Any]:
         return {"interface": self.interface, "queued": True}

@@ -6,11 +6,13 @@ import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from hpcdispatch.errors import UsageError
 from hpcdispatch.schedulers.script import pbs_value
 from hpcdispatch.schedulers.user_script import (
     SHOWN_JOB_ID,
     ArrayTask,
     EnvChanges,
+    Header,
     JobArray,
     ScriptDialect,
     count_in,
@@ -130,6 +132,14 @@ class PbsScript(ScriptDialect):
         header.described = {"PBS_NP": str(lines)}
         if threads := size("ompthreads"):
             header.described |= dict.fromkeys(("NCPUS", "OMP_NUM_THREADS"), str(threads))
+
+    @staticmethod
+    def check(source: str, script: str, header: Header) -> None:
+        if header.needs_whole_job and header.array and "PBS_JOBID" in script:
+            raise UsageError(
+                f"{source} reads PBS_JOBID, which its tasks would share: on several nodes they "
+                "need their job's real id. Name its files by PBS_ARRAY_INDEX instead."
+            )
 
     @staticmethod
     def for_part_of_job(environ: Mapping[str, str], cores: int, folder: str) -> EnvChanges:

@@ -125,6 +125,15 @@ class SLURM(BatchScheduler):
         size, for_each_core = super().size(), self.memory_per_core
         return replace(size, memory=for_each_core * size.cores) if for_each_core else size
 
+    def known_walltime_limit(self) -> float:
+        if self.qos or not (partition := self.partition or self.queue):
+            return 0 if self.qos else math.inf
+        with suppress(QueueError, ValueError):
+            commands = Commands(self.command_prefix or [], os.environ)
+            reply = commands.run("sinfo", "--noheader", f"--partition={partition}", "--format=%l")
+            return min(requested_time(limit) or math.inf for limit in reply.stdout.split())
+        return 0
+
     @staticmethod
     def size_in(header: Sequence[str]) -> dict[str, Any]:
         flags, size = _flags_in(header), dict[str, Any]()

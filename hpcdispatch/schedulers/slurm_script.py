@@ -173,10 +173,6 @@ class SlurmScript(ScriptDialect):
         header.described = {f"SLURM_{name}": str(value) for name, value in told.items() if value}
 
     @staticmethod
-    def directives_for_longer_job(seconds: float) -> list[str]:
-        return [f"--time-min={math.ceil(seconds / 60)}"]
-
-    @staticmethod
     def for_part_of_job(environ: Mapping[str, str], cores: int, folder: str) -> EnvChanges:
         if not (host := environ.get("SLURMD_NODENAME")):
             return {}
@@ -212,6 +208,7 @@ class SlurmScript(ScriptDialect):
             found |= _size_variables(task.host, header.ranks or 1, header.cores)
             found |= dict.fromkeys(("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID"), "0")
             found |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE"))
+            found["SLURM_JOB_GPUS"] = None
             found["SLURM_CPUS_PER_TASK"] = str(header.cores_per_rank or "") or None
             if header.memory:
                 is_per_core = "SLURM_MEM_PER_CPU" in header.described

@@ -156,6 +156,10 @@ class ScriptDialect:
             is_in_header &= line.lstrip()[:1] in ("", "#")
 
     @staticmethod
+    def check(source: str, script: str, header: Header) -> None:
+        """Refuse a script that cannot be given what it would have as a job."""
+
+    @staticmethod
     def for_part_of_job(environ: Mapping[str, str], cores: int, folder: str) -> EnvChanges:
         """On a node: the variables that show a task its cores as if they were its whole job."""
         return {}
@@ -174,12 +178,6 @@ class ScriptDialect:
     def variables(cls, task: ArrayTask, environ: Mapping[str, str]) -> EnvChanges:
         """Those that the script would have as a job of its own."""
         raise NotImplementedError
-
-    @staticmethod
-    def directives_for_longer_job(seconds: float) -> list[str]:
-        """Those with which a job may ask for more than these seconds, though its queue allows no
-        more. Empty if the batch system would refuse such a job."""
-        return []
 
     @staticmethod
     def streams(task: ArrayTask) -> dict[str, str]:

@@ -79,7 +79,7 @@ def _has_spaces_between(lines: list[str], is_used: Callable[[str], bool]) -> boo
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    text = line[:MAX_CELL].replace("\0", "")
+    text = re.sub("[\0\r\n]", "", line[:MAX_CELL])
     return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
 
 

@@ -95,6 +95,34 @@ def test_a_value_does_not_run_by_a_detour(line):
         hd.Command(line)(x="a[$(touch hacked)]")
 
 
+@pytest.mark.parametrize(
+    ("text", "filled"),
+    [
+        ("{i:03d} {i:03} {T:.2f} {T:.1e} {i:x>3}", "007 007 0.50 5.0e-01 xx7"),
+        ("{Sample Name}|{sample-id}|{model.depth:02d}", "a $(b)|s;|03"),
+        ("{{i:03d}} {{Sample Name}} {{cores}} {cores}", "{i:03d} {Sample Name} {cores} 1"),
+        ("{j:03d} {i: 1} {i:1} {i:0.5} {a-b} {{j:03d}} {} ${i:03d}",) * 2,
+    ],
+)
+def test_formats_and_any_name_are_filled_and_other_braces_are_not(text, filled):
+    params = {"i": "7", "T": "0.5", "Sample Name": "a $(b)", "sample-id": "s;", "model.depth": 3}
+    assert hd.Command(["printf", "%s", text])(**params).stdout == filled
+    assert hd.Command(f"printf %s '{text}'")(**params).stdout == filled
+
+
+def test_cores_need_no_keywords_and_may_stand_in_arithmetic():
+    assert hd.Command("echo $(({cores} + 1)) {x}")().stdout == "2 {x}\n"
+    assert hd.Command("echo {cores}")(cores="many").stdout == "many\n"
+
+
+def test_a_command_has_a_temporary_folder_that_goes_with_it():
+    with pytest.raises(hd.CommandError) as failure:
+        hd.Command("stat -c '%a %n' $TMPDIR; mkdir -m 500 $TMPDIR/x; false")()
+    mode, folder = failure.value.stdout.split()
+    assert (mode, Path(folder).exists()) == ("700", False)
+    assert hd.Command("echo $TMPDIR", env={"TMPDIR": "/mine"})().stdout == "/mine\n"
+
+
 def test_a_command_without_keywords_is_left_as_it_is():
     assert hd.Command("echo a | awk '{print}'; echo {{x}}")().stdout == "a\n{{x}}\n"
 
@@ -123,9 +151,28 @@ def test_output_of_any_bytes_and_length_is_kept_by_its_end():
         ("--grid sample=1 -- echo {smaple}", "Did you mean 'sample'?"),
         ("--grid a=1 --shell 'echo {a}' --until 'test -e {b}'", "Nothing fills {b}"),
         ("--grid a=1 --shell 'echo `cat {a}`'", "backticks"),
-        ("--params spaced -- echo '{sample id}'", "Rename the parameter"),
+        ("--grid a=1.5 -- echo {a:03d}", "{a:03d} cannot be filled with 1.5"),
+        ("--grid a=1,x -- echo {a:.2f}", "takes a number"),
+        ("--params spaced --shell 'echo `cat {sample id}`'", "backticks"),
+        ("--grid a=1,2 --stdout out -- echo {a}", "2 tasks would overwrite out"),
+        ("--grid a=1 --cwd case{a} -- true", "no folder case1"),
+        ("--ok-codes 0,x -- true", "from 0 to 255"),
+        ("WORK:square --grid i=1 --stdout out", "is for a command"),
+        (
+            "--grid m=1G,lots --task-memory {m} -- true",
+            "{'m': 'lots'}: memory='lots' is not a size",
+        ),
+        ("--grid n=1,999 --task-cores {n} -- true", "it needs 999 cores"),
+        ("--grid n=1 --task-cores {m} -- true", "Nothing fills {m}"),
+        ("--after align -- true", "no tasks named 'align'"),
+        ("--after true -- true", "cannot wait for that name"),
+        ("--inputs '*.bam' -- true", "No file matches the input '*.bam'"),
+        ("--files '{id}.fq' -- true", "No file matches '{id}.fq'"),
+        ("--files '*.fq' -- true", "needs a plain name in braces"),
+        ("--files {a} --grid a=1 -- true", "give 'a'"),
+        ("--array 1-3 -- true", "is for --batch-script"),
         ("--params '' -- echo {a}", "cannot be read"),
-        ("--grid a=001:003 -- echo {a}", "not a range"),
+        ("--grid a=003:001 -- echo {a}", "not a range"),
         ("-- no-such-program", "no program 'no-such-program'"),
         ("--grid p=true,no-such-program -- {p}", "no program 'no-such-program'"),
         ("--shell './plain x | sort'", "chmod +x"),
@@ -155,6 +202,11 @@ def test_a_program_that_setup_may_supply_is_not_refused():
         ("--grid a='x y' --shell 'echo {a}'", "The first would run: echo 'x y'"),
         ("--shell 'echo {a}'", "no --params or --grid, so {a} stays"),
         ("--grid a=1,2 --shell 'echo $a'", "uses no parameter"),
+        ("--grid i=1:9 --limit 2 -- echo {i}", "script for 2 tasks"),
+        ("--grid n=2 --cores 4 --task-cores {n} -- echo {cores}", "would run: echo 2"),
+        ("--grid 'f=*.fq' -- echo {f}", "--files '{name}.fq'"),
+        ("--grid i=1-100 -- echo {i}", "write 1:100"),
+        ("--grid sample-id=1 -- echo {sample-idd}", "One is like {sample-id}"),
         ("-- echo --walltime 5m", "--walltime comes after --"),
     ],
 )

@@ -1,9 +1,11 @@
 """Files of parameters as people save them."""
 
 import csv
+import datetime
 import tracemalloc
 from pathlib import Path
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +20,7 @@ ROWS = [{"id": "007", "T": 1.5, "note": "a b"}, {"id": "12", "T": 2, "note": Non
 
 def read(content, name="params.csv", verbatim=False):
     Path(name).write_bytes(content.encode())
-    return read_parameters(name, verbatim=verbatim, tell=print)
+    return read_parameters(name, verbatim=verbatim, tell=print).rows
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,15 @@ def read(content, name="params.csv", verbatim=False):
         f"# {CLEAN}",
         f"# made by hand, in May\n{CLEAN}",
         "sep=;\n" + CLEAN.replace(",", ";"),
+        f"[Header],,\nDate,1/2/26,\n\n[Reads]\n151\n[Data],,\n{CLEAN}[Settings]\na,b\n",
+        f"[Header]\nV,2\n[BCLConvert_Data]\n{CLEAN}\n[Cloud_Data]\nid\n1",
+        "#id\tT\tnote\n#q2:types\tnumeric\tcategorical\n007\t1.5\ta b\n# no\n12\t2\t\n",
+        CLEAN.replace("12,", "#11,3,x\n12,"),
+        '"","id","T","note"\n"1","007",1.5,"a b"\n"2","12",2,\n',
+        ",id,T,note\nliver,007,1.5,a b\nlung,12,2,\n",
+        '"id" "T" "note"\n"1" "007" 1.5 "a b"\n"2" "12" 2 ""\n',
+        '# id   T    note\n  007  1.5  "a b" \n  12   2    ""\n',
+        "id,T,note\n 007 ,1.5 ,a b  \n12, 2, \n",
         '"id","T","note"\n"007","1.5","a b"\n"12","2",""\n',
         '[{"id": "007", "T": 1.5, "note": "a b"},\n {"id": "12", "T": 2, "note": null}]',
         '{"id": "007", "T": 1.5, "note": "a b"}\r\n\r\n{"id": "12", "T": 2, "note": null}',
@@ -76,8 +87,86 @@ def test_json_gives_a_command_its_values_as_written_and_an_object_is_a_grid():
 def test_whatever_the_csv_module_writes_is_read_back(rows, delimiter):
     rows = [["first", "row"], *(row for row in rows if "".join(row).strip())]
     with Path("p.csv").open("w", newline="") as file:
-        csv.writer(file, delimiter=delimiter).writerows([["x", "y"], *rows])
-    assert [[*row.values()] for row in read_parameters("p.csv", verbatim=True, tell=print)] == rows
+        csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([["x", "y"], *rows])
+    table = read_parameters("p.csv", verbatim=True, tell=print)
+    assert [[*row.values()] for row in table.rows] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "word", "said"),
+    [
+        ("c,n\n#f00,1\n# a note\n#0f0,2\n", "{c}", ["2 tasks", "echo '#f00'", "skipped 1 row"]),
+        (
+            'c,n\n"#f00",1\nred,2\n#B,3\n',
+            "{c}",
+            ["2 tasks", "1 row commented out with #, from line 4"],
+        ),
+        (",c\nliver,1\n", "{c}", ["echo 1", "'liver' and the rest of it are left out"]),
+        ("Sample Name\nliver A\nlung B\n", "'{Sample Name}'", ["2 tasks", "echo 'liver A'"]),
+        ("name\nAda King\nAl Po\n", "{name}", ["2 tasks", "echo 'Ada King'"]),
+        ("m b\nhf 6-31G(d,p)\n", "{b}", ["1 task", "echo '6-31G(d,p)'"]),
+        ("liver\nlung\n", "hello", ["1 task", "'liver', is taken for the header"]),
+    ],
+)
+def test_what_a_table_leaves_open_is_settled_or_told(content, word, said):
+    Path("p").write_text(content)
+    told = here(f"submit run --scheduler slurm --dry-run --params p -- echo {word}").stderr
+    assert [words for words in said if words not in told] == []
+
+
+@pytest.mark.parametrize(
+    ("content", "word"),
+    [
+        ("a.fq\nb.fq", "{f}"),
+        ("SRR01\nSRR02", "{id}"),
+        ("liver\nlung", "{}"),
+        ("s1,a\ns2,b", "{id}"),
+    ],
+)
+def test_a_list_with_no_header_is_refused_with_the_way_out(content, word):
+    Path("p").write_text(content)
+    assert "(echo name; cat list.txt)" in refusal(f"submit run --params p -- echo {word}")
+
+
+def save_workbook(*rows, change=lambda sheet: None):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    change(book.active)
+    book.save("p.xlsx")
+
+
+def test_a_workbook_gives_its_cells_as_they_are_shown(capsys):
+    def change(sheet):
+        sheet["A4"].number_format = "000"
+        sheet.merge_cells("D4:D5")
+        sheet.parent.create_sheet("Notes").append(["x"])
+
+    day = datetime.date(2026, 3, 1)
+    rows = (
+        ["My samples"],
+        [],
+        ["id", "T", "a, b", "day"],
+        [7, 0.1 + 0.2, " x\ny ", day],
+        ["A", 2.0, True],
+    )
+    save_workbook(*rows, change=change)
+    assert read_parameters("p.xlsx", verbatim=True, tell=print).rows == [
+        {"id": "007", "T": "0.3", "a, b": "x\ny", "day": "2026-03-01"},
+        {"id": "A", "T": "2", "a, b": "TRUE", "day": "2026-03-01"},
+    ]
+    assert "and not 'Notes'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cell", "complaint"),
+    [("=1+1", "A2 is a formula that was never computed"), ("#N/A", "A2 has the error #N/A")],
+)
+def test_a_workbook_with_no_value_in_a_cell_is_refused(cell, complaint):
+    save_workbook(["i"], [cell])
+    assert complaint in refusal("submit run WORK:square --params p.xlsx")
+    Path("p.xlsx").write_text("i\n1")
+    assert "cannot be read as a workbook" in refusal("submit run WORK:square --params p.xlsx")
 
 
 @pytest.mark.parametrize(
@@ -87,6 +176,9 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, delimiter):
         (b"i,,seconds\n1,2,3", "line 1: column 2 has an empty header"),
         (b"i,seconds\n1,2\n\n3", "line 4: it has 1 cells"),
         (b"i,seconds\n1,2,3", "line 2: it has 3 cells"),
+        (b"i\tseconds\na\t1\t2", "begins with a row name"),
+        (b"i seconds\n1 2\n3", "line 3: it has 1 cells"),
+        (b"[Header]\ni,1\n[Reads]\n151", "not exactly one that is [Data]"),
         (b"i,seconds\n1,2\ni,seconds", "line 3: it repeats the header"),
         (b"i,seconds\na,2\nb,3\nTotal,5", "line 4: it is a row of totals"),
         (b"1,2\n3,4", "must name the parameters"),
