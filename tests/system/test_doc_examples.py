@@ -23,7 +23,10 @@ def bash(lines):
 @pytest.fixture
 def readers_files():
     shutil.copy(TESTS / "doc_names.py", "doc_names.py")
-    Path("a.fq").touch()
+    Path("reads").mkdir()
+    for path in ("a.fq", "reads/a.fq"):
+        Path(path).touch()
+    Path("job.sh").write_text("#SBATCH -c 2\ntrue\n")
     Path("params.csv").write_text("id,fq,file\na,a.fq,a.fq\n")
     Path("commands.txt").write_text("true\n")
     for program in ("bwa", "gmx", "post", "solver", "app"):
@@ -68,19 +71,26 @@ def test_the_python_of_a_page(own_slurm, readers_files, page, then, runs):
     assert {run: status(run)["tasks"]["done"] for run in runs} == runs
 
 
-@pytest.mark.parametrize("page", ["usage", "workloads", "commands"])
+@pytest.mark.parametrize("page", ["usage", "workloads", "commands", "batch-scripts"])
 def test_the_submissions_of_a_page_are_accepted(own_slurm, readers_files, page):
     shutil.copy("doc_names.py", "work.py")
     lines = "".join(blocks(f"docs/{page}.md", "sh")).replace("\\\n", "").splitlines()
     submissions = [line for line in lines if line.startswith("hpcdispatch submit run ")]
+    # A later stage needs the earlier ones' tasks, which `script` stores without running them.
+    stages = [line for line in submissions if line.startswith("hpcdispatch submit run --detach")]
+    bash("\n".join(stages).replace("submit run --detach", "script stages --scheduler slurm"))
+    submissions = [line for line in submissions if line not in stages]
     dry_runs = "\n".join(submissions).replace("submit run ", "submit run --dry-run ")
     assert bash(dry_runs).stdout.count("#!/bin/bash") == len(submissions) > 0
 
 
-@pytest.mark.parametrize(("index", "printed"), [*enumerate(["285", "285", "True", "285", "10"])])
+@pytest.mark.parametrize(
+    ("index", "printed"), [*enumerate(["285", "285", "True", "285", "10", "2"])]
+)
 def test_our_side_of_the_porting_page(own_slurm, ray, index, printed):
-    page = (ROOT / "docs" / "porting.md").read_text()
-    language, ours = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)[1::2][index]
+    found = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/porting.md").read_text(), re.DOTALL)
+    (_, theirs), (language, ours) = found[2 * index :][:2]
+    Path("job.sh").write_text(theirs)
     Path("work.py").write_text("def simulate(x): return x * x")
     Path("ours").write_text(ours)
     argv = ["python", "ours"] if language == "python" else ["bash", "-e", "ours"]
