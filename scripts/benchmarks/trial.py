@@ -51,7 +51,7 @@ class Trial:
     def end(self):
         from hpcdispatch.processes import kill_marked
 
-        kill_marked({_MARK: str(self.folder)})
+        kill_marked(lambda environ: environ.get(_MARK) == str(self.folder))
         self.driver.wait()
         while self.cancel_jobs():
             time.sleep(0.2)

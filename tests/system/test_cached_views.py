@@ -102,7 +102,7 @@ def test_the_same_line_on_another_login_node_reuses_what_has_just_finished(hosts
 
 def test_an_output_that_a_node_has_just_made_is_not_taken_for_lost(hosts):
     """The login node asks for it too early, and so has cached that it is absent."""
-    task = "--outputs shared/out/a --shell 'echo start 0 >>record; mkdir shared/out; >shared/out/a'"
+    task = "--outputs shared/out/a --shell 'echo start 0 >>record; >shared/out/a'"
     hosts.login.run(f"test ! -e {hosts.folder}/out/a")
     for _ in range(2):
         finished(start_on(hosts, f"submit run {SLURM} {task}"))

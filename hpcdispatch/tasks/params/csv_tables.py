@@ -27,10 +27,6 @@ class _Record(NamedTuple):
     cells: list[str]
     begins_with_quote: bool
 
-    @property
-    def may_be_comment(self) -> bool:
-        return self.cells[0].startswith("#") and not self.begins_with_quote
-
 
 class CsvTable:
     """A parsed CSV file. `tell` hears of anything skipped, or read in a way that may surprise."""
@@ -117,19 +113,26 @@ class CsvTable:
                     columns[name].append(cell)
             self._line_numbers.append(record.line)
             check_size(len(self._line_numbers), self._source)
+        self._check_for_units(columns)
         self._check_for_totals(columns)
         return columns
 
     def _without_comments(self, records: Iterator[_Record], width: int) -> Iterator[_Record]:
         """Skip the rows that begin with #, unless all do. Then they hold values, like colours."""
-        skipped, has_plain_row = [], False
+        skipped, quoted, has_plain_row = [], [], False
         for record in records:
-            if not record.may_be_comment:
-                has_plain_row = True
-                yield record
-            elif not record.cells[0].startswith("#q2:"):  # QIIME 2's row of column types.
+            if "#q2:types" in record.cells:  # QIIME 2's row of column types.
+                continue
+            has_mark = record.cells[0].startswith("#")
+            if has_mark and not record.begins_with_quote:
                 skipped.append(record)
-        if not has_plain_row:
+            else:
+                quoted += [record.line] * (has_mark and not quoted)
+                has_plain_row |= not has_mark
+                yield record
+        if has_plain_row and quoted:
+            self._tell(f"{self._source}: line {quoted[0]} is no comment, since its # is in quotes.")
+        if not (has_plain_row or quoted):
             is_row = [len(r.cells) >= width and not r.cells[0].startswith("# ") for r in skipped]
             yield from itertools.compress(skipped, is_row)
             skipped = [record for record, kept in zip(skipped, is_row, strict=True) if not kept]
@@ -158,6 +161,13 @@ class CsvTable:
                 problem = f"column {place} has an empty header. Name it, or delete the column."
                 raise self._error(header.line, problem)
 
+    def _check_for_units(self, columns: dict[str, list[str]]) -> None:
+        """Refuse a first row that has text above columns of numbers, and nothing else."""
+        filled = [cells for cells in columns.values() if cells and cells[0]]
+        if len(columns) > 1 and filled and all(map(_is_text_over_numbers, filled)):
+            problem = "it looks like a row of units. Delete it or, if it is a task, move it down."
+            raise self._error(self._line_numbers[0], problem)
+
     def _check_for_totals(self, columns: dict[str, list[str]]) -> None:
         if not any(_TOTAL.match(cell) for cells in columns.values() for cell in cells[-1:]):
             return
@@ -165,7 +175,8 @@ class CsvTable:
             *numbers, last = (read_value(cell.strip() or "0") for cell in cells)
             is_numeric = all(type(n) in (int, float) and abs(n) < 1e300 for n in (*numbers, last))
             may_be_sum = is_numeric and len(numbers) > 1 and last
-            if may_be_sum and math.isclose(sum(numbers), last, rel_tol=1e-3):
+            has_gaps = not all(each[-1] for each in columns.values())
+            if may_be_sum and (has_gaps or math.isclose(sum(numbers), last, rel_tol=1e-3)):
                 raise self._error(self._line_numbers[-1], "it is a row of totals. Delete it.")
 
     def _check_header(self, line: int, names: list[str]) -> None:
@@ -210,6 +221,11 @@ class CsvTable:
                 f"{name} is {cell}, and with semicolons that point may separate thousands. Drop it "
                 "if it does; if not, save the file with commas.",
             )
+
+
+def _is_text_over_numbers(cells: list[str]) -> bool:
+    first, *below = (type(read_value(cell)) in (int, float) for cell in cells[:100] if cell)
+    return not first and len(below) > 1 and all(below)
 
 
 def _unpadded(cell: str, record: str) -> str:

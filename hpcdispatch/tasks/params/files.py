@@ -52,7 +52,7 @@ def read_parameters(
     """
     source, suffix = _source(path), Path(path).suffix.lower()
     try:
-        lines = _workbook(path, tell) if suffix in (".xlsx", ".xlsm") else _lines(path)
+        lines = _workbook(path, tell, is_used) if suffix in (".xlsx", ".xlsm") else _lines(path)
         opening = list(itertools.islice(lines, 10))
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
@@ -67,10 +67,12 @@ def read_parameters(
     return Table(source, rows, has_header=not is_json)
 
 
-def _workbook(path: str, tell: Callable[[str], None]) -> Iterator[str]:
+def _workbook(
+    path: str, tell: Callable[[str], None], is_used: Callable[[str], bool]
+) -> Iterator[str]:
     from hpcdispatch.tasks.params.workbooks import workbook_lines  # Its library is slow to load.
 
-    return workbook_lines(path, user_path(path), tell)
+    return workbook_lines(path, user_path(path), tell, is_used)
 
 
 def _are_alike(name: str, value: str) -> bool:

@@ -11,7 +11,7 @@ from hpcdispatch.errors import UsageError
 MAX_CELL = 100_000
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",\t;|"
-_SECTION = re.compile(r'\s*"?\[(\w+)\]"?[\s,;"]*')
+_SECTION = re.compile(r'\s*"?\[(\w+)\]"?\s*([,;\t].*)?\s*')
 _SAMPLE_SECTIONS = ("data", "bclconvert_data")
 _ENCLOSED = re.compile(r'"[^"]*"|\([^()]*\)|\[[^][]*\]')
 
@@ -21,7 +21,8 @@ def sample_section(source: str, lines: Iterable[str]) -> Iterator[str]:
     lines = iter(lines)
     opening = list(itertools.islice(lines, MAX_TITLE_LINES))
     lines = itertools.chain(opening, lines)
-    if not _SECTION.fullmatch(next((line for line in opening if line.strip(", ;\n")), "")):
+    titles = (title[1].lower() for title in map(_SECTION.fullmatch, opening) if title)
+    if {"header", *_SAMPLE_SECTIONS}.isdisjoint(titles):
         yield from lines
         return
     sections: list[str] = []

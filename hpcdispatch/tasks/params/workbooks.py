@@ -3,6 +3,7 @@
 import csv
 import datetime
 import io
+import itertools
 import re
 import warnings
 import zipfile
@@ -13,14 +14,17 @@ from typing import Any
 import openpyxl
 
 from hpcdispatch.errors import UsageError
+from hpcdispatch.tasks.params.layout import MAX_TITLE_LINES
 
 #: A workbook is held in memory, at about fifty times the size of its XML.
 _MAX_BYTES, _MAX_CELLS = 2**25, 2_000_000
 _EXPORT = 'Export its table as "CSV UTF-8".'
 
 
-def workbook_lines(source: str, path: Path, tell: Callable[[str], None]) -> Iterator[str]:
-    """One line for each row of the first sheet that is shown and has any."""
+def workbook_lines(
+    source: str, path: Path, tell: Callable[[str], None], is_used: Callable[[str], bool]
+) -> Iterator[str]:
+    """A line for each row of the first sheet that has a column in use, or else has any cell."""
     values, formulas = _load(source, path, data_only=True), _load(source, path, data_only=False)
     for sheet in values:
         if sheet.max_row * sheet.max_column > _MAX_CELLS:
@@ -28,8 +32,9 @@ def workbook_lines(source: str, path: Path, tell: Callable[[str], None]) -> Iter
     filled = [s for s in formulas if s.sheet_state == "visible" and any(map(any, s.values))]
     if not filled:
         return
+    filled.sort(key=lambda each: not any(map(is_used, _first_texts(each))))
     if others := ", ".join(repr(each.title) for each in filled[1:]):
-        tell(f"{source}: only the first sheet, {filled[0].title!r}, is read, and not {others}.")
+        tell(f"{source}: only the sheet {filled[0].title!r} is read, and not {others}.")
     sheet = values[filled[0].title]
     # A cell that spans several rows holds for each of them.
     tops = {(row, r.min_col): r.min_row for r in sheet.merged_cells.ranges for row, _ in r.left}
@@ -40,6 +45,11 @@ def workbook_lines(source: str, path: Path, tell: Callable[[str], None]) -> Iter
         # The last, empty cell shows the delimiter even in a table of one column.
         csv.writer(line := io.StringIO(), lineterminator="\n").writerow([*map(_text, cells), ""])
         yield line.getvalue()
+
+
+def _first_texts(sheet: Any) -> Iterator[str]:
+    rows = itertools.islice(sheet.values, MAX_TITLE_LINES)
+    return (cell.strip() for row in rows for cell in row if isinstance(cell, str))
 
 
 def _load(source: str, path: Path, *, data_only: bool) -> Any:

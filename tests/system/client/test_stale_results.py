@@ -171,7 +171,7 @@ def test_a_live_job_takes_no_new_task_once_what_its_setup_read_has_changed(monke
     "command",
     [
         lambda text: (hd.Command(f"echo {text} > out{{i}}; echo {text} >> log"), {"i": 1}),
-        lambda text: (hd.Command(f"echo {text}", stdout="out1"), {}),
+        lambda text: (hd.Command(f"echo {text} > out1"), {}),
     ],
 )
 def test_a_line_that_is_put_back_does_not_leave_the_files_of_its_correction(command):
@@ -185,6 +185,15 @@ def test_a_line_that_is_put_back_does_not_leave_the_files_of_its_correction(comm
     with pytest.raises(hd.CodeChangedError, match=r": the file out1 \(another command has ov"):
         run("A")
     assert run("A", "rerun") == run("A") == "A\n"
+
+
+def test_a_line_that_is_put_back_makes_its_stdout_again():
+    def run(text):
+        with dispatcher() as d:
+            d.submit(hd.Command(f"echo {text}", stdout="out")).result()
+        return Path("out").read_text()
+
+    assert [*map(run, "ABA")] == ["A\n", "B\n", "A\n"]
 
 
 def test_a_running_command_is_not_joined_once_its_script_or_variable_has_changed(monkeypatch):

@@ -61,7 +61,7 @@ def test_each_task_has_its_own_submitters_variables_under_the_jobs(site, monkeyp
     first, second = (result.stdout.splitlines() for result in results())
     assert first[0] == "mouse first job job 0022"
     assert second[0] == "human job job /my/lib 0027"
-    assert second[1].startswith("/of/job:") and second[1].endswith("/my")
+    assert second[1].split(":")[-2:] == ["/of/job", "/my"]
     assert [*Path("run").glob("clients/*/environment")] == []
 
 

@@ -44,6 +44,8 @@ def read(content, name="params.csv", verbatim=False):
         f"[Header],,\nDate,1/2/26,\n\n[Reads]\n151\n[Data],,\n{CLEAN}[Settings]\na,b\n",
         f"[Header]\nV,2\n[BCLConvert_Data]\n{CLEAN}\n[Cloud_Data]\nid\n1",
         "#id\tT\tnote\n#q2:types\tnumeric\tcategorical\n007\t1.5\ta b\n# no\n12\t2\t\n",
+        '"id","T","note"\n"#q2:types","numeric",""\n"007","1.5","a b"\n"12","2",""\n',
+        f"sep=,\n[Header],note\nV,2\n[Data]\n{CLEAN}",
         CLEAN.replace("12,", "#11,3,x\n12,"),
         '"","id","T","note"\n"1","007",1.5,"a b"\n"2","12",2,\n',
         ",id,T,note\nliver,007,1.5,a b\nlung,12,2,\n",
@@ -99,7 +101,7 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, delimiter):
         (
             'c,n\n"#f00",1\nred,2\n#B,3\n',
             "{c}",
-            ["2 tasks", "1 row commented out with #, from line 4"],
+            ["2 tasks", "line 2 is no comment", "with #, from line 4"],
         ),
         (",c\nliver,1\n", "{c}", ["echo 1", "'liver' and the rest of it are left out"]),
         ("Sample Name\nliver A\nlung B\n", "'{Sample Name}'", ["2 tasks", "echo 'liver A'"]),
@@ -140,7 +142,8 @@ def test_a_workbook_gives_its_cells_as_they_are_shown(capsys):
     def change(sheet):
         sheet["A4"].number_format = "000"
         sheet.merge_cells("D4:D5")
-        sheet.parent.create_sheet("Notes").append(["x"])
+        notes = sheet.parent.create_sheet("Notes")
+        notes["A1"], notes["A2"] = "x", 5
 
     day = datetime.date(2026, 3, 1)
     rows = (
@@ -156,6 +159,8 @@ def test_a_workbook_gives_its_cells_as_they_are_shown(capsys):
         {"id": "A", "T": "2", "a, b": "TRUE", "day": "2026-03-01"},
     ]
     assert "and not 'Notes'" in capsys.readouterr().out
+    line = "submit run --scheduler slurm --dry-run --params p.xlsx -- echo {x}"
+    assert "would run: echo 5" in here(line).stderr
 
 
 @pytest.mark.parametrize(
@@ -177,6 +182,8 @@ def test_a_workbook_with_no_value_in_a_cell_is_refused(cell, complaint):
         (b"i,seconds\n1,2\n\n3", "line 4: it has 1 cells"),
         (b"i,seconds\n1,2,3", "line 2: it has 3 cells"),
         (b"i\tseconds\na\t1\t2", "begins with a row name"),
+        (b"i,seconds\n,(s)\na,1\nb,2", "line 2: it looks like a row of units"),
+        (b"i,j,seconds\na,x,2\n#b,x,3\nc,x,1\nTotal,,6", "line 5: it is a row of totals"),
         (b"i seconds\n1 2\n3", "line 3: it has 1 cells"),
         (b"[Header]\ni,1\n[Reads]\n151", "not exactly one that is [Data]"),
         (b"i,seconds\n1,2\ni,seconds", "line 3: it repeats the header"),
