@@ -79,7 +79,7 @@ class RunSettings(Options):
 OF_THE_RUN = dict.fromkeys(declared(RunSettings), "Give it to the Dispatcher itself.")
 
 #: The options that may hold placeholders, apart from variables and files.
-_FROM_PARAMETERS = ("cores", "memory", "gpus", "ranks", "priority", "expected_time", "time_limit")
+_FROM_PARAMETERS = ("cores", "memory", "gpus", "ranks", "expected_time", "time_limit")
 
 
 class TaskOptions(Options):

@@ -176,7 +176,8 @@ class CommandSpec:
         fill_line(until or "", placeholders_for(keywords, 1))
 
     def has_formats(self, given: Collection[str]) -> bool:
-        return any(field not in given for field in fields_in(self.texts, given))
+        texts = (text for text in self.texts if ":" in text)
+        return any(field not in given for field in fields_in(texts, given))
 
     @property
     def name(self) -> str:

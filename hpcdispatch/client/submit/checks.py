@@ -20,10 +20,15 @@ from hpcdispatch.tasks.values import Promise
 Points = Iterable[Mapping[str, Any]]
 
 
-def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
+def fits(options: TaskOptions, pools: list[Pool]) -> bool:
     demand = Demand.of(stored(options))
-    misfits = [pool.size.misfit(demand, options.expected_time or 0) for pool in pools]
-    if all(misfits):
+    return not all(pool.size.misfit(demand, options.expected_time or 0) for pool in pools)
+
+
+def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
+    if not fits(options, pools):
+        demand = Demand.of(stored(options))
+        misfits = [pool.size.misfit(demand, options.expected_time or 0) for pool in pools]
         advice = "Ask for larger jobs, or for less for the task."
         if not all(pool.size.misfit(demand) for pool in pools):
             advice = (

@@ -1,5 +1,6 @@
 """Task options with placeholders, such as `memory="{mem}"`, which each call's parameters fill."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -56,6 +57,18 @@ def filled(options: TaskOptions, params: Mapping[str, Any]) -> dict[str, Any]:
         lenient = Placeholders(params, with_values(options, values, params).cores, strict=False)
         values["env"] = {name: lenient.fill(value) for name, value in options.env.items()}
     return values
+
+
+def rounded_up(options: TaskOptions) -> TaskOptions:
+    """With two significant digits of memory and expected time, so that many rows are alike."""
+
+    def up(number: float) -> int:
+        unit = 10 ** max(0, len(str(math.ceil(number))) - 2)
+        return int(math.ceil(number / unit) * unit)
+
+    memory = options.memory and options.memory % 1024 and f"{up(options.memory)}M"
+    seconds = options.expected_time and f"{up(options.expected_time)}s"
+    return changed(options, memory=memory or None, expected_time=seconds)
 
 
 def with_values(

@@ -15,9 +15,9 @@ from hpcdispatch.client.reuse.changes import ChangeFinder
 from hpcdispatch.client.reuse.guard import ReuseGuard
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
-from hpcdispatch.client.submit.checks import Points, check_fit, check_programs
+from hpcdispatch.client.submit.checks import Points, check_fit, check_programs, fits
 from hpcdispatch.client.submit.repeats import CallCounts
-from hpcdispatch.client.submit.row_options import filled, with_values
+from hpcdispatch.client.submit.row_options import filled, rounded_up, with_values
 from hpcdispatch.client.submit.stages import check_stages, stage_of
 from hpcdispatch.client.submit.task_files import (
     Input,
@@ -61,6 +61,8 @@ from hpcdispatch.units import count_of
 
 _PER_CALL = ("key", "inputs", "outputs", "force", "unfilled")
 _UNWRITTEN = 0, 0
+#: A manager has a queue for each size of task, so the sizes of further rows are rounded up.
+_EXACT_VARIANTS = 100
 #: For the templates that are kept. Each counts as its pickle's size plus an overhead.
 _MAX_TEMPLATE_BYTES, _TEMPLATE_BYTES = 2**23, 10_000
 
@@ -226,12 +228,17 @@ class Submitter:
         self, template: TaskTemplate, given: TaskOptions, params: dict[str, Any]
     ) -> TaskTemplate:
         """The template whose options these parameters have filled."""
-        if (like := repr(values := filled(given, params))) not in template.variants:
+        variants, pools = template.variants, self.config.pools
+        if (typed := repr(values := filled(given, params))) not in variants:
             options = with_values(template.options, values, params)
-            check_fit(template.name, options, self.config.pools)
+            check_fit(template.name, options, pools)
             self._warn_of_unused_gpus(options)
-            template.variants[like] = TaskTemplate(template.function, options, base=template)
-        return template.variants[like]
+            if len(variants) > _EXACT_VARIANTS and fits(rounded := rounded_up(options), pools):
+                options = rounded
+            if (like := repr(options)) not in variants:
+                variants[like] = TaskTemplate(template.function, options, base=template)
+            variants[typed] = variants[like]
+        return variants[typed]
 
     def _add_inputs(self, call: Call, inputs: list[Input], name: str) -> None:
         details = call.details or Details()

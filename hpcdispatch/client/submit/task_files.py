@@ -65,7 +65,7 @@ def _as_part_of_path(value: object) -> str:
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(user_path(path))  # noqa: PTH100  Links stay.
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111  Links stay.
 
 
 def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
@@ -80,7 +80,11 @@ def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
 
 
 def with_folders(path: str) -> list[str]:
-    return [path, *map(str, Path(path).parents)]
+    """An absolute path, and each folder above it."""
+    found = [path]
+    while found[-1] != "/":
+        found.append(found[-1].rpartition("/")[0] or "/")
+    return found
 
 
 def is_outdated(state: RunState, task: Task, details: Details) -> bool:

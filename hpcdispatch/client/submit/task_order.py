@@ -13,7 +13,7 @@ from hpcdispatch.client.submit.run_files import RunFiles
 from hpcdispatch.client.submit.task_files import Input, with_folders
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
-from hpcdispatch.journal.records import Key, Ordered, Submission, SubmissionId, Withdrawn
+from hpcdispatch.journal.records import Code, Key, Ordered, Submission, SubmissionId, Withdrawn
 from hpcdispatch.journal.task import OPEN, Task
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.units import count_of
@@ -38,7 +38,8 @@ class TaskOrder:
         #: Submissions that were there before this script or cell began.
         self._before = set(self._state.submissions)
         self._commands: dict[str, defaultdict[bytes, list[Task]]] = {}
-        self._indexed: set[SubmissionId] = set()
+        #: By its `id()`, the code of each submission whose earlier commands are indexed.
+        self._indexed: dict[int, Code] = {}
         self._indexed_as_earlier: set[SubmissionId] = set()
         self._records: list[Ordered] = []
         self._withdrawals: Earlier = []
@@ -191,9 +192,9 @@ class TaskOrder:
     def _index(self, new: Submission) -> Mapping[bytes, list[Task]]:
         """The unfinished commands of its name, by their parameters."""
         index = self._commands.setdefault(new.name, defaultdict(list))
-        if new.id not in self._indexed:
+        if id(new.code) not in self._indexed:
             ids = {each.id for each in self._earlier_commands(new)} - self._indexed_as_earlier
-            self._indexed.add(new.id)
+            self._indexed[id(new.code)] = new.code
             self._indexed_as_earlier |= ids
             for task in self._state.table.of_submissions(ids, OPEN) if ids else ():
                 old = self._state.submissions[task.submission]

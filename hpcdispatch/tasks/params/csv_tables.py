@@ -119,7 +119,7 @@ class CsvTable:
 
     def _without_comments(self, records: Iterator[_Record], width: int) -> Iterator[_Record]:
         """Skip the rows that begin with #, unless all do. Then they hold values, like colours."""
-        skipped, quoted, has_plain_row = [], [], False
+        skipped, quoted, has_plain_row = [], list[int](), False
         for record in records:
             if "#q2:types" in record.cells:  # QIIME 2's row of column types.
                 continue
