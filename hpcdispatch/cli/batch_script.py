@@ -1,8 +1,10 @@
 """`--batch-script`: a script's header as the options of its tasks, and of jobs that hold them."""
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,9 @@ class UserScript:
         plain = spec_of(Command([self._path, *arguments], **keywords))
         plain.cmd = [os.path.normpath(self._path), *arguments]
         array_id = stand_in_id(str(run), plain.identity())
+        folder = os.path.expanduser(self._header.cwd or ".")  # noqa: PTH111
+        if "cwd" not in plain.paths and not Path(folder).is_dir():
+            raise UsageError(f"There is no folder {folder} for {self._path} to start in. Make it.")
         parts = self._system.kind, self._content, self._header, array_id
         return BatchScript(ScriptSpec(plain.cmd, plain.paths, plain.env, plain.ok_codes, *parts))
 
@@ -87,7 +92,7 @@ class UserScript:
         wanted = self._sizes(base, flags, task)
         left_out = [*header.left_out]
         if isinstance(base, self._system):
-            wanted |= self._of_own_system(base, flags, task, wanted)
+            wanted = self._with_own_options(wanted, task) | self._directives(base, flags)
         else:
             named = (f"{k}={v}" for k, v in header.job_options.items() if k not in _OF_SIZE)
             left_out += [*named, *header.directives]
@@ -136,47 +141,46 @@ class UserScript:
             needed = max(needed, min(_SHORT_JOB, jobs.known_walltime_limit()))
         return changed(jobs, walltime=format_duration(needed))
 
-    def _of_own_system(
-        self,
-        base: BatchScheduler,
-        flags: Mapping[str, Any],
-        task: TaskOptions,
-        wanted: dict[str, Any],
-    ) -> dict[str, Any]:
-        """The header's options and directives, without those that a flag sets otherwise."""
-        header, settings_in = self._header, base.settings_in
-        options = {**header.job_options}
+    def _with_own_options(self, sizes: dict[str, Any], task: TaskOptions) -> dict[str, Any]:
+        """These options, and those that only the script's own batch system has."""
+        header = self._header
+        options = sizes | header.job_options
         if header.needs_whole_job:
-            options = {k: v for k, v in options.items() if k not in _OF_SIZE}
-        elif "memory_per_core" in options:  # Some sites take memory in no other way.
-            if "memory" in wanted and (task.memory, task.cores) == (header.memory, header.cores):
-                del wanted["memory"]
-            else:
-                del options["memory_per_core"]
-        ours = list(base.own_directives(ANY_RUN))
-        by_flags = [d.text for d in ours if flags.keys() & d.options] + [
-            *flags.get("directives", ())
+            return {k: v for k, v in options.items() if k not in _OF_SIZE}
+        if "memory_per_core" in options:  # Some sites take memory in no other way.
+            is_as_asked = (task.memory, task.cores) == (header.memory, header.cores)
+            del options["memory" if "memory" in sizes and is_as_asked else "memory_per_core"]
+        return options
+
+    def _directives(self, base: BatchScheduler, flags: Mapping[str, Any]) -> dict[str, list[str]]:
+        """The header's directives give way to those of flags, and take the place of all others."""
+        header, ours = self._header, list(base.own_directives(ANY_RUN))
+
+        def clashes(directive: str, others: list[str]) -> bool:
+            return any(base.settings_in(directive) & base.settings_in(each) for each in others)
+
+        of_flags = [
+            *flags.get("directives", ()),
+            *(d.text for d in ours if flags.keys() & d.options),
         ]
-        taken = {setting for text in by_flags for setting in settings_in(text)}
-        directives = [
-            each
-            for each in (*header.directives, *header.size_directives * header.needs_whole_job)
-            if not settings_in(each) & taken
-            if not any(skips(pattern, each) for pattern in base.skip_directives)
-        ]
-        settings = {setting for each in directives for setting in settings_in(each)}
-        unasked = [("cores",), *[("nodes",)] * (not header.nodes)] if header.needs_whole_job else []
-        replaced = [
-            d.text
-            for d in ours
-            if d.text not in by_flags and (settings & settings_in(d.text) or d.options in unasked)
-        ]
-        kept = (d for d in base.directives if not settings & settings_in(d))
-        skipped = [*base.skip_directives, *replaced]
-        return options | {"directives": [*kept, *directives], "skip_directives": skipped}
+        theirs = header.directives + (header.size_directives if header.needs_whole_job else [])
+        theirs = [d for d in theirs if not clashes(d, of_flags)]
+        theirs = [d for d in theirs if not any(skips(skip, d) for skip in base.skip_directives)]
+        replaced = [d.text for d in ours if clashes(d.text, theirs)]
+        if header.needs_whole_job:  # What the script leaves to the scheduler, its jobs do too.
+            left_open = [("cores",)] if header.nodes else [("cores",), ("nodes",)]
+            replaced += [d.text for d in ours if d.options in left_open and d.text not in of_flags]
+        return {
+            "directives": [*(d for d in base.directives if not clashes(d, theirs)), *theirs],
+            "skip_directives": [*base.skip_directives, *replaced],
+        }
 
     def _with_expected_time(self, task: TaskOptions, jobs: Scheduler) -> TaskOptions:
-        """A script was written to run through, so it starts only where it has its whole time."""
+        """A script was written to run through, so it starts only where it has its time.
+
+        Half a job counts as enough. Scripts ask for more than they need, and of tasks that take
+        equally long none is then cut off.
+        """
         limit, walltime = task.time_limit, jobs.size().walltime
         if limit and walltime and walltime < limit:
             say(
@@ -184,8 +188,33 @@ class UserScript:
                 f"{format_duration(walltime)}. A task that takes longer than a job fails."
             )
         elif limit and not (task.expected_time or task.resumable):
-            return changed(task, expected_time=format_duration(limit))
+            return changed(
+                task, expected_time=format_duration(min(limit, (walltime or math.inf) / 2))
+            )
         return task
+
+
+def say_how_packed(jobs: Scheduler, task: TaskOptions, count: int) -> None:
+    """An array would have had a job for each index, so the user should know what limits these."""
+    each = jobs.size().count(Demand.of(stored(task)))
+    if jobs.is_batch and 0 < each * jobs.max_jobs < min(count, task.max_running or count):
+        say(
+            f"The array runs in up to {count_of(jobs.max_jobs, 'job')}, each with "
+            f"{count_of(each, 'task')} at a time. For more at once, raise --cores or --max-jobs."
+        )
+
+
+def array_script_in(words: list[str]) -> str | None:
+    """The word that names a script with a job array in its header, unless it is being submitted."""
+    for word in itertools.takewhile(
+        lambda w: all(w != b.submit_command for b in BATCH_SYSTEMS), words
+    ):
+        for dialect in (batch.dialect_of_scripts for batch in BATCH_SYSTEMS):
+            with suppress(UsageError):
+                text = os.fsdecode(_read(word)) if os.path.isfile(word) else ""  # noqa: PTH113
+                if dialect.is_used_in(text) and dialect().read(word, text).array:
+                    return word
+    return None
 
 
 def _array(text: str) -> JobArray:

@@ -1,9 +1,9 @@
 """The parameters that a command line names: `--params`, `--files` and `--grid`, each with each."""
 
 import difflib
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from os.path import abspath
 from typing import Any
 
 from hpcdispatch.client.submit.run_files import RunFiles
@@ -27,8 +27,6 @@ class Parameters:
         """`texts` are all those in which placeholders are filled."""
         verbatim, self._texts = not given["target"], texts
         self.table: Table | None = None
-        #: The patterns of `--files` that match what tasks of the run make, to be their inputs.
-        self.inputs: list[str] = []
         self._sources: dict[str, str] = {}
         rows: list[Point] = [{}]
         if (path := given["params"]) is not None:
@@ -37,17 +35,28 @@ class Parameters:
             self._claim("--params", {name for row in rows for name in row})
         axes = read_axes(given["grid"], verbatim=verbatim, tell=say)
         self._claim("--grid", axes)
-        for pattern in map(FilePattern, given["files"]):
+        self.patterns = [*map(FilePattern, given["files"])]
+        for pattern in self.patterns:
             self._claim(f"--files {pattern.text!r}", pattern.names)
-            paths = [path for path in files.matches(pattern) if pattern.row(path)]
-            if len(given["files"]) == 1:  # What this line has made before is no new file.
-                points = Points(_crossed(rows, pattern.rows(paths)), axes)
-                made = {path for point in points for path in outputs_of(point)}
-                paths = [path for path in paths if os.path.abspath(path) not in made] or paths  # noqa: PTH100
-            if any(files.makers(os.path.abspath(path)) for path in paths):  # noqa: PTH100
-                self.inputs.append(pattern.text)
-            rows = _crossed(rows, pattern.rows(paths))
-        self.points = Points(rows, axes)
+        matches = [[*filter(pattern.row, files.matches(pattern))] for pattern in self.patterns]
+        self.points = Points(self._crossed(rows, matches), axes)
+        if matches:  # What this line has made before is no new file.
+            made = {path for point in self.points for path in outputs_of(point)}
+            matches = [[p for p in paths if abspath(p) not in made] or paths for paths in matches]
+            self.points = Points(self._crossed(rows, matches), axes)
+        #: The patterns that match what tasks of the run make, to be inputs.
+        self.inputs = [
+            pattern.text
+            for pattern, paths in zip(self.patterns, matches, strict=True)
+            if any(files.makers(abspath(path)) for path in paths)
+        ]
+
+    def _crossed(self, rows: list[Point], matches: list[list[str]]) -> list[Point]:
+        for pattern, paths in zip(self.patterns, matches, strict=True):
+            others = pattern.rows(paths)
+            check_size(len(rows) * len(others), "The grid")
+            rows = [{**row, **other} for row in rows for other in others]
+        return rows
 
     @property
     def names(self) -> list[str]:
@@ -67,15 +76,11 @@ class Parameters:
         braces = re.findall(
             r"(?<![${])\{(([^{}:]{1,100})(:%?[0-9.]+[a-z]?)?)\}", "\n".join(self._texts)
         )
-        for inner, name, _ in dict.fromkeys(braces):
-            nearest = difflib.get_close_matches(name, self.names, n=1, cutoff=0.8)
+        known = {name.casefold(): name for name in self.names}
+        for inner, name, form in dict.fromkeys(braces):
+            nearest = difflib.get_close_matches(name.casefold(), known, n=1, cutoff=0.8)
             if nearest and not names_in([f"{{{inner}}}"], [*self.names, CORES]):
-                meant = f"{name}:03d" if name in self.names else nearest[0]
+                meant = f"{name}:03d" if name in self.names else known[nearest[0]] + form
                 say(
                     f"{{{inner}}} is no placeholder, so it stays as it is. One is like {{{meant}}}."
                 )
-
-
-def _crossed(rows: list[Point], others: list[dict[str, str]]) -> list[Point]:
-    check_size(len(rows) * len(others), "The grid")
-    return [{**row, **other} for row in rows for other in others]

@@ -8,6 +8,7 @@ from typing import NoReturn
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError
+from hpcdispatch.journal.records import Verdict
 from hpcdispatch.journal.task import Status, Tasks
 from hpcdispatch.units import count_of
 
@@ -36,6 +37,11 @@ def follow(client: Client, tasks: Tasks, *, detach: bool) -> NoReturn:
     if failed := next((task.outcome for task in tasks if task.status is Status.FAILED), None):
         say(f"The first failure: {failed.error}")
         say(f"See them all with `hpcdispatch logs {run} --failed`. The same command retries them.")
+        if failed.verdict is Verdict.DEPENDENCY_FAILED:
+            say(
+                "First submit again what they need or, if that is no longer wanted, give it up "
+                f"with `hpcdispatch cancel {run} --failed`."
+            )
     sys.exit(1)
 
 

@@ -65,6 +65,8 @@ def work_flags(command: flags.F) -> flags.F:
 
 
 def check_one_way(given: Mapping[str, Any]) -> None:
+    if given["batch_script"]:  # The words after it are its arguments.
+        given = {**given, "target": (), "argv": []}
     if len(given["target"]) > 1 and not given["shell"]:
         raise UsageError(
             f"{' '.join(given['target'])!r} is more than one word. Name the work as {_WAYS}."
@@ -72,7 +74,7 @@ def check_one_way(given: Mapping[str, Any]) -> None:
     if given["target"] and given["shell"]:
         raise UsageError("--shell takes its whole line as one word. Put the line in 'quotes'.")
     ways = [way for way in ("target", "shell", "commands", "batch_script") if given[way]]
-    if len(ways) + bool(given["argv"] and not given["batch_script"]) != 1:
+    if len(ways) + bool(given["argv"]) != 1:
         raise UsageError(f"Name the work in exactly one way: {_WAYS}.")
     if ways in (["commands"], ["batch_script"]) and any(
         given[n] for n in ("params", "grid", "files")

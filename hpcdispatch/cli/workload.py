@@ -1,20 +1,16 @@
 """What `submit` and `script` share: reading the work from their arguments, and storing it."""
 
-import os
-import re
 import sys
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 from msgspec.structs import replace
 
-from hpcdispatch.cli import flags
-from hpcdispatch.cli.batch_script import UserScript
+from hpcdispatch.cli import flags, work_checks
+from hpcdispatch.cli.batch_script import UserScript, say_how_packed
 from hpcdispatch.cli.parameters import Parameters
 from hpcdispatch.cli.target import load_target
 from hpcdispatch.cli.work_flags import check_one_way, command_keywords
@@ -24,7 +20,7 @@ from hpcdispatch.client.futures import tasks_of
 from hpcdispatch.client.moves import Move
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.run_config import make_config, update_config
-from hpcdispatch.client.submit.checks import check_calls, check_fit, check_programs
+from hpcdispatch.client.submit.checks import check_calls, check_programs
 from hpcdispatch.client.submit.row_options import (
     filled,
     for_parameters,
@@ -34,7 +30,7 @@ from hpcdispatch.client.submit.row_options import (
 )
 from hpcdispatch.client.submit.run_files import RunFiles
 from hpcdispatch.client.submit.stages import check_stages
-from hpcdispatch.client.submit.task_files import inputs_of, outputs_of, stamp_inputs, stdout_of
+from hpcdispatch.client.submit.task_files import inputs_of, outputs_of
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
@@ -44,18 +40,14 @@ from hpcdispatch.journal.task import Tasks
 from hpcdispatch.journal.task_table import check_name
 from hpcdispatch.options import changed, stored
 from hpcdispatch.schedulers import scheduler_of
-from hpcdispatch.settings import RunSettings, TaskOptions
+from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks.command import Command, command_of, spec_of
-from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function, signature_of
+from hpcdispatch.tasks.function import AnyCallable, function_name, pickle_function
 from hpcdispatch.tasks.grid import Points
 from hpcdispatch.tasks.params.files import read_commands
-from hpcdispatch.tasks.placeholders import CORES, pattern_for
+from hpcdispatch.tasks.params.patterns import FilePattern
 from hpcdispatch.units import count_of
 
-_MAX_LISTED = 20
-_UNMISTAKABLY_OURS = {"--scheduler", "--walltime", "--max-jobs", "--grid", "--dry-run", "--detach"}
-#: What GNU parallel and xargs fill from a list.
-_PARALLELS_FIELD = re.compile(r"\{(1|[./]{0,2})\}")
 #: Settings that a later stage does not take from the run, since they are about its own tasks.
 _OF_ONE_LINE = ("on_code_change", "max_retries")
 
@@ -96,9 +88,10 @@ class Workload:
         self.scheduler, self._options = script.fit(base, self._job_flags, options)
         self.config = make_config(self.directory, [self.scheduler], self._settings())
         self._function = script.command(
-            given["argv"], self.directory.path, **command_keywords(given)
+            [*given["target"], *given["argv"]], self.directory.path, **command_keywords(given)
         )
         self.points = script.points
+        say_how_packed(self.scheduler, self._options, len(self.points))
 
     def _read_work(self) -> None:
         given = self._given
@@ -106,27 +99,34 @@ class Workload:
         lines = read_commands(given["commands"]) if given["commands"] else []
         first = given["argv"] or given["shell"] or "".join(lines[:1])
         command = Command(first, **command_keywords(given)) if first else None
-        texts = [*texts_of(self._options), *(spec_of(command).texts if command else ())]
-        parameters = Parameters(
-            given, texts, self._files, partial(outputs_of, command, self._options)
-        )
-        self.points = parameters.points
-        if parameters.inputs:
-            self._options = changed(
-                self._options, inputs=[*self._options.inputs, *parameters.inputs]
-            )
+        parameters = self._read_parameters(command)
         self._choose_jobs()
         self._function = command or self._load_function()
-        self._check_header(parameters, texts)
+        work_checks.check_header(parameters, self._function)
         parameters.warn_of_misspellings()
         if command and not lines:
-            _warn_of_likely_mistakes(command, given["argv"], parameters)
+            work_checks.warn_of_likely_mistakes(spec_of(command), given["argv"], parameters)
         if command and not parameters.names:
             name = "commands" if lines else spec_of(command).name
             self._options = changed(self._options, name=self._options.name or name)
             self._function, words = spec_of(command).as_argument()
             commands: list[object] = [*lines] or [words]
             self.points = Points([{"command": each} for each in commands])
+
+    def _read_parameters(self, command: Command | None) -> Parameters:
+        given, options, files = self._given, self._options, self._files
+        spec = command and spec_of(command)
+        for pattern in given["files"]:
+            files.check_declared(FilePattern(pattern).glob, spec)
+        texts = [*texts_of(options), *(spec.texts if spec else ())]
+        parameters = Parameters(given, texts, files, partial(outputs_of, command, options))
+        self.points = parameters.points
+        for each in inputs_of(options, next(iter(self.points))) if self._state.table else ():
+            if each.pattern:
+                files.check_declared(each.pattern, spec)
+        if parameters.inputs:
+            self._options = changed(options, inputs=[*options.inputs, *parameters.inputs])
+        return parameters
 
     def _load_function(self) -> AnyCallable:
         # A module that parses its command line must not get ours, here or in a task.
@@ -141,12 +141,8 @@ class Workload:
         """A later stage that names no job option shares the run's jobs."""
         given, last = self._given, self._state.config
         is_same_kind = last and given["scheduler"] in (None, last.pools[0].scheduler)
-        if (
-            last
-            and is_same_kind
-            and not (self._job_flags or given["profile"])
-            and self._is_later_stage()
-        ):
+        names_jobs = self._job_flags or given["profile"] or not is_same_kind
+        if last and not names_jobs and self._is_later_stage():
             self.config = self._config_of_run(last)
             self.scheduler = scheduler_of(self.config.pools[0])
             say("Using the jobs that the run has, since this stage names no options for jobs.")
@@ -170,14 +166,6 @@ class Workload:
 
     # Checking
 
-    def _check_header(self, parameters: Parameters, texts: list[str]) -> None:
-        signature = signature_of(self._function) if self._given["target"] else None
-        table, taken = parameters.table, signature.parameters if signature else {}
-        names = table.rows[0] if table and table.has_header else ()
-        if table and names and not any(name in taken or parameters.is_used(name) for name in names):
-            is_list = len(parameters.names) == 1 and any(map(_PARALLELS_FIELD.search, texts))
-            table.check_unused_header(say, is_list=is_list)
-
     def _check(self) -> None:
         given, pools = self._given, self.config.pools
         if given["signal"] and not self._options.resumable:
@@ -194,52 +182,14 @@ class Workload:
         check_calls(function, self.points, options)
         if not self.directory.exists():
             check_programs(function, self.points, options, pools)
-        self._check_rows(name, function, options)
+        work_checks.check_formats(function, self.points)
+        work_checks.check_sizes(name, options, self.points, pools)
+        makes_folders = options.outputs or given["stdout"] or given["stderr"]
+        if given["cwd"] and not (makes_folders or self.directory.exists()):
+            work_checks.check_folders(function, self.points)
         if options.inputs or options.outputs or given["stdout"]:
-            self._check_files(name)
+            work_checks.check_files(name, function, options, self.points, self._files)
         pickle_function(function)
-
-    def _check_rows(self, name: str, function: AnyCallable, options: TaskOptions) -> None:
-        """Refuse a row whose values fill no format, option or folder."""
-        spec = spec_of(function) if isinstance(function, Command) else None
-        has_formats = spec and spec.has_formats(next(iter(self.points)))
-        has_cwd = self._given["cwd"] and not (self.directory.exists() or self._makes_folders)
-        check_fit(name, options, self.config.pools)
-        seen = set()
-        for point in self.points if has_formats or has_cwd or options.unfilled else ():
-            if found := command_of(function, point):
-                cwd = found[0].fill(found[1]).cwd
-                if has_cwd and not Path(cwd).is_dir():
-                    raise UsageError(
-                        f"There is no folder {cwd} to start in. Make it, or fix --cwd."
-                    )
-            if options.unfilled and (like := repr(values := filled(options, point))) not in seen:
-                seen.add(like)
-                check_fit(name, with_values(options, values, point), self.config.pools)
-
-    @property
-    def _makes_folders(self) -> bool:
-        return bool(self._options.outputs or self._given["stdout"] or self._given["stderr"])
-
-    def _check_files(self, name: str) -> None:
-        files, options, inputs = self._files, self._options, dict[str, None]()
-        printed = Counter(stdout_of(self._function, options, point) for point in self.points)
-        if shared := next((path for path, count in printed.items() if path and count > 1), None):
-            raise UsageError(
-                f"{printed[shared]:,} tasks would overwrite {os.path.relpath(shared)}. Put "
-                "placeholders into --stdout, so that each has a file of its own."
-            )
-        for point in self.points:
-            outputs = outputs_of(self._function, options, point)
-            paths = files.resolve(inputs_of(options, point), outputs.__contains__)
-            inputs |= dict.fromkeys(path for path in paths if not files.is_made(path))
-            files.plan(outputs)
-        if missing := [path for path in inputs if not Path(path).exists()]:
-            raise UsageError(
-                f"{name} lacks {count_of(len(missing), 'input')}. Fix the paths, or make the "
-                "files:\n" + "\n".join(map(repr, missing[:_MAX_LISTED]))
-            )
-        stamp_inputs(name, inputs)
 
     # Using
 
@@ -261,15 +211,3 @@ class Workload:
                 raise
             calls.submitter.report()
             return tasks_of(sweep)
-
-
-def _warn_of_likely_mistakes(command: Command, argv: list[str], parameters: Parameters) -> None:
-    """Warn of likely mistakes. None is refused, since each may be intended."""
-    if flag := min(_UNMISTAKABLY_OURS.intersection(argv), default=None):
-        say(f"{flag} comes after --, so it goes to the program. Ours go before the --.")
-    if not (names := parameters.names):
-        fields = (m["field"] for m in pattern_for((), True).finditer(spec_of(command).text))
-        if field := next((each for each in fields if each not in (None, CORES)), None):
-            say(f"There is no --params or --grid, so {{{field}}} stays as it is.")
-    elif not any(map(parameters.is_used, names)):
-        say(f"The command uses no parameter. To pass one, write {{{names[0]}}}.")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from hpcdispatch.processes import START_FOLDER, kill_marked, our_module
 from hpcdispatch.schedulers import BATCH_SYSTEMS
@@ -14,6 +15,7 @@ from hpcdispatch.schedulers.user_script import SHOWN_JOB_ID
 
 #: All that tasks start inherits these variables, which name their node and their slot.
 NODE_MARK, SLOT_MARK = "HPCDISPATCH_NODE", "HPCDISPATCH_SLOT"
+_STEP_MARK = "HPCDISPATCH_STEP"
 #: In a session of its own, it runs its arguments if its input closes without a line.
 _AFTER_A_KILL = 'trap "" TERM USR1; exec 3<&0; (read line <&3 || exec "$@") &'
 
@@ -46,6 +48,13 @@ def removing_leftovers(mark: str) -> Iterator[str]:
         _remove(mark, scratch)
         with suppress(BrokenPipeError):
             os.write(sink, b"\n")
+
+
+def end_steps(slot: str) -> None:
+    """Kill the job steps that a command has left running in this slot, if it started any."""
+    with suppress(OSError):
+        Path(slot, "has-steps").rmdir()
+        kill_marked(lambda env: env.get(SLOT_MARK) == slot and _STEP_MARK in env and is_of_job(env))
 
 
 def _remove(mark: str, scratch: str) -> None:

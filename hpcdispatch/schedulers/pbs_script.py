@@ -15,6 +15,7 @@ from hpcdispatch.schedulers.user_script import (
     Header,
     JobArray,
     ScriptDialect,
+    assignments_in,
     count_in,
 )
 from hpcdispatch.units import parse_memory, read_clock
@@ -22,6 +23,7 @@ from hpcdispatch.units import parse_memory, read_clock
 WALLTIME = re.compile(r"\d+(:\d+)*")
 _JOB_OPTIONS = {"-q": "queue", "-A": "account", "-P": "project"}
 _LEFT_OUT = ("-m", "-M", "-r", "-k", "-c", "-R", "-h", "-z", "-I")
+_CORE_COUNTS = ("NCPUS", "OMP_NUM_THREADS", "PBS_NCPUS", "PBS_NUM_PPN")
 _SIZES = ("select", "nodes", "ncpus", "ngpus", "mem", "pmem", "mpiprocs")
 
 
@@ -72,8 +74,7 @@ class PbsScript(ScriptDialect):
         elif flag == "-d":
             header.cwd = value
         elif flag == "-v":
-            items = [item.strip().partition("=") for item in value.split(",")]
-            header.exported |= {name: setting for name, equals, setting in items if equals}
+            header.exported |= assignments_in(value)
         elif flag == "-W" and name == "depend":
             header.dependencies.append(written)
         elif flag in _LEFT_OUT or (
@@ -166,7 +167,7 @@ class PbsScript(ScriptDialect):
         if task.array:  # Scripts take the array's id from the front.
             id_ = f"{task.array_id}[{index}].hd{task.job_id}"
             found |= dict.fromkeys(("PBS_JOBID", SHOWN_JOB_ID), id_)
-        found |= dict.fromkeys(("NCPUS", "PBS_NCPUS", "PBS_NUM_PPN"), str(header.cores))
+        found |= dict.fromkeys(_CORE_COUNTS, str(header.cores))
         lines = int(header.described["PBS_NP"])
         found["PBS_NODEFILE"] = _node_file(Path(task.folder, "nodes"), task.host, lines)
         return found | header.described

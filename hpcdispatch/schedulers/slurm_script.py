@@ -2,7 +2,9 @@
 
 import getpass
 import math
+import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from hpcdispatch.schedulers.user_script import (
     EnvChanges,
     JobArray,
     ScriptDialect,
+    assignments_in,
     count_in,
 )
 from hpcdispatch.units import parse_memory, read_clock
@@ -41,6 +44,9 @@ SHORT_FLAGS = {
     "-W": "--wait",
 }
 _WRAPPERS = str(Path(__file__).with_name("slurm_wrappers"))
+_SRUN = shlex.quote(f"{_WRAPPERS}/srun")
+#: An exported function of bash. It still leads to the wrapper when a login shell has reset PATH.
+_SRUN_FUNCTION = {"BASH_FUNC_srun%%": f'() {{ {_SRUN} "$@"\n}}'}
 _STREAMS = {"--output": "stdout", "--error": "stderr", "--input": "stdin"}
 _JOB_OPTIONS = ("--account", "--partition", "--qos", "--constraint")
 _COUNTS = ("--nodes", "--ntasks", "--ntasks-per-node", "--cpus-per-task", "--cpus-per-gpu")
@@ -55,6 +61,7 @@ _KNOWN = (*_STREAMS, *_JOB_OPTIONS, *_COUNTS, *_MEMORY, *_GPUS, *_LEFT_OUT, *_OT
 _OLD_NAMES = {"-G": "--gpus", "--workdir": "--chdir", "--tasks-per-node": "--ntasks-per-node"}
 #: Ranks with no count of nodes are given one node if they need up to so many cores.
 _FITS_A_NODE = 16
+_GPU_RESOURCE = re.compile(r"(?<![^,/])gpu(?![^:,]):?([^,]*)")
 _NO_INDEX = 4294967294
 
 
@@ -88,6 +95,7 @@ class SlurmScript(ScriptDialect):
         super().__init__()
         self._sizes: dict[str, int] = {}
         self._gpu_type = ""
+        self._other_resources: list[str] = []
 
     def take(self, words: list[str]) -> None:
         for flag, value in _flags(words):
@@ -96,7 +104,9 @@ class SlurmScript(ScriptDialect):
     def _take(self, flag: str, value: str) -> None:
         header, joint = self.header, "=" if flag.startswith("--") else " "
         written = f"{flag}{joint}{slurm_value(value)}" if value else flag
-        if flag in (*_COUNTS, *_MEMORY, "--exclusive") or (flag in _GPUS and "gpu" in flag + value):
+        if flag == "--gres" and not _GPU_RESOURCE.search(value):
+            self._other_resources.append(written)
+        elif flag in (*_COUNTS, *_MEMORY, *_GPUS, "--exclusive"):
             self._take_size(flag, value)
             header.size_directives.append(written)
         elif flag in _STREAMS:
@@ -117,8 +127,7 @@ class SlurmScript(ScriptDialect):
         elif flag == "--open-mode":
             header.appends = value == "append"
         elif flag == "--export":
-            items = [item.partition("=") for item in value.split(",")]
-            header.exported = {name: setting for name, equals, setting in items if equals}
+            header.exported = assignments_in(value)
             header.left_out += (
                 []
                 if value.upper().startswith("ALL")
@@ -134,11 +143,11 @@ class SlurmScript(ScriptDialect):
         if flag in _COUNTS:
             self._sizes[flag] = count_in(value.partition("-")[0])
         elif flag in _GPUS:
-            gpus = re.search(r"\bgpu\b:?([^,]*)", value) if flag == "--gres" else None
+            gpus = _GPU_RESOURCE.search(value) if flag == "--gres" else None
             kind, _, count = (gpus[1] if gpus else value).rpartition(":")
             kind, count = (kind, count) if count.isdecimal() else (count, "1")
             self._gpu_type, self._sizes[flag] = kind, int(count)
-            others = [each for each in value.split(",") if gpus and not each.startswith("gpu")]
+            others = [each for each in value.split(",") if gpus and not _GPU_RESOURCE.match(each)]
             self.header.left_out += [f"{each} of --gres" for each in others]
         elif flag == "--exclusive" or re.fullmatch(r"0+[A-Za-z]*", value):  # All that a node has.
             self.header.needs_whole_job |= flag != "--exclusive" or not value
@@ -155,6 +164,9 @@ class SlurmScript(ScriptDialect):
         gpus = size("--gres") or size("--gpus-per-node") or -(-size("--gpus", 0) // nodes)
         gpus = gpus or size("--gpus-per-task", 0) * ranks
         header.gpus = f"{self._gpu_type}:{gpus}".removeprefix(":") if gpus else None
+        # Our jobs ask for their GPUs with --gres, of which only the last would count.
+        is_hidden = gpus and nodes == 1
+        (header.left_out if is_hidden else header.directives).extend(self._other_resources)
         header.cores_per_rank = size("--cpus-per-task") or size("--cpus-per-gpu", 0) * gpus // ranks
         by_parts = size("--mem-per-cpu", 0) * header.cores or size("--mem-per-gpu", 0) * gpus
         header.memory = size("--mem") or by_parts or None
@@ -179,7 +191,15 @@ class SlurmScript(ScriptDialect):
         size = _size_variables(host, 1, cores)
         size |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE"), "1")
         ids = dict.fromkeys((SHOWN_JOB_ID, "HPCDISPATCH_REAL_JOB_ID"), environ["SLURM_JOB_ID"])
-        return {**size, **ids, "SLURM_CPUS_PER_TASK": str(cores), WRAPPERS: _WRAPPERS}
+        wrappers = {WRAPPERS: _WRAPPERS, **_SRUN_FUNCTION}
+        return {**size, **ids, **wrappers, "SLURM_CPUS_PER_TASK": str(cores)}
+
+    @staticmethod
+    def copy_to_run(script: bytes, environ: Mapping[str, str]) -> bytes:
+        """A full path to srun becomes that of the wrapper, without which it would find no job."""
+        full_path = rb"(?<![^\s;&|(=])/[\w/.+-]*/srun(?![\w/.-])"
+        is_in_slurm = "SLURMD_NODENAME" in environ
+        return re.sub(full_path, lambda _: os.fsencode(_SRUN), script) if is_in_slurm else script
 
     @staticmethod
     def job_id_variables(number: int) -> EnvChanges:
@@ -202,7 +222,7 @@ class SlurmScript(ScriptDialect):
             found["SLURM_ARRAY_JOB_ID"] = str(task.array_id)
             found["SLURM_ARRAY_TASK_ID"] = str(task.index)
         if is_in_slurm:  # Its srun needs the real id.
-            found["HPCDISPATCH_REAL_JOB_ID"] = environ["SLURM_JOB_ID"]
+            found |= {"HPCDISPATCH_REAL_JOB_ID": environ["SLURM_JOB_ID"], **_SRUN_FUNCTION}
             found["PATH"] = f"{_WRAPPERS}:{environ['PATH'].removeprefix(f'{_WRAPPERS}:')}"
         if not (header.needs_whole_job and is_in_slurm):
             found |= _size_variables(task.host, header.ranks or 1, header.cores)
@@ -210,13 +230,14 @@ class SlurmScript(ScriptDialect):
             found |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE"))
             found["SLURM_JOB_GPUS"] = None
             found["SLURM_CPUS_PER_TASK"] = str(header.cores_per_rank or "") or None
+            found |= header.described
             if header.memory:
                 is_per_core = "SLURM_MEM_PER_CPU" in header.described
+                each = str(header.memory // header.cores)
+                found["SLURM_MEM_PER_CPU"] = each if is_per_core else None
                 found["SLURM_MEM_PER_NODE"] = None if is_per_core else str(header.memory)
-                found["SLURM_MEM_PER_CPU"] = None
             if header.gpus:
                 found["SLURM_GPUS_ON_NODE"] = header.gpus.rpartition(":")[2]
-            found |= header.described
         return found
 
     @staticmethod

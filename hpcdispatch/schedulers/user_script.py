@@ -27,6 +27,12 @@ def stand_in_id(*parts: object) -> int:
     return _STAND_IN_IDS[xxh3_64_intdigest(ascii(parts).encode()) % len(_STAND_IN_IDS)]
 
 
+def assignments_in(text: str) -> dict[str, str]:
+    """From a list like `A=1,B='x,y',C`, of which `C` names a variable that is there already."""
+    items = re.findall(r"""\s*(\w+)=(?:"([^"]*)"|'([^']*)'|([^,]*))""", text)
+    return {name: "".join(values) for name, *values in items}
+
+
 def count_in(text: str) -> int:
     if not re.fullmatch("[1-9][0-9]{0,8}", text):
         raise ValueError(f"{text!r} must be a whole number, 1 or more")
@@ -168,6 +174,11 @@ class ScriptDialect:
     def job_id_variables(number: int) -> EnvChanges:
         """Those that show a task this id in place of its job's."""
         return {}
+
+    @staticmethod
+    def copy_to_run(script: bytes, environ: Mapping[str, str]) -> bytes:
+        """The script as it is to run on this node."""
+        return script
 
     @staticmethod
     def array_extent(array: JobArray) -> dict[str, str]:

@@ -25,6 +25,7 @@ from hpcdispatch.tasks.command import Command, CommandResult, CommandSpec, Invoc
 from hpcdispatch.tasks.context import task_runtime
 from hpcdispatch.tasks.inputs.named_files import NamedFiles
 from hpcdispatch.tasks.keys import digest
+from hpcdispatch.tasks.reads import code_digest
 from hpcdispatch.tasks.shell.program import TAIL_BYTES, Tail
 from hpcdispatch.tasks.variables import THREAD_SETTINGS, mpi_slots
 
@@ -65,8 +66,7 @@ class ScriptSpec(CommandSpec):
     def code(self) -> dict[str, bytes]:
         """Its commands, and what its header has that may change their results."""
         text, header = os.fsdecode(self.script), self.header
-        commands = re.sub(r"(?m)^[ \t]*(#(?!!).*)?(\n|\Z)", "", text) if "<<" not in text else text
-        commands = re.sub(rf"(?m)^{self._dialect.prefix}\s.*\n", "", commands)
+        commands = re.sub(rb"\A(#!.*\n)?(?:[ \t]*(?:#.*)?\n)*", rb"\1", self.script)
         named = NamedFiles(os.environ, str(Path.cwd())).line(text, self.cmd).variables
         shown = self._dialect.array_extent(self._array) if self._array else {}
         extent = sorted((k, v) for k, v in shown.items() if k in named or k in text)
@@ -78,7 +78,7 @@ class ScriptSpec(CommandSpec):
             header.streams.get("stdin"),
         )
         return {
-            f"the file {self.cmd[0]}": digest(os.fsencode(commands)),
+            f"the file {self.cmd[0]}": code_digest(".sh", commands),
             "the ranks, folder, input or variables in its header": digest(ascii(asked).encode()),
             "the extent of its array, which it reads": digest(ascii(extent).encode()),
         }
@@ -110,7 +110,9 @@ class ScriptSpec(CommandSpec):
             folder,
         )
         call = self.fill(keywords, runtime.cores)
-        (copy := Path(folder, "script")).write_bytes(self.script)
+        (copy := Path(folder, "script")).write_bytes(
+            self._dialect.copy_to_run(self.script, os.environ)
+        )
         call.argv = [*self._interpreter(), str(copy), *self.cmd[1:]]
         call.cwd = call.cwd or os.path.expanduser(header.cwd or "")  # noqa: PTH111
         call.env = {**self._variables(task), **call.env}

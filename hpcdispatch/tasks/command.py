@@ -123,6 +123,11 @@ class CommandSpec:
         """The command as it was written."""
         return self.cmd if isinstance(self.cmd, str) else shlex.join(self.cmd)
 
+    @property
+    def trait(self) -> str:
+        """Its text as a submission records it."""
+        return ascii(self.text)[1:-1]
+
     def fill(self, keywords: Mapping[str, object], cores: int = 1) -> Invocation:
         placeholders = placeholders_for(keywords, cores)
         env = {name: placeholders.fill(value) for name, value in self.env.items()}
@@ -276,6 +281,8 @@ def failure(command: str, result: Ending, stderr_file: Path | None) -> CommandEr
         said += (
             "\nIt wrote to a pipe that was closed, as `head` does. Begin with `set +o pipefail;`."
         )
+    if "not enough slots" in result.stderr:
+        said = "It starts more MPI ranks than its task has cores. Raise those with --task-cores."
     command = re.sub(r"\s*\n\s*", " ", command.strip())
     shown = command if len(command) <= 200 else f"{command[:200]}..."
     message = f"`{shown}` ended with {describe_exit(result.returncode)}.\n{said.strip()}"

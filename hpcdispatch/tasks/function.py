@@ -238,8 +238,7 @@ class Function:
             p.name: p.default for p in _parameters(self.callable) if p.default is not p.empty
         }
         if isinstance(self.callable, Command):
-            line = spec_of(self.callable).text
-            return {"version": self._version, "command": ascii(line)[1:-1]}
+            return {"version": self._version, "command": spec_of(self.callable).trait}
         return {
             name: value if _fits_a_cell(value) else reprlib.repr(value)
             for name, value in {"version": self._version, **defaults}.items()

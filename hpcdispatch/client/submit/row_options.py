@@ -53,6 +53,8 @@ def filled(options: TaskOptions, params: Mapping[str, Any]) -> dict[str, Any]:
             raise UsageError(f"{{{name}}} in an option cannot be filled by a future. Pass a value.")
     placeholders = Placeholders(params)
     values: dict[str, Any] = {k: placeholders.fill(v) or None for k, v in options.unfilled.items()}
+    for name in values.keys() & {"cores", "ranks"}:  # pandas writes 2.0 in a column with gaps.
+        values[name] = values[name] and values[name].removesuffix(".0")
     if options.env:
         lenient = Placeholders(params, with_values(options, values, params).cores, strict=False)
         values["env"] = {name: lenient.fill(value) for name, value in options.env.items()}

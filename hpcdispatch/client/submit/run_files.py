@@ -1,5 +1,6 @@
 """The files that a run has or will have, and the tasks that make them."""
 
+import fnmatch
 import functools
 import os
 import re
@@ -11,10 +12,14 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import is_absent
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task
+from hpcdispatch.tasks.command import CommandSpec
 from hpcdispatch.tasks.params.patterns import FilePattern, FileTree
 
 #: Of the finished tasks that share an output folder, its readers are linked to so many.
 _MAX_FINISHED_MAKERS = 100
+_WRITTEN = re.compile(
+    r"""(?:(?<![>2])>|\s-o\s|\s--out[\w-]*[ =])\s*['"]?((?:\{[^{}]*\}|[^\s'";|&<>(){}])+)"""
+)
 _FILE_NAME = re.compile(r".*\.[A-Za-z]\w*")
 
 
@@ -22,7 +27,7 @@ class RunFiles:
     """What is on disk, and what tasks list as outputs. It caches, so each batch has its own."""
 
     def __init__(self, state: RunState) -> None:
-        self._table = state.table
+        self._state, self._table = state, state.table
         #: The outputs of calls that are prepared, and may not be in the run yet.
         self._planned: set[str] = set()
         self._makers: dict[str, list[Task]] = {}
@@ -101,6 +106,23 @@ class RunFiles:
             paths += found
         return paths
 
+    def check_declared(self, pattern: str, own: CommandSpec | None) -> None:
+        """Refuse a glob pattern for files that an unfinished command writes, but does not list."""
+        for each in self._state.submissions.values():
+            command = str(each.traits.get("command", ""))
+            if (own and command == own.trait) or not self._table.counts[each.id, OPEN]:
+                continue
+            for word in _WRITTEN.findall(command):
+                example = os.path.join(each.code.directory, re.sub(r"\{[^{}]*\}", "0", word))
+                if _is_match(os.path.normpath(example), os.path.abspath(pattern)):
+                    details = self._table.of_submissions({each.id}, OPEN)[0].details
+                    if not (details and details.outputs):
+                        raise UsageError(
+                            f"{each.name} writes {word} and has not finished, so not all those "
+                            f"files can be matched yet. Submit it again with --outputs '{word}', "
+                            "or submit this when it is done."
+                        )
+
     def matches(self, pattern: FilePattern) -> list[str]:
         """The paths that match, as the pattern spells them."""
 
@@ -116,4 +138,9 @@ class RunFiles:
                     f"make the folder {path}. List the files themselves in that task's outputs, or "
                     "submit this when it is done."
                 )
-        return [path for path in found if self._will_exist(os.path.abspath(path))]  # noqa: PTH100
+        return [path for path in found if self._will_exist(os.path.abspath(path))]
+
+
+def _is_match(path: str, pattern: str) -> bool:
+    is_as_deep = "**" in pattern or path.count("/") == pattern.count("/")
+    return is_as_deep and fnmatch.fnmatchcase(path, pattern)

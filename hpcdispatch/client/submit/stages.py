@@ -19,6 +19,11 @@ def stage_of(state: RunState, name: str) -> list[Key]:
     # A task that was given up, or withdrawn by a newer one, has no place in the count of cancels.
     if cancelled := sum(bool(t.facts.cancelled_at) for t in tasks.with_status(Status.CANCELLED)):
         say(f"Not waiting for {count_of(cancelled, 'cancelled task')} of {name}.")
+    if failed := len({*tasks.with_status(Status.FAILED).keys()} & {*wanted}):
+        say(
+            f"{name} has {count_of(failed, 'failed task')}, so those that wait for it fail too. "
+            "Submit it again, or give those up with `hpcdispatch cancel RUN --failed`."
+        )
     return wanted
 
 

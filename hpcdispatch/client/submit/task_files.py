@@ -54,7 +54,7 @@ def stdout_of(fn: object, options: TaskOptions, params: Mapping[str, Any]) -> st
         unknown.append(CORES)
     if names_in(spec.paths.values(), unknown):
         return None
-    path = os.path.abspath(spec.streams(keywords, options.cores)["stdout"])  # noqa: PTH100
+    path = os.path.abspath(spec.streams(keywords, options.cores)["stdout"])
     return None if path.startswith("/dev/") else path
 
 
@@ -65,7 +65,7 @@ def _as_part_of_path(value: object) -> str:
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111  Links stay.
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
@@ -89,7 +89,7 @@ def with_folders(path: str) -> list[str]:
 
 def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     old = task.details or Details()
-    if old.inputs and details.inputs and _names(old.inputs) != _names(details.inputs):
+    if old.inputs and details.inputs and not _are_same(state, task, details.inputs):
         return True
     known = {*old.makers, *task.dependencies}
     makers = (state.table.get(key) for key in details.makers if key not in known)
@@ -106,9 +106,16 @@ def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     return True
 
 
-def _names(paths: list[str]) -> list[str]:
-    """Without their folders, which may have moved."""
-    return [path.rpartition("/")[2] for path in paths]
+def _are_same(state: RunState, task: Task, inputs: list[str]) -> bool:
+    """Whether the task has these inputs, also if their project has moved."""
+    old = task.details.inputs if task.details else []
+    if old == inputs or len(old) != len(inputs):
+        return old == inputs
+    before = state.submissions[task.submission].code.directory
+    pairs = zip(old, inputs, strict=True)
+    return all(
+        was == now or os.path.relpath(was, before) == os.path.relpath(now) for was, now in pairs
+    )
 
 
 def _is_lost(state: RunState, task: Task, output: str) -> bool:

@@ -106,14 +106,15 @@ class Binder:
     def _part_of_job(self, cores: int) -> EnvChanges:
         """Show a task its own cores as if they were its job, for `mpirun` and `srun`."""
         if cores not in self._parts:
-            part = self._parts[cores] = {**_LOCAL_MPI, **mpi_slots(cores)}
+            for_mpi, part = {**_LOCAL_MPI, **mpi_slots(cores)}, EnvChanges()
             settings = self._allocation.settings
             for batch in BATCH_SYSTEMS if settings.queued or settings.in_allocation else ():
                 if batch.job_id_variable in os.environ:
-                    part |= batch.dialect_of_scripts.for_part_of_job(
-                        os.environ, cores, self._scratch
-                    )
-                    part["HYDRA_LAUNCHER"] = "fork"  # For MPICH.
+                    dialect = batch.dialect_of_scripts
+                    part = dialect.for_part_of_job(os.environ, cores, self._scratch)
+                    for_mpi["HYDRA_LAUNCHER"] = "fork"  # For MPICH.
+            # Their names, for a wrapper to take away from any job that the task submits.
+            self._parts[cores] = {**for_mpi, **part, "HPCDISPATCH_CONFINING": " ".join(for_mpi)}
         return self._parts[cores]
 
     def _show_only(self, places: list[int]) -> EnvChanges:

@@ -29,6 +29,7 @@ from hpcdispatch.journal.records import Key, Observed, Outcome, Stored, Submissi
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.resources import visible_gpus
 from hpcdispatch.retries import PersistentError, is_transient, retried
+from hpcdispatch.runner.leftovers import end_steps
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
 from hpcdispatch.runner.slots.job_status import JobStatus
@@ -228,6 +229,8 @@ class SlotProcess:
         ):
             verdict, parts = Verdict.INTERRUPTED, []
         set_current(None)
+        if self._is_command:
+            end_steps(self._settings.scratch)
         self._cleanup.remove()
         signals.restore_termination()
         output = streams.take_output()

@@ -217,7 +217,10 @@ class NamedFiles:
     ) -> None:
         """Scan with guesses for computed text. A guess is never certain to be read or written."""
         given = (self._given[name] for name in computed_words.functions_in(text))
-        words = [*dict.fromkeys(chain(arguments[1:], *given))][:_MAX_GUESSED]
+        # As an array's index, which picks a line of a list.
+        named = (self._environ.get(name, "") for name in dict.fromkeys(lexer.names_in(text)))
+        numbers = filter(str.isdecimal, named)
+        words = [*dict.fromkeys(chain(arguments[1:], numbers, *given))][:_MAX_GUESSED]
         is_listed = "_LINE" in guessed or "_FIELD" in guessed
         files = {path: status_of(path) for path in (self.read | self.words if is_listed else ())}
         lists = (_text_of(p, s) for p, s in sorted(files.items()) if s and s[0] <= MAX_SCRIPT_BYTES)

@@ -3,7 +3,6 @@
 import bisect
 import fnmatch
 import glob
-import itertools
 import os
 import re
 from collections import defaultdict
@@ -74,7 +73,7 @@ class FileTree:
 
     def __init__(self, expected: Iterable[str] = ()) -> None:
         self._expected: defaultdict[str, set[str]] = defaultdict(set)
-        self._listings: dict[str, list[str]] = {}
+        self._listings: dict[str, tuple[list[str], list[str]]] = {}
         self.expect(expected)
 
     def expect(self, paths: Iterable[str]) -> None:
@@ -84,7 +83,8 @@ class FileTree:
             while name and name not in self._expected[folder]:
                 self._expected[folder].add(name)
                 if folder in self._listings:
-                    bisect.insort(self._listings[folder], name)
+                    bisect.insort(self._listings[folder][0], name)
+                    bisect.insort(self._listings[folder][1], name[::-1])
                 folder, name = os.path.split(folder)
 
     def expected_under(self, folder: str) -> Iterator[str]:
@@ -121,16 +121,28 @@ class FileTree:
     def _inside(self, folder: str, pattern: str) -> list[str]:
         if not glob.has_magic(pattern):
             return [os.path.join(folder, pattern)]
-        names, prefix = self._listing(os.path.abspath(folder)), re.split(r"[*?[]", pattern)[0]
-        later = map(names.__getitem__, range(bisect.bisect_left(names, prefix), len(names)))
-        alike = itertools.takewhile(lambda name: name.startswith(prefix), later)
-        shown = (name for name in alike if prefix or not name.startswith("."))
+        literals = re.split(r"[*?]|\[.*\]|\[", pattern)
+        forwards, backwards = self._listing(os.path.abspath(folder))
+        by_start, by_end = _span(forwards, literals[0]), _span(backwards, literals[-1][::-1])
+        names = (
+            map(forwards.__getitem__, by_start)
+            if len(by_start) <= len(by_end)
+            else (backwards[place][::-1] for place in by_end)
+        )
+        longest = max(literals, key=len)
+        shown = (n for n in names if longest in n and (literals[0] or not n.startswith(".")))
         return [os.path.join(folder, name) for name in fnmatch.filter(shown, pattern)]
 
-    def _listing(self, folder: str) -> list[str]:
+    def _listing(self, folder: str) -> tuple[list[str], list[str]]:
+        """Its names in order, and the same spelled backwards, to be searched by either end."""
         if folder not in self._listings:
             names = {*self._expected[folder]}
             with suppress(PermissionError):  # As in the shell.
                 names.update(list_names(Path(folder)))
-            self._listings[folder] = sorted(names)
+            self._listings[folder] = sorted(names), sorted(name[::-1] for name in names)
         return self._listings[folder]
+
+
+def _span(names: list[str], start: str) -> range:
+    """The places of the sorted names that begin with this."""
+    return range(bisect.bisect_left(names, start), bisect.bisect_left(names, f"{start}\U0010ffff"))

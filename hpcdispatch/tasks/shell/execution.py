@@ -21,7 +21,11 @@ from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
 from hpcdispatch.tasks.variables import THREAD_SETTINGS
 
 _KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
-_MPI_LAUNCH = re.compile(r"\s*(?:\S*/)?(?:mpirun|mpiexec|srun)\b.*?\s(?:-np?|--ntasks)[ =]?(\d+)")
+#: A launcher, any flags with their values, and then its count of ranks.
+_MPI_LAUNCH = re.compile(
+    r"\s*(?:\S*/)?(?:mpirun|mpiexec|srun)\S*(?:\s+-\S+(?:\s+[^-\s./]\S*)?)*?"
+    r"\s+(?:-np?|--ntasks)[ =]?([0-9]{1,9})"
+)
 
 
 class Ending(NamedTuple):

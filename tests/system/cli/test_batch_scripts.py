@@ -62,13 +62,16 @@ def test_a_script_over_several_nodes_has_a_job_to_itself(own_slurm):
 
 def test_a_pbs_script_sees_a_job_of_its_own(pbs):
     Path("job.pbs").write_text(
-        "#PBS -N fit -J 2-3 -j oe -o out.^array_index^ -v A=b\n"
+        "#PBS -N fit -J 2-3 -j oe -o out.^array_index^ -v \"A='b,c',HOME\"\n"
         "#PBS -l select=1:ncpus=2:mpiprocs=2\n"
         '[[ $PWD == $HOME ]] && cd $PBS_O_WORKDIR && mkdir "$PBS_JOBID" || exit\n'
         "echo $PBS_ARRAY_INDEX $PBS_JOBNAME $NCPUS $A; wc -l <$PBS_NODEFILE >&2\n"
     )
     cli(f"submit run {pbs.flags(cores=4)} --batch-script job.pbs")
-    assert [Path(f"out.{i}").read_text() for i in (2, 3)] == ["2 fit 2 b\n2\n", "3 fit 2 b\n2\n"]
+    assert [Path(f"out.{i}").read_text() for i in (2, 3)] == [
+        "2 fit 2 b,c\n2\n",
+        "3 fit 2 b,c\n2\n",
+    ]
 
 
 @pytest.mark.quick
@@ -98,3 +101,37 @@ def test_a_command_that_is_given_an_array_index_by_hand_has_an_id_of_its_own():
     flags = "--scheduler local --grid i=1:3 --task-env SLURM_ARRAY_TASK_ID={i}"
     cli(f"submit run {flags} --shell 'mkdir $SLURM_JOB_ID; echo $SLURM_ARRAY_TASK_ID'")
     assert [result.stdout for result in results()] == ["1\n", "2\n", "3\n"]
+
+
+def test_a_script_waits_for_another_whose_tasks_do_not_fit_its_jobs(own_slurm):
+    Path("big.sh").write_text(
+        "#!/bin/bash -l\n#SBATCH -J big -a 1-2%1 -c 4 -t 2:00:00\n"
+        "until [ -e go ]; do sleep 0.1; done\n"
+        "PATH=/usr/bin:/bin; srun echo a; /usr/bin/srun echo b\n"
+    )
+    Path("small.sh").write_text("#SBATCH -t 5\ncat slurm-*_?.out")
+    line = "submit run --scheduler slurm --poll-interval 2s --max-jobs 1 --detach --batch-script"
+    cli(f"{line} big.sh")
+    cli(f"{line} small.sh --after big")
+    Path("go").touch()
+    wait_for(lambda: hd.Run("run").status()["state"] == "done" or len(job_ids()) > 3)
+    assert len(job_ids()) <= 3
+    assert results()[2].stdout == "a\nb\na\nb\n"
+
+
+@pytest.mark.quick
+def test_a_change_within_quotes_or_in_a_listed_sample_is_noticed():
+    def write(method):
+        Path("job.sh").write_text(
+            f'#SBATCH -a 2\necho "\n#p {method}"\n'
+            "S=$(sed -n ${SLURM_ARRAY_TASK_ID}p samples); cat $S.dat\n"
+        )
+
+    write("B3LYP")
+    Path("samples").write_text("A\nB\n")
+    Path("B.dat").write_text("1")
+    cli(line := "submit run --scheduler local --batch-script job.sh")
+    Path("B.dat").write_text("22")
+    assert "the file B.dat" in here(line, expect=2).stderr
+    write("MP2")
+    assert "the file job.sh" in here(line, expect=2).stderr

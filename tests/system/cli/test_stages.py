@@ -136,3 +136,24 @@ def test_a_commands_files_and_codes_as_flags():
 def test_files_within_a_folder_that_is_yet_to_be_made_are_not_guessed():
     here("script other --scheduler slurm --outputs reads -- mkdir reads")
     assert "not known yet" in refusal("submit other --files reads/{s}.fq -- true")
+
+
+@pytest.mark.quick
+def test_files_that_an_unfinished_stage_writes_without_saying_so_are_not_matched():
+    Path("out").mkdir()
+    Path("out/a.txt").touch()
+    here("script other --scheduler slurm --name up --grid s=a,b --shell 'echo > out/{s}.txt'")
+    for later in ("--files out/{s}.txt", "--inputs out/*.txt"):
+        assert "up writes out/{s}.txt" in refusal(f"submit other {later} -- true")
+
+
+@pytest.mark.quick
+def test_a_renamed_folder_is_another_match_and_a_lines_own_outputs_are_none():
+    Path("d/b").mkdir(parents=True)
+    for path in ("d/b/x", "a.txt", "k.cfg"):
+        Path(path).touch()
+    line = "submit run --scheduler local --files {s}.txt --files {c}.cfg --stdout {s}.{c}.txt"
+    cli(line := f"{line} --inputs d/*/x --shell 'ls d'")
+    Path("d/b").rename("d/c")
+    cli(line)
+    assert (status()["tasks"]["total"], Path("a.k.txt").read_text()) == (1, "c\n")

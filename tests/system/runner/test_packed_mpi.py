@@ -78,3 +78,14 @@ def test_a_task_under_pbs_has_a_node_file_of_its_own(pbs, open_mpi):
         line = "echo $NCPUS $(wc -l <$PBS_NODEFILE)"
         line += " $(mpirun.openmpi echo x) $(mpiexec.mpich -n 3 echo y)"
         assert d.options(cores=3).submit(hd.Command(line)).result().stdout == "3 3 x x x y y y\n"
+
+
+def test_a_step_ends_with_its_command_and_a_job_that_it_submits_is_a_job_of_its_own(own_slurm):
+    child = "--wait --output=child --wrap 'echo $TMPDIR; env | grep -E \"MCA_ras|HYDRA|slots\"'"
+    step = "srun bash -c 'echo $$ >new; mv new pid; exec sleep 1000' &"
+    with hd.Dispatcher("run", own_slurm.scheduler()) as d:
+        line = f"{step} sbatch {child} || true; until [ -e pid ]; do sleep 0.1; done"
+        d.submit(hd.Command(line)).result()
+        wait_for(lambda: is_gone(int(Path("pid").read_text())), timeout=60)
+    [folder] = Path("child").read_text().splitlines()
+    assert Path(folder).is_dir()

@@ -207,8 +207,12 @@ def test_a_program_that_setup_may_supply_is_not_refused():
         ("--grid 'f=*.fq' -- echo {f}", "--files '{name}.fq'"),
         ("--grid i=1-100 -- echo {i}", "write 1:100"),
         ("--grid sample-id=1 -- echo {sample-idd}", "One is like {sample-id}"),
+        ("--grid i=1 -- echo {i} {I:03d}", "One is like {i:03d}"),
+        ("--grid n=2.0 --cores 4 --task-cores {n} -- echo {cores}", "would run: echo 2"),
+        ("-- bash job.sh", "use --batch-script job.sh"),
         ("-- echo --walltime 5m", "--walltime comes after --"),
     ],
 )
 def test_a_dry_run_shows_the_command_and_likely_slips(line, remark):
+    Path("job.sh").write_text("#SBATCH --array=1-3\n")
     assert remark in here(f"submit run --scheduler local --dry-run {line}").stderr

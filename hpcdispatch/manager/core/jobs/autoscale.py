@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Host, HostState, Pool
+from hpcdispatch.journal.task import OPEN
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.manager.core.jobs.successor import Successor
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
@@ -111,6 +112,8 @@ class Autoscaler:
         for job in self._tracker:
             if not self._tracker.is_chained(job):
                 jobs[job.pool].append(job)
+            if job.pool not in pools and self._holds_task_that_needs_it(job):
+                pools[job.pool] = self._state.pools[job.pool]
         loads = {id_: self._measure(pool, jobs[id_], now) for id_, pool in pools.items()}
         for queue in sorted(queues, key=lambda queue: len(queue.pools)):
             left: float = self._ready.startable(queue)
@@ -121,6 +124,12 @@ class Autoscaler:
                 load.load, load.is_eligible = load.load + share, True
                 left = max(0, left - share * each)
         return loads
+
+    def _holds_task_that_needs_it(self, job: TrackedJob) -> bool:
+        """For a job of an earlier pool, which still gets the tasks that fit no current one."""
+        keys = (key for node in job.nodes.values() for key in node.held) if job.is_wanted else ()
+        tasks = (task for key in keys if (task := self._state.table.get(key)))
+        return any(t.status is OPEN and self._ready.may_run_in(t, job.pool) for t in tasks)
 
     def _measure(self, pool: Pool, jobs: list[TrackedJob], now: float) -> _PoolLoad:
         # Sites that hand out whole nodes, and scripts edited by hand, give more than was asked for.

@@ -213,6 +213,9 @@ class ReadyQueues:
         queue.count -= count
         return Tasks(self._table, taken)
 
+    def may_run_in(self, task: Task, pool: str) -> bool:
+        return any(each.id == pool for each in self._pools_for(self.kind_of(task)))
+
     def _pools_for(self, kind: TaskClass) -> list[Pool]:
         def fits(pool: Pool) -> bool:
             return not pool.size.misfit(kind.demand, kind.expected_time)
