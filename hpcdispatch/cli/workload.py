@@ -115,7 +115,7 @@ class Workload:
 
     def _read_parameters(self, command: Command | None) -> Parameters:
         given, options, files = self._given, self._options, self._files
-        spec = command and spec_of(command)
+        spec = spec_of(command) if command else None
         for pattern in given["files"]:
             files.check_declared(FilePattern(pattern).glob, spec)
         texts = [*texts_of(options), *(spec.texts if spec else ())]
