@@ -5,6 +5,7 @@ folder before we ask for a name that may be yet to come, and keep rewritten file
 """
 
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -139,6 +140,19 @@ def read_tail(path: Path, lines: int = 20) -> str:
         return "\n".join(end.decode(errors="replace").splitlines()[-lines:])
     except OSError:
         return ""
+
+
+def remove_tree(folder: str) -> None:
+    """Remove a folder of ours as far as that can be done, with any read-only folders in it."""
+    try:
+        os.rmdir(folder)  # noqa: PTH106  Most are empty.
+    except OSError:
+        for parent, inner, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in inner):
+                with suppress(OSError):
+                    if not path.is_symlink():
+                        path.chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def private_scratch() -> tempfile.TemporaryDirectory[str]:

@@ -1,7 +1,6 @@
 """Removing the processes and temporary files that tasks have left."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hpcdispatch.file_io import remove_tree
 from hpcdispatch.processes import START_FOLDER, kill_marked, our_module
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.schedulers.user_script import SHOWN_JOB_ID
@@ -59,7 +59,7 @@ def end_steps(slot: str) -> None:
 
 def _remove(mark: str, scratch: str) -> None:
     kill_marked(lambda environ: environ.get(NODE_MARK) == mark and is_of_job(environ))
-    shutil.rmtree(scratch, ignore_errors=True)
+    remove_tree(scratch)
 
 
 if __name__ == "__main__":

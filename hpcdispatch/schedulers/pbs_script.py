@@ -9,6 +9,7 @@ from pathlib import Path
 from hpcdispatch.errors import UsageError
 from hpcdispatch.schedulers.script import pbs_value
 from hpcdispatch.schedulers.user_script import (
+    REAL_JOB_ID,
     SHOWN_JOB_ID,
     ArrayTask,
     EnvChanges,
@@ -157,7 +158,7 @@ class PbsScript(ScriptDialect):
     def variables(cls, task: ArrayTask, environ: Mapping[str, str]) -> EnvChanges:
         header = task.header
         found: EnvChanges = {"PBS_JOBNAME": task.name, "PBS_O_WORKDIR": str(Path.cwd())}
-        found["PBS_ENVIRONMENT"] = "PBS_BATCH"
+        found |= {"PBS_ENVIRONMENT": "PBS_BATCH", REAL_JOB_ID: environ.get("PBS_JOBID")}
         index = str(task.index) if task.array else None
         found |= dict.fromkeys(cls.index_variables, index)
         found["PBS_ARRAY_ID"] = f"{task.array_id}[].hpcdispatch" if task.array else None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hpcdispatch.schedulers.script import slurm_value
 from hpcdispatch.schedulers.user_script import (
+    REAL_JOB_ID,
     SHOWN_JOB_ID,
     WRAPPERS,
     ArrayTask,
@@ -190,7 +191,7 @@ class SlurmScript(ScriptDialect):
             return {}
         size = _size_variables(host, 1, cores)
         size |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE"), "1")
-        ids = dict.fromkeys((SHOWN_JOB_ID, "HPCDISPATCH_REAL_JOB_ID"), environ["SLURM_JOB_ID"])
+        ids = dict.fromkeys((SHOWN_JOB_ID, REAL_JOB_ID), environ["SLURM_JOB_ID"])
         wrappers = {WRAPPERS: _WRAPPERS, **_SRUN_FUNCTION}
         return {**size, **ids, **wrappers, "SLURM_CPUS_PER_TASK": str(cores)}
 
@@ -222,7 +223,7 @@ class SlurmScript(ScriptDialect):
             found["SLURM_ARRAY_JOB_ID"] = str(task.array_id)
             found["SLURM_ARRAY_TASK_ID"] = str(task.index)
         if is_in_slurm:  # Its srun needs the real id.
-            found |= {"HPCDISPATCH_REAL_JOB_ID": environ["SLURM_JOB_ID"], **_SRUN_FUNCTION}
+            found |= {REAL_JOB_ID: environ["SLURM_JOB_ID"], **_SRUN_FUNCTION}
             found["PATH"] = f"{_WRAPPERS}:{environ['PATH'].removeprefix(f'{_WRAPPERS}:')}"
         if not (header.needs_whole_job and is_in_slurm):
             found |= _size_variables(task.host, header.ranks or 1, header.cores)

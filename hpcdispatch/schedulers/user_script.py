@@ -18,8 +18,8 @@ MAX_INDEX = 4_000_000
 _STAND_IN_IDS = range(10**8, 2**31 - MAX_INDEX)
 #: Holds a folder of programs that go before all others on a task's PATH.
 WRAPPERS = "HPCDISPATCH_WRAPPERS"
-#: The job id that a task is shown.
-SHOWN_JOB_ID = "HPCDISPATCH_SHOWN_JOB_ID"
+#: The job id that a task is shown, and the one that the batch system knows.
+SHOWN_JOB_ID, REAL_JOB_ID = "HPCDISPATCH_SHOWN_JOB_ID", "HPCDISPATCH_REAL_JOB_ID"
 
 
 def stand_in_id(*parts: object) -> int:

@@ -21,6 +21,7 @@ from hpcdispatch.tasks.placeholders import Placeholders, as_word, fields_in
 from hpcdispatch.tasks.shell.execution import (
     Ending,
     default_variables,
+    environment_with,
     open_outputs,
     run_program,
     temporary_folder,
@@ -153,11 +154,8 @@ class CommandSpec:
     ) -> CommandResult:
         """`opened` are streams that the caller has opened."""
         task = task_runtime()
-        changed = {**os.environ, **default_variables(call.line, call.env, folder), **call.env}
-        place = {
-            "cwd": call.cwd or None,
-            "env": {k: v for k, v in changed.items() if v is not None},
-        }
+        changes = default_variables(call.line, call.env, folder) | call.env
+        place = {"cwd": call.cwd or None, "env": environment_with(changes)}
         with ExitStack() as stack:
             files = open_outputs(stack, call.streams)
             ending = run_program(call.argv, {**place, **opened, **files})

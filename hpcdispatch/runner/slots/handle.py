@@ -8,7 +8,6 @@ draining them, even from a slot that is stuck in C code.
 import fcntl
 import itertools
 import os
-import shutil
 import sys
 import termios
 import time
@@ -19,6 +18,7 @@ from multiprocessing import Pipe
 import msgspec
 
 from hpcdispatch.engines.messages import Work
+from hpcdispatch.file_io import remove_tree
 from hpcdispatch.journal.records import Outcome, Submission, Verdict
 from hpcdispatch.processes import START_FOLDER, Child, kill_marked, our_module
 from hpcdispatch.resources import Demand, Size
@@ -149,7 +149,7 @@ class Slot:
             kill_marked(
                 lambda environ: environ.get(SLOT_MARK) == self._scratch and is_of_job(environ)
             )
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_tree(self._scratch)
         self.connection.close()
         os.close(self._tickets)
         os.close(self._ticket_writer)

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from hpcdispatch.errors import CommandError
-from hpcdispatch.file_io import replacing
+from hpcdispatch.file_io import remove_tree, replacing
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.schedulers.user_script import EnvChanges, stand_in_id
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, signal_wait, task_runtime
 from hpcdispatch.tasks.shell.program import Program
 from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
-from hpcdispatch.tasks.variables import THREAD_SETTINGS
+from hpcdispatch.tasks.variables import THREAD_SETTINGS, raw_variables
 
 _KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
 #: A launcher, any flags with their values, and then its count of ranks.
@@ -43,11 +43,27 @@ class Ending(NamedTuple):
         return error
 
 
-def temporary_folder() -> tempfile.TemporaryDirectory[str]:
+@contextmanager
+def temporary_folder() -> Iterator[str]:
     """A private folder. In a run it lies within the slot's, which is removed even after a kill."""
-    if parent := task_runtime().scratch:
+    parent = task_runtime().scratch
+    if parent and not os.access(parent, os.F_OK):
         Path(parent).mkdir(0o700, parents=True, exist_ok=True)
-    return tempfile.TemporaryDirectory(prefix="", dir=parent, ignore_cleanup_errors=True)
+    folder = tempfile.mkdtemp(prefix="", dir=parent)
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+
+
+def environment_with(changes: EnvChanges) -> dict[bytes, bytes]:
+    """This process's variables with these changes. Decoding them all would slow short commands."""
+    variables = {**raw_variables()}
+    for name, value in changes.items():
+        variables.pop(key := os.fsencode(name), None)
+        if value is not None:
+            variables[key] = os.fsencode(value)
+    return variables
 
 
 def default_variables(line: str, env: Container[str], folder: str) -> EnvChanges:
