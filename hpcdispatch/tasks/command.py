@@ -155,8 +155,9 @@ class CommandSpec:
         """`opened` are streams that the caller has opened."""
         task = task_runtime()
         changes = default_variables(call.line, call.env, folder) | call.env
-        place = {"cwd": call.cwd or None, "env": environment_with(changes)}
         with ExitStack() as stack:
+            env = stack.enter_context(environment_with(changes))
+            place = {"cwd": call.cwd or None, "env": env}
             files = open_outputs(stack, call.streams)
             ending = run_program(call.argv, {**place, **opened, **files})
             is_ok = ending.returncode in self.ok_codes

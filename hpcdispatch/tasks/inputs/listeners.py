@@ -1,7 +1,6 @@
 """Telling a ReadTracker what Python code opens, lists, looks up and starts."""
 
 import ctypes
-import functools
 import glob
 import importlib
 import importlib.util
@@ -184,7 +183,7 @@ class Listeners:
     def _on_popen(self, _: FrameType, __: object, args: Any, *___: object, **popen: Any) -> None:
         environ: Mapping[str, str] = os.environ
         if given := popen.get("env"):
-            environ = dict(map(_decoded, given.items()))
+            environ = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         words = [*map(os.fsdecode, [args] if isinstance(args, str | bytes | PurePath) else args)]
         named = NamedFiles(environ, os.path.abspath(os.fsdecode(popen.get("cwd") or ".")))
         named.line(words[0]) if popen.get("shell") else named.command(words)
@@ -224,11 +223,6 @@ def _listen_in_child(directory: str, channel: list[str]) -> Listeners | None:
         tracker.begin(directory)
         return listeners
     return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _decoded(variable: tuple[Any, Any]) -> tuple[str, str]:
-    return os.fsdecode(variable[0]), os.fsdecode(variable[1])
 
 
 def _value_of(name: str) -> str | None:

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -18,7 +19,7 @@ from hpcdispatch.schedulers.user_script import EnvChanges, stand_in_id
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, signal_wait, task_runtime
 from hpcdispatch.tasks.shell.program import Program
 from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
-from hpcdispatch.tasks.variables import THREAD_SETTINGS, raw_variables
+from hpcdispatch.tasks.variables import THREAD_SETTINGS
 
 _KILLED = {sign for n in (signal.SIGTERM, signal.SIGKILL) for sign in (-n, 128 + n)}
 #: A launcher, any flags with their values, and then its count of ranks.
@@ -49,21 +50,27 @@ def temporary_folder() -> Iterator[str]:
     parent = task_runtime().scratch
     if parent and not os.access(parent, os.F_OK):
         Path(parent).mkdir(0o700, parents=True, exist_ok=True)
-    folder = tempfile.mkdtemp(prefix="", dir=parent)
+    folder = f"{parent or tempfile.gettempdir()}/{os.urandom(5).hex()}"
+    os.mkdir(folder, 0o700)  # noqa: PTH102
     try:
         yield folder
     finally:
         remove_tree(folder)
 
 
-def environment_with(changes: EnvChanges) -> dict[bytes, bytes]:
-    """This process's variables with these changes. Decoding them all would slow short commands."""
-    variables = {**raw_variables()}
-    for name, value in changes.items():
-        variables.pop(key := os.fsencode(name), None)
-        if value is not None:
-            variables[key] = os.fsencode(value)
-    return variables
+@contextmanager
+def environment_with(changes: EnvChanges) -> Iterator[dict[str, str] | None]:
+    """The `env` with which to start programs that are to have these changes."""
+    if [*changes] != ["TMPDIR"] or threading.active_count() > 1:
+        yield {k: v for k, v in {**os.environ, **changes}.items() if v is not None}
+        return
+    # Passing all the variables would make the shortest commands a fifth slower.
+    own, os.environ["TMPDIR"] = os.environ.pop("TMPDIR", None), changes["TMPDIR"] or ""
+    try:
+        yield None
+    finally:
+        del os.environ["TMPDIR"]
+        os.environ.update({} if own is None else {"TMPDIR": own})
 
 
 def default_variables(line: str, env: Container[str], folder: str) -> EnvChanges:
