@@ -483,7 +483,7 @@ class Submitter:
         code.environment = store(base.dump())
         if template.environment != base:
             code.environment_changes = store(template.environment.dump(base))
-        for field, data in template.private.pop(id(submission)).items():
+        for field, data in template.private[id(submission)].items():
             setattr(code, field, store(data))
         submission.id = self._connection.register(), next(self._numbers)
         if submission.name in self._state.stopped_names:

@@ -157,3 +157,13 @@ def test_a_renamed_folder_is_another_match_and_a_lines_own_outputs_are_none():
     Path("d/b").rename("d/c")
     cli(line)
     assert (status()["tasks"]["total"], Path("a.k.txt").read_text()) == (1, "c\n")
+
+
+@pytest.mark.quick
+def test_a_function_that_has_run_may_then_have_options_with_placeholders():
+    def cores(n):
+        return hd.current_task().cores
+
+    with hd.Dispatcher("run", hd.Local(cores=2)) as d:
+        assert d.submit(cores, 3).result() == 1
+        assert d.options(cores="{n}").submit(cores, 2).result() == 2
