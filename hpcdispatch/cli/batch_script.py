@@ -1,6 +1,5 @@
 """`--batch-script`: a script's header as the options of its tasks, and of jobs that hold them."""
 
-import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -70,7 +69,7 @@ class UserScript:
         return options | {
             "cores": header.cores if header.ranks or header.cores_per_rank else None,
             "memory": header.memory and f"{header.memory}M",
-            "gpus": header.gpus and header.gpus.rpartition(":")[2],
+            "gpus": header.gpu_count,
         }
 
     def fit(
@@ -115,8 +114,10 @@ class UserScript:
         if header.needs_whole_job:
             ranks = header.cores // (header.cores_per_rank or 1)
             sizes = {"nodes": header.nodes, "cores": header.cores, "ranks_per_node": ranks}
-            gpus = header.gpus and header.gpus.rpartition(":")[2]
-            return sizes | {"memory": header.memory and f"{header.memory}M", "gpus": gpus}
+            return sizes | {
+                "memory": header.memory and f"{header.memory}M",
+                "gpus": header.gpu_count,
+            }
         cores = has.cores if "cores" in flags else max(has.cores, task.cores)
         fitting = Size(cores, has.memory, has.gpus or 10**3).count(Demand.of(stored(task)))
         at_once, wanted = max(1, fitting), dict[str, Any](cores=cores)
@@ -206,12 +207,14 @@ def say_how_packed(jobs: Scheduler, task: TaskOptions, count: int) -> None:
 
 def array_script_in(words: list[str]) -> str | None:
     """The word that names a script with a job array in its header, unless it is being submitted."""
-    for word in itertools.takewhile(
-        lambda w: all(w != b.submit_command for b in BATCH_SYSTEMS), words
-    ):
+    for word in words:
+        if any(word == batch.submit_command for batch in BATCH_SYSTEMS):
+            break
+        text = ""
+        with suppress(UsageError):
+            text = os.fsdecode(_read(word)) if os.path.isfile(word) else ""  # noqa: PTH113
         for dialect in (batch.dialect_of_scripts for batch in BATCH_SYSTEMS):
             with suppress(UsageError):
-                text = os.fsdecode(_read(word)) if os.path.isfile(word) else ""  # noqa: PTH113
                 if dialect.is_used_in(text) and dialect().read(word, text).array:
                     return word
     return None

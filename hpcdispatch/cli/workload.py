@@ -24,7 +24,6 @@ from hpcdispatch.client.submit.checks import check_calls, check_programs
 from hpcdispatch.client.submit.row_options import (
     filled,
     for_parameters,
-    has_placeholders,
     texts_of,
     with_values,
 )
@@ -170,11 +169,7 @@ class Workload:
         given, pools = self._given, self.config.pools
         if given["signal"] and not self._options.resumable:
             raise UsageError("Only a resumable command is sent its --signal. Add --resumable.")
-        function, options = self._function, self._options
-        if has_placeholders(options):
-            function, options = for_parameters(
-                function, options, {n for p in self.points for n in p}
-            )
+        function, options = for_parameters(self._function, self._options, self.points)
         name = options.name or function_name(function)
         check_stages(name, given["after"])
         for stage in given["after"]:

@@ -20,7 +20,7 @@ _STEP_MARK = "HPCDISPATCH_STEP"
 _AFTER_A_KILL = 'trap "" TERM USR1; exec 3<&0; (read line <&3 || exec "$@") &'
 
 
-def is_of_job(environ: Mapping[str, str]) -> bool:
+def _is_of_job(environ: Mapping[str, str]) -> bool:
     """A job that a task has submitted inherits the marks too, and may land on this host."""
     names = filter(None, (batch.job_id_variable for batch in BATCH_SYSTEMS))
     shown = environ.get(SHOWN_JOB_ID, "")
@@ -54,11 +54,16 @@ def end_steps(slot: str) -> None:
     """Kill the job steps that a command has left running in this slot, if it started any."""
     with suppress(OSError):
         Path(slot, "has-steps").rmdir()
-        kill_marked(lambda env: env.get(SLOT_MARK) == slot and _STEP_MARK in env and is_of_job(env))
+        kill_leftovers({SLOT_MARK: slot, _STEP_MARK: "1"})
+
+
+def kill_leftovers(marks: Mapping[str, str]) -> None:
+    """Kill this job's processes that have inherited these variables."""
+    kill_marked(lambda environ: marks.items() <= environ.items() and _is_of_job(environ))
 
 
 def _remove(mark: str, scratch: str) -> None:
-    kill_marked(lambda environ: environ.get(NODE_MARK) == mark and is_of_job(environ))
+    kill_leftovers({NODE_MARK: mark})
     remove_tree(scratch)
 
 

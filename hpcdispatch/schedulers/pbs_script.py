@@ -2,7 +2,6 @@
 
 import math
 import re
-import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from hpcdispatch.schedulers.user_script import (
     ScriptDialect,
     assignments_in,
     count_in,
+    host_of,
 )
 from hpcdispatch.units import parse_memory, read_clock
 
@@ -145,9 +145,8 @@ class PbsScript(ScriptDialect):
 
     @staticmethod
     def for_part_of_job(environ: Mapping[str, str], cores: int, folder: str) -> EnvChanges:
-        host = environ.get("HPCDISPATCH_HOSTNAME") or socket.gethostname()
         sizes = (name for name in ("PBS_NP", "PBS_NUM_PPN", "PBS_NCPUS") if name in environ)
-        node_file = _node_file(Path(folder, f"nodes-{cores}"), host, cores)
+        node_file = _node_file(Path(folder, f"nodes-{cores}"), host_of(environ), cores)
         return {**dict.fromkeys(("NCPUS", *sizes), str(cores)), "PBS_NODEFILE": node_file}
 
     @staticmethod

@@ -238,7 +238,7 @@ class SlurmScript(ScriptDialect):
                 found["SLURM_MEM_PER_CPU"] = each if is_per_core else None
                 found["SLURM_MEM_PER_NODE"] = None if is_per_core else str(header.memory)
             if header.gpus:
-                found["SLURM_GPUS_ON_NODE"] = header.gpus.rpartition(":")[2]
+                found["SLURM_GPUS_ON_NODE"] = header.gpu_count
         return found
 
     @staticmethod

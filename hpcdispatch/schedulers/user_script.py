@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -25,6 +26,11 @@ SHOWN_JOB_ID, REAL_JOB_ID = "HPCDISPATCH_SHOWN_JOB_ID", "HPCDISPATCH_REAL_JOB_ID
 def stand_in_id(*parts: object) -> int:
     """A number to show in place of a job's id, the same for the same parts."""
     return _STAND_IN_IDS[xxh3_64_intdigest(ascii(parts).encode()) % len(_STAND_IN_IDS)]
+
+
+def host_of(environ: Mapping[str, str]) -> str:
+    """On a node: the scheduler's name for it."""
+    return environ.get("HPCDISPATCH_HOSTNAME") or socket.gethostname()
 
 
 def assignments_in(text: str) -> dict[str, str]:
@@ -95,6 +101,11 @@ class Header:
     #: Directives that mean nothing for a task, and those by which it waits for another job.
     left_out: list[str] = field(default_factory=list)
     dependencies: list[str] = field(default_factory=list)
+
+    @property
+    def gpu_count(self) -> str | None:
+        """Its `gpus` without their type."""
+        return self.gpus and self.gpus.rpartition(":")[2]
 
     @property
     def cores(self) -> int:

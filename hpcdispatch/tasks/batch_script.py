@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shlex
-import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -19,9 +18,10 @@ from hpcdispatch.schedulers.user_script import (
     Header,
     JobArray,
     ScriptDialect,
+    host_of,
     stand_in_id,
 )
-from hpcdispatch.tasks.command import Command, CommandResult, CommandSpec, Invocation
+from hpcdispatch.tasks.command import Command, CommandResult, CommandSpec, Invocation, last_lines
 from hpcdispatch.tasks.context import task_runtime
 from hpcdispatch.tasks.inputs.named_files import NamedFiles
 from hpcdispatch.tasks.keys import digest
@@ -98,7 +98,6 @@ class ScriptSpec(CommandSpec):
         header = _as_granted(self.header, runtime.options)
         # The tasks that were submitted together count up from one id, as in a real array.
         job_id = stand_in_id(self.array_id, runtime.submission, runtime.round, runtime.attempt)
-        host = os.environ.get("HPCDISPATCH_HOSTNAME") or socket.gethostname()
         task = ArrayTask(
             header,
             self.name,
@@ -106,7 +105,7 @@ class ScriptSpec(CommandSpec):
             index,
             self.array_id,
             job_id + (index or 0),
-            host,
+            host_of(os.environ),
             folder,
         )
         call = self.fill(keywords, runtime.cores)
@@ -201,6 +200,6 @@ def _with_logs(
     """The error with the end of the script's output, and the file that has it all."""
     vars(error).update(tails := _tails(logs, starts))
     if "stderr" in logs:
-        said = tails.get("stderr", tails.get("stdout", ""))[-1000:].strip().splitlines()[-5:]
+        said = last_lines(tails.get("stderr", tails.get("stdout", "")))
         error.args = ("\n".join([str(error), *said, f"See {shlex.quote(str(logs['stderr']))}."]),)
     return error

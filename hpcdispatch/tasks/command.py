@@ -136,14 +136,14 @@ class CommandSpec:
             argv, line = fill_line(self.cmd, placeholders), placeholders.fill(self.cmd, shlex.quote)
         else:
             line = shlex.join(argv := [placeholders.fill(word) for word in self.cmd])
-        cwd = placeholders.fill(self.paths.get("cwd", ""))
-        return Invocation(argv, line, cwd, {**env}, self.streams(keywords, cores))
+        cwd, streams = self.fill_paths(placeholders)
+        return Invocation(argv, line, cwd, {**env}, streams)
 
-    def streams(self, keywords: Mapping[str, object], cores: int) -> dict[str, Path]:
-        """The files for `stdout` and `stderr`."""
-        paths = {k: placeholders_for(keywords, cores).fill(v) for k, v in self.paths.items()}
+    def fill_paths(self, placeholders: Placeholders) -> tuple[str, dict[str, Path]]:
+        """Where it starts, and the files for `stdout` and `stderr`."""
+        paths = {name: placeholders.fill(path) for name, path in self.paths.items()}
         cwd = paths.pop("cwd", "")
-        return {name: Path(cwd, path) for name, path in paths.items()}
+        return cwd, {name: Path(cwd, path) for name, path in paths.items()}
 
     def run(self, keywords: Mapping[str, object], folder: str) -> CommandResult:
         """`folder` is its private one."""
@@ -165,14 +165,16 @@ class CommandSpec:
                 argv = fill_line(until, placeholders_for(keywords, task.cores))
                 test = run_program(argv, place, may_warn=False)
                 if test.returncode in _NOT_RUNNABLE:
-                    raise failure(until, test, None)
+                    raise _failure(until, test, None)
                 if test.returncode:
                     raise EndAttempt(Verdict.CONTINUED if ending.was_warned else Verdict.UNFINISHED)
             elif ending.was_warned:
                 raise EndAttempt(Verdict.CONTINUED)
             if not is_ok:
-                raise failure(call.line, ending, call.streams.get("stderr"))
-        return result_of(ending)
+                raise _failure(call.line, ending, call.streams.get("stderr"))
+        return CommandResult(
+            returncode=ending.returncode, stdout=ending.stdout, stderr=ending.stderr
+        )
 
     def check_names(self, given: Collection[str], until: str | None = None) -> None:
         """Refuse a placeholder that these parameters do not fill, or that stands where none may."""
@@ -234,10 +236,6 @@ def placeholders_for(keywords: Mapping[str, object], cores: int) -> Placeholders
     return Placeholders(keywords, cores, strict=bool(keywords))
 
 
-def result_of(ending: Ending) -> CommandResult:
-    return CommandResult(returncode=ending.returncode, stdout=ending.stdout, stderr=ending.stderr)
-
-
 def run_as_it_is(command: str | list[str], **options: Any) -> CommandResult:
     """Run a command without keywords. Stored functions refer to this one by name."""
     return Command(command, **options)()
@@ -272,8 +270,13 @@ def _exit_code(value: object) -> int:
     return value
 
 
-def failure(command: str, result: Ending, stderr_file: Path | None) -> CommandError:
-    said = "\n".join(result.stderr[-1000:].strip().splitlines()[-_ERROR_LINES:])
+def last_lines(printed: str) -> list[str]:
+    """As much of a command's output as its error quotes."""
+    return printed[-1000:].strip().splitlines()[-_ERROR_LINES:]
+
+
+def _failure(command: str, result: Ending, stderr_file: Path | None) -> CommandError:
+    said = "\n".join(last_lines(result.stderr))
     if stderr_file:
         said = f"See {stderr_file}."
     if result.returncode == 128 + signal.SIGPIPE:

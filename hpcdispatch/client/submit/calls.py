@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.graph import GraphFutures, GraphPlan, Targets, TaskGraph
 from hpcdispatch.client.submit.checks import check_calls
-from hpcdispatch.client.submit.row_options import for_parameters, has_placeholders
+from hpcdispatch.client.submit.row_options import for_parameters
 from hpcdispatch.client.submit.submitter import Submitter
 from hpcdispatch.client.submit.templates import CallOptions, Prepared, TaskTemplate
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
@@ -75,7 +75,7 @@ class Calls:
     def submit(self, fn: AnyCallable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture:
         self.check_open()
         call_options = self.call_options
-        fn, options = for_parameters(fn, call_options.options, kwargs)
+        fn, options = for_parameters(fn, call_options.options, [kwargs])
         if options is not call_options.options:
             call_options = call_options.extended(options)
         if isinstance(fn, Command):
@@ -101,7 +101,7 @@ class Calls:
         for node in plan.nodes:
             try:
                 submitter.keys_of(plan.futures.get(node, ()))
-                fn, options[node] = for_parameters(node.fn, options[node], node.kwargs)
+                fn, options[node] = for_parameters(node.fn, options[node], [node.kwargs])
                 kwargs, shared = node.kwargs, options[node]
                 if isinstance(fn, Command):
                     if plan.is_root(node):
@@ -181,13 +181,10 @@ class Calls:
 
     @_explaining_lack_of_memory()
     def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
-        rows, options = points(grid), self.call_options.options
-        if has_placeholders(options):
-            fn, options = for_parameters(fn, options, {name for row in rows for name in row})
-        template, call_options = (
-            self._open_template(fn, options),
-            self.call_options.extended(options),
-        )
+        rows = points(grid)
+        fn, options = for_parameters(fn, self.call_options.options, rows)
+        template = self._open_template(fn, options)
+        call_options = self.call_options.extended(options)
         check_calls(fn, rows, options)
         self.submitter.check_programs(fn, rows, options)
         prepare = self.submitter.prepare

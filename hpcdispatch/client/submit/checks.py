@@ -20,17 +20,19 @@ from hpcdispatch.tasks.values import Promise
 Points = Iterable[Mapping[str, Any]]
 
 
-def fits(options: TaskOptions, pools: list[Pool]) -> bool:
+def _misfits(options: TaskOptions, pools: list[Pool]) -> list[str | None]:
     demand = Demand.of(stored(options))
-    return not all(pool.size.misfit(demand, options.expected_time or 0) for pool in pools)
+    return [pool.size.misfit(demand, options.expected_time or 0) for pool in pools]
+
+
+def fits(options: TaskOptions, pools: list[Pool]) -> bool:
+    return not all(_misfits(options, pools))
 
 
 def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
-    if not fits(options, pools):
-        demand = Demand.of(stored(options))
-        misfits = [pool.size.misfit(demand, options.expected_time or 0) for pool in pools]
+    if all(misfits := _misfits(options, pools)):
         advice = "Ask for larger jobs, or for less for the task."
-        if not all(pool.size.misfit(demand) for pool in pools):
+        if not all(pool.size.misfit(Demand.of(stored(options))) for pool in pools):
             advice = (
                 "Ask for a longer walltime or, if it saves checkpoints, leave expected_time out."
             )
@@ -40,8 +42,8 @@ def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
 
 def check_calls(function: AnyCallable, points: Points, options: TaskOptions) -> None:
     """Refuse a sweep whose calls would fail for the names of their parameters."""
+    unpassed = stored(options).get("unpassed", ())
     for names in {tuple(point) for point in points}:
-        unpassed = stored(options).get("unpassed", ())
         _check_keywords(function, [name for name in names if name not in unpassed], options.until)
 
 

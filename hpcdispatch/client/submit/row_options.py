@@ -1,7 +1,7 @@
 """Task options with placeholders, such as `memory="{mem}"`, which each call's parameters fill."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hpcdispatch.errors import UsageError
@@ -17,21 +17,24 @@ def has_placeholders(options: TaskOptions) -> bool:
     return bool(options.unfilled) or any("{" in value for value in options.env.values())
 
 
+def _sizes_and_variables(options: TaskOptions) -> list[str]:
+    return [*options.unfilled.values(), *options.env.values()]
+
+
 def texts_of(options: TaskOptions) -> list[str]:
     """All of its texts in which placeholders are filled."""
-    files = [*options.inputs, *options.outputs]
-    return [*options.unfilled.values(), *options.env.values(), *files, options.until or ""]
+    return [*_sizes_and_variables(options), *options.inputs, *options.outputs, options.until or ""]
 
 
 def for_parameters(
-    fn: AnyCallable, options: TaskOptions, names: Collection[str]
+    fn: AnyCallable, options: TaskOptions, rows: Iterable[Mapping[str, Any]]
 ) -> tuple[AnyCallable, TaskOptions]:
-    """The function and its options, for calls with keywords of these names.
+    """The function and its options, for calls with these keywords.
 
     A command fills its variables as it starts, which spares a new slot for each value. A function
     is not given a keyword that it does not take, if that is there for an option.
     """
-    if not (names and has_placeholders(options)):
+    if not (has_placeholders(options) and (names := {name for row in rows for name in row})):
         return fn, options
     if isinstance(fn, Command):
         known = [*names, CORES]
@@ -41,14 +44,14 @@ def for_parameters(
     signature = signature_of(fn, follow_wrapped=False)
     if not signature or any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         return fn, options
-    used = names_in([*options.unfilled.values(), *options.env.values()], names)
+    used = names_in(_sizes_and_variables(options), names)
     unpassed = sorted(used - signature.parameters.keys())
     return fn, restored(TaskOptions, {**stored(options), "unpassed": unpassed})
 
 
 def filled(options: TaskOptions, params: Mapping[str, Any]) -> dict[str, Any]:
     """The values of those options that have placeholders. An empty cell leaves the default."""
-    for name in names_in([*options.unfilled.values(), *options.env.values()], params):
+    for name in names_in(_sizes_and_variables(options), params):
         if isinstance(params[name], Promise):
             raise UsageError(f"{{{name}}} in an option cannot be filled by a future. Pass a value.")
     placeholders = Placeholders(params)

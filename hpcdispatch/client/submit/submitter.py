@@ -20,7 +20,6 @@ from hpcdispatch.client.submit.repeats import CallCounts
 from hpcdispatch.client.submit.row_options import filled, rounded_up, with_values
 from hpcdispatch.client.submit.stages import check_stages, stage_of
 from hpcdispatch.client.submit.task_files import (
-    Input,
     inputs_of,
     is_outdated,
     outputs_of,
@@ -217,10 +216,13 @@ class Submitter:
             template = self._variant(template, call_options.options, params)
         outputs = outputs_of(function.callable, call_options.options, params)
         if call_options.has_details or call.promises or outputs:
-            call.details = Details(label, call_options.node, self.keys_of(call.promises))
-            call.details.outputs = outputs
+            details = call.details = Details(label, call_options.node, self.keys_of(call.promises))
+            details.outputs = outputs
             if inputs := inputs_of(call_options.options, params):
-                self._add_inputs(call, inputs, call_options.node or template.name)
+                with self._connection.lock:
+                    details.inputs = self.order.inputs_for(self.task_for(call), inputs, outputs)
+                    given = [path for path in details.inputs if not self.order.files.is_made(path)]
+                details.stamp = stamp_inputs(call_options.node or template.name, given)
             self.order.files.plan(outputs)
         return template, call_options, call
 
@@ -239,13 +241,6 @@ class Submitter:
                 variants[like] = TaskTemplate(template.function, options, base=template)
             variants[typed] = variants[like]
         return variants[typed]
-
-    def _add_inputs(self, call: Call, inputs: list[Input], name: str) -> None:
-        details = call.details or Details()
-        with self._connection.lock:
-            details.inputs = self.order.inputs_for(self.task_for(call), inputs, details.outputs)
-            given = [path for path in details.inputs if not self.order.files.is_made(path)]
-        details.stamp = stamp_inputs(name, given)
 
     def _use_format_1_key(self, function: Function, call: Call, key: Key) -> None:
         """Use format 1's key if the task there is this very call. Other code may share that key."""

@@ -14,7 +14,7 @@ from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Status, Task
 from hpcdispatch.options import user_path
 from hpcdispatch.settings import TaskOptions
-from hpcdispatch.tasks.command import command_of
+from hpcdispatch.tasks.command import command_of, placeholders_for
 from hpcdispatch.tasks.inputs.declared import stamp
 from hpcdispatch.tasks.placeholders import CORES, Placeholders, names_in
 from hpcdispatch.tasks.values import Promise
@@ -54,7 +54,8 @@ def stdout_of(fn: object, options: TaskOptions, params: Mapping[str, Any]) -> st
         unknown.append(CORES)
     if names_in(spec.paths.values(), unknown):
         return None
-    path = os.path.abspath(spec.streams(keywords, options.cores)["stdout"])
+    _, streams = spec.fill_paths(placeholders_for(keywords, options.cores))
+    path = os.path.abspath(streams["stdout"])
     return None if path.startswith("/dev/") else path
 
 

@@ -20,9 +20,9 @@ import msgspec
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.file_io import remove_tree
 from hpcdispatch.journal.records import Outcome, Submission, Verdict
-from hpcdispatch.processes import START_FOLDER, Child, kill_marked, our_module
+from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.resources import Demand, Size
-from hpcdispatch.runner.leftovers import NODE_MARK, SLOT_MARK, is_of_job
+from hpcdispatch.runner.leftovers import NODE_MARK, SLOT_MARK, kill_leftovers
 from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.memory import MemoryGauge
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
@@ -146,9 +146,7 @@ class Slot:
     def kill(self) -> None:
         self.child.kill()
         if self.is_busy:  # The ranks of a job step are no descendants of the task that began it.
-            kill_marked(
-                lambda environ: environ.get(SLOT_MARK) == self._scratch and is_of_job(environ)
-            )
+            kill_leftovers({SLOT_MARK: self._scratch})
         remove_tree(self._scratch)
         self.connection.close()
         os.close(self._tickets)

@@ -7,9 +7,8 @@ from typing import Any
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.tasks.grid import Joined, Range
-from hpcdispatch.tasks.params.literals import read_value
+from hpcdispatch.tasks.params.literals import PARAMETER_NAME, read_value
 
-_NAME = re.compile(r"[^\W\d][\w.-]*")
 _TIME = re.compile(r"[0-9]{2}:[0-9]{2}:[0-9]{2}")
 _PADDED_RANGE = re.compile(r"(0[0-9]{1,20}):([0-9]{1,20})(?::([1-9][0-9]{0,20}))?")
 
@@ -22,7 +21,7 @@ def read_axes(
     for text in texts:
         name, _, values = (part.strip() for part in text.partition("="))
         items = [item.strip() for item in _split(values)]
-        if not _NAME.fullmatch(name) or not all(items):
+        if not re.fullmatch(PARAMETER_NAME, name) or not all(items):
             raise UsageError(
                 f"--grid {text!r} needs a name and values. Write it like L=16,32 or T=1.0:3.0:0.1."
             )

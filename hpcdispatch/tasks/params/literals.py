@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any
 
+#: As it may be typed in `--grid` or `--files`.
+PARAMETER_NAME = r"[^\W\d][\w.-]*"
 _WORDS = {"true": True, "false": False, "None": None}
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,999})")
 _FLOAT = re.compile(r"[+-]?((0|[1-9][0-9]{0,999})(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")

@@ -13,9 +13,9 @@ from pathlib import Path
 from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import list_names
 from hpcdispatch.options import checked, text
+from hpcdispatch.tasks.params.literals import PARAMETER_NAME
 
-_NAME = r"[^\W\d][\w.-]*"
-_TOKEN = re.compile(rf"\{{({_NAME})\}}|(?<![^/])\*\*/|\[!?.[^\]/]*\]|.", re.DOTALL)
+_TOKEN = re.compile(rf"\{{({PARAMETER_NAME})\}}|(?<![^/])\*\*/|\[!?.[^\]/]*\]|.", re.DOTALL)
 
 
 def files(pattern: str | os.PathLike[str]) -> list[dict[str, str]]:
@@ -34,7 +34,7 @@ class FilePattern:
         self.text = pattern
         self._wants_folders = pattern.endswith("/")
         path = os.path.normpath(os.path.expanduser(pattern))
-        self.glob = re.sub(rf"\{{{_NAME}\}}", "?*", path)
+        self.glob = re.sub(rf"\{{{PARAMETER_NAME}\}}", "?*", path)
         self.names = [*dict.fromkeys(filter(None, _TOKEN.findall(path)))]
         if not self.names or "{" in self.glob:
             raise UsageError(
