@@ -237,6 +237,7 @@ class _Signals:
         self.count = 0
         self._catches_termination = False
         self._child_faults = 0
+        self._forking = threading.local()
 
     def note(self, *_: object) -> None:
         self.count += 1
@@ -262,7 +263,22 @@ class _Signals:
             self._catches_termination = False
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
+    def hold_termination(self) -> None:
+        """Block TERM across a fork, or our handler would swallow an early one in the child."""
+        if self._catches_termination:
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            self._forking.holds = signal.SIGTERM not in blocked
+
+    def release_termination(self) -> None:
+        if vars(self._forking).pop("holds", False):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
 
 signals = _Signals()
 # multiprocessing ends its workers with TERM.
-os.register_at_fork(after_in_child=signals.restore_termination)
+os.register_at_fork(
+    before=signals.hold_termination,
+    after_in_parent=signals.release_termination,
+    after_in_child=signals.restore_termination,
+)
+os.register_at_fork(after_in_child=signals.release_termination)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,22 @@ def test_a_task_runs_like_a_direct_call_and_leaks_nothing(folder):
         assert d.submit(look_around).result() == (folder, None, "", "1")
         assert d.submit(with_a_pool).result() == [1, 2]
     assert "still printing" in cli("logs run").stdout
+
+
+def test_a_fork_of_a_task_that_can_save_dies_of_a_term_that_comes_at_once():
+    def end_forks():
+        hd.restore()
+        for _ in range(100):
+            if not (pid := os.fork()):
+                time.sleep(20)
+                os._exit(0)
+            os.kill(pid, signal.SIGTERM)
+            if not os.WIFSIGNALED(os.waitpid(pid, 0)[1]):
+                return "one went on"
+        return signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        assert d.submit(end_forks).result() == set()
 
 
 def test_each_kind_of_failure_is_the_tasks_alone():
