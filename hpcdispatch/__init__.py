@@ -41,6 +41,7 @@ __all__ = [
     "checkpoint",
     "current_task",
     "files",
+    "list_runs",
     "restore",
     "run_learners",
     "steps",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from hpcdispatch.client.graph import TaskGraph
     from hpcdispatch.client.learners import run_learners
     from hpcdispatch.client.run import Run
+    from hpcdispatch.client.views.listing import list_runs
     from hpcdispatch.manager.job_manager import JobManager
     from hpcdispatch.schedulers.local import Local
     from hpcdispatch.schedulers.pbs import PBS
@@ -70,6 +72,7 @@ else:
         "TaskGraph": "client.graph",
         "SSH": "schedulers.ssh",
         "Run": "client.run",
+        "list_runs": "client.views.listing",
         "JobManager": "manager.job_manager",
         "checkpoint": "tasks.context",
         "current_task": "tasks.context",

@@ -72,12 +72,24 @@ class RunSettings(Options):
     takeover_after = Option(parse_period, "3m", "Silence that makes a manager or node dead.")
     file_latency = Option(parse_interval, "60s", "How late the file system may show a write.")
     head_interface = Option(optional(line), None, "The manager's network interface, such as ib0.")
+    on_end = Option(optional(text), None, "A line for bash, to run once the run ends or stops.")
 
     title = "Dispatcher"
 
 
 OF_THE_RUN = dict.fromkeys(declared(RunSettings), "Give it to the Dispatcher itself.")
 
+#: The options with which a task would be another task, or which are only about submitting.
+FIXED_ON_RESUME = (
+    "name",
+    "key",
+    "version",
+    "on_code_change",
+    "inputs",
+    "outputs",
+    "force",
+    "ranks",
+)
 #: The options that may hold placeholders, apart from variables and files.
 _FROM_PARAMETERS = ("cores", "memory", "gpus", "ranks", "expected_time", "time_limit")
 

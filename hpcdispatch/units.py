@@ -98,6 +98,17 @@ def format_memory(size: float) -> str:
     return f"{size / 2**30:.1f}G" if size >= 2**30 else f"{size / 2**20:.0f}M"
 
 
+def format_size(size: float) -> str:
+    """Bytes on disk as text, such as 12K or 3.4G."""
+    power = min(max(int(math.log(max(size, 1), 1024)), 1), 4)
+    value = size / 1024**power
+    return f"{round(value, 1 if value < 10 else 0):g}{'KMGT'[power - 1]}"
+
+
+def format_hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{float(f'{hours:.3g}'):f}".rstrip("0").rstrip(".")
+
+
 def format_rate(per_second: float) -> str:
     units = {"a second": 1, "a minute": 60, "an hour": 3600}
     unit = next((unit for unit, seconds in units.items() if per_second * seconds >= 1), "an hour")

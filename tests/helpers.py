@@ -21,6 +21,8 @@ from click.testing import CliRunner
 import hpcdispatch as hd
 from hpcdispatch.cli import main
 
+from pictures import run_in_terminal
+
 TESTS = Path(__file__).parent
 WORK = TESTS / "work.py"
 SUBMIT = {"slurm": "sbatch", "pbs": "qsub"}
@@ -63,11 +65,17 @@ def cli_argv(line):
     ]
 
 
-def cli(line, expect=0):
-    done = subprocess.run(cli_argv(line), capture_output=True, text=True)
+def cli(line, expect=0, input=""):
+    done = subprocess.run(cli_argv(line), input=input, capture_output=True, text=True)
     assert done.returncode == expect, done.stderr
     assert "Traceback" not in done.stderr or expect == 1
     return done
+
+
+def on_a_terminal(line, **variables):
+    """What it prints in a window of 80 columns."""
+    env = {**os.environ, "TERM": "xterm", "NO_COLOR": "", **variables}
+    return run_in_terminal(cli_argv(line), env=env).replace("\r\n", "\n")
 
 
 def here(line, expect=0):

@@ -13,11 +13,17 @@ from hpcdispatch.version import __version__
 _VERBS = {
     "submit": "Run a function or a program for each set of parameters.",
     "script": "Store tasks, and print a job script to submit by hand.",
+    "list": "Show the runs in a folder.",
     "status": "Show how a run stands, and why.",
     "results": "Print or save a row for each task.",
     "logs": "Print what jobs and tasks printed, or why tasks failed.",
-    "resume": "Go on with a run, and retry its failed tasks.",
-    "cancel": "Withdraw the unfinished tasks.",
+    "wait": "Wait for the tasks, and exit as submit does.",
+    "pause": "Let running tasks save, and give the jobs back.",
+    "resume": "Go on with a run, retry its failed tasks, or redo chosen ones.",
+    "cancel": "Withdraw the unfinished tasks, or chosen ones.",
+    "debug": "Run one task in this terminal, with a debugger.",
+    "clean": "Remove the files that no row needs.",
+    "forget": "Remove chosen tasks with their values.",
     "report": "Write a page of jobs, progress, resources and failures.",
     "doctor": "Check with one tiny job that a site can run tasks.",
 }
@@ -33,9 +39,18 @@ class _Verbs(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in _VERBS:
+            if ctx.resilient_parsing:  # The shell asks what to complete.
+                return None
             ctx.fail(f"There is no command {name!r}. {suggest(name, _VERBS)}")
         command: click.Command = import_module(f"{__name__}.verbs.{name}").command
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        from click.shell_completion import CompletionItem
+
+        verbs = (item for item in _VERBS.items() if item[0].startswith(incomplete))
+        flags = click.Command.shell_complete(self, ctx, incomplete)
+        return [*(CompletionItem(verb, help=words) for verb, words in verbs), *flags]
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -69,9 +84,16 @@ def main() -> None:
 
     Exit status: 0 all done, 1 tasks failed or the run stopped, 2 bad usage or input,
     130 interrupted.
+
+    \b
+    To complete verbs and flags in bash (or zsh_source, or fish_source):
+    eval "$(_HPCDISPATCH_COMPLETE=bash_source hpcdispatch)"
     """
+    from hpcdispatch.client.views.terminal import has_colour
     from hpcdispatch.interpreter import collect_rarely
 
     collect_rarely()
+    if not has_colour():
+        click.get_current_context().color = False
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)  # A result may be a factorial.

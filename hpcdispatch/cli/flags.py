@@ -4,7 +4,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.summary import STATUS_WORDS, stored_summary
 from hpcdispatch.options import Option, Options, declared, switch
 from hpcdispatch.schedulers import BY_NAME
 from hpcdispatch.settings import RunSettings, TaskOptions
@@ -29,8 +32,44 @@ TASK_OPTIONS = _options_of([TaskOptions], without=["key"])
 
 SCHEDULERS = click.Choice(list(BY_NAME), case_sensitive=False)
 
-run_argument = click.argument("run_dir", metavar="RUN")
-name_flag = click.option("--name", help="Only the tasks of this name.")
+
+def complete_folder(ctx: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
+    return [CompletionItem(begun, type="dir")]
+
+
+def complete_file(ctx: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
+    return [CompletionItem(begun, type="file")]
+
+
+def _complete_name(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    run_dir = ctx.params.get("run_dir") or next(iter(ctx.args), None)
+    summary = run_dir and stored_summary(RunDirectory(run_dir))
+    return [name for name in (summary.counts if summary else ()) if name.startswith(begun)]
+
+
+def selection_flags(command: F) -> F:
+    """They reach the verb as `name`, `status` and `task`, which a `Selection` takes."""
+    task_help = "Only this task: by id, or by parameters as in T=2.2,L=16.  [repeatable]"
+    for decorate in (
+        click.option("--task", metavar="ID", multiple=True, help=task_help, callback=_or_none),
+        click.option(
+            "--status",
+            type=click.Choice(STATUS_WORDS),
+            multiple=True,
+            metavar="STATUS",
+            help=f"Only these: {', '.join(STATUS_WORDS)}.  [repeatable]",
+        ),
+        click.option("--name", help="Only the tasks of this name.", shell_complete=_complete_name),
+    ):
+        command = decorate(command)
+    return command
+
+
+def _or_none(ctx: click.Context, param: click.Parameter, items: tuple[str, ...]) -> object:
+    return items or None
+
+
+run_argument = click.argument("run_dir", metavar="RUN", shell_complete=complete_folder)
 scheduler_flag = click.option(
     "--scheduler",
     type=SCHEDULERS,

@@ -1,18 +1,17 @@
-"""Text and tables for a terminal."""
+"""Text for a terminal, and output files."""
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from numbers import Real
-from typing import Any, BinaryIO
-
-from tabulate import tabulate
+from typing import BinaryIO
 
 from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import replacing
 from hpcdispatch.options import user_path
 
+_UNITS = {86400: "d", 3600: "h", 60: "m", 1: "s"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -21,22 +20,10 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
-def table(columns: Mapping[str, Sequence[Any]], max_cell: int = 80) -> str:
-    """The columns as a table. Text that looks like a number is not reformatted."""
-    cells = [[_cell(value, max_cell) for value in values] for values in columns.values()]
-    numeric = (all(v is None or isinstance(v, Real) for v in values) for values in columns.values())
-    aligns = ["right" if is_numeric else "left" for is_numeric in numeric]
-    return tabulate(
-        zip(*cells, strict=True),
-        headers=[_cell(name, max_cell) for name in columns],
-        disable_numparse=True,
-        colalign=aligns if any(cells) else None,
-    )
-
-
-def _cell(value: object, longest: int) -> str:
-    text = "" if value is None else " ".join(str(value).split())
-    return printable(text if len(text) <= longest else text[: longest - 3] + "...")
+def ago(at: float) -> str:
+    seconds = max(0, time.time() - at)
+    unit = next(unit for unit in _UNITS if seconds >= 2 * unit or unit == 1)
+    return f"{int(seconds // unit)}{_UNITS[unit]} ago"
 
 
 @contextmanager

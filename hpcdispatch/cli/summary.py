@@ -1,7 +1,6 @@
-"""How `submit` and `resume` end: they wait for their tasks, and print a summary."""
+"""How `submit`, `resume` and `wait` end: they wait for their tasks, and print a summary."""
 
 import sys
-from collections import Counter
 from contextlib import suppress
 from typing import NoReturn
 
@@ -13,7 +12,8 @@ from hpcdispatch.journal.task import Status, Tasks
 from hpcdispatch.units import count_of
 
 
-def follow(client: Client, tasks: Tasks, *, detach: bool) -> NoReturn:
+def follow(client: Client, tasks: Tasks, *, detach: bool, is_whole: bool = True) -> NoReturn:
+    """Unless `is_whole`, the user has picked these from among the tasks of their names."""
     if detach:
         with suppress(DispatchError):
             client.detach()
@@ -22,21 +22,25 @@ def follow(client: Client, tasks: Tasks, *, detach: bool) -> NoReturn:
     client.finish()
     if client.watcher.failure:
         raise client.watcher.failure
-    counts = Counter(task.status for task in tasks)
-    run = client.connection
-    if earlier := _earlier_failures(client, tasks):
+    if earlier := is_whole and _earlier_failures(client, tasks):
         say(
             f"The run also has {count_of(earlier, 'failed task')} of this name from before. If "
-            f"these take their place, give those up with `hpcdispatch cancel {run} --failed`, or "
-            "`resume` would run them again."
+            "these take their place, give those up with "
+            f"`hpcdispatch cancel {client.connection} --failed`, or `resume` would run them again."
         )
-    if counts[Status.DONE] == len(tasks):
+    conclude(client, tasks)
+
+
+def conclude(client: Client, tasks: Tasks, *, retry: str = "The same command") -> NoReturn:
+    counts = {status: count for status in Status if (count := len(tasks.with_status(status)))}
+    run = client.connection
+    if counts.get(Status.DONE, 0) == len(tasks):
         say(f"{count_of(len(tasks), 'task')} done. See them with `hpcdispatch results {run}`.")
         sys.exit(0)
     say(", ".join(f"{count:,} {status.value}" for status, count in counts.items()) + ".")
-    if failed := next((task.outcome for task in tasks if task.status is Status.FAILED), None):
+    if failed := next((task.outcome for task in tasks.with_status(Status.FAILED)), None):
         say(f"The first failure: {failed.error}")
-        say(f"See them all with `hpcdispatch logs {run} --failed`. The same command retries them.")
+        say(f"See them all with `hpcdispatch logs {run} --failed`. {retry} retries them.")
         if failed.verdict is Verdict.DEPENDENCY_FAILED:
             say(
                 "First submit again what they need or, if that is no longer wanted, give it up "

@@ -37,7 +37,7 @@ def work_flags(command: flags.F) -> flags.F:
     option = click.option
     decorators: list[Callable[[flags.F], flags.F]] = [
         flags.run_argument,
-        click.argument("target", nargs=-1),
+        click.argument("target", nargs=-1, shell_complete=flags.complete_file),
         option("--shell", metavar="LINE", help="A line for bash, with {name} placeholders."),
         option("--commands", metavar="FILE", help="A command on each line, or -."),
         option(

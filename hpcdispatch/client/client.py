@@ -39,7 +39,7 @@ class Client:
         submitter = Submitter(self.connection, self.watcher, config, setup or SlotSetup())
         results = Results(self.connection, self.watcher, submitter.settings.file_latency)
         self.watcher.subscribe(submitter.tick, results.resolve)
-        return Calls(submitter, results, CallOptions(options))
+        return Calls(submitter, results, CallOptions(options, self.state.first_keys))
 
     def finish(self) -> None:
         """Wait for the awaited tasks and then, if that ends the run, for its jobs to go."""
@@ -67,7 +67,7 @@ class Client:
 
     def _is_queued(self) -> bool:
         has_job = any(job.state in _QUEUED for job in self.state.jobs.values())
-        return has_job and self.connection.is_read_by_manager()
+        return self.state.is_paused or (has_job and self.connection.is_read_by_manager())
 
     @contextmanager
     def leave_on_interrupt(self) -> Iterator[None]:
@@ -83,7 +83,8 @@ class Client:
         if connection.is_disconnected:
             return
         connection.close()
-        if self.watcher.awaited and pools and all(limits_of(pool).is_loopback for pool in pools):
+        is_busy = self.watcher.awaited and not self.state.is_paused
+        if is_busy and pools and all(limits_of(pool).is_loopback for pool in pools):
             advice = f"Run the same command again, or `hpcdispatch resume {connection}`."
             error = DispatchError(f"The run was stopped with Ctrl-C. {advice}")
             with connection.lock:
@@ -101,6 +102,8 @@ class Client:
             self.connection.disconnect()
 
     def _say_goodbye(self) -> None:
+        if self.state.is_paused:
+            return
         say(
             f"The run goes on, with {count_of(len(self.watcher.awaited), 'task')} to do. See it "
             f"with `hpcdispatch status {self.connection}`; "

@@ -16,6 +16,7 @@ from hpcdispatch.journal.attempts import Attempts
 from hpcdispatch.journal.directory import Blobs, RunDirectory
 from hpcdispatch.journal.environments import EnvironmentCleaner, store_environment
 from hpcdispatch.journal.launcher import ManagerLauncher
+from hpcdispatch.journal.live import LiveReader
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.state import RunState
@@ -40,6 +41,7 @@ class Connection:
         """`with_unaccepted` is for a reader, who should also see results that await a manager."""
         self._directory, self.path = directory, directory.path
         self.blobs: Blobs = directory
+        self.live = LiveReader(directory)
         #: The same lock as `lock`, but quicker to take.
         self.mutex = threading.RLock()
         self.lock = threading.Condition(self.mutex)
@@ -149,6 +151,15 @@ class Connection:
     def refresh(self, *, new_clients: bool = True, new_managers: bool = True) -> RunState:
         return self._replay.refresh(new_clients=new_clients, new_managers=new_managers).state
 
+    @property
+    def is_damaged(self) -> bool:
+        return self._replay.is_damaged
+
+    def save_snapshot(self) -> None:
+        """After a change to many tasks, which every reader would else have to replay."""
+        with self.mutex:
+            self._replay.refresh().save_readers_snapshot()
+
     def attempts(self) -> Attempts:
         return Attempts(self._replay)
 
@@ -216,11 +227,12 @@ class ManagerSupervisor:
         return self.is_absent() and not is_running and not self._has_jobs_to_end(since)
 
     def _has_jobs_to_end(self, since: int | None) -> bool:
-        """Whether jobs need a manager to end them. Not if a later one has tried, and left."""
+        """Whether jobs or `on_end` need a manager. Not if a later one has tried, and left."""
         holder = self.monitor.holder
         if since is None or (holder and holder.released and self.monitor.lease.number > since):
             return False
-        return not all(job.settled for job in self._state.jobs.values())
+        is_announced = not self._state.due_on_end
+        return not (is_announced and all(job.settled for job in self._state.jobs.values()))
 
     def mark_cancelled(self, jobs: list[r.Job]) -> None:
         for job in jobs:

@@ -17,6 +17,7 @@ from hpcdispatch.client.futures import Sweep, TaskFuture, seconds_to_wait
 from hpcdispatch.client.graph import GraphFutures, Targets, TaskGraph
 from hpcdispatch.client.profiles import resolve, usable_scheduler
 from hpcdispatch.client.run_config import make_config
+from hpcdispatch.client.selection import Selection, TaskChoice
 from hpcdispatch.client.submit.calls import After, Calls
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
@@ -77,6 +78,7 @@ class Dispatcher(Executor):
             if [each.name for each in paths].count(path.name) > 1:
                 raise UsageError(f"upload_files has {path.name} twice. Give their folder instead.")
         self._client = client = Client(directory, progress=progress)
+        client.watcher.outlasts_pause = True
         setup = SlotSetup(initializer, client.connection.upload(paths) if paths else None)
         self._calls = client.calls(config, task_options, setup)
         self._pid = os.getpid()
@@ -154,9 +156,13 @@ class Dispatcher(Executor):
             self._client.watcher.follow(tasks)
             return tasks
 
-    def cancel(self, name: str | None = None) -> None:
-        """Withdraw the run's unfinished tasks, or those of one name, running ones too."""
-        control.cancel(self._client, name)
+    def cancel(self, name: str | TaskChoice = None) -> None:
+        """Withdraw the run's unfinished tasks, running ones too: all, those of one name, or those
+        of a future, a sweep or a list of futures."""
+        self._calls.submitter.flush()
+        control.cancel(
+            self._client, Selection(name) if isinstance(name, str) else Selection(task=name)
+        )
         self._client.watcher.catch_up()
 
     def detach(self) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.run_config import make_config
+from hpcdispatch.client.selection import Selection
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.file_io import has_appeared, is_absent
 from hpcdispatch.journal.directory import RunDirectory
@@ -83,7 +84,7 @@ class Doctor:
             has_passed = False
             yield "FAIL", str(failure)
         finally:
-            control.cancel(self._client, None)
+            control.cancel(self._client, Selection())
             self._client.disconnect()
             if has_passed:
                 shutil.rmtree(directory.path, ignore_errors=True)

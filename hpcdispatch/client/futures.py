@@ -12,7 +12,7 @@ from typing import Any, overload
 
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views import notebook
-from hpcdispatch.client.views.columns import to_dataframe
+from hpcdispatch.client.views.columns import Block, to_dataframe
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.client.watcher import Watcher
@@ -102,7 +102,9 @@ class TaskFuture(futures.Future[Any], Promise):
 
     def __init__(self, results: Results, task: Task) -> None:
         futures.Future.__init__(self)
-        Promise.__init__(self, task.key, results.connection.path)
+        Promise.__init__(
+            self, task.key, results.connection.state.first_keys, results.connection.path
+        )
         self._results, self._task = results, task
 
     @property
@@ -114,6 +116,11 @@ class TaskFuture(futures.Future[Any], Promise):
     def params(self) -> dict[str, Any]:
         """The task's arguments, by name."""
         return self._results.outcomes.params(self._task)
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        """The latest values that the task has reported: none until it has."""
+        return self._results.outcomes.progress(self._task) or {}
 
     def running(self) -> bool:
         return not self.done() and self._task.key in self._results.connection.state.table.running
@@ -170,6 +177,7 @@ class Sweep(Sequence[Any], Promise):
 
     def __init__(self, results: Results, tasks: Tasks) -> None:
         self._results, self._tasks, self._run_dir = results, tasks, results.connection.path
+        self._first_keys = results.connection.state.first_keys
 
     @cached_property
     def _promised(self) -> list[Key]:  # type: ignore[override]
@@ -193,9 +201,8 @@ class Sweep(Sequence[Any], Promise):
 
     def to_dataframe(self) -> Any:
         """A row for each point, failed ones too, once all have settled."""
-        return to_dataframe(
-            map(self._results.outcomes.row, map(self._results.settled, self._tasks))
-        )
+        rows = map(self._results.outcomes.row, map(self._results.settled, self._tasks))
+        return to_dataframe([Block(list(rows), {})])
 
     def __repr__(self) -> str:
         return f"<sweep of {len(self)} tasks>"

@@ -42,9 +42,9 @@ class GraphNode(Promise):
         self.after, self.options = after, options
         self.bind(Key())
 
-    def bind(self, key: Key) -> None:
+    def bind(self, key: Key, first_keys: Mapping[Key, Key] = {}) -> None:
         """Give it its key in a run, while its graph is being submitted."""
-        Promise.__init__(self, key)
+        Promise.__init__(self, key, first_keys)
 
     def __repr__(self) -> str:
         return f"<node {self.name!r}>"

@@ -11,11 +11,21 @@ from typing import Any, NamedTuple, TypeVar
 from hpcdispatch.client.jobqueue_options import adopt_options
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
-from hpcdispatch.options import Options, changed, declared, overlaid, restored, user_path
+from hpcdispatch.options import (
+    Options,
+    changed,
+    checked,
+    declared,
+    one_of,
+    optional,
+    overlaid,
+    restored,
+    user_path,
+)
 from hpcdispatch.processes import our_module
 from hpcdispatch.schedulers import BY_NAME, default_scheduler
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.settings import RunSettings, TaskOptions
+from hpcdispatch.settings import FIXED_ON_RESUME, RunSettings, TaskOptions
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -88,6 +98,20 @@ def resolve(
         return scheduler, settings, TaskOptions()
     profile = Profile(scheduler)
     return profile.scheduler({}), profile.settings(options), profile.task_options({})
+
+
+def split_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that are named as in a profile, as the keywords of `resume`."""
+    groups = {"job_options": _JOB_KEYS, "task_options": _TASK_KEYS, "settings": _RUN_KEYS}
+    known = {"scheduler", *_JOB_KEYS, *_TASK_KEYS, *_RUN_KEYS}.difference(FIXED_ON_RESUME)
+    if (key := min(options.keys() - known, default=None)) is not None:
+        raise UsageTypeError(f"`resume` has no option {key!r}. {suggest(key, known)}")
+    split: dict[str, Any] = {
+        group: {k.removeprefix("task_"): v for k, v in options.items() if k in keys}
+        for group, keys in groups.items()
+    }
+    kind = checked("scheduler", optional(one_of(*BY_NAME)), options.get("scheduler"))
+    return {**split, "scheduler": kind}
 
 
 def usable_scheduler(scheduler: object) -> Scheduler:

@@ -1,69 +1,184 @@
 """A run, seen from any process on any host."""
 
 import os
-from concurrent import futures
+from collections import Counter, defaultdict
 from typing import Any
 
-from hpcdispatch.client import control
+from hpcdispatch.client import control, disk
 from hpcdispatch.client.client import open_client
+from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.debug import debug
 from hpcdispatch.client.futures import seconds_to_wait
+from hpcdispatch.client.profiles import split_options
+from hpcdispatch.client.resume import resume
+from hpcdispatch.client.selection import Selection, StatusChoice, TaskChoice
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.columns import to_dataframe
-from hpcdispatch.client.views.rows import Rows
-from hpcdispatch.client.views.status import read_status
+from hpcdispatch.client.views.conditions import Where
+from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.outcomes import Outcomes
+from hpcdispatch.client.views.provenance import describe_code
+from hpcdispatch.client.views.rows import Names, Query, Rows
+from hpcdispatch.client.views.status import Chosen, read_status
 from hpcdispatch.journal.directory import RunDirectory
-from hpcdispatch.journal.records import Closed
-from hpcdispatch.journal.task import Status
+from hpcdispatch.journal.summary import COUNTED, running_task
+from hpcdispatch.journal.task import OPEN
+from hpcdispatch.tasks import checkpoints
 from hpcdispatch.units import Duration
 
 
 class Run:
-    """A run, from any process. Reading never waits, and `name` picks the tasks of one name."""
+    """A run, from any process. Reading never waits.
+
+    `name`, `status` and `task` choose tasks. `task` is an id, parameters as text or as a dict, a
+    future, or a list of such.
+    """
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
         self._directory = RunDirectory(run_dir).check()
 
-    def status(self, name: str | None = None) -> dict[str, Any]:
+    def status(
+        self, name: str | None = None, *, status: StatusChoice = None, task: TaskChoice = None
+    ) -> dict[str, Any]:
         """What `hpcdispatch status --json` prints."""
-        return read_status(self._directory, name)
+        selection = Selection(name, status, task)
+        chosen = _summarize(self._read(), selection) if selection.is_narrow else None
+        return read_status(self._directory, name, chosen)
 
-    def results(self, name: str | None = None) -> list[dict[str, Any]]:
-        """A row for each task in the order of submission, unfinished ones too."""
-        return list(Rows(self._directory, name))
+    def results(
+        self,
+        name: str | None = None,
+        *,
+        status: StatusChoice = None,
+        task: TaskChoice = None,
+        columns: Names = None,
+        where: Where = None,
+        sort: Names = None,
+        limit: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """A row for each task, unfinished ones too, by default in the order of submission."""
+        query = Query(columns, where, sort, limit)
+        return list(Rows(self._directory, Selection(name, status, task), query))
 
-    def to_dataframe(self, name: str | None = None) -> Any:
-        return to_dataframe(Rows(self._directory, name))
+    def to_dataframe(
+        self,
+        name: str | None = None,
+        *,
+        status: StatusChoice = None,
+        task: TaskChoice = None,
+        columns: Names = None,
+        where: Where = None,
+        sort: Names = None,
+        limit: int | None = None,
+    ) -> Any:
+        query = Query(columns, where, sort, limit)
+        return to_dataframe(Rows(self._directory, Selection(name, status, task), query).blocks())
 
-    def wait(self, name: str | None = None, timeout: Duration | None = None) -> dict[str, Any]:
+    def code(self) -> dict[str, dict[str, Any]]:
+        """For each id in the column `code`: its submit lines, git commits and package versions."""
+        connection = self._read()
+        return describe_code(connection, connection.state.table.named(None, old=True))
+
+    def checkpoint(self, task: TaskChoice) -> Any:
+        """The state that one task has saved last, or None if it has saved none."""
+        self._directory.check_private()
+        chosen = Selection(task=task).one(connection := self._read())
+        paths = checkpoints.found_in(self._directory.task(chosen.key))
+        return Outcomes(connection).checkpoint(chosen, paths)
+
+    def wait(
+        self,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        *,
+        status: StatusChoice = None,
+        task: TaskChoice = None,
+    ) -> dict[str, Any]:
         """Wait for the tasks to settle, keeping a manager alive meanwhile. Returns the status."""
-        seconds = seconds_to_wait(timeout)
+        seconds, selection = seconds_to_wait(timeout), Selection(name, status, task)
         with open_client(self._directory) as client:
-            with client.connection.lock:
-                if tasks := client.state.table.named(name, Status.OPEN):
-                    client.connection.append(Closed())  # So that a stand-in manager stays.
-                client.watcher.follow(tasks)
-            watcher = client.watcher
-            if not watcher.wait_until(lambda: not (watcher.awaited or watcher.failure), seconds):
-                raise futures.TimeoutError
-            client.watcher.wait_for_shutdown()
+            control.wait(client, selection, seconds)
         return self.status(name)
 
-    def resume(self, name: str | None = None) -> None:
-        """Retry failed tasks, undo a cancel, or go on after a stop. Returns once a job is in."""
+    def resume(
+        self,
+        name: str | None = None,
+        *,
+        status: StatusChoice = None,
+        task: TaskChoice = None,
+        force: bool = False,
+        **options: Any,
+    ) -> None:
+        """Retry failed tasks, undo a cancel, or go on after a stop; with `force`, redo the chosen
+        tasks. `options` are named as in a profile. Returns once a job is queued."""
         with open_client(self._directory) as client:
-            control.resume(client, name)
+            resume(client, Selection(name, status, task), force=force, **split_options(options))
             client.detach()
 
-    def cancel(self, name: str | None = None, *, failed: bool = False) -> None:
+    def cancel(
+        self,
+        name: str | None = None,
+        *,
+        failed: bool = False,
+        status: StatusChoice = None,
+        task: TaskChoice = None,
+    ) -> None:
         """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
 
-        With `failed`, give up the failed tasks instead, so that `resume` skips them.
+        `resume` skips those that were chosen by `status` or `task`. `failed` is that status.
         """
         with open_client(self._directory) as client:
-            (control.cancel_failed if failed else control.cancel)(client, name)
+            control.cancel_and_leave(client, Selection(name, "failed" if failed else status, task))
+
+    def pause(self) -> None:
+        """Have running tasks save, and give the jobs back. Returns when those have gone."""
+        with open_client(self._directory) as client:
+            control.pause(client)
+
+    def debug(self, task: TaskChoice = None) -> bool:
+        """Run one task in this terminal, by default the first that failed, and open the debugger
+        where it raises. Returns whether it has succeeded."""
+        return debug(self._directory, Selection(task=task)) == 0
+
+    def clean(self) -> int:
+        """Remove what no row needs. Returns how many bytes that has freed."""
+        with open_client(self._directory) as client:
+            return _told(disk.clean(client))
+
+    def forget(
+        self, name: str | None = None, *, status: StatusChoice = None, task: TaskChoice = None
+    ) -> int:
+        """Remove the chosen tasks with their values, without asking. Returns how many they were."""
+        with open_client(self._directory) as client:
+            tasks, freed = disk.forget(client, Selection(name, status, task))
+        _told(freed)
+        return len(tasks)
+
+    def _read(self) -> Connection:
+        return Connection(self._directory, with_unaccepted=True)
 
     def __repr__(self) -> str:
         return f"Run({str(self._directory.path)!r})"
 
     def _repr_html_(self) -> str:
         return notebook.status_html(repr(self), self.status())
+
+
+def _told(freed: disk.Freed) -> int:
+    if freed.held_back:
+        say(freed.held_back)
+    return freed.size
+
+
+def _summarize(connection: Connection, selection: Selection) -> Chosen:
+    state, tasks = connection.state, selection.tasks(connection)
+    counts: defaultdict[str, Counter[str]] = defaultdict(lambda: Counter(dict.fromkeys(COUNTED, 0)))
+    for group in tasks.groups():
+        if (word := group[0].status.value) in COUNTED:
+            counts[state.submissions[group[0].submission].name][word] += len(group)
+    keys = (key for chunk in tasks.with_status(OPEN).chunks() for key in chunk.keys())  # noqa: SIM118
+    running = [running_task(state, state.table[key]) for key in keys if key in state.table.running]
+    for each in running:
+        counts[each.name].update(running=1, waiting=-1)
+    by_name = {name: dict(count) for name, count in counts.items()}
+    return Chosen(by_name, sorted(running, key=lambda each: each.since))

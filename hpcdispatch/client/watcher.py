@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.run_config import check_live_jobs
-from hpcdispatch.client.views.console import Console
+from hpcdispatch.client.views.console import Console, say
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.interrupts import deferred_interrupt
-from hpcdispatch.journal.records import RunConfig
+from hpcdispatch.journal.records import RunConfig, Stopped
 from hpcdispatch.journal.task import OPEN, SETTLED, Status, Tasks, TaskSet
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.timers import LISTING_PERIOD, Every, pause_after
@@ -32,6 +32,9 @@ class Watcher:
         #: Why the wait ended early, until the next `configure`.
         self.failure: DispatchError | None = None
         self.has_configured = False
+        #: For a program that is to go on after `resume`. Others take a pause as any stop.
+        self.outlasts_pause = False
+        self._told_of: Stopped | None = None
         #: How many of the awaited tasks have failed.
         self.failed = 0
         self._followed = self._polls = self._awaited_poll = 0
@@ -178,8 +181,7 @@ class Watcher:
             self._ensure_due.period = LISTING_PERIOD if is_steady else 0.2
             is_due = self._ensure_due(time.monotonic())
             connection.refresh(new_clients=is_due or not is_steady, new_managers=not is_steady)
-            if (stopped := self._state.stopped) and (self._awaits_open_task or self._hosts_cluster):
-                raise stopped.to_error()
+            self._check_stop()
             if is_due:
                 self._ensure_manager()
         except DispatchError as error:
@@ -197,6 +199,16 @@ class Watcher:
         self._console.notify(self._state.notices)
         self._state.notices.clear()
         return settled, failure
+
+    def _check_stop(self) -> None:
+        stop = self._state.stopped
+        if not (stop and (self._awaits_open_task or self._hosts_cluster)):
+            return
+        if not (stop.is_pause and self.outlasts_pause):
+            raise stop.to_error()
+        if stop is not self._told_of:
+            self._told_of = stop
+            say(f"{stop.message} This process waits until then.")
 
     def _ensure_manager(self) -> None:
         if self._starts_managers:

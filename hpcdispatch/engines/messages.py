@@ -51,6 +51,17 @@ class Work(Struct, array_like=True, gc=False):
     saved_by: r.Attempt | None = None
 
 
+class DebugRequest(Struct):
+    """From a client to the process that runs one task for `debug`."""
+
+    run_dir: str
+    submission: r.Submission
+    work: Work
+    argv: list[bytes]
+    #: Whether it starts from what the task has saved.
+    goes_on: bool
+
+
 class Request(Struct, rename={"max_wait": "patience"}):
     """From the manager to a runner."""
 
@@ -67,6 +78,8 @@ class Request(Struct, rename={"max_wait": "patience"}):
     dismiss: bool
     #: The job's walltime at the last poll, or zero.
     time_limit: float = 0
+    #: Whether its tasks are to save and end, as they do at the walltime.
+    warn: bool = False
 
 
 class Reply(Struct, rename={"prefetch": "spare"}):

@@ -49,9 +49,7 @@ class Attempts:
 
     def has_checkpoint(self, task: Task) -> bool:
         """Whether it has a checkpoint, or anything else from which its next attempt would go on."""
-        if self._folders is None:
-            self._folders = set(list_names(self._directory.task(b"")))
-        if self._folders and task.key.hex() in self._folders:
+        if self._has_folder(task):
             folder = self._directory.task(task.key)
             names = list_names(folder)
             is_saved = any(name.startswith("checkpoint-") for name in names)
@@ -59,13 +57,19 @@ class Attempts:
         submission = self._state.submissions.get(task.submission)
         return bool(submission and submission.options.get("resumable") and task.facts.has_history)
 
+    def _has_folder(self, task: Task) -> bool:
+        if self._folders is None:
+            self._folders = set(list_names(self._directory.tasks))
+        return bool(self._folders) and task.key.hex() in self._folders
+
     def reads(self, task: Task) -> list[Stored]:
         """What its running attempt has read, and the attempts that saved checkpoints."""
         found: list[Stored] = []
         if task.status is OPEN:
             self._read_live()
             found += self._held.get(task.key) or ()
-        if self.has_checkpoint(task):
+        # `clean` leaves the folder of a result that may rest on an earlier attempt's checkpoint.
+        if (task.has_result and self._has_folder(task)) or self.has_checkpoint(task):
             if not self._has_read_all:
                 self._has_read_all = True
                 self._read(list(self._state.jobs))

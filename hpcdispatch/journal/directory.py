@@ -44,6 +44,8 @@ BY_HAND = "by-hand-"
 _MAPPED_FROM = 2**24
 #: MADV_POPULATE_READ, of Linux 5.14 and later.
 _READ_NOW = 22
+#: Seconds for which a blob that was there is taken to be. `forget` may delete it after that.
+_TRUSTED_FOR = 1.0
 _MARKER = "hpcdispatch-format"
 _FOLDERS = ("blobs", "clients", "jobs", "leases", "logs", "tasks")
 
@@ -54,6 +56,8 @@ class Blobs(Protocol):
     def store(self, *parts: Buffer) -> Stored: ...
     def store_blob(self, *parts: Buffer) -> Blob: ...
     def fetch(self, value: Stored, latency: float = 0) -> Buffer: ...
+    def fetch_part(self, blob: Blob, offset: int, length: int, digest: str) -> bytearray: ...
+
     def unpickle(self, value: Stored, latency: float = 0) -> Any: ...
 
 
@@ -68,13 +72,17 @@ class RunDirectory:
         self.leases = NumberedFolders(self.path / "leases")
         self.jobs = self.path / "jobs"
         self.blobs = self.path / "blobs"
+        self.tasks = self.path / "tasks"
+        self.on_end_log = self.path / "on-end.log"
+        self.size_seen = self.path / "size-seen.json"
         self.marker = self.path / _MARKER
         self.stop_note = self.path / "stop-note.json"
         self.scheduler_logs = self.path / "logs"
         self.uploads = self.path / "uploads"
         self.cache = self.path / "cache"
         self.queue_seen = self.path / "queue-seen.json"
-        self._checked_blobs: set[str] = set()
+        #: When each was last known to be there.
+        self._checked_blobs: dict[str, float] = {}
         self.summary = self.path / "summary.json"
         self.snapshot = self.path / "snapshot"
 
@@ -203,7 +211,7 @@ class RunDirectory:
         return JobFolder(self.jobs / name)
 
     def task(self, key: Key) -> Path:
-        return self.path / "tasks" / key.hex()
+        return self.tasks / key.hex()
 
     def store(self, *parts: Buffer) -> Stored:
         """The bytes themselves or, if they are many, the name of the one file that holds them."""
@@ -211,13 +219,16 @@ class RunDirectory:
         return b"".join(parts) if size <= INLINE_LIMIT else self.store_blob(*parts)
 
     def store_blob(self, *parts: Buffer) -> Blob:
-        blob = Blob(_blob_name(*parts))
-        if blob.name not in self._checked_blobs:
+        blob = Blob(digest_of(*parts))
+        checked_at, now = self._checked_blobs.get(blob.name), time.monotonic()
+        if checked_at and now - checked_at < _TRUSTED_FOR:
+            return blob
+        if not checked_at or is_absent(self.blobs / blob.name):
             try:
                 self._read_blob(blob)
             except BadBlobError:
                 write_whole(self.blobs / blob.name, *parts)
-            self._checked_blobs.add(blob.name)
+        self._checked_blobs[blob.name] = now
         return blob
 
     def fetch(self, value: Stored, latency: float = 0) -> Buffer:
@@ -233,6 +244,16 @@ class RunDirectory:
 
     def unpickle(self, value: Stored, latency: float = 0) -> Any:
         return pickles.load(self.fetch(value, latency))
+
+    @retried
+    def fetch_part(self, blob: Blob, offset: int, length: int, digest: str) -> bytearray:
+        """Some bytes of a blob, which have their own digest."""
+        with self.file_of(blob).open("rb") as file:
+            file.seek(offset)
+            file.readinto(data := bytearray(length))
+        if digest_of(memoryview(data)) != digest:
+            raise BadBlobError(f"The stored value {self.file_of(blob)} is damaged.")
+        return data
 
     def missing_blobs(self, names: set[str]) -> set[str]:
         """Those of them that have no file."""
@@ -255,7 +276,7 @@ class RunDirectory:
                     data = file.read(length)
         except FileNotFoundError:
             raise BadBlobError(f"The stored value {path} is missing.") from None
-        if zlib.crc32(data) != checksum if blob.span else _blob_name(data) != blob.name:
+        if zlib.crc32(data) != checksum if blob.span else digest_of(data) != blob.name:
             raise BadBlobError(f"The stored value {path} is damaged.")
         return data
 
@@ -275,7 +296,7 @@ def _mapped(file: FileIO) -> memoryview:
     return memoryview(mapped)
 
 
-def _blob_name(*parts: Buffer) -> str:
+def digest_of(*parts: Buffer) -> str:
     total = xxh3_128()
     for part in parts:
         total.update(part)
@@ -341,6 +362,10 @@ class JobFolder:
 
     def events(self, node: str) -> Path:
         return self.path / f"{node}.events.jsonl"
+
+    def live(self, node: str, kind: str) -> Path:
+        """See `journal.live`."""
+        return self.path / f"{node}.{kind}"
 
     def mark_cancelled(self) -> None:
         """Make the job leave at once, should it start in spite of being cancelled."""

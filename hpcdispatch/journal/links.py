@@ -64,6 +64,11 @@ class Links:
                     found.update(new)
         return found
 
+    def direct_dependants(self, keys: Iterable[Key]) -> set[Key]:
+        self._index_dependants()
+        groups = {id(group): group for key in keys for group in self._dependants.get(key, ())}
+        return {key for group in groups.values() for key in group}
+
     def _index_dependants(self) -> None:
         for id_ in self.with_dependencies[self._dependants_indexed :]:
             key, _, details, record = self._additions.get(id_)

@@ -185,8 +185,11 @@ class JournalReader(Generic[R]):
 class FrameReader(JournalReader[Frame]):
     """Follows a client's or a manager's journal, and tells where each record lies."""
 
-    def __init__(self, path: Path, record_type: Any, offset: int = 0) -> None:
+    def __init__(
+        self, path: Path, record_type: Any, offset: int = 0, *, offloads: bool = True
+    ) -> None:
         super().__init__(path, record_type)
+        self._offloads = offloads
         self.name, self.offset, self._wrap = "/".join(path.parts[-3:]), offset, self._frame
 
     def skip(self, records: Iterable[Record], written: Iterable[bytes]) -> Iterator[Frame]:
@@ -197,7 +200,7 @@ class FrameReader(JournalReader[Frame]):
 
     def _frame(self, record: Record, offset: int, data: bytes) -> Frame:
         frame = Frame(record, self.name, offset, data)
-        if type(record) is Accepted and len(data) > _OFFLOAD_FROM:
+        if type(record) is Accepted and len(data) > _OFFLOAD_FROM and self._offloads:
             _offload(record, frame)
         return frame
 

@@ -31,6 +31,11 @@ def split_key(key: Key) -> tuple[Key, int]:
     return key[:KEY_BYTES], int.from_bytes(key[KEY_BYTES:], "big")
 
 
+def storable(text: str) -> str:
+    """Text that a record can hold: a byte that was not UTF-8 is escaped."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class Part(Struct, array_like=True, gc=False):
     """Plain data inside a record."""
 
@@ -71,6 +76,17 @@ class Opened(Record):
     """The first record of a client."""
 
     process: ProcessId
+
+
+class Origin(Record):
+    """How a client that submits was started. Secrets are taken out of its words."""
+
+    #: As one would type it.
+    line: str
+    at: float
+    #: Of the git repository that it was started in, and whether tracked files differed from that.
+    commit: str | None
+    has_changes: bool
 
 
 class Pool(Part):
@@ -140,6 +156,8 @@ class Code(Part):
     named_files: list[str] = []
     #: Whether what its imports read counts as read by each task.
     tracks_imports: bool = False
+    #: For when its private file is gone: a function's `sys.argv`, unless that holds a secret.
+    argv: list[bytes] | None = None
 
 
 class Submission(Record):
@@ -164,12 +182,20 @@ class Submission(Record):
     versions: dict[str, str] = {}
     #: A digest of each of the code's `named_variables`.
     variables: dict[str, bytes] = {}
+    #: The client whose `Origin` it has. That is not its own if `resume` has copied it.
+    origin: int = 0
 
     @property
     def code_seen(self) -> "CodeSeen":
         options = [sorted(self.options.get("env", {}).items()), self.options.get("ranks")]
         digest = hashlib.sha256(self.code_id + repr(options).encode(errors="replace")).digest()
         return CodeSeen(self.id[0], self.lineage, digest[:KEY_BYTES])
+
+    @property
+    def short_code_id(self) -> str:
+        """As rows show it. A command's text is in its key, and so not in `code_id`."""
+        command = str(self.traits.get("command", "")).encode()
+        return hashlib.sha256(self.code_id + command).hexdigest()[:8]
 
 
 class Details(Part):
@@ -230,6 +256,15 @@ class Replaced(Record):
     """Tasks of outdated code or files. The same calls now go by their keys' next generation."""
 
     keys: list[Key]
+    #: Whether the user has also given up their results, whose files may then be deleted.
+    is_forgotten: bool = False
+
+
+class Redone(Record):
+    """Tasks that `resume` has added in place of others. In a dependant's key each counts as the
+    first task that it replaces, so that the script which made them all finds them again."""
+
+    first_keys: list[tuple[Key, Key]]
 
 
 class Lost(Record):
@@ -308,12 +343,6 @@ class BatchStarted(Record, tag="Began"):
     is_early: bool
 
 
-class Returned(Record):
-    """Tasks that the node gives back unfinished."""
-
-    keys: list[Key]
-
-
 class Checkpointed(Record):
     """A running task saved a state that differs from its last."""
 
@@ -382,6 +411,22 @@ class Outcome(Record):
     has_saved: bool = False
     #: After a kill for memory: the `Demand.scale` of the task's further attempts.
     next_scale: int = 0
+    #: The one whose code it ran. Its task may have joined a later one meanwhile.
+    submission: SubmissionId | None = None
+    #: Of its process tree. None where that is not all that it used.
+    cpu_seconds: float | None = None
+    #: The latest values that it reported.
+    progress: dict[str, Any] | None = None
+    #: For a result in a file of its own: see `tasks.outline`.
+    outline: bytes | None = None
+
+
+class Returned(Record):
+    """Tasks that the node gives back unfinished."""
+
+    keys: list[Key]
+    #: How far those had come that were running.
+    interrupted: list[Outcome] = []
 
 
 class Heartbeat(Record, tag="Beat"):
@@ -437,6 +482,7 @@ class Running(Record):
 
     job: str
     keys: list[Key]
+    at: float = 0
 
 
 class JobState(str, Enum):
@@ -543,17 +589,21 @@ class Refusal(Record):
 
 
 class Stopped(Record):
-    """The run has stopped. Ctrl-C on a local run has the client write this."""
+    """The run has stopped. A client writes this for a pause, and for Ctrl-C on a local run."""
 
     #: How many `RunConfig` records the writer had seen.
     config_count: int
     #: The name of the class in `errors` to raise.
     error: str
     message: str
+    #: If so, running tasks are warned, and have time to save.
+    is_pause: bool = False
 
     @classmethod
-    def by(cls, error: errors.DispatchError, config_count: int) -> "Stopped":
-        return cls(config_count, type(error).__name__, str(error))
+    def by(
+        cls, error: errors.DispatchError, config_count: int, *, is_pause: bool = False
+    ) -> "Stopped":
+        return cls(config_count, type(error).__name__, str(error), is_pause)
 
     def to_error(self) -> errors.DispatchError:
         kind: type[errors.DispatchError] = getattr(errors, self.error, errors.DispatchError)
@@ -609,6 +659,13 @@ class CodeSeen(Record, frozen=True):  # type: ignore[misc]
     digest: bytes
 
 
+class EndAnnounced(Record):
+    """The `on_end` command is started, for the run as it stood with so many of each."""
+
+    config_count: int
+    additions: int
+
+
 class Notice(Record):
     """Something that a waiting user should be told."""
 
@@ -631,6 +688,7 @@ NodeRecord = (
 )
 ClientRecord = (
     Opened
+    | Origin
     | RunConfig
     | Submission
     | Added
@@ -638,6 +696,7 @@ ClientRecord = (
     | Withdrawn
     | Kept
     | Replaced
+    | Redone
     | Lost
     | InputProgress
     | Scaled
@@ -659,5 +718,6 @@ ManagerRecord = (
     | Resized
     | Idle
     | CodeSeen
+    | EndAnnounced
     | Notice
 )

@@ -74,9 +74,7 @@ class Replay:
         replay.read_clients()
         replay.read_managers()
         if replay._entries - replay._snapshot_entries > _LONG_REPLAY:
-            earlier = sorted(replay._leases.items())[:-1]
-            if all(reader in replay._complete for _, reader in earlier):
-                replay.save_snapshot()
+            replay.save_readers_snapshot()
         return replay
 
     def refresh(self, *, new_clients: bool = True, new_managers: bool = True) -> Replay:
@@ -221,6 +219,10 @@ class Replay:
         """Due at each growth by an eighth, so that all snapshots cost a few times the last."""
         return 8 * self._entries > 9 * self._snapshot_entries
 
+    def save_readers_snapshot(self) -> None:
+        if all(reader in self._complete for _, reader in sorted(self._leases.items())[:-1]):
+            self.save_snapshot()
+
     def save_snapshot(self) -> None:
         """Save the state, unless it is anything but what whole journals add up to."""
         table, readers = self.state.table, [*self._clients.values(), *self._leases.values()]
@@ -284,6 +286,8 @@ class Replay:
         """Look for files that are gone. A task whose result is among them counts as failed."""
         directory, table = self.directory, self.state.table
         missing = directory.missing_blobs({*table.result_files.values(), *table.argument_files})
+        if missing & table.argument_files and any(each.is_forgotten for each in table.facts):
+            table.recount_argument_files()
         numbers = (number for number, name in table.result_files.items() if name in missing)
         lost = Tasks(table, numbers).with_status(DONE)
         missing &= {*table.argument_files, *(table.result_files[task.number] for task in lost)}

@@ -18,13 +18,13 @@ from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory
 from hpcdispatch.journal.pages import Page
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.stats import SimilarFailures
+from hpcdispatch.journal.stats import SimilarFailures, Usage
 from hpcdispatch.journal.task import Facts, Status
 from hpcdispatch.journal.task_table import TaskTable
 from hpcdispatch.version import __version__
 
 #: It is read only by the version that wrote it, and only where numbers are stored alike.
-_WRITER = f"hpcdispatch {__version__}, layout 1, {sys.byteorder}-endian".encode()
+_WRITER = f"hpcdispatch {__version__}, layout 2, {sys.byteorder}-endian".encode()
 #: The head's length, and a digest of `_WRITER` and all that follows.
 _PREFIX = struct.Struct("<Q16s")
 #: Of a longer journal that seems untouched, only the last page is checked at once.
@@ -53,6 +53,8 @@ class _Head(msgspec.Struct):
     cancels: list[tuple[tuple[r.SubmissionId, int], int]]
     failures: list[tuple[tuple[str, str], SimilarFailures]]
     running: dict[r.Key, str]
+    running_since: dict[r.Key, float]
+    usage: list[tuple[r.SubmissionId, Usage]]
     #: The bytes in each of `_columns`.
     column_sizes: list[int]
 
@@ -89,6 +91,8 @@ def write_snapshot(directory: RunDirectory, state: RunState) -> None:
         cancels=list(table.cancels.items()),
         failures=list(table.failures.kinds.items()),
         running=table.running,
+        running_since=table.running_since,
+        usage=list(state.usage.items()),
         column_sizes=list(map(len, columns)),
     )
     parts: list[Buffer] = [msgspec.msgpack.encode(head), *columns]
@@ -150,7 +154,9 @@ def _restore(head: _Head, file: BufferedReader, apply: Apply) -> RunState:
     for number, count in head.client_records.items():
         state.clients[number].records = count
     state.throughput.samples += head.throughput
+    state.usage.update(head.usage)
     table = state.table
+    table.running_since = head.running_since
     for column, size in zip(_columns(table), head.column_sizes, strict=True):
         del column[:]  # Resized in place, with no second copy in memory.
         column.append(0)

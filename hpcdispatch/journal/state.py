@@ -4,6 +4,8 @@ Journals of different writers have no common order, so each rule here and in `ta
 same state whichever of two such records comes first.
 """
 
+import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,11 +14,12 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.stats import Throughput
-from hpcdispatch.journal.task import Status
+from hpcdispatch.journal.stats import Throughput, Usage
+from hpcdispatch.journal.task import Facts, Status
 from hpcdispatch.journal.task_table import TaskTable
 from hpcdispatch.options import restored
 from hpcdispatch.processes import ProcessId
+from hpcdispatch.resources import Demand
 from hpcdispatch.settings import RunSettings
 
 ByName = TypeVar("ByName", r.Host, r.NameStopped, r.Refusal, r.Resized)
@@ -27,6 +30,7 @@ class ClientState:
     """What one client's journal says of that client."""
 
     process: ProcessId | None = None
+    origin: r.Origin | None = None
     closed: bool = False
     disconnected: bool = False
     #: How many records it has written, and how many it had when a manager last found it idle.
@@ -50,6 +54,9 @@ class RunState:
         self.lineages: defaultdict[bytes, list[r.Submission]] = defaultdict(list)
         self.table = TaskTable(self.submissions)
         self.throughput = Throughput()
+        self.usage: defaultdict[r.SubmissionId, Usage] = defaultdict(Usage)
+        #: See `Redone`.
+        self.first_keys: dict[r.Key, r.Key] = {}
         self.kept: set[tuple[bytes, bytes]] = set()
         #: How often the whole run has been cancelled, and the highest `submissions` of those.
         self.cancels, self._cancelled_at = 0, -1
@@ -72,6 +79,9 @@ class RunState:
         self._cluster_owner: ClientState | None = None
         self._breakers: dict[str, r.Breaker] = {}
         self._stopped: r.Stopped | None = None
+        #: The newest configuration that has an `on_end`, and the last end that was announced.
+        self._with_on_end: r.RunConfig | None = None
+        self._announced = r.EndAnnounced(0, 0)
         #: The records that made all but the table, each with its client's number or zero.
         self.log: list[tuple[int, r.ClientRecord | r.ManagerRecord]] = []
 
@@ -87,6 +97,19 @@ class RunState:
     def stopped(self) -> r.Stopped | None:
         stop = self._stopped
         return stop if stop and stop.config_count >= self.config_count else None
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.stopped and self.stopped.is_pause)
+
+    @property
+    def due_on_end(self) -> r.RunConfig | None:
+        """The configuration whose `on_end` has yet to run. A later one without any leaves it."""
+        config, last = self._with_on_end, self._announced
+        if config and config.number <= last.config_count:
+            has_grown = self.table.additions.count > last.additions and not self.stopped
+            return config if config is self.config and has_grown else None
+        return config
 
     @property
     def file_latency(self) -> float:
@@ -130,6 +153,10 @@ class RunState:
         """Whether nothing has been submitted since a task's cancel, so that `resume` undoes it."""
         return cancelled_at >= len(self.submissions)
 
+    def is_given_up(self, facts: Facts) -> bool:
+        """For a cancelled task: whether `resume` skips it, unless it is named."""
+        return not self.is_recent_cancel(facts.cancelled_at)
+
     def recently_cancelled(self) -> set[r.SubmissionId]:
         """The submissions that have such a task."""
         return {id_ for id_, at in +self.table.cancels if self.is_recent_cancel(at)}
@@ -169,12 +196,16 @@ class RunState:
                 self.table.add(record)
             case r.Opened(process):
                 client.process = process
+            case r.Origin():
+                client.origin = record
             case r.RunConfig(pools=pools):
                 self._configs_read += 1
                 self.config_count = max(self.config_count, self._configs_read, record.number)
                 self.pools.update((pool.id, pool) for pool in pools)
                 if (record.number, number) >= self._config_order:
                     self.config, self._config_order = record, (record.number, number)
+                    if record.settings.get("on_end"):
+                        self._with_on_end = record
             case r.Submission(lineage=lineage):
                 self.submissions[record.id] = record
                 self.lineages[lineage].append(record)
@@ -187,13 +218,13 @@ class RunState:
                     self.cancels += 1
                     self._cancelled_at = max(self._cancelled_at, submissions)
                 self._cluster_owner = None
-                for key, round_ in tasks:
-                    self.table.cancel(key, round_, submissions)
+                self.table.cancel(tasks, submissions)
             case r.Kept(old, new):
                 self.kept.add((old, new))
-            case r.Replaced(keys):
-                for key in keys:
-                    self.table.replace(key)
+            case r.Replaced(keys, is_forgotten):
+                self.table.replace(keys, is_forgotten)
+            case r.Redone(first_keys):
+                self.first_keys.update(first_keys)
             case r.Lost(tasks):
                 for key, round_ in tasks:
                     self.table.lose(key, round_)
@@ -220,10 +251,12 @@ class RunState:
             case r.Accepted(outcomes=outcomes):
                 self.table.accept(record)
                 self.throughput.add(outcomes)
+                self._add_usage(record)
             case r.Requeued():
                 self.table.requeue(record)
-            case r.Running(job, keys):
-                self.table.mark_running(job, keys)
+                self._add_usage(record)
+            case r.Running():
+                self.table.mark_running(record)
             case r.Job(name=name):
                 if not (name in self.jobs and self.jobs[name].settled > record.settled):
                     self.jobs[name] = record
@@ -246,5 +279,30 @@ class RunState:
                 self.clients[number].idle_at = records
             case r.CodeSeen():
                 self.code_seen.add(record)
+            case r.EndAnnounced():
+                self._announced = record
             case r.Notice():
                 self.notices.append(record)
+
+    def _add_usage(self, record: r.Accepted | r.Requeued) -> None:
+        for named, some in itertools.groupby(record.outcomes, operator.attrgetter("submission")):
+            for outcomes in [list(some)] if named else ([each] for each in some):
+                id_ = named or self.table[outcomes[0].attempt.key].submission
+                if id_ in self.submissions:
+                    self.usage[id_].add(outcomes, self.cores_of(id_, record.job))
+
+    def usage_by_name(self) -> dict[str, Usage]:
+        """Results that were all replaced or forgotten count only for their core-seconds."""
+        parts = defaultdict(list)
+        for id_, each in self.submissions.items():
+            usage = self.usage.get(id_) or Usage()
+            is_outdated = usage.done and not self.table.counts[id_, Status.DONE]
+            parts[each.name].append(Usage(usage.core_seconds) if is_outdated else usage)
+        return {name: Usage.total(some) for name, some in parts.items()}
+
+    def cores_of(self, submission: r.SubmissionId, job: str) -> int:
+        """Those that one of its tasks takes in that job."""
+        demand = Demand.of(self.submissions[submission].options)
+        if demand.whole_job and job in self.jobs:
+            return self.jobs[job].cores
+        return demand.cores * max(demand.ranks, 1)

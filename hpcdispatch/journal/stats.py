@@ -4,15 +4,20 @@ import heapq
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
-from hpcdispatch.journal.records import Outcome
+from hpcdispatch.journal.records import Outcome, Verdict
 
 #: A failed task's name and outcome.
 Failure = tuple[str, Outcome]
 
 _GROUPS_KEPT = 20
+#: A shorter task's share of a core is mostly noise.
+_TIMED_FROM = 0.1
+_RECENT_TASKS = 20
+_DONE = Verdict.DONE
 #: Commands, quoted values, paths and whatever has a digit, apart from an exit code or a signal.
 _PARTICULARS = re.compile(r"""(exit code \d+|signal \d+)|`.*`|'[^']*'|"[^"]*"|(?<!\S)\S*[\d/]\S*""")
 
@@ -69,8 +74,9 @@ class Failures:
         elif kind.example and kind.example[0] == number:
             kind.example = None
 
-    def largest(self) -> list[FailureGroup]:
-        kinds = heapq.nlargest(_GROUPS_KEPT, self.kinds.items(), key=lambda item: item[1].count)
+    def largest(self, name: str | None = None) -> list[FailureGroup]:
+        named = (item for item in self.kinds.items() if name in (None, item[0][0]))
+        kinds = heapq.nlargest(_GROUPS_KEPT, named, key=lambda item: item[1].count)
         return [self._group(*item) for item in kinds]
 
     def _group(self, name_and_gist: tuple[str, str], kind: SimilarFailures) -> FailureGroup:
@@ -81,6 +87,57 @@ class Failures:
             else:
                 del kind.numbers[:4]
         return FailureGroup(name_and_gist[0], kind.count, *kind.example[1:])
+
+
+class Usage(msgspec.Struct):
+    """What the attempts of some tasks have taken."""
+
+    #: Of all attempts that ended by themselves.
+    core_seconds: float = 0
+    verdicts: set[Verdict] = msgspec.field(default_factory=set)
+    has_progress: bool = False
+    #: The rest is of successes only. `recent` is about the mean time of the last few.
+    done: int = 0
+    seconds: float = 0
+    recent: float = 0
+    longest: float = 0
+    peak_memory: int = 0
+    #: The most cores that one kept busy, on average over its time.
+    busy_cores: float = 0
+    #: Whether all their processes were measured, as those of job steps are not.
+    has_whole_tree: bool = True
+
+    def add(self, outcomes: list[Outcome], cores: int) -> None:
+        self.core_seconds += cores * sum([each.seconds or 0 for each in outcomes])
+        self.has_progress |= any([each.progress for each in outcomes])  # noqa: C419  It is quicker.
+        self.verdicts.update([each.verdict for each in outcomes if each.verdict is not _DONE])
+        if not (times := [each.seconds or 0 for each in outcomes if each.verdict is _DONE]):
+            return
+        self.done += len(times)
+        self.seconds += (seconds := sum(times))
+        weight = len(times) / max(len(times), min(self.done, _RECENT_TASKS))
+        self.recent += weight * (seconds / len(times) - self.recent)
+        self.longest = max(self.longest, longest := max(times))
+        for each in outcomes if longest >= _TIMED_FROM else ():
+            if each.verdict is _DONE and each.seconds and each.seconds >= _TIMED_FROM:
+                self.peak_memory = max(self.peak_memory, each.peak_memory or 0)
+                self.busy_cores = max(self.busy_cores, (each.cpu_seconds or 0) / each.seconds)
+                self.has_whole_tree &= each.cpu_seconds is not None
+
+    @classmethod
+    def total(cls, parts: Sequence["Usage"]) -> "Usage":
+        def most(field: str) -> Any:
+            return max((getattr(each, field) for each in parts), default=0)
+
+        return cls(
+            core_seconds=sum(each.core_seconds for each in parts),
+            verdicts={verdict for each in parts for verdict in each.verdicts},
+            has_progress=any(each.has_progress for each in parts),
+            has_whole_tree=all(each.has_whole_tree for each in parts),
+            done=sum(each.done for each in parts),
+            seconds=sum(each.seconds for each in parts),
+            **{field: most(field) for field in ("recent", "longest", "peak_memory", "busy_cores")},
+        )
 
 
 class Throughput:

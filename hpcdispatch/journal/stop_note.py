@@ -6,13 +6,14 @@ import msgspec
 
 from hpcdispatch.file_io import read_whole, write_in_place
 from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.records import storable
 
 #: Of the message, so that the note fits the page that is set aside for it.
 _MAX_BYTES = 4000
 
 
 def leave_stop_note(directory: RunDirectory, message: str) -> None:
-    while len(msgspec.json.encode(message := _printable(message))) > _MAX_BYTES:
+    while len(msgspec.json.encode(message := storable(message))) > _MAX_BYTES:
         third = len(message) // 3
         message = f"{message[:third]}\n[...]\n{message[-third:]}"
     with suppress(OSError):
@@ -25,7 +26,3 @@ def read_stop_note(directory: RunDirectory) -> str | None:
         lease, message = msgspec.json.decode(read_whole(directory.stop_note), type=tuple[int, str])
         return message if lease >= directory.leases.last() else None
     return None
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

@@ -1,20 +1,59 @@
 """A run in a few figures. The manager keeps a copy on disk, which may be deleted at any time."""
 
+import functools
 from collections import Counter, defaultdict
 from contextlib import suppress
 
 import msgspec
 
 from hpcdispatch.file_io import read_whole, write_whole
+from hpcdispatch.journal.advice import Advice, advice_for
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import Lease
-from hpcdispatch.journal.records import Host, Job
+from hpcdispatch.journal.plain_params import params_as_text
+from hpcdispatch.journal.records import Host, Job, Origin
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.stats import FailureGroup
-from hpcdispatch.journal.task import Status
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.stats import FailureGroup, Usage
+from hpcdispatch.journal.task import Status, Task
 from hpcdispatch.processes import ProcessId
 
 COUNTED = ("done", "failed", "running", "waiting", "cancelled")
+#: By which tasks can be chosen.
+STATUS_WORDS = (*COUNTED, "replaced")
+
+
+#: The longest-running tasks that are kept, of each name and in all.
+_LONGEST_OF_A_NAME, _LONGEST = 20, 200
+
+
+class RunningTask(msgspec.Struct):
+    task: str
+    name: str
+    #: Each as text, as far as that can be had without loading code.
+    params: dict[str, str]
+    job: str
+    #: Zero if a manager of format 1 saw it start.
+    since: float
+
+
+class Timing(msgspec.Struct):
+    """What the tasks of one name have taken, and since when its running ones have run."""
+
+    usage: Usage
+    expected_time: float = 0
+    first_start: float = 0
+    last_start: float = 0
+    sum_of_starts: float = 0
+    #: The cores of the running ones, and the sum of each core's start.
+    cores: int = 0
+    sum_of_core_starts: float = 0
+
+    def add_running(self, since: float, cores: int) -> None:
+        self.first_start, self.last_start = self.first_start or since, since
+        self.sum_of_starts += since
+        self.cores += cores
+        self.sum_of_core_starts += cores * since
 
 
 class Summary(msgspec.Struct):
@@ -44,6 +83,13 @@ class Summary(msgspec.Struct):
     #: The scheduler's words, for each pool whose last job was not queued.
     refusals: list[str]
     run_dir: str
+    is_paused: bool
+    #: Of the first client that submitted.
+    origin: Origin | None
+    timings: dict[str, Timing]
+    #: The longest-running first.
+    running: list[RunningTask]
+    advice: list[Advice]
     lease: int = 0
     lease_length: int = 0
 
@@ -54,9 +100,17 @@ def summarize(replay: Replay) -> Summary:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for submission, name in names.items():
         counts[name].update({each.value: state.table.counts[submission, each] for each in Status})
-    running = Counter([state.table[key].submission for key in state.table.running])
-    for submission, count in running.items():
-        counts[names[submission]].update(running=count, waiting=-count)
+    timings, longest = _timings(state), list[RunningTask]()
+    cores_of = functools.cache(state.cores_of)
+    for key in sorted(state.table.running, key=state.table.running_since.__getitem__):
+        task, job = state.table[key], state.table.running[key]
+        count = counts[name := names[task.submission]]
+        count["running"], count["waiting"] = count["running"] + 1, count["waiting"] - 1
+        if since := state.table.running_since[key]:
+            timings[name].add_running(since, cores_of(task.submission, job))
+        if count["running"] <= _LONGEST_OF_A_NAME and len(longest) < _LONGEST:
+            longest.append(running_task(state, task))
+    origins = (client.origin for _, client in sorted(state.clients.items()))
     cancelled = state.recently_cancelled()
     return Summary(
         counts={name: {word: count[word] for word in COUNTED} for name, count in counts.items()},
@@ -77,7 +131,27 @@ def summarize(replay: Replay) -> Summary:
         stopped_names=state.stopped_names,
         refusals=[each.message for each in state.refusals.values()],
         run_dir=str(replay.directory.path),
+        is_paused=state.is_paused,
+        origin=next(filter(None, origins), None),
+        timings=timings,
+        running=longest,
+        advice=[] if state.table.totals[Status.OPEN] else advice_for(state),
     )
+
+
+def running_task(state: RunState, task: Task) -> RunningTask:
+    submission, key = state.submissions[task.submission], task.key
+    params = params_as_text(submission.parameters, task.arguments)
+    job, since = state.table.running[key], state.table.running_since[key]
+    return RunningTask(key.hex(), submission.name, params, job, since)
+
+
+def _timings(state: RunState) -> dict[str, Timing]:
+    timings = {name: Timing(usage) for name, usage in state.usage_by_name().items()}
+    for id_, each in state.submissions.items():
+        if state.table.counts[id_, Status.OPEN] and (time := each.options.get("expected_time")):
+            timings[each.name].expected_time = max(timings[each.name].expected_time, time)
+    return timings
 
 
 def write_summary(replay: Replay, lease: Lease, length: int) -> None:

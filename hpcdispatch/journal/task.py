@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple, overload
 
@@ -62,10 +62,14 @@ class Facts(NamedTuple):
     #: Of its outcome: whether that lists what it read, and its round if it is no success.
     has_reads: bool = False
     failed_round: int = -1
-    #: The last round that was cancelled, and the highest `Withdrawn.submissions` of its cancels.
+    #: How many rounds have ended in an attempt that failed.
+    failures: int = 0
+    #: The last round that was cancelled, and the highest `Withdrawn.submissions` for that round.
     cancelled_round: int = -1
     cancelled_at: int = 0
+    #: A task that is forgotten is replaced too, and has no outcome.
     is_replaced: bool = False
+    is_forgotten: bool = False
     #: A success of this round or an earlier one does not count.
     lost_round: int = -1
 
@@ -191,6 +195,13 @@ class Task(msgspec.Struct, frozen=True, gc=False):
         return [(record.job, outcome) for outcome, record in self.table.endings.get_all(ids)]
 
     @property
+    def last_attempt(self) -> Outcome | None:
+        """Its outcome, unless it has run again since, or else the last of its history."""
+        ids = self.table.ending_ids[self.number], *self.table.histories.get(self.number, ())
+        id_ = ids[0] if self.has_result else max(ids)
+        return self.table.endings.get(id_)[0] if id_ else None
+
+    @property
     def past_attempts(self) -> list[Outcome]:
         """The attempts of this round that ended without settling it."""
         round_ = self.round
@@ -260,6 +271,12 @@ class Tasks(Sequence[Task]):
     def submissions(self) -> set[SubmissionId]:
         ids = set(map(self.table.fact_ids.__getitem__, self.numbers))
         return {self.table.facts[id_].submission for id_ in ids}
+
+    def with_facts(self, test: Callable[[Facts], object]) -> Tasks:
+        table = self.table
+        passes = [bool(test(facts)) for facts in table.facts]
+        ids = map(table.fact_ids.__getitem__, self.numbers)
+        return Tasks(table, itertools.compress(self.numbers, map(passes.__getitem__, ids)))
 
     def chunks(self, size: int = 2000) -> Iterator[Tasks]:
         return (self[start : start + size] for start in range(0, len(self), size))

@@ -49,6 +49,8 @@ class TaskTable:
         self.failures = Failures(self._failure_of)
         #: Open tasks that were seen running, and their jobs.
         self.running: dict[Key, str] = {}
+        #: When each of them was first seen, among the times of some that have ended.
+        self.running_since: dict[Key, float] = {}
         self.links = Links(self.additions, lambda key: self[key].is_replaced)
         #: For a task, the older ones that must end before it starts, each with its round.
         self.predecessors: dict[Key, list[tuple[Key, int]]] = {}
@@ -102,6 +104,9 @@ class TaskTable:
             return Tasks.of(self, has_ended)
         return tasks
 
+    def gangs(self) -> set[SubmissionId]:
+        return {id_ for id_, each in self._submissions.items() if "ranks" in each.options}
+
     def makers_of(self, path: str) -> list[Task]:
         """The tasks that list the file as an output, the newest last."""
         return [self[key] for key in self.links.makers.get(path, ())]
@@ -152,9 +157,7 @@ class TaskTable:
         keys, is_plain = record.keys, not (record.details or record.after)
         if not is_plain:
             self.links.add(record, first_id)
-        if tuple in map(type, record.arguments):
-            parts = (part for each in record.arguments for part in r.parts_of(each))
-            self.argument_files.update(part.name for part in parts if isinstance(part, r.Blob))
+        self.argument_files |= _files_in(record.arguments)
         if keys and keys[0] not in self:  # Then mostly all are new.
             facts = Facts(record.submission, record.round, is_plain)
             first = self._append(_OPEN, facts, range(first_id, first_id + len(keys)))
@@ -232,10 +235,16 @@ class TaskTable:
         number, or -1 if the outcome does not count."""
         task, round_ = self._task(outcome.attempt.key), outcome.attempt.round
         facts, is_success = task.facts, outcome.verdict is _SUCCESS
-        if task.has_result or round_ <= (facts.lost_round if is_success else facts.failed_round):
+        is_outdated = round_ <= (facts.lost_round if is_success else facts.failed_round)
+        if task.has_result or is_outdated or facts.is_forgotten:
             return -1
         self._update(
-            task, id_, failed_round=-1 if is_success else round_, has_reads=bool(outcome.reads)
+            task,
+            id_,
+            failed_round=-1 if is_success else round_,
+            failures=facts.failures
+            + (outcome.verdict not in (_SUCCESS, Verdict.DEPENDENCY_FAILED)),
+            has_reads=bool(outcome.reads),
         )
         return task.number
 
@@ -252,55 +261,80 @@ class TaskTable:
             known = self.predecessors.get(key)
             self.predecessors[key] = known + earlier if known else earlier
 
-    def cancel(self, key: Key, round_: int, submissions: int) -> None:
-        facts = (task := self._task(key)).facts
-        round_, submissions = (
-            max(facts.cancelled_round, round_),
-            max(facts.cancelled_at, submissions),
-        )
-        self._update(task, cancelled_round=round_, cancelled_at=submissions)
-        if task.status is not OPEN:
-            self.running.pop(key, None)
+    def cancel(self, tasks: list[tuple[Key, int]], submissions: int) -> None:
+        for round_, some in itertools.groupby(tasks, lambda each: each[1]):
+            for group in self._groups([key for key, _ in some]):
+                facts = group[0].facts
+                last = max((facts.cancelled_round, facts.cancelled_at), (round_, submissions))
+                self._update_all(group, cancelled_round=last[0], cancelled_at=last[1])
 
-    def replace(self, key: Key) -> None:
-        self._update(self._task(key), is_replaced=True)
-        self.running.pop(key, None)
+    def replace(self, keys: list[Key], is_forgotten: bool) -> None:
+        gone = {"ending_id": 0, "is_forgotten": True, "failed_round": -1, "has_reads": False}
+        for group in self._groups(keys):
+            self._update_all(group, is_replaced=True, **(gone if is_forgotten else {}))
+            for number in group.numbers if is_forgotten and self.result_files else ():
+                self.result_files.pop(number, None)
+
+    def _groups(self, keys: list[Key]) -> list[Tasks]:
+        numbers = self.index.find_all(keys)
+        if -1 in numbers:
+            numbers = [self._task(key).number for key in keys]
+        return list(Tasks(self, dict.fromkeys(numbers)).groups())
 
     def lose(self, key: Key, round_: int) -> None:
-        if round_ > (task := self._task(key)).facts.lost_round:
+        if round_ > (task := self._task(key)).facts.lost_round and not task.facts.is_forgotten:
             if (known := task.outcome) and known.attempt.round > round_:
                 self._update(task, lost_round=round_)
             else:
                 self.result_files.pop(task.number, None)
                 self._update(task, 0, lost_round=round_, failed_round=round_, has_reads=False)
-            if task.status is not OPEN:
-                self.running.pop(key, None)
 
-    def mark_running(self, job: str, keys: list[Key]) -> None:
-        self.running.update((key, job) for key in keys if self._task(key).status is OPEN)
+    def mark_running(self, record: r.Running) -> None:
+        keys = [key for key in record.keys if self._task(key).status is OPEN]
+        self.running |= dict.fromkeys(keys, record.job)
+        self.running_since |= dict.fromkeys(keys, record.at)
+        if len(self.running_since) > 2 * len(self.running):
+            self.running_since = {key: self.running_since[key] for key in self.running}
 
     def end_job(self, name: str) -> None:
         self.running = {key: job for key, job in self.running.items() if job != name}
 
-    def _update(self, task: Task, ending_id: int | None = None, **changes: Any) -> None:
-        """Change its facts and perhaps its outcome, and with them its status and the counts."""
-        number, facts = task.number, task.facts._replace(**changes)
-        self._tally(task, -1)
-        if ending_id is not None:
-            self.ending_ids[number] = ending_id
-        self.fact_ids[number] = self._id_of(facts)
-        self.statuses[number] = CODES[facts.status(task.has_result)]
-        self._tally(task, 1)
-        if task.status is not Status.UNKNOWN:
-            self._note_changes([number])
+    def recount_argument_files(self) -> None:
+        """Keep only those that a task still has, which takes reading all arguments."""
+        kept = self.select(where=lambda facts: not facts.is_forgotten)
+        self.argument_files = argument_files_of(kept) if self.argument_files else set()
 
-    def _tally(self, task: Task, change: int) -> None:
-        if (status := task.status) is not Status.UNKNOWN:
-            self._count(task.submission, status, change)
+    def _update(self, task: Task, ending_id: int | None = None, **changes: Any) -> None:
+        self._update_all([task], ending_id, **changes)
+
+    def _update_all(
+        self, tasks: Sequence[Task], ending_id: int | None = None, **changes: Any
+    ) -> None:
+        """Change the facts of tasks that have the same ones and the same status, and perhaps their
+        outcome. Their status and the counts follow."""
+        numbers = tasks.numbers if isinstance(tasks, Tasks) else [task.number for task in tasks]
+        facts = (first := tasks[0]).facts._replace(**changes)
+        self._tally(first, numbers, -1)
+        has_result = bool(self.ending_ids[first.number] if ending_id is None else ending_id)
+        status = facts.status(has_result and facts.failed_round < 0)
+        id_, code = self._id_of(facts), CODES[status]
+        for number in numbers:
+            if ending_id is not None:
+                self.ending_ids[number] = ending_id
+            self.fact_ids[number], self.statuses[number] = id_, code
+        self._tally(first, numbers, 1)
+        if status is not Status.UNKNOWN:
+            self._note_changes(numbers)
+        for key in self.index.keys_of(numbers) if self.running and status is not OPEN else ():
+            self.running.pop(key, None)
+
+    def _tally(self, first: Task, numbers: Sequence[int], sign: int) -> None:
+        if (status := first.status) is not Status.UNKNOWN:
+            self._count(first.submission, status, sign * len(numbers))
         if status is Status.CANCELLED:
-            self.cancels[task.submission, task.facts.cancelled_at] += change
-        elif status is Status.FAILED:
-            (self.failures.add if change > 0 else self.failures.remove)(task.number)
+            self.cancels[first.submission, first.facts.cancelled_at] += sign * len(numbers)
+        for number in numbers if status is Status.FAILED else ():
+            (self.failures.add if sign > 0 else self.failures.remove)(number)
 
     def _count(self, submission: SubmissionId, status: Status, change: int) -> None:
         self.counts[submission, status] += change
@@ -318,6 +352,18 @@ class TaskTable:
     def _note_changes(self, numbers: Iterable[int]) -> None:
         if self._changed is not None:
             self._changed.extend(numbers)
+
+
+def argument_files_of(tasks: Tasks) -> set[str]:
+    chunks = ([each[1] for each in chunk.additions()] for chunk in tasks.chunks())
+    return {name for arguments in chunks for name in _files_in(arguments)}
+
+
+def _files_in(arguments: list[r.Arguments]) -> set[str]:
+    if tuple not in map(type, arguments):
+        return set()
+    parts = (part for each in arguments for part in r.parts_of(each))
+    return {part.name for part in parts if isinstance(part, r.Blob)}
 
 
 def check_name(name: str | None, known: set[str]) -> None:

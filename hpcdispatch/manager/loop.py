@@ -1,11 +1,13 @@
 """The manager's loop: it observes, lets the core decide, journals, and only then acts."""
 
 import errno
+import functools
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 
 import msgspec
@@ -25,13 +27,15 @@ from hpcdispatch.journal.stop_note import leave_stop_note
 from hpcdispatch.journal.summary import write_summary
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.manager.core import messages as m
+from hpcdispatch.manager.core.on_end import request_for
 from hpcdispatch.manager.core.step import ManagerCore
 from hpcdispatch.manager.io.channels import NodeChannels
 from hpcdispatch.manager.io.head import HeadServer
+from hpcdispatch.manager.io.on_end import run_on_end
 from hpcdispatch.manager.io.scheduler_client import SchedulerClient
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import job_log_tail, limits_of
-from hpcdispatch.timers import LISTING_PERIOD, Every, pause_after
+from hpcdispatch.timers import LISTING_PERIOD, Every, in_background, pause_after
 
 _NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _PROBE_BYTES = 2**16
@@ -87,6 +91,7 @@ class ManagerLoop:
         self._head_server = HeadServer(held, state, self._events, wake, is_in_job=bool(inside))
         self._head: Head | ClusterHead | None = None
         self._logs_to_read: list[m.ReadLog] = []
+        self._on_end: tuple[m.RunOnEnd, Future[str | None]] | None = None
         #: Whether to look in the nodes' journals for results that a damaged one has lost.
         self._needs_recovery = self._replay.is_damaged or self._replay.has_unknown_jobs()
         self._checked_config = 0
@@ -162,6 +167,9 @@ class ManagerLoop:
             request = self._logs_to_read.pop()
             yield m.Answer(request, job_log_tail(self._directory, request.job))
         yield from self._queues.answers()
+        if self._on_end and self._on_end[1].done():
+            (command, ended), self._on_end = self._on_end, None
+            yield m.Answer(command, ended.result())
         try:
             self._head = head = None if self._stands_in else self._head_server.head()
         except UsageError as error:  # Any other ends this manager, and the next may do better.
@@ -217,6 +225,10 @@ class ManagerLoop:
                 case m.ReadLog():
                     self._logs_to_read.append(request)
                     self._alarm.set()
+                case m.RunOnEnd():
+                    self._write_summary()  # The command may ask for it.
+                    run = functools.partial(run_on_end, self._directory, request)
+                    self._on_end = request, in_background(run, self._alarm.set)
                 case m.Retire(job, timeout):
                     if isinstance(head, ClusterHead):
                         head.retire(job, timeout)
@@ -301,3 +313,5 @@ class ManagerLoop:
         with suppress(OSError):
             self._journal.append(r.Stopped.by(DispatchError(message), self.state.config_count))
         self._written.offset = length_of(self._journal.path) or 0
+        if config := self.state.due_on_end:
+            run_on_end(self._directory, request_for(config, "stopped"))

@@ -15,7 +15,7 @@ from hpcdispatch.schedulers.user_script import SHOWN_JOB_ID
 
 #: All that tasks start inherits these variables, which name their node and their slot.
 NODE_MARK, SLOT_MARK = "HPCDISPATCH_NODE", "HPCDISPATCH_SLOT"
-_STEP_MARK = "HPCDISPATCH_STEP"
+_STEP_MARK, _HAS_STEPS = "HPCDISPATCH_STEP", "has-steps"
 #: In a session of its own, it runs its arguments if its input closes without a line.
 _AFTER_A_KILL = 'trap "" TERM USR1; exec 3<&0; (read line <&3 || exec "$@") &'
 
@@ -50,10 +50,15 @@ def removing_leftovers(mark: str) -> Iterator[str]:
             os.write(sink, b"\n")
 
 
+def has_steps(slot: str) -> bool:
+    """Whether job steps were started in this slot. Their processes are none of its own."""
+    return Path(slot, _HAS_STEPS).exists()
+
+
 def end_steps(slot: str) -> None:
     """Kill the job steps that a command has left running in this slot, if it started any."""
     with suppress(OSError):
-        Path(slot, "has-steps").rmdir()
+        Path(slot, _HAS_STEPS).rmdir()
         kill_leftovers({SLOT_MARK: slot, _STEP_MARK: "1"})
 
 

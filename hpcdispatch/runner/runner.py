@@ -14,6 +14,7 @@ from hpcdispatch.engines.messages import Reply
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.events import event_log
 from hpcdispatch.file_io import length_of, private_scratch, read_part
+from hpcdispatch.journal.live import OUTPUT, PROGRESS, LiveWriter
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left
 from hpcdispatch.runner.allocation import Allocation
@@ -31,6 +32,7 @@ from hpcdispatch.units import count_of
 
 _TICK = 0.1
 _EARLY_SHARE = 0.1
+_SHOWN_AFTER = 0.3
 _MAX_REPLY_BYTES = 4 * 2**20
 #: Seconds that tasks can count on after a TERM. PBS kills the whole job after ten.
 _TERM_GRACE = 7.0
@@ -51,6 +53,8 @@ class Runner:
         self._warn_tasks_at = self._cut_short_at = self._terminated_at = math.inf
         self._folder = directory.job(allocation.job)
         self._events = event_log(self._folder.events(allocation.index), node=allocation.node)
+        self._live_progress = LiveWriter(self._folder.live(allocation.index, PROGRESS))
+        self._live_output = LiveWriter(self._folder.live(allocation.index, OUTPUT))
         self._journal = JournalWriter(self._folder.journal(allocation.index), is_shared=True)
         self._synced = 0
         self._scratch = private_scratch()
@@ -69,7 +73,7 @@ class Runner:
             scratch,
         )
         self._binder = Binder(allocation, scratch)
-        start_slot = functools.partial(Slot, for_slots, output=self._output.sink)
+        start_slot = functools.partial(Slot, for_slots, output=self._output)
         self._slots = SlotPool(self._binder, self._journal, start_slot)
         self._check_due = Every(min(2, settings.takeover_after / 6))
         self._look_for_manager = Every(0.2)
@@ -108,6 +112,7 @@ class Runner:
         if self._slots.fault:
             self._begin_leaving(Cause.BROKEN, self._slots.fault)
         is_trickling = self._output.pump()
+        self._publish(now)
         if self._exchange.held and now >= self._reply_due():
             self._reply(now)
         if self._check_due(now) or (not self._uplink.is_attached and self._look_for_manager(now)):
@@ -121,6 +126,14 @@ class Runner:
                 wait(readables, max(min(timeout, GATHER_SECONDS), 0))
             else:
                 wait([*readables, self._output.source], max(timeout, 0))
+
+    def _publish(self, now: float, *, is_last: bool = False) -> None:
+        """Show what the running tasks have reported and printed. Short ones are left out."""
+        for live, field in ((self._live_progress, "progress"), (self._live_output, "printed")):
+            if is_last or live.is_due(now, self._slots.interval):
+                slots = self._slots.running_since(now - _SHOWN_AFTER)
+                values = {key: each for key, s in slots.items() if (each := getattr(s, field))}
+                live.write(values, now, is_last=is_last)
 
     def _handle_warnings(self, now: float) -> None:
         for number in self._signals.take():
@@ -184,7 +197,9 @@ class Runner:
             self._slots.take(request.submissions, request.work, now)
             if request.drop:
                 self._slots.drop(set(request.drop), now)
-            if request.dismiss:
+            if request.warn:
+                self._heed_warning(now)
+            elif request.dismiss:
                 self._begin_leaving(Cause.DISMISSED)
 
     def _reply_due(self) -> float:
@@ -255,6 +270,7 @@ class Runner:
         while self._slots.reap_exiting(now := self._now()) and now < deadline:
             wait([self._output.source], 0.01)
             self._output.pump()
+        self._publish(self._now(), is_last=True)
         self._slots.kill()
         self._slots.charge_failures(math.inf)
         self._output.finish()

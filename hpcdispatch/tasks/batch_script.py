@@ -119,6 +119,8 @@ class ScriptSpec(CommandSpec):
         if "stdout" in call.streams and files["stderr"] == files["stdout"]:
             del files["stderr"]
         logs = {name: path for name, path in files.items() if name not in call.streams}
+        if runtime.is_debugged:
+            logs = {name: path for name, path in logs.items() if name == "stdin"}
         with ExitStack() as stack:
             opened = _open_logs(
                 stack, logs, header.appends or bool(runtime.options.get("resumable"))

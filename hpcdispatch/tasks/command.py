@@ -23,6 +23,7 @@ from hpcdispatch.tasks.shell.execution import (
     default_variables,
     environment_with,
     open_outputs,
+    run_in_terminal,
     run_program,
     temporary_folder,
 )
@@ -155,6 +156,8 @@ class CommandSpec:
         """`opened` are streams that the caller has opened."""
         task = task_runtime()
         changes = default_variables(call.line, call.env, folder) | call.env
+        if task.is_debugged:
+            return self._run_in_terminal(call, changes, opened)
         with ExitStack() as stack:
             env = stack.enter_context(environment_with(changes))
             place = {"cwd": call.cwd or None, "env": env}
@@ -175,6 +178,15 @@ class CommandSpec:
         return CommandResult(
             returncode=ending.returncode, stdout=ending.stdout, stderr=ending.stderr
         )
+
+    def _run_in_terminal(
+        self, call: Invocation, changes: Mapping[str, str | None], streams: dict[str, Any]
+    ) -> CommandResult:
+        with environment_with({**changes}) as env:
+            status = run_in_terminal(call.argv, cwd=call.cwd or None, env=env, **streams)
+        if status not in self.ok_codes:
+            raise _failure(call.line, Ending(status, "", ""), None)
+        return CommandResult(returncode=status, stdout="", stderr="")
 
     def check_names(self, given: Collection[str], until: str | None = None) -> None:
         """Refuse a placeholder that these parameters do not fill, or that stands where none may."""

@@ -61,6 +61,10 @@ class CurrentTask:
         """Whether the job has been warned of its end."""
         return False
 
+    def report(self, /, **values: object) -> None:
+        """Show how far the task has come, as in `report(step=3, loss=0.1)`. The latest value of
+        each name is kept. It takes microseconds, and outside a run it does nothing."""
+
 
 class TaskRuntime(CurrentTask):
     """What our own code may also ask of the running task. Outside a run, it does nothing."""
@@ -69,6 +73,8 @@ class TaskRuntime(CurrentTask):
     submission, round = (0, 0), 0
     #: A folder on this node that is removed with the slot. It may not exist yet.
     scratch: str | None = None
+    #: Under `debug`, a command runs in the terminal and none of its output goes to a file.
+    is_debugged = False
 
     def restore(self, default: Any) -> Any:
         return default
@@ -129,7 +135,7 @@ def set_current(task: TaskRuntime | None) -> None:
 
 
 def current_task() -> CurrentTask:
-    """The running task: its `dir`, `attempt`, `seed`, `time_left`, `stopping` and `cores`."""
+    """The running task: its `dir`, `attempt`, `seed`, `time_left`, `cores`, `report` and more."""
     return _current or CurrentTask()
 
 

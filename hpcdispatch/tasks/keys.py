@@ -24,7 +24,7 @@ from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.code.bytecode import globals_read, normal_form
 from hpcdispatch.tasks.code.modules import is_own, is_users_code, origin_of
 from hpcdispatch.tasks.command import Command, spec_of
-from hpcdispatch.tasks.values import Keyed, Promise, process_wide_name, promised_by
+from hpcdispatch.tasks.values import Keyed, Promise, counted_as, process_wide_name
 
 digest = xxh3_128_digest
 
@@ -101,7 +101,7 @@ class Encoder:
         if kind in (set, frozenset):
             return b"<%b>" % self._unordered(value)
         if isinstance(value, Promise):
-            return b"p" + self.encode(promised_by(value))
+            return b"p" + self.encode(counted_as(value))
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biufcSU":
             number = value.item()

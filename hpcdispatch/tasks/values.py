@@ -6,6 +6,7 @@ import io
 import operator
 import pickle
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ from hpcdispatch.journal.directory import INLINE_LIMIT, Blobs
 from hpcdispatch.journal.records import Arguments, Blob, Key, Stored
 
 PROTOCOL = 5
+_APART_FROM = 2**10
 CACHED_FUNCTION: Any = type(functools.cache(abs))
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 #: By the name of its class, each object of which a process has one. `random.gauss` and SciPy's
@@ -42,13 +44,24 @@ def process_wide_name(value: object) -> str | None:
 class Promise:
     """A placeholder among a task's arguments for another task's result, or a list of results."""
 
-    def __init__(self, keys: Key | list[Key], run_dir: Path | None = None) -> None:
-        self._promised, self._run_dir = keys, run_dir
+    def __init__(
+        self, keys: Key | list[Key], first_keys: Mapping[Key, Key], run_dir: Path | None = None
+    ) -> None:
+        """For `first_keys`, see `Redone`."""
+        self._promised, self._first_keys, self._run_dir = keys, first_keys, run_dir
 
 
 # Functions, so that a future shows users no more than its own methods.
 def promised_by(promise: Promise) -> Key | list[Key]:
     return promise._promised
+
+
+def counted_as(promise: Promise) -> Key | list[Key]:
+    """What stands for it in a dependant's key."""
+    keys, first = promise._promised, promise._first_keys
+    return (
+        [first.get(key, key) for key in keys] if isinstance(keys, list) else first.get(keys, keys)
+    )
 
 
 def run_of(promise: Promise) -> Path | None:
@@ -165,6 +178,11 @@ def dump_list(parts: list[Stored]) -> bytes:
     return pickle.dumps(Gathered(), PROTOCOL)
 
 
+def rank_files(gathered: bytes) -> set[str]:
+    """The blobs that a pickle from `dump_list` names, and whatever else in it looks like one."""
+    return {name.decode() for name in re.findall(b"(?=([0-9a-f]{32}))", gathered)}
+
+
 def load(value: Stored, sources: Sources) -> Any:
     token = _sources.set(sources)
     try:
@@ -210,6 +228,20 @@ def dump_parts(value: object, promises: list[Promise] | None = None) -> list[Buf
         return [pickle.dumps(value, PROTOCOL)]
     arrays = pickles.LargeArrays()
     return arrays.before(_dump(_ValuePickler, value, promises, arrays.stays_inside))
+
+
+def dump_result(value: object) -> list[Buffer]:
+    """As `dump_parts`. If it needs a file, even its small arrays can be read singly from that."""
+    if type(value) in SCALARS:
+        return [pickle.dumps(value, PROTOCOL)]
+    parts = dump_with_arrays_apart(value, io.BytesIO())
+    return [dumps(value)] if len(parts) > 1 and sum(map(len, parts)) <= INLINE_LIMIT else parts
+
+
+def dump_with_arrays_apart(value: object, file: io.BytesIO) -> list[Buffer]:
+    arrays = pickles.LargeArrays(_APART_FROM)
+    _ValuePickler(file, PROTOCOL, arrays.stays_inside).dump(value)
+    return arrays.before(file.getvalue())
 
 
 def dump_state(state: object, by_value: Sequence[object]) -> list[Buffer]:

@@ -32,7 +32,8 @@ class PretendSlot(Slot):
 
     child = SimpleNamespace(process=SimpleNamespace(pid=0), reap=lambda: None, signal=lambda _: 0)
     gauge = SimpleNamespace(reading=lambda: [0])
-    submission, started, tasks_run = None, 0, 0
+    submission, started, since, tasks_run = None, 0, 0, 0
+    progress = printed = None
     is_busy = needs_restart = False
 
     def __init__(self, settings, changes, output):

@@ -35,7 +35,7 @@ def defined_in(tree):
 def test_no_file_uses_the_private_names_of_another():
     defined = {file: defined_in(tree) for file, tree in TREES.items()}
     private = {name for names in defined.values() for name in names if re.match("_[^_]", name)}
-    private -= {"_name"}  # ctypes has one too, which we read.
+    private -= {"_name", "_fields"}  # ctypes and named tuples have these too, which we read.
     found = []
     for file, tree in TREES.items():
         used = {node.attr for node in attributes(tree) if not is_own(node)}
@@ -75,13 +75,13 @@ def test_the_tags_of_records_are_those_on_disk():
         """Accepted Added Asked Beat Began Brake Checkpointed Closed Departed Feeding Hello Job Kept
         Leaving Left Notice Observed Opened Ordered Outcome Replaced Returned Running Scaled SetBack
         Stopped Submission Took Withdrawn CodeSeen Host Idle Lost NameStopped Resized
-        Refusal""".split()  # noqa: SIM905
+        Refusal Origin Redone EndAnnounced""".split()  # noqa: SIM905
     )
 
 
 def test_the_fields_of_an_exchange_keep_their_names_on_the_wire():
     sent = " ".join(Request.__struct_encode_fields__ + Reply.__struct_encode_fields__)
     assert sent == (
-        "number offset patience interval submissions work drop dismiss time_limit "
+        "number offset patience interval submissions work drop dismiss time_limit warn "
         "journal room spare time_left is_early rendezvous"
     )

@@ -3,6 +3,7 @@ import click
 from hpcdispatch.cli import flags
 from hpcdispatch.client import control
 from hpcdispatch.client.client import open_client
+from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.units import count_of
@@ -10,18 +11,27 @@ from hpcdispatch.units import count_of
 
 @click.command("cancel")
 @flags.run_argument
-@flags.name_flag
-@click.option("--failed", is_flag=True, help="Give up the failed tasks instead, and no others.")
-def command(run_dir: str, name: str | None, failed: bool) -> None:
-    """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
+@flags.selection_flags
+@click.option("--failed", is_flag=True, help="Short for --status failed: give those up.")
+def command(
+    run_dir: str,
+    name: str | None,
+    status: tuple[str, ...],
+    task: tuple[str, ...] | None,
+    failed: bool,
+) -> None:
+    """Withdraw the unfinished tasks, running ones too, and jobs that have nothing left to do.
 
-    Finished results are kept, and `resume` undoes it. What --failed gives up runs only if it is
-    submitted again.
+    Finished results are kept, and `resume` undoes it. A task that is chosen with --task or
+    --status stays cancelled until it is chosen for `resume` too, or is submitted again.
 
     \b
     hpcdispatch cancel run
+    hpcdispatch cancel run --task T=2.2,L=16
     hpcdispatch cancel run --failed
     """
-    cancel = control.cancel_failed if failed else control.cancel
+    selection = Selection(name, [*status, "failed"] if failed else status, task)
     with open_client(RunDirectory(run_dir)) as client:
-        say(f"{count_of(cancel(client, name), 'task')} cancelled.")
+        count = control.cancel_and_leave(client, selection)
+    undo = " To undo that, give `resume` the same --task." if task and count else ""
+    say(f"{count_of(count, 'task')} cancelled.{undo}")

@@ -11,7 +11,7 @@ from hpcdispatch.options import checked
 from hpcdispatch.units import parse_period
 
 _MARKS = {"ok": "green", "note": "yellow", "FAIL": "red"}
-_OF_NO_USE = ("max_jobs", "max_failed_jobs", "on_code_change")
+_OF_NO_USE = ("max_jobs", "max_failed_jobs", "on_code_change", "on_end")
 
 
 @click.command("doctor", cls=flags.SectionedVerb)

@@ -4,6 +4,7 @@ from hpcdispatch.cli import flags
 from hpcdispatch.cli.output import output_file
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.provenance import describe_code
 from hpcdispatch.client.views.report import render_report
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
@@ -19,8 +20,10 @@ def command(run_dir: str, output: str) -> None:
     hpcdispatch report run -o report.html
     """
     directory = RunDirectory(run_dir).check()
-    state, status = Connection(directory, with_unaccepted=True).state, read_status(directory, None)
-    page = render_report(directory.path.name, state, state.table.named(None), status)
+    connection, status = Connection(directory, with_unaccepted=True), read_status(directory, None)
+    tasks = connection.state.table.named(None)
+    code = describe_code(connection, connection.state.table.named(None, old=True))
+    page = render_report(directory.path.name, connection.state, tasks, status, code)
     with output_file(output) as file:
         file.write(page.encode(errors="backslashreplace"))
     if output != "-":

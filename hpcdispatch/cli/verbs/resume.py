@@ -4,27 +4,40 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.summary import follow
-from hpcdispatch.client import control
 from hpcdispatch.client.client import open_client
+from hpcdispatch.client.resume import resume
+from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
-
-_FIXED = ("name", "version", "on_code_change", "inputs", "outputs", "force", "ranks")
+from hpcdispatch.settings import FIXED_ON_RESUME
 
 
 @click.command("resume", cls=flags.SectionedVerb)
 @flags.run_argument
-@flags.name_flag
+@flags.selection_flags
+@click.option("--force", is_flag=True, help="Start the chosen tasks over, finished or not.")
 @click.option("--failed", is_flag=True, help="Apply the task flags to the failed tasks only.")
 @click.option("--scheduler", type=flags.SCHEDULERS, help="Move the run to another scheduler.")
 @flags.option_flags(
-    flags.JOB_OPTIONS, flags.TASK_OPTIONS, flags.RUN_OPTIONS, without=_FIXED, show_defaults=False
+    flags.JOB_OPTIONS,
+    flags.TASK_OPTIONS,
+    flags.RUN_OPTIONS,
+    without=FIXED_ON_RESUME,
+    show_defaults=False,
 )
 @flags.detach_flag
 def command(
-    run_dir: str, name: str | None, failed: bool, scheduler: str | None, detach: bool, **given: Any
+    run_dir: str,
+    name: str | None,
+    status: tuple[str, ...],
+    task: tuple[str, ...] | None,
+    force: bool,
+    failed: bool,
+    scheduler: str | None,
+    detach: bool,
+    **given: Any,
 ) -> None:
     """Go on with a run, using the code as it was submitted.
 
@@ -33,11 +46,13 @@ def command(
 
     \b
     hpcdispatch resume run --walltime 8h
+    hpcdispatch resume run --task T=2.2,L=16 --force
     """
     with open_client(directory := RunDirectory(run_dir)) as client:
-        tasks = control.resume(
+        tasks = resume(
             client,
-            name,
+            selection := Selection(name, status, task),
+            force=force,
             scheduler=scheduler,
             job_options=flags.given(given, flags.JOB_OPTIONS),
             settings=flags.given(given, flags.RUN_OPTIONS),
@@ -45,8 +60,10 @@ def command(
             failed_only=failed,
         )
         if tasks:
-            follow(client, tasks, detach=detach)
+            follow(client, tasks, detach=detach, is_whole=not selection.is_narrow)
         client.finish()
+    if selection.is_narrow and not force:
+        return say("Those tasks have finished. Add --force to redo them.")
     if reason := read_status(directory, name)["reason"]:
         raise DispatchError(reason)
-    say("Nothing is left to do.")
+    return say("Nothing is left to do.")

@@ -124,7 +124,7 @@ class Calls:
         keys = []
         try:
             for place, key in enumerate(self._add_all(prepared())):
-                plan.nodes[place].bind(key)
+                plan.nodes[place].bind(key, self._connection.state.first_keys)
                 keys.append(key)
         finally:
             submitter.flush()

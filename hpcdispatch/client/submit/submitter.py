@@ -16,6 +16,7 @@ from hpcdispatch.client.reuse.guard import ReuseGuard
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import Points, check_fit, check_programs, fits
+from hpcdispatch.client.submit.origin import current_origin, storable_argv
 from hpcdispatch.client.submit.repeats import CallCounts
 from hpcdispatch.client.submit.row_options import filled, rounded_up, with_values
 from hpcdispatch.client.submit.stages import check_stages, stage_of
@@ -397,6 +398,8 @@ class Submitter:
                 return key, task
             remaking, replaced = self._changes.being_remade(task), task
             task = self._state.table.get(key := next_generation(key))
+        if replaced and replaced.facts.is_forgotten:  # What was made from it is now outdated.
+            self.guard.replace(self._state.table.links.direct_dependants([replaced.key]))
         if call.details or remaking:
             details = call.details = call.details or Details()
             details.makers = [*self.order.makers_for(key, details.inputs), *remaking.values()]
@@ -481,6 +484,10 @@ class Submitter:
         for field, data in template.private[id(submission)].items():
             setattr(code, field, store(data))
         submission.id = self._connection.register(), next(self._numbers)
+        submission.origin = number = submission.id[0]
+        code.argv = [] if template.function.is_command else storable_argv(base.argv)
+        if not self._state.clients[number].origin:
+            self._connection.append(current_origin())
         if submission.name in self._state.stopped_names:
             known = self._state.submissions.values()
             if not any(each.code_id == submission.code_id for each in known):

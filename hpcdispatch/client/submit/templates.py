@@ -49,19 +49,21 @@ class CallOptions:
     def __init__(
         self,
         options: TaskOptions,
+        first_keys: Mapping[Key, Key],
         futures: Iterable[Key] = (),
         stages: Mapping[str, list[Key]] = {},
         node: str | None = None,
     ) -> None:
         """Its calls wait for `futures`, and for `stages`: all the tasks of some names."""
         self.options, self._futures, self.stages, self.node = options, [*futures], stages, node
+        self._first_keys = first_keys
         self.label, self.may_redo = options.key, options.force or bool(stages)
         self.after = [*itertools.chain(self._futures, *stages.values())] or None
         self.has_placeholders = has_placeholders(options)
         self.has_details = bool(self.label is not None or node or options.inputs or options.outputs)
         self.is_special = self.has_details or self.has_placeholders or bool(stages)
         # A stage counts by its name, so that a task is redone and not doubled when that grows.
-        waits = (set(self._futures), node, *sorted(stages))
+        waits = ({first_keys.get(key, key) for key in self._futures}, node, *sorted(stages))
         #: What these add to a key.
         self.salt = digest(Encoder().encode(waits)) if any(waits) else b""
         self._compared: tuple[list[Key] | None, bool] = self.after, False
@@ -73,7 +75,8 @@ class CallOptions:
         stages: Mapping[str, list[Key]] = {},
         node: str | None = None,
     ) -> CallOptions:
-        return CallOptions(options, [*self._futures, *futures], {**self.stages, **stages}, node)
+        futures, stages = [*self._futures, *futures], {**self.stages, **stages}
+        return CallOptions(options, self._first_keys, futures, stages, node)
 
     def has_other_stages(self, task: Task) -> bool:
         """Whether the stages have other tasks now than those for which this one has waited."""

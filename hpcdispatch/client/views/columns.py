@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib import import_module
 from numbers import Integral
 from typing import Any
@@ -45,9 +45,10 @@ def _without_clashes(params: list[Row], outcomes: ByColumn) -> list[Row]:
 class Block:
     """What `joined` gives, by column. A missing value is None."""
 
-    def __init__(self, params: list[Row], outcomes: ByColumn) -> None:
+    def __init__(self, params: list[Row], outcomes: ByColumn, *, is_chosen: bool = False) -> None:
+        """With `is_chosen`, the user has named the columns, which stay as they are."""
         self.length, self.own = len(params), _by_name(_without_clashes(params, outcomes)) | outcomes
-        results = self.own.get("result", [])
+        self.is_chosen, results = is_chosen, [] if is_chosen else self.own.get("result", [])
         records = [each if isinstance(each, dict) else {} for each in results]
         if not all(isinstance(name, str) for name in set(itertools.chain(*records))):
             records = [each if all(isinstance(n, str) for n in each) else {} for each in records]
@@ -58,6 +59,10 @@ class Block:
                 None if r else each for r, each in zip(records, results, strict=True)
             ]
 
+    def replace_values(self, by: Callable[[Any], Any]) -> None:
+        for cells in (*self.own.values(), *self.fields.values()):
+            cells[:] = map(by, cells)
+
 
 def _by_name(rows: list[Row]) -> ByColumn:
     names = dict.fromkeys(itertools.chain(*rows))
@@ -67,29 +72,37 @@ def _by_name(rows: list[Row]) -> ByColumn:
 class Columns:
     """The columns of some blocks, found in one pass that keeps none of them."""
 
-    def __init__(self, blocks: Iterable[Block]) -> None:
-        self._own: defaultdict[str, set[type]] = defaultdict(set)
-        self._fields: defaultdict[str, set[type]] = defaultdict(set)
+    def __init__(
+        self, blocks: Iterable[Block], types_of: Callable[[list[Any]], set[Any]] = lambda _: set()
+    ) -> None:
+        self._own: defaultdict[str, set[Any]] = defaultdict(set)
+        self._fields: defaultdict[str, set[Any]] = defaultdict(set)
+        self._types_of, self._is_chosen, self._has_other_results = types_of, False, False
         for block in blocks:
             self.add(block)
 
     def add(self, block: Block) -> None:
+        self._is_chosen = block.is_chosen
+        self._has_other_results |= any(each is not None for each in block.own.get("result", ()))
         for known, columns in ((self._own, block.own), (self._fields, block.fields)):
             for name, values in columns.items():
-                known[name] |= _types_of(values)
+                known[name] |= self._types_of(values)
 
     def _layout(self) -> Iterator[tuple[str, str, bool]]:
         """Each column's name, its name in a block, and whether it is among the block's fields."""
         own = self._own
+        if self._is_chosen:
+            yield from ((name, name, False) for name in own)
+            return
         yield from ((name, name, False) for name in list(own) if name not in OUTCOME_COLUMNS)
         for field, name in renamed(self._fields, "result_", {*own, *OUTCOME_COLUMNS}).items():
             yield name, field, True
-        is_all_spread = bool(self._fields) and own["result"] <= {type(None)}
+        is_all_spread = bool(self._fields) and not self._has_other_results
         last = OUTCOME_COLUMNS[1:] if is_all_spread else OUTCOME_COLUMNS
         yield from ((name, name, False) for name in last)
 
     @property
-    def types(self) -> dict[str, set[type]]:
+    def types(self) -> dict[str, set[Any]]:
         """Each column's name, and the types of its values."""
         return {
             name: (self._fields if is_field else self._own)[source]
@@ -104,7 +117,16 @@ class Columns:
 
 
 def by_column(rows: list[Row]) -> ByColumn:
-    return Columns([block := Block(rows, {})]).cells(block)
+    return gathered([Block(rows, {})])
+
+
+def gathered(blocks: list[Block]) -> ByColumn:
+    columns = Columns(blocks)
+    found: ByColumn = {name: [] for name in columns.types}
+    for block in blocks:
+        for name, cells in columns.cells(block).items():
+            found[name] += cells
+    return found
 
 
 class LongInteger:
@@ -121,7 +143,7 @@ def _type_of(value: object) -> type:
     return type(value)
 
 
-def _types_of(values: list[Any]) -> set[type]:
+def types_of(values: list[Any]) -> set[type]:
     types = set(map(type, values))
     if types == {int} and -(2**53) <= min(values) <= max(values) <= 2**53:
         return types
@@ -138,11 +160,11 @@ def import_extra(module: str, purpose: str) -> Any:
         ) from None
 
 
-def to_dataframe(rows: Iterable[Row]) -> Any:
+def to_dataframe(blocks: Iterable[Block]) -> Any:
     pandas = import_extra("pandas", "to_dataframe")
-    frame = by_column(list(rows))
+    frame = gathered(list(blocks))
     for name, cells in frame.items():
         # Beside a missing value or a float, pandas would round a long id.
-        if LongInteger in _types_of(cells) and {*map(type, cells)} != {int}:
+        if LongInteger in types_of(cells) and {*map(type, cells)} != {int}:
             frame[name] = pandas.Series(cells, dtype=object)
     return pandas.DataFrame(frame)

@@ -6,51 +6,79 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
-
-from tqdm import tqdm
+from typing import Any, ClassVar
 
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.report import render_page
+from hpcdispatch.client.views.terminal import open_console
 from hpcdispatch.journal.records import Notice
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Status
 from hpcdispatch.timers import Every
+from hpcdispatch.units import format_duration
 
-_LINE_PERIOD = 60
+_LINE_PERIOD, _BAR_PERIOD = 60, 0.1
 _MAX_ROUTINE_AT_ONCE = 5
+_BAR_WIDTH = 20
+_CLEAR_LINE = "\r\x1b[K"
+_writing = threading.RLock()
 
 
-class Bar(tqdm):  # type: ignore[type-arg]
-    """A progress bar with a lock of its own. tqdm's would fix multiprocessing's start method."""
+class TerminalBar:
+    """One line that is drawn over itself. The program's own streams and cursor are left alone."""
+
+    #: The line that is on the screen, if any is.
+    shown: ClassVar[str] = ""
+
+    def __init__(self) -> None:
+        self._console = open_console(sys.stderr)
+
+    def draw(self, done: int, total: int, words: str) -> None:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Column, Table
+
+        line = Table.grid(Column(width=_BAR_WIDTH), Column(no_wrap=True), padding=(0, 1))
+        line.add_row(ProgressBar(total, done, _BAR_WIDTH, complete_style="green"), words)
+        with self._console.capture() as capture:
+            self._console.print(line, end="", width=self._console.width - 1)
+        with _writing:
+            TerminalBar.shown = capture.get().rstrip("\n")
+            _write(_CLEAR_LINE + TerminalBar.shown)
+
+    def close(self) -> None:
+        with _writing:
+            TerminalBar.shown = ""
+            _write("\n")
 
 
-Bar.set_lock(threading.RLock())
-
-
-class CellBar(Bar):
+class CellBar:
     """A bar for a notebook, with no widget. It stays in its cell, and moves while others run."""
 
     _handle: Any = None
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+    def draw(self, done: int, total: int, words: str) -> None:
         from IPython.display import display
 
-        words = self.format_meter(**{**self.format_dict, "ncols": 0})
-        page = render_page("bar.html", done=self.n, total=self.total, words=words)
+        page = render_page("bar.html", done=done, total=total, words=words)
         content = {"text/html": page, "text/plain": words}
         if self._handle:
             self._handle.update(content, raw=True)
         else:
             self._handle = display(content, raw=True, display_id=True)
 
-    def clear(self, nolock: bool = False) -> None:
-        """Do nothing, since messages go to another output."""
+    def close(self) -> None:
+        pass
 
 
 def say(message: str) -> None:
+    with _writing:
+        bar = TerminalBar.shown
+        _write(f"{bar and _CLEAR_LINE}hpcdispatch: {message}\n{bar}")
+
+
+def _write(text: str) -> None:
     with suppress(OSError, ValueError):  # After a hang-up there is no one to tell.
-        Bar.write(f"hpcdispatch: {message}", file=sys.stderr)
+        print(text, end="", file=sys.stderr, flush=True)
 
 
 class Console:
@@ -60,9 +88,10 @@ class Console:
         self._is_quiet = progress is False
         self._in_kernel = notebook.is_in_kernel()
         self._has_bar = (self._in_kernel or sys.stderr.isatty()) if progress is None else progress
-        self._bar: Bar | None = None
-        self._line = Every(_LINE_PERIOD)
-        self._line(time.monotonic())
+        self._bar: TerminalBar | CellBar | None = None
+        self._line, self._redraw = Every(_LINE_PERIOD), Every(_BAR_PERIOD)
+        self._line(now := time.monotonic())
+        self._began = now
 
     def notify(self, notices: Sequence[Notice]) -> None:
         is_flood = sum(notice.is_routine for notice in notices) > _MAX_ROUTINE_AT_ONCE
@@ -71,28 +100,31 @@ class Console:
                 say(notice.message)
 
     def show(self, settled: int, total: int, state: RunState) -> None:
-        live = state.live_jobs()
-        jobs = Counter("suspended" if job.is_suspended else job.state.value for job in live)
-        failed = state.table.totals[Status.FAILED]
-        detail = ", ".join(f"{count} {word}" for word, count in jobs.items()) or "none"
-        detail = f"jobs: {detail}" + (f"; {failed:,} failed" if failed else "")
+        now = time.monotonic()
         if not self._has_bar:
-            if not self._is_quiet and settled < total and self._line(time.monotonic()):
-                say(f"{settled:,} of {total:,} tasks finished; {detail}.")
+            if not self._is_quiet and settled < total and self._line(now):
+                say(f"{settled:,} of {total:,} tasks finished; {_detail(state)}.")
             return
         if self._bar is None and settled < total:
-            kind = CellBar if self._in_kernel else Bar
-            self._bar = kind(
-                total=total, initial=settled, unit="task", dynamic_ncols=True, miniters=0
-            )
-        if self._bar is not None:
-            self._bar.total = total
-            self._bar.set_postfix_str(detail, refresh=False)
-            self._bar.update(settled - self._bar.n)
-            if settled == total:
-                self.close()
+            self._bar, self._began = CellBar() if self._in_kernel else TerminalBar(), now
+        if self._bar and (self._redraw(now) or settled == total):
+            elapsed = format_duration(round(now - self._began))
+            counts = f"{100 * settled // total}% {settled:,}/{total:,} in {elapsed}"
+            self._bar.draw(settled, total, f"{counts}, {_detail(state)}")
+        if settled == total:
+            self.close()
 
     def close(self) -> None:
-        if self._bar is not None:
+        if self._bar:
             self._bar.close()
             self._bar = None
+
+
+def _detail(state: RunState) -> str:
+    jobs = Counter(
+        "suspended" if job.is_suspended else job.state.value for job in state.live_jobs()
+    )
+    words = ["jobs: " + (", ".join(f"{count} {word}" for word, count in jobs.items()) or "none")]
+    if failed := state.table.totals[Status.FAILED]:
+        words.append(f"{failed:,} failed")
+    return "; ".join([*words, "paused"] if state.is_paused else words)

@@ -1,27 +1,32 @@
 """Turning stored outcomes back into values, exceptions and rows."""
 
 import functools
+import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import CancelledError
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from hpcdispatch import errors
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.columns import ByColumn, Row, joined
+from hpcdispatch.client.views.entries import Entries
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.pages import Addition
-from hpcdispatch.journal.records import Outcome, SubmissionId, Verdict
+from hpcdispatch.journal.records import Arguments, Outcome, Stored, SubmissionId, Verdict
 from hpcdispatch.journal.task import DONE, Status, Task, Tasks
+from hpcdispatch.tasks.checkpoints import load_newest
 from hpcdispatch.tasks.code.modules import SavedModules
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
+from hpcdispatch.tasks.outline import Outline
 from hpcdispatch.tasks.values import Sources, load, load_all, load_arguments
 
 T = TypeVar("T")
 
-_UNENDED = Status.OPEN, Status.CANCELLED
+_NONE = pickle.dumps(None)
 _ERRORS: dict[Verdict, type[DispatchError]] = {
     Verdict.CRASHED: errors.TaskCrashedError,
     Verdict.JOB_DIED: errors.TaskCrashedError,
@@ -42,7 +47,7 @@ class Outcomes:
 
     def __init__(self, connection: Connection, latency: float = 0) -> None:
         self._blobs, self._state, self._latency = connection.blobs, connection.state, latency
-        self._mutex = connection.mutex
+        self._mutex, self._live = connection.mutex, connection.live
         unpickle = functools.partial(self._blobs.unpickle, latency=latency)
         self._sources = Sources(unpickle, lambda key: f"<task {key.hex()[:10]}>")
 
@@ -65,45 +70,75 @@ class Outcomes:
         args, kwargs = self._load(task, load_arguments, task.arguments)
         return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
-    def status(self, task: Task) -> str:
-        """The status that a row shows. A replaced task has the one that it had before."""
-        if task.is_replaced and task.outcome:
-            return "done" if task.outcome.verdict is Verdict.DONE else "failed"
-        is_running = task.status is Status.OPEN and task.key in self._state.table.running
-        return "running" if is_running else task.status.value
-
     def row(self, task: Task) -> Row:
-        return joined(*self.cells(Tasks.of(task.table, [task])))[0]
+        return joined(*self.cells(self.entries(Tasks.of(task.table, [task]))))[0]
+
+    def entries(self, tasks: Tasks) -> Entries:
+        return Entries(tasks, self._mutex)
 
     def cells(
-        self, tasks: Tasks, traits: Mapping[SubmissionId, Row] = {}, *, with_replaced: bool = False
+        self, entries: Entries, traits: Mapping[SubmissionId, Row] = {}
     ) -> tuple[list[Row], ByColumn]:
         """The parameters of each task, and how the tasks ended."""
-        outcomes: list[Outcome | None]
-        with self._mutex:
-            if len(tasks.with_status(DONE)) == len(tasks):
-                statuses, outcomes = ["done"] * len(tasks), [each for each, _ in tasks.endings()]
-            else:
-                statuses = list(map(self.status, tasks))
-                outcomes = [None if t.status in _UNENDED else t.outcome for t in tasks]
-            additions = tasks.additions()
+        outcomes = entries.outcomes
         messages = [each.error if each else None for each in outcomes]
-        values = [
-            each.value if each and status == "done" else None
-            for each, status in zip(outcomes, statuses, strict=True)
-        ]
         columns: ByColumn = {
-            "result": self._load_all(tasks, load, values, messages, "result"),
-            "status": statuses,
+            "result": self.results(entries.tasks, entries.values, messages),
+            "status": entries.statuses,
             "error": messages,
             "seconds": [each and each.seconds for each in outcomes],
             "peak_memory": [each and each.peak_memory for each in outcomes],
         }
-        if with_replaced:
-            columns["replaced"] = [task.is_replaced for task in tasks]
-        arguments = [each[1] for each in additions]
-        calls = self._load_all(tasks, load_arguments, arguments, messages, "arguments")
-        return self._named(calls, additions, traits), columns
+        return self.all_params(entries, traits, messages), columns
+
+    def results(
+        self, tasks: Tasks, values: list[Stored | None], messages: list[str | None]
+    ) -> list[Any]:
+        return self._load_all(tasks, load, values, messages, "result")
+
+    def all_params(
+        self,
+        entries: Entries,
+        traits: Mapping[SubmissionId, Row],
+        messages: list[str | None],
+        only: Container[str] | None = None,
+    ) -> list[Row]:
+        """With `only`, any other parameter that is stored by itself is left unread, as None."""
+        arguments = [each[1] for each in entries.additions]
+        if only is not None and tuple in map(type, arguments):
+            arguments = [self._only(addition, only) for addition in entries.additions]
+        calls = self._load_all(entries.tasks, load_arguments, arguments, messages, "arguments")
+        return self._named(calls, entries.additions, traits)
+
+    def _only(self, addition: Addition, wanted: Container[str]) -> Arguments:
+        if isinstance(arguments := addition[1], bytes):
+            return arguments
+        parameters = self._state.submissions[addition[3].submission].parameters
+        parts = name_arguments(parameters, tuple(arguments[0]), arguments[1])
+        return [], {name: part if name in wanted else _NONE for name, part in parts.items()}
+
+    def progress(self, task: Task) -> dict[str, Any] | None:
+        """The latest values that it has reported, in this attempt or else in the last that did."""
+        with self._mutex:
+            last, job = task.last_attempt, self._state.table.running.get(task.key)
+            is_final = task.has_result or (task.status is Status.FAILED and last and last.progress)
+            earlier = [] if is_final else [outcome for _, outcome in reversed(task.history)]
+            # An attempt that ended with its job has no values but those in the node's file.
+            job = job or (None if is_final or (last and last.started) else task.job)
+        live = self._live.progress(job, task.key) if job else None
+        found = live or next(
+            (each.progress for each in (last, *earlier) if each and each.progress), None
+        )
+        return found and dict(found)
+
+    def checkpoint(self, task: Task, paths: list[Path]) -> Any:
+        def load_state(data: bytes) -> Any:
+            return self._load(task, lambda data, _: pickle.loads(data), data)
+
+        return load_newest(paths, None, load_state)[1]
+
+    def member(self, task: Task, outline: Outline, path: str) -> Any:
+        return self._load(task, lambda *_: outline.member_at(path), None)
 
     def _named(
         self, calls: list[Any], additions: list[Addition], traits: Mapping[SubmissionId, Row]
@@ -143,10 +178,12 @@ class Outcomes:
 
     def output(self, task: Task) -> str:
         """The end of what its last attempt printed."""
-        attempt = task.outcome or (task.past_attempts[-1] if task.past_attempts else None)
+        attempt, submission = task.last_attempt, self._state.submissions[task.submission]
         printed = (attempt and attempt.output) or ""
+        is_large = task.number in task.table.result_files and "command" not in submission.traits
         with suppress(Exception):
-            if isinstance(value := self._load_value(task), CommandResult | errors.CommandError):
+            value = self._load_value(task) if attempt and attempt.value and not is_large else None
+            if isinstance(value, CommandResult | errors.CommandError):
                 return f"{printed}{value.stdout}{value.stderr}"
         return printed
 

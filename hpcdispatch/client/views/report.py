@@ -16,11 +16,10 @@ from typing import Any
 
 import jinja2
 
-from hpcdispatch.journal.records import Job, JobState, Outcome, Verdict
+from hpcdispatch.journal.records import Job, JobState, Outcome, SubmissionId, Verdict
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Tasks
-from hpcdispatch.resources import Demand
-from hpcdispatch.units import count_of, format_duration, format_memory, format_rate
+from hpcdispatch.units import count_of, format_duration, format_hours, format_memory, format_rate
 
 
 @functools.cache
@@ -32,8 +31,14 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(duration=format_duration, rate=format_rate, count_of=count_of)
+    environment.filters.update(
+        duration=format_duration, rate=format_rate, count_of=count_of, date=_date
+    )
     return environment
+
+
+def _date(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(at))
 
 
 def render_page(template: str, **context: Any) -> str:
@@ -67,22 +72,21 @@ class _Usage:
     def __init__(self, state: RunState, tasks: Tasks) -> None:
         self.by_job: defaultdict[str, _Attempts] = defaultdict(_Attempts)
         self.seconds, self.peak_memory = array("d"), array("d")
-        self._jobs = state.jobs
+        self._state = state
         for group in tasks.groups():
-            demand = Demand.of(state.submissions[group[0].submission].options)
+            id_ = group[0].submission
             for task in group if group[0].facts.has_history else ():
                 for job, attempt in task.history:
-                    self._add(job, [attempt], demand, is_final=False)
+                    self._add(job, [attempt], id_, is_final=False)
             for job, some in itertools.groupby(group.endings(), lambda ending: ending[1].job):
-                self._add(job, outcomes := [outcome for outcome, _ in some], demand, is_final=True)
+                self._add(job, outcomes := [outcome for outcome, _ in some], id_, is_final=True)
                 self.seconds.extend([each.seconds for each in outcomes if each.seconds])
                 self.peak_memory.extend([each.peak_memory for each in outcomes if each.peak_memory])
 
-    def _add(self, job: str, outcomes: list[Outcome], demand: Demand, *, is_final: bool) -> None:
-        if job not in self._jobs:
+    def _add(self, job: str, outcomes: list[Outcome], id_: SubmissionId, *, is_final: bool) -> None:
+        if job not in self._state.jobs:
             return
-        attempts, asked = self.by_job[job], demand.cores * max(demand.ranks, 1)
-        cores = self._jobs[job].cores if demand.whole_job else asked
+        attempts, cores = self.by_job[job], self._state.cores_of(id_, job)
         for outcome in outcomes:
             if outcome.started:
                 attempts.starts.append(outcome.started)
@@ -157,28 +161,29 @@ class _Timeline:
         }
 
 
-def render_report(title: str, state: RunState, tasks: Tasks, status: Mapping[str, Any]) -> str:
+def render_report(
+    title: str, state: RunState, tasks: Tasks, status: Mapping[str, Any], code: Mapping[str, Any]
+) -> str:
     usage = _Usage(state, tasks)
     rows = [_JobRow(job, usage.by_job[job.name]) for job in state.jobs.values() if job.id]
     rows = [row for row in rows if row.ended]
     timeline, counts = _Timeline(rows), status["tasks"]
     longest = sorted(rows, key=lambda row: row.started - row.ended)[:_MAX_ROWS]
     done, failed = [row.attempts.done for row in rows], [row.attempts.failed for row in rows]
-    used = sum((end - start) * cores for row in rows for start, end, cores in row.attempts) / 3600
-    held = sum((row.ended - row.started) * row.cores for row in rows) / 3600
     times, sizes = _asked_for(state, tasks)
     return render_page(
         "report.html",
         title=title,
         status=status,
-        began=rows and time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(timeline.start)),
+        code=code,
+        began=rows and _date(timeline.start),
         figures={
             "tasks done": f"{counts['done']:,} of {counts['total']:,}",
             "failed": f"{counts['failed']:,}",
             "jobs": f"{len(rows):,}",
             "elapsed": format_duration(timeline.seconds if rows else 0),
-            "core-hours used": _hours(used),
-            "core-hours idle or cut off": _hours(max(0, held - used)),
+            "core-hours used": format_hours(status["core_hours"]["used"]),
+            "core-hours idle or cut off": format_hours(status["core_hours"]["idle"]),
         },
         rows=[timeline.draw(row) for row in sorted(longest, key=lambda row: row.queued)],
         jobs_left_out=len(rows) - len(longest),
@@ -240,7 +245,3 @@ def _seconds(seconds: float) -> str:
     if seconds >= 1:
         return format_duration(seconds)
     return f"{float(f'{seconds * 1000:.2g}'):g}ms"
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{float(f'{hours:.3g}'):g}"

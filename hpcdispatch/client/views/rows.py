@@ -2,17 +2,37 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.columns import Block, ByColumn, Row, joined
+from hpcdispatch.client.views.conditions import Alternatives, Where, columns_in, passing, read_where
+from hpcdispatch.client.views.entries import Entries, in_blocks
+from hpcdispatch.client.views.named_columns import NamedColumns
+from hpcdispatch.client.views.order import Order
 from hpcdispatch.client.views.outcomes import Outcomes
+from hpcdispatch.client.views.provenance import counts_by_maker
+from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Submission, SubmissionId
 from hpcdispatch.journal.task import Tasks
+from hpcdispatch.options import at_least, checked, list_of, optional, text
 
-_BLOCK_ROWS = 250
+Names = str | Iterable[str] | None
+_RUNNING_LOOKED_AT = 200
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which rows and columns are wanted. docs/watching.md has the syntax."""
+
+    columns: Names = None
+    where: Where = None
+    sort: Names = None
+    limit: int | None = None
 
 
 class Rows:
@@ -22,41 +42,102 @@ class Rows:
     """
 
     def __init__(
-        self, run: RunDirectory, name: str | None, *, old: bool = False, status: str | None = None
+        self,
+        run: RunDirectory,
+        selection: Selection,
+        query: Query = Query(),
+        *,
+        old: bool = False,
     ) -> None:
         run.check_private()
-        connection = Connection(run, with_unaccepted=True)
-        state = connection.state
-        self._old, self._outcomes = old, Outcomes(connection)
-        self._tasks = state.table.named(name, old=old)
-        if status:
-            self._tasks = Tasks.of(
-                state.table, (t for t in self._tasks if self._outcomes.status(t) == status)
-            )
-        used = self._tasks.submissions()
-        self._traits = _distinct_traits([state.submissions[id_] for id_ in used])
-        self._gangs = {id_ for id_ in used if "ranks" in state.submissions[id_].options}
+        tests, keys = read_where(query.where), _listed("sort", query.sort)
+        limit = checked("limit", optional(at_least(0)), query.limit)
+        columns = _listed("columns", query.columns)
+        self._connection = connection = Connection(run, with_unaccepted=True)
+        self._outcomes, tasks = Outcomes(connection), selection.tasks(connection, old=old)
+        used = [connection.state.submissions[id_] for id_ in tasks.submissions()]
+        self._traits, self._named = _distinct_traits(used), NamedColumns(connection, tasks)
+        #: Whether they are the only columns, and do not follow the usual ones.
+        self.is_chosen = bool(columns) and not columns[0].startswith("+")
+        usual = [] if self.is_chosen else self._telling_columns(tasks, used, old)
+        self._columns = [*dict.fromkeys([*usual, *(name.removeprefix("+") for name in columns)])]
+        tested = [name for each in tests for name in columns_in(each)]
+        self._named.check([*self._columns, *tested, *(key.removeprefix("-") for key in keys)])
+        if tests or keys:
+            tasks = Tasks(tasks.table, self._found(tasks, tests, keys, limit))
+        self._tasks, self._is_in_order = tasks if limit is None else tasks[:limit], not keys
+
+    def _telling_columns(self, tasks: Tasks, used: list[Submission], old: bool) -> list[str]:
+        """Those of ours that a row has only where they tell something."""
+        state, codes = self._connection.state, defaultdict(set)
+        makers = counts_by_maker(self._connection, tasks) if state.kept else [e.id for e in used]
+        for each in map(state.submissions.__getitem__, makers):
+            codes[each.name, each.traits.get("command")].add(each.code_id)
+        names = {each.name for each in used}
+        reports = any(
+            usage.has_progress for n, usage in state.usage_by_name().items() if n in names
+        )
+        running = itertools.islice(state.table.running.items(), _RUNNING_LOOKED_AT)
+        reports = reports or any(
+            self._connection.live.progress(job, key)
+            for key, job in running
+            if state.submissions[state.table[key].submission].name in names
+        )
+        wanted = {"code": any(len(each) > 1 for each in codes.values()), "progress": reports}
+        return ["replaced"] * old + [
+            self._named.own_name(n) for n, is_so in wanted.items() if is_so
+        ]
+
+    def _found(
+        self, tasks: Tasks, tests: list[Alternatives], keys: list[str], limit: int | None
+    ) -> Iterable[int]:
+        """The numbers of the tasks that pass the tests, in order."""
+        names = [key.removeprefix("-") for key in keys]
+        needed = [*dict.fromkeys([*names, *(name for each in tests for name in columns_in(each))])]
+        order = Order(keys, limit)
+        for entries in in_blocks(tasks, self._connection.mutex):
+            cells, rows = self._named.cells(entries, needed), len(entries.tasks)
+            passes = [True] * rows
+            for each in tests:
+                passes = list(map(min, passes, passing(each, cells, rows)))
+            numbers = itertools.compress(entries.tasks.numbers, passes)
+            if order.add(numbers, [itertools.compress(cells[name], passes) for name in names]):
+                break
+        return order.numbers()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
 
     def __iter__(self) -> Iterator[Row]:
         return itertools.chain.from_iterable(itertools.starmap(joined, self._cells()))
 
     def blocks(self) -> Iterator[Block]:
-        return itertools.starmap(Block, self._cells())
+        if self.is_chosen and not self._tasks:
+            return iter([Block([], {name: [] for name in self._columns}, is_chosen=True)])
+        return (Block(*cells, is_chosen=self.is_chosen) for cells in self._cells())
 
     def _cells(self) -> Iterator[tuple[list[Row], ByColumn]]:
-        """A few megabytes of them at a time."""
-        for chunk in self._tasks.chunks(_BLOCK_ROWS):
-            for tasks in chunk.chunks(1) if self._may_be_large(chunk) else [chunk]:
-                yield self._outcomes.cells(tasks, self._traits, with_replaced=self._old)
+        blocks = in_blocks(self._tasks, self._connection.mutex, is_in_order=self._is_in_order)
+        return map(self._cells_of, blocks)
 
-    def _may_be_large(self, tasks: Tasks) -> bool:
-        """Whether any may have a value in a file of its own. All other values are under 64 kB."""
-        table = tasks.table
-        if table.argument_files and any(type(each[1]) is tuple for each in tasks.additions()):
-            return True
-        if self._gangs and self._gangs & tasks.submissions():
-            return True
-        return not table.result_files.keys().isdisjoint(tasks.numbers)
+    def _cells_of(self, entries: Entries) -> tuple[list[Row], ByColumn]:
+        named = self._named.cells(entries, self._columns)
+        if self.is_chosen:
+            return [{}] * len(entries.tasks), named
+        params, outcomes = self._outcomes.cells(entries, self._traits)
+        for name in named.keys() & {*itertools.chain(*params)} - {"replaced"}:
+            del named[name]  # It is there already.
+        return params, outcomes | named
+
+
+def _listed(option: str, names: Names) -> list[str]:
+    parts = (
+        part for each in checked(option, list_of(text), names or ()) for part in each.split(",")
+    )
+    found = [part.strip() for part in parts]
+    if not all(name.strip("+-") for name in found):
+        raise UsageError(f"{option}={names!r} has an empty name. Write it like T,loss.")
+    return found
 
 
 def _distinct_traits(submissions: list[Submission]) -> dict[SubmissionId, dict[str, Any]]:

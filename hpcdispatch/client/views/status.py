@@ -1,26 +1,39 @@
 """How a run stands, from its directory."""
 
+import json
 import math
 import time
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from hpcdispatch.client.views.estimates import core_hours, time_left
+from hpcdispatch.client.views.size import size_of_run
 from hpcdispatch.errors import UsageError
-from hpcdispatch.file_io import read_tail, write_whole
+from hpcdispatch.file_io import has_appeared, read_tail, write_whole
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
+from hpcdispatch.journal.live import OUTPUT, PROGRESS, LiveReader
 from hpcdispatch.journal.records import HostState, Job, JobState
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.stop_note import read_stop_note
-from hpcdispatch.journal.summary import COUNTED, Summary, is_managed, live_manager, read_summary
+from hpcdispatch.journal.summary import (
+    COUNTED,
+    RunningTask,
+    Summary,
+    is_managed,
+    live_manager,
+    read_summary,
+)
 from hpcdispatch.journal.task_table import check_name
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.schedulers import queue_of, scheduler_of
 from hpcdispatch.schedulers.queue import Queue, QueueError
 
+_SHOWN = 20
 _UNATTENDED = "Tasks wait, with no manager and no job."
 _BEING_REFUSED = "A job was not queued, and will be tried again. {}"
 _NO_SUCCESSOR = (
@@ -34,19 +47,32 @@ _MAYBE_BY_HAND = (
 )
 
 
-def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
+class Chosen(NamedTuple):
+    """Some of a run's tasks, as its summary has them all."""
+
+    counts: dict[str, dict[str, int]]
+    running: list[RunningTask]
+
+
+def read_status(
+    directory: RunDirectory, name: str | None, chosen: Chosen | None = None
+) -> dict[str, Any]:
     manager = live_manager(directory)
-    summary = read_summary(directory, is_managed(directory))
+    summary = whole = read_summary(directory, is_managed(directory))
     check_name(name, set(summary.counts))
+    if chosen:
+        summary = replace(whole, counts=chosen.counts, running=chosen.running)
     names = [each for each in summary.counts if name in (None, each)]
-    counts: Counter[str] = Counter()
-    for each in names:
-        counts.update(summary.counts[each])
     is_followed = manager and not manager.is_stopped()
     jobs = summary.jobs if is_followed else _without_manager(directory, summary.jobs)
     has_jobs = any(job.state is not JobState.ENDED for job in jobs)
     if not (manager or has_jobs):
-        counts.update(waiting=counts["running"], running=-counts["running"])
+        summary.running = []
+        for count in summary.counts.values():
+            count.update(waiting=count["waiting"] + count["running"], running=0)
+    counts: Counter[str] = Counter()
+    for each in names:
+        counts.update(summary.counts[each])
     goes_on = manager or has_jobs or any(p.is_local and not p.is_gone() for p in summary.watchers)
     state, reason = _state_of(summary, names, counts, bool(goes_on))
     if reason == _UNATTENDED and (note := read_stop_note(directory)):
@@ -58,12 +84,14 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
     running = (job for job in jobs if job.state is JobState.RUNNING and not job.is_suspended)
     is_busy = state == "running" and any(running)
     rate = summary.rate if is_busy else None
+    now, live = time.time(), LiveReader(directory)
+    longest = [each for each in summary.running if each.name in names]
     return {
         "state": state,
         "reason": reason,
-        "tasks": {"total": sum(counts.values()), **{word: counts[word] for word in COUNTED}},
+        "tasks": _with_total(counts),
         "rate": rate,
-        "time_left": rate and (counts["waiting"] + counts["running"]) / rate,
+        "time_left": time_left(summary, names, now) if rate and not chosen else None,
         "failures": [msgspec.structs.asdict(f) for f in summary.failures if f.name in names],
         "jobs": [
             {"id": job.id, "state": job.state.value, "reason": _reason(job), "seconds": _age(job)}
@@ -82,6 +110,60 @@ def read_status(directory: RunDirectory, name: str | None) -> dict[str, Any]:
             for each, message in summary.stopped_names.items()
             if each in names and summary.counts[each]["waiting"]
         },
+        "started": _start_of(summary),
+        "last_activity": _last_activity(directory, {task.job for task in longest[:_SHOWN]}),
+        "names": {
+            n: _with_total(summary.counts[n]) for n in names if any(summary.counts[n].values())
+        },
+        "running": [
+            _running(task, jobs, live, now) for task in longest[: None if chosen else _SHOWN]
+        ],
+        "core_hours": core_hours(whole, jobs, now),
+        "size": size_of_run(directory),
+        "advice": [
+            {"option": each.option, "value": each.value, "name": each.name, "reason": each.reason}
+            for each in summary.advice
+            if each.name is None or each.name in names
+        ],
+    }
+
+
+def _with_total(counts: Mapping[str, int]) -> dict[str, int]:
+    return {"total": sum(counts.values()), **{word: counts.get(word, 0) for word in COUNTED}}
+
+
+def _start_of(summary: Summary) -> dict[str, Any]:
+    if summary.origin:
+        return {"line": summary.origin.line, "at": summary.origin.at}
+    return {
+        "line": None,
+        "at": min(filter(None, (j.queued_at for j in summary.jobs)), default=None),
+    }
+
+
+def _last_activity(directory: RunDirectory, jobs: set[str]) -> float | None:
+    """When a client or a manager last wrote, or a task of these jobs reported or printed."""
+    paths = [each[each.last()] / "journal" for each in (directory.clients, directory.leases)]
+    paths += (directory.job(job).live("0", kind) for job in jobs for kind in (PROGRESS, OUTPUT))
+    times = []
+    for path in paths:
+        with suppress(OSError):
+            times += [path.stat().st_mtime] if has_appeared(path) else []
+    return max(times, default=None)
+
+
+def _running(task: RunningTask, jobs: list[Job], live: LiveReader, now: float) -> dict[str, Any]:
+    progress = None
+    with suppress(PermissionError):  # As in another user's run.
+        progress = live.progress(task.job, bytes.fromhex(task.task))
+    return {
+        "task": task.task,
+        "name": task.name,
+        "params": task.params,
+        "job": next((job.id for job in jobs if job.name == task.job), None),
+        "seconds": max(0.0, now - task.since) if task.since else None,
+        # JSON has no NaN, and a loss that has become one is worth seeing.
+        "progress": json.loads(json.dumps(progress), parse_constant=str),
     }
 
 
@@ -114,7 +196,7 @@ def _state_of(
 ) -> tuple[str, str | None]:
     if counts["waiting"] + counts["running"] or summary.serves_cluster:
         if summary.stopped:
-            return "stopped", summary.stopped
+            return "paused" if summary.is_paused else "stopped", summary.stopped
         return ("running", None) if goes_on else ("stopped", _UNATTENDED)
     readers = {name: summary.unread_inputs[name] for name in names if name in summary.unread_inputs}
     if any(name in summary.cancelled for name in names):

@@ -61,15 +61,24 @@ class Retire(NamedTuple):
     timeout: float
 
 
+class RunOnEnd(NamedTuple):
+    """Run the user's `on_end` command. Its answer is what went wrong, if anything."""
+
+    line: str
+    directory: str
+    #: As `status` has it.
+    state: str
+
+
 QueueRequest = Submit | Find | Poll | Cancel
-Request = QueueRequest | ReadLog | Exchange | Wake | Retire
+Request = QueueRequest | ReadLog | Exchange | Wake | Retire | RunOnEnd
 
 
 # Observations
 
 
 class Answer(NamedTuple):
-    request: QueueRequest | ReadLog
+    request: QueueRequest | ReadLog | RunOnEnd
     #: What the queue's method returned or the QueueError that it raised; or the log's text.
     value: Any
 

@@ -15,6 +15,7 @@ from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
 from hpcdispatch.manager.core.jobs.links import LinkMonitor
 from hpcdispatch.manager.core.jobs.successor import Successor
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
+from hpcdispatch.manager.core.on_end import EndAnnouncer
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.admission import Admission
 from hpcdispatch.manager.core.tasks.assignments import Assignments
@@ -54,10 +55,13 @@ class ManagerCore:
         self._placement = Placement(recorder, assignments, hosts)
         self._tracker = tracker = JobTracker(recorder, nodes, now, token, own_node and own_node[0])
         self._successor = Successor(recorder, tracker, assignments.ready)
+        self._announcer = announcer = EndAnnouncer(recorder, nodes)
         self._scaler = (
             ClusterAutoscaler(recorder, tracker, outcomes)
             if state.scaled
-            else Autoscaler(recorder, tracker, assignments.ready, self._placement, self._successor)
+            else Autoscaler(
+                recorder, tracker, assignments.ready, self._placement, self._successor, announcer
+            )
         )
         self._exits = JobExitHandler(
             recorder, tracker, outcomes, admission, hosts, self._scaler.needed_pools, now, scope
@@ -86,7 +90,9 @@ class ManagerCore:
             self._is_shut_down or not self._successor.is_worth_waiting_for(now)
         ):
             self._exits.handle_own_exit(now)
-            return recorder.end_step(is_over=not recorder.requests)
+            self._announcer.step(is_last=True)
+            is_busy = recorder.requests or (self._announcer.is_running and not self._is_shut_down)
+            return recorder.end_step(is_over=not is_busy)
         return recorder.end_step(is_over=self._is_shut_down or self._decide(now))
 
     @property
@@ -115,6 +121,8 @@ class ManagerCore:
                 self._tracker.observe_folder(job, files, now)
             case m.Answer(m.ReadLog(job), text):
                 self._exits.logs[job.name] = text
+            case m.Answer(m.RunOnEnd(), problem):
+                self._announcer.observe(problem)
             case m.Answer():
                 self._tracker.observe_answer(observation, now)
             case ClusterLoad():
@@ -143,8 +151,10 @@ class ManagerCore:
             self._admission.update()
             self._stop_if_only_stopped_names_wait()
             self._links.step(now)
+            self._announcer.step()
             self._scaler.step(now)
-            if self._state.has_work or self._scaler.keeps_jobs():
+            keeps_own_job = self._own_node and self._announcer.is_pending
+            if self._state.has_work or self._scaler.keeps_jobs() or keeps_own_job:
                 self._winding_down_since = None
             elif self._winding_down_since is None:
                 self._winding_down_since = now
@@ -174,7 +184,7 @@ class ManagerCore:
         return max(0.5, (now - self._winding_down_since) / 2)
 
     def _wind_down(self, now: float) -> bool:
-        if self._winding_down_since is None:
+        if self._winding_down_since is None or self._announcer.is_pending:
             return False
         if self.jobs and now - self._winding_down_since > _WIND_DOWN_TIMEOUT:
             ids = " ".join(job.record.id or job.name for job in self._tracker)

@@ -167,4 +167,5 @@ class NodeChannels:
             drop=exchange.drop,
             dismiss=exchange.dismiss,
             time_limit=job.time_limit if (job := self._jobs.get(exchange.job)) else 0,
+            warn=exchange.dismiss and self._state.is_paused,
         )

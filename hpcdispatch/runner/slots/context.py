@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import pickle
 import resource
 import signal
 import threading
@@ -19,16 +18,17 @@ import psutil
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.file_io import is_absent, list_names, make_folder, sync_directory, write_whole
+from hpcdispatch.file_io import is_absent, make_folder, sync_directory, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
 from hpcdispatch.processes import has_ended
 from hpcdispatch.retries import retried
-from hpcdispatch.runner.output import log
+from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.job_status import JobStatus
+from hpcdispatch.runner.slots.reports import ReportWriter
 from hpcdispatch.schedulers import BATCH_SYSTEMS
-from hpcdispatch.tasks import values
+from hpcdispatch.tasks import checkpoints, values
 from hpcdispatch.tasks.context import EndAttempt, TaskRuntime, signal_wait
 from hpcdispatch.tasks.keys import digest
 
@@ -53,12 +53,14 @@ class NodeContext:
     #: Tells the runner of a wait of so many seconds that is not the task's own time.
     note_wait: Callable[[float], None]
     scratch: str
+    reports: ReportWriter
 
 
 class SlotTask(TaskRuntime):
     """The task that a slot is running."""
 
     programs_peak = 0
+    progress: dict[str, Any] | None = None
     _saved: bytes | None = None
     _has_pickled = False
 
@@ -154,33 +156,22 @@ class SlotTask(TaskRuntime):
             batch.signal_steps(process, number)
 
     def echo(self, output: bytes) -> None:
-        log(output)
+        streams.echo(output)
 
-    def _checkpoints(self) -> list[Path]:
-        """The task's checkpoints, newest first: one per attempt, as a "dead" one may still run."""
-        names = (name for name in list_names(self._folder) if name.startswith("checkpoint-"))
-        return sorted((self._folder / name for name in names), reverse=True)
+    def report(self, /, **values: object) -> None:
+        self.progress = self._node.reports.report(self._attempt.key, self.progress or {}, values)
 
     def restore(self, default: Any) -> Any:
         signals.outlive_termination()
         known = [self._checkpoint_of(self._work.saved_by)] if self._work.saved_by else []
         # A listing may lack the one that another node has just saved.
-        paths = sorted({*itertools.filterfalse(is_absent, known), *self._checkpoints()})[::-1]
+        paths = sorted(
+            {*itertools.filterfalse(is_absent, known), *checkpoints.found_in(self._folder)}
+        )[::-1]
         if self.world_size > 1:  # Rank 0 may have gone on and saved, before this rank has begun.
             paths = [path for path in paths if path != self._own_checkpoint]
-        for path in paths:
-            content = retried(path.read_bytes)()
-            checksum, data = content[:16], content[16:]
-            if digest(data) == checksum:
-                self._saved = checksum
-                return pickle.loads(data)
-            print(f"hpcdispatch: the checkpoint {path} is damaged, and is ignored.")
-        if paths:
-            raise DispatchError(
-                f"Every checkpoint in {self._folder} is damaged. Move them away to have the task "
-                "start from its beginning, then run `hpcdispatch resume`."
-            )
-        return default
+        self._saved, state = checkpoints.load_newest(paths, default)
+        return state
 
     def checkpoint(self, state: Any, every: float) -> None:
         stopping = self.stopping
@@ -205,7 +196,7 @@ class SlotTask(TaskRuntime):
         return self._checkpoint_of(self._attempt)
 
     def _checkpoint_of(self, attempt: Attempt) -> Path:
-        return self._folder / f"checkpoint-{attempt.round:06}-{attempt.number:06}"
+        return checkpoints.path_of(self._folder, attempt)
 
     def _save(self, content: bytes) -> None:
         path = self._own_checkpoint
@@ -216,7 +207,7 @@ class SlotTask(TaskRuntime):
         if is_first:
             sync_directory(self._folder.parent)
             self.note_progress()
-            for outdated in self._checkpoints()[2:]:
+            for outdated in checkpoints.found_in(self._folder)[2:]:
                 retried(outdated.unlink)(missing_ok=True)
 
 

@@ -14,22 +14,27 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing import Pipe
+from typing import Any
 
 import msgspec
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.file_io import remove_tree
+from hpcdispatch.journal.live import Printed
 from hpcdispatch.journal.records import Outcome, Submission, Verdict
 from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.resources import Demand, Size
 from hpcdispatch.runner.leftovers import NODE_MARK, SLOT_MARK, kill_leftovers
+from hpcdispatch.runner.output import TaskOutput
 from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.memory import MemoryGauge
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
+from hpcdispatch.runner.slots.reports import ReportReader
 from hpcdispatch.schedulers.user_script import EnvChanges
 
 #: Every pipe holds at least this many tickets.
 MAX_BATCH = 4096
+_KEPT_BYTES = 4_000
 
 _numbers = itertools.count()
 _decode = msgspec.msgpack.Decoder(SlotMessage).decode
@@ -43,13 +48,13 @@ def _start_of(submission: Submission) -> object:
 
 
 class Slot:
-    def __init__(self, settings: SlotSettings, changes: EnvChanges, output: int) -> None:
+    def __init__(self, settings: SlotSettings, changes: EnvChanges, output: TaskOutput) -> None:
         """Libraries read threads and devices as they load, so `changes` are for life."""
         self.changes = changes
         self.connection, theirs = Pipe()
         self._tickets, self._ticket_writer = os.pipe()
         os.set_blocking(self._tickets, False)
-        self.gauge = MemoryGauge()
+        self.gauge, self._reports, self._output = MemoryGauge(), ReportReader(), output.open()
         self._scratch = f"{settings.scratch}/{next(_numbers)}"
         settings = msgspec.structs.replace(
             settings,
@@ -57,6 +62,7 @@ class Slot:
             connection=theirs.fileno(),
             tickets=self._tickets,
             gauge=self.gauge.fd,
+            reports=self._reports.fd,
             fixed=[*changes],
         )
         variables = {**os.environ, **changes, NODE_MARK: settings.journal, SLOT_MARK: self._scratch}
@@ -65,10 +71,11 @@ class Slot:
             settings.descriptors,
             cwd=START_FOLDER,
             env={k: v for k, v in variables.items() if v is not None},
-            stdout=output,
-            stderr=output,
+            stdout=self._output.sink,
+            stderr=self._output.sink,
         )
         theirs.close()
+        os.close(self._output.sink)
         self.submission: Submission | None = None
         #: The tasks that it has started or may start. Empty when it is idle.
         self.batch: list[Work] = []
@@ -98,6 +105,7 @@ class Slot:
         self.binding, self.had_neighbours = binding, False
         self.submission, self.batch, self.is_busy = submission, batch, True
         self.started, self.since = 0, now
+        self._output.clear()
         os.write(self._ticket_writer, bytes(len(batch)))
         with suppress(ConnectionError):  # Its death is noticed where all deaths are.
             self.connection.send_bytes(msgspec.msgpack.encode(message))
@@ -124,12 +132,27 @@ class Slot:
     def current(self) -> Work | None:
         return self.batch[self.started - 1] if self.started else None
 
+    @property
+    def progress(self) -> dict[str, Any] | None:
+        """What the current task has reported."""
+        return self._reports.progress(self.current.attempt.key) if self.current else None
+
+    @property
+    def printed(self) -> Printed:
+        """By the current task."""
+        own = max(0, self._output.seen - self._reports.earlier_output())
+        return Printed(own, self._output.tail[-own:] if own else b"")
+
     def ended(self, verdict: Verdict, error: str, now: float) -> Outcome:
         """The outcome of the current task, when the slot cannot report it."""
         assert self.current
         seconds = now - self.since
         started = time.time() - seconds
-        return Outcome(self.current.attempt, verdict, None, started, seconds, error=error)
+        outcome = Outcome(self.current.attempt, verdict, None, started, seconds, error=error)
+        self._output.read()
+        outcome.output = self.printed.text(limit=_KEPT_BYTES) or None
+        outcome.submission, outcome.progress = self.current.submission, self.progress
+        return outcome
 
     def finish_batch(self) -> None:
         self.batch, self.is_busy, self.started = [], False, 0
@@ -152,3 +175,4 @@ class Slot:
         os.close(self._tickets)
         os.close(self._ticket_writer)
         os.close(self.gauge.fd)
+        os.close(self._reports.fd)

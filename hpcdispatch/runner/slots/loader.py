@@ -106,7 +106,7 @@ class Loader:
         if not submission.options.get("whole_job"):
             threads = os.environ.get("OMP_NUM_THREADS", "1")
             os.environ.update({name: threads for name in THREAD_SETTINGS if name not in os.environ})
-        saved = import_as_submitted(code, self._fetch, self._directory)
+        saved = import_as_submitted(code, self._fetch, self._directory, self._directory.cache)
         self.tracker.saved = dict(saved.sources.values())
         script = self._change_modules(code)
         if code.initializer and code.process_settings:
@@ -117,13 +117,8 @@ class Loader:
         self.reads.keep(self.tracker.collect().seen)
 
     def _change_modules(self, code: Code) -> dict[str, Any]:
-        script: dict[str, Any] = {}
         self.tracker.begin(code.directory)
-        edited = False
-        if code.changed_globals:
-            apply_format_1_changes(self._fetch(code.changed_globals))
-        if code.module_state:
-            script, edited = apply_changes(self._fetch(code.module_state))
+        script, edited = change_modules(code, self._fetch)
         imported = self.tracker.collect().seen
         self.reads.keep(imported if code.tracks_imports or edited else ())
         return script
@@ -164,7 +159,7 @@ class Loader:
 
 
 def import_as_submitted(
-    code: Code, fetch: Callable[[Stored], Buffer], directory: RunDirectory
+    code: Code, fetch: Callable[[Stored], Buffer], directory: RunDirectory, cache: Path
 ) -> SavedModules:
     """Import the saved modules, once per slot. Other ones need another slot."""
     if code.python != python_version():
@@ -185,8 +180,15 @@ def import_as_submitted(
     saved = SavedModules(fetch(code.modules))
     # Compiled code has the values of globals built in, so each client's state has its own.
     compiled = digest(msgspec.msgpack.encode([code.modules, code.module_state, code.environment]))
-    import_saved(saved, directory.cache / compiled.hex())
+    import_saved(saved, cache / compiled.hex())
     return saved
+
+
+def change_modules(code: Code, fetch: Callable[[Stored], Buffer]) -> tuple[dict[str, Any], bool]:
+    """Make the submitter's changes to its modules. Returns what `apply_changes` does."""
+    if code.changed_globals:
+        apply_format_1_changes(fetch(code.changed_globals))
+    return apply_changes(fetch(code.module_state)) if code.module_state else ({}, False)
 
 
 def initialize(code: Code, fetch: Callable[[Stored], Buffer]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class SlotSettings(Struct):
     connection: int = -1
     tickets: int = -1
     gauge: int = -1
+    reports: int = -1
     #: The names of the variables that were set for this slot.
     fixed: list[str] = []
     #: After a restart, a file with the job's variables and the batch that it had received.
@@ -29,7 +30,7 @@ class SlotSettings(Struct):
 
     @property
     def descriptors(self) -> tuple[int, ...]:
-        return self.connection, self.tickets, self.gauge, self.job_status
+        return self.connection, self.tickets, self.gauge, self.reports, self.job_status
 
 
 class Batch(Struct):

@@ -140,6 +140,11 @@ class SlotPool:
     def _prefetch_size(self) -> int:
         return self._sizer.prefetch_count(self._at_once, self.interval)
 
+    def running_since(self, when: float) -> dict[Key, Slot]:
+        """The tasks that had begun by then, and their slots."""
+        busy = (slot for slot in self._slots.values() if slot.since <= when)
+        return {slot.current.attempt.key: slot for slot in busy if slot.current}
+
     def connections(self) -> list[Connection]:
         return [slot.connection for slot in self._slots.values()]
 
@@ -155,13 +160,15 @@ class SlotPool:
         """Give up these tasks, running or not. One that has failed already is reported as that."""
         self._check_slots(now)
         keys = {*keys} - {outcome.attempt.key for _, outcome in self._unconfirmed}
+        interrupted = []
         for number, slot in list(self._slots.items()):
             if any(work.attempt.key in keys for work in slot.batch):
                 self._requeue(slot.revoke(now))
                 if slot.current and slot.current.attempt.key in keys:
+                    interrupted.append(slot.ended(r.Verdict.INTERRUPTED, "by a cancel", now))
                     self._slots.pop(number).kill()
         self._queue = deque(work for work in self._queue if work.attempt.key not in keys)
-        self._write(r.Returned(list(keys)))
+        self._write(r.Returned(list(keys), interrupted))
 
     def close(self, now: float, *, signalled: bool) -> None:
         """Start no more tasks. After a signal from outside, no failure is a task's own."""
@@ -318,7 +325,6 @@ class SlotPool:
         slot = self._slots.pop(number)
         self._requeue(slot.revoke(now))
         peak = slot.gauge.peak_of_dead(slot.child.peak_memory)
-        slot.kill()
         how = describe_exit(status)
         if slot.current:
             error = f"The task's process ended with {how}.{limits_behind(how)}"
@@ -334,6 +340,7 @@ class SlotPool:
             if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:
                 self.fault = f"Slots keep ending with {how} while they load the code."
                 self.fault += limits_behind(how)
+        slot.kill()
         self.has_news = True
 
     def _start_batches(self, now: float) -> None:

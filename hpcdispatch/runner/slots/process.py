@@ -23,15 +23,24 @@ import msgspec
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import CommandError, DispatchError
 from hpcdispatch.file_io import Buffer, is_absent
-from hpcdispatch.journal.directory import BadBlobError, RunDirectory
+from hpcdispatch.journal.directory import INLINE_LIMIT, BadBlobError, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Key, Observed, Outcome, Stored, Submission, Verdict
+from hpcdispatch.journal.records import (
+    Key,
+    Observed,
+    Outcome,
+    Stored,
+    Submission,
+    Verdict,
+    storable,
+)
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.resources import visible_gpus
 from hpcdispatch.retries import PersistentError, is_transient, retried
-from hpcdispatch.runner.leftovers import end_steps
+from hpcdispatch.runner.leftovers import end_steps, has_steps
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
+from hpcdispatch.runner.slots.cpu import ChildrenClock
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.loader import Loader
 from hpcdispatch.runner.slots.memory import MemoryGauge, SlotMemory
@@ -45,10 +54,12 @@ from hpcdispatch.runner.slots.messages import (
     SlotSettings,
     Waiting,
 )
+from hpcdispatch.runner.slots.reports import ReportWriter
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import command_of
 from hpcdispatch.tasks.context import EndAttempt, set_current
 from hpcdispatch.tasks.inputs.declared import stamp
+from hpcdispatch.tasks.outline import outline_of
 
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
@@ -88,7 +99,9 @@ class SlotProcess:
             self._reads.publish_so_far,
             lambda seconds: self._tell(Waiting(seconds)),
             settings.scratch,
+            ReportWriter(settings.reports),
         )
+        self._children = ChildrenClock()
         self._reads.publish = self._publish
         self._running: Key | None = None
         self._memory = SlotMemory(MemoryGauge(settings.gauge))
@@ -120,9 +133,10 @@ class SlotProcess:
                 self._pin(batch.cpus)
             if batch.submission:
                 self._load(batch.submission, message)
-            began, count = time.perf_counter(), 0
+            began, count, printed_before = time.perf_counter(), 0, streams.total
             most = self._options.get("max_tasks_per_child", math.inf)
             for work in batch.work:
+                self._node.reports.begin_task(streams.total - printed_before)
                 if self._needs_restart or not self._take_ticket():
                     break
                 self._unmeasured += self._attempt(work)
@@ -159,6 +173,7 @@ class SlotProcess:
                 raise
             self._give_up(f"{submission.name} cannot be loaded:\n{trace}{limits_behind(trace)}")
         self._memory.reset(after_task=False)
+        self._children.take(math.inf)
         # A command's words are looked at as it starts, and its other keywords name nothing.
         self._is_command = command_of(self._function, {"command": "true"}) is not None
 
@@ -175,14 +190,14 @@ class SlotProcess:
     def _attempt(self, work: Work) -> float:
         """Run a task and report how it ended. Returns how long it took."""
         if self._load_error:
-            lost = Outcome(work.attempt, Verdict.RAISED, error=_storable(self._load_error))
+            lost = Outcome(work.attempt, Verdict.RAISED, error=storable(self._load_error))
             self._tell(Failed(lost, was_killed=False))
             return 0
         assert self._function
-        started, began = time.time(), time.perf_counter()
+        started, began, cpu_before = time.time(), time.perf_counter(), time.process_time()
         verdict, error, trace, stamped, ended = _DONE, None, None, None, None
         parts: list[Buffer] = []
-        returncode = None
+        returncode = outline = None
         set_current(task := SlotTask(self._node, work, self._options, self._cores))
         try:
             if details := work.details:
@@ -198,7 +213,7 @@ class SlotProcess:
             may_name_files = kwargs or self._loader.named or not _NUMBERS(map(type, args))
             if may_name_files and not self._is_command:
                 self._loader.tracker.name_files((args, kwargs, self._loader.named))
-            parts = _pickle_result(self._function(*args, **kwargs))
+            parts, outline = _pickle_result(self._function(*args, **kwargs))
             if details and not task.rank:
                 self._check_outputs(details.outputs)
         except EndAttempt as end:
@@ -229,6 +244,7 @@ class SlotProcess:
         ):
             verdict, parts = Verdict.INTERRUPTED, []
         set_current(None)
+        cpu_seconds = self._cpu_seconds(time.process_time() - cpu_before, seconds)
         if self._is_command:
             end_steps(self._settings.scratch)
         self._cleanup.remove()
@@ -237,9 +253,21 @@ class SlotProcess:
         is_measured = seconds >= _MEASURED_FROM or returncode
         peak = self._memory.peak(task.programs_peak) if is_measured else 0
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
-        outcome.output, outcome.stamp = output, stamped
+        outcome.output, outcome.stamp, outcome.submission = output, stamped, work.submission
+        outcome.cpu_seconds, outcome.progress = cpu_seconds, task.progress
+        if outline and verdict is _DONE:
+            outcome.outline = outline
         self._report(outcome, parts, seconds, returncode)
         return seconds
+
+    def _cpu_seconds(self, own: float, seconds: float) -> float | None:
+        if seconds < _DOUBTED_FROM and not self._is_command:
+            return own
+        children = self._children.take(seconds)
+        is_partial = self._options.get("whole_job") or (
+            seconds >= _MEASURED_FROM and has_steps(self._settings.scratch)
+        )
+        return None if is_partial else own + children
 
     def _result_of(self, key: Key) -> Any:
         return values.load(self._needed[key], self._sources)
@@ -293,7 +321,7 @@ class SlotProcess:
         )
 
     def _give_up(self, message: str) -> NoReturn:
-        self._tell(Broken(_storable(message)))
+        self._tell(Broken(storable(message)))
         os._exit(1)
 
 
@@ -302,19 +330,22 @@ def _make_folders_for(outputs: list[str]) -> None:
         retried(path.parent.mkdir, for_task=True)(parents=True, exist_ok=True)
 
 
-def _pickle_result(result: object) -> list[Buffer]:
+def _pickle_result(result: object) -> tuple[list[Buffer], bytes | None]:
+    """Its parts and, if they need a file, its outline."""
     try:
-        return values.dump_parts(result)
+        parts = values.dump_result(result)
     except Exception as error:
         raise DispatchError(
             f"The task's result, a {type(result).__name__}, cannot be pickled: {error}. "
             "Return plain data instead."
         ) from error
+    is_large = len(parts) > 1 or len(parts[0]) > INLINE_LIMIT
+    return parts, outline_of(result, parts) if is_large else None
 
 
 def _describe(error: BaseException) -> str:
     words = "".join(traceback.format_exception_only(error)).removeprefix("hpcdispatch.errors.")
-    return _storable(words.strip()[:_MAX_ERROR])
+    return storable(words.strip()[:_MAX_ERROR])
 
 
 def _format_traceback(error: BaseException) -> str:
@@ -325,11 +356,7 @@ def _format_traceback(error: BaseException) -> str:
     text = "".join(traceback.format_exception(type(error), error, frames))
     if len(text) > _MAX_TRACEBACK:
         text = f"{text[: _MAX_TRACEBACK // 2]}\n[...]\n{text[-_MAX_TRACEBACK // 2 :]}"
-    return _storable(text)
-
-
-def _storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return storable(text)
 
 
 def _flush_files() -> None:

@@ -4,10 +4,13 @@ import io
 import sys
 from typing import Any
 
+from hpcdispatch.runner.output import log
 from hpcdispatch.tasks.shell.program import Tail
 
 _printed = Tail(4_000)
 _streams: list[io.TextIOWrapper] = []
+#: The bytes that have gone through here, apart from those that `take_output` has yet to take.
+total = 0
 
 
 class _Recorded(io.FileIO):
@@ -27,8 +30,16 @@ def open_streams() -> None:
         setattr(sys, f"__{name}__", stream)
 
 
+def echo(output: bytes) -> None:
+    """Pass on what a program has printed. Its own result keeps the end of that."""
+    global total
+    total += len(output)
+    log(output)
+
+
 def take_output() -> str | None:
     """What the last task printed. If it closed or replaced a stream, the next gets a new one."""
+    global total
     stdout, stderr = _streams
     try:
         stdout.flush()
@@ -38,4 +49,5 @@ def take_output() -> str | None:
         is_intact = False
     if not is_intact:
         open_streams()
+    total += _printed.seen
     return _printed.take() or None

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import tempfile
 import threading
 import time
@@ -163,10 +164,20 @@ def run_program(argv: list[str], popen: dict[str, Any], may_warn: bool = True) -
     return Ending(status, program.stdout.take(), program.stderr.take(), was_warned)
 
 
+def run_in_terminal(argv: list[str], **popen: Any) -> int:
+    with _starting(argv[0]):
+        return subprocess.run(argv, **popen).returncode
+
+
 def _start(argv: list[str], popen: dict[str, Any], ignored: int | None) -> Program:
+    with _starting(argv[0]), ignoring(ignored):
+        return Program(argv, **popen)
+
+
+@contextmanager
+def _starting(program: str) -> Iterator[None]:
     try:
-        with ignoring(ignored):
-            return Program(argv, **popen)
+        yield
     except OSError as error:
-        message = f"{argv[0]} cannot be started: {error.strerror}: {error.filename}"
+        message = f"{program} cannot be started: {error.strerror}: {error.filename}"
         raise Ending(127, "", message).error(message) from None

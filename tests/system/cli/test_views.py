@@ -79,6 +79,17 @@ def test_logs_show_what_one_task_printed(finished_run):
     assert here(f"logs {finished_run} --task i=3").stdout.endswith("\nworking on 3\n")
 
 
+@pytest.mark.quick
+def test_logs_show_one_task_for_each_error_unless_asked_for_all(finished_run):
+    shown = here(f"logs {finished_run} --failed").stdout
+    assert re.findall(r"working on \d|1 more task", shown) == [
+        "working on 5",
+        "1 more task",
+        "working on 7",
+    ]
+    assert here(f"logs {finished_run} --failed --all").stdout.count("working on") == 3
+
+
 def test_no_task_can_steer_the_terminal():
     def set_title(text):
         raise ValueError(text)
@@ -135,7 +146,7 @@ def test_watching_and_following_go_on_until_the_run_ends():
     watcher, follower = start_cli("status run --watch --json"), start_cli("logs run --follow")
     assert any(line == "start 2\n" for line in follower.stdout)
     assert any(json.loads(line)["rate"] for line in watcher.stdout)
-    assert re.search(r"Rate: .* tasks an? \w+, about .* left", here("status run").stdout)
+    assert re.search(r"Rate: .* tasks an? \w+\n", here("status run").stdout)
     work.open_gate()
     assert "end 2" in follower.stdout.read()
     assert json.loads(watcher.stdout.readlines()[-1])["state"] == "done"

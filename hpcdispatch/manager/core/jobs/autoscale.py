@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from hpcdispatch.journal.records import Host, HostState, Pool
 from hpcdispatch.journal.task import OPEN
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
-from hpcdispatch.manager.core.jobs.successor import Successor
+from hpcdispatch.manager.core.jobs.successor import Successor, cost_of_draining
 from hpcdispatch.manager.core.jobs.tracker import JobTracker
+from hpcdispatch.manager.core.on_end import EndAnnouncer
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.placement import Placement
 from hpcdispatch.manager.core.tasks.ready import ReadyQueues
 from hpcdispatch.resources import Demand, Size
+from hpcdispatch.units import count_of
 
 #: How long a job is kept for tasks that other nodes may yet give back.
 _SPARE_GRACE = 5.0
@@ -66,16 +68,19 @@ class Autoscaler:
         ready: ReadyQueues,
         placement: Placement,
         successor: Successor,
+        announcer: EndAnnouncer,
     ) -> None:
         self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
         self._ready, self._placement, self._throttle = ready, placement, tracker.throttle
-        self._successor = successor
+        self._successor, self._announcer = successor, announcer
         self._idle_since: dict[TrackedJob, float] = {}
 
     def step(self, now: float) -> None:
         if bad_hosts := self._state.bad_hosts:
             self._leave_bad_hosts(bad_hosts, now)
         loads = self._share_work(now)
+        for load in loads.values():
+            self._keep_to_max_jobs(load, now)
         self._scale_down(loads, now)
         if not self._state.has_work:
             return
@@ -89,7 +94,9 @@ class Autoscaler:
         return {pool.id for queue in self._ready for pool in queue.pools}
 
     def keeps_jobs(self) -> bool:
-        """Whether any job is being kept for work that may yet come."""
+        """Whether any job is being kept for work that may yet come, or for tasks to save."""
+        if self._state.is_paused:
+            return any(node.held for node in self._tracker.nodes)
         return self._state.may_get_work and any(job.is_wanted for job in self._tracker)
 
     def _leave_bad_hosts(self, bad: Mapping[str, Host], now: float) -> None:
@@ -155,6 +162,17 @@ class Autoscaler:
         load.capacity = load.late + max(len(load.starting), places)
         return load
 
+    def _keep_to_max_jobs(self, load: _PoolLoad, now: float) -> None:
+        """Once that is lowered, drain the jobs that do least. This manager's own goes last."""
+        wanted, own = [job for job in load.jobs if job.is_wanted], self._tracker.own
+        if (excess := len(wanted) - self._recorder.limits_of(load.pool).max_jobs) > 0:
+            wanted.sort(key=lambda job: (job is own, cost_of_draining(job)))
+            for job in wanted[:excess]:
+                job.drain(now, is_excused=True, misfit="more jobs than max_jobs")
+            self._recorder.tell(
+                f"Giving back {count_of(excess, 'job')} for max_jobs, once the tasks there end."
+            )
+
     def _scale_down(self, loads: dict[str, _PoolLoad], now: float) -> None:
         grace = self._state.settings.idle_timeout
         if not self._state.may_get_work:
@@ -173,7 +191,7 @@ class Autoscaler:
     ) -> float | None:
         """For how long a job that is of no use now is kept, or None if it is of use."""
         has_work, is_own, nodes = self._state.has_work, job is self._tracker.own, job.nodes.values()
-        if is_own and not has_work and len(self._tracker.jobs) > 1:
+        if is_own and not has_work and (len(self._tracker.jobs) > 1 or self._holds_manager(job)):
             return None  # It goes last, since this manager goes with it.
         if self._state.stopped or not job.is_wanted or not load:
             return 0
@@ -194,6 +212,11 @@ class Autoscaler:
         wastes_gpus = has_work and load.size.gpus and len(self._state.current_pools) > 1
         return min(grace, _SPARE_GRACE) if wastes_gpus else grace
 
+    def _holds_manager(self, own: TrackedJob) -> bool:
+        """Whether `on_end` still needs it. A pause must first reach its tasks."""
+        is_pausing = self._state.is_paused and any(node.held for node in own.nodes.values())
+        return self._announcer.is_pending and not is_pausing
+
     def _drain(self, job: TrackedJob, is_eligible: bool, now: float) -> None:
         nodes = job.nodes.values()
         has_replied, is_busy = any(n.has_replied for n in nodes), any(n.held for n in nodes)
@@ -202,10 +225,11 @@ class Autoscaler:
             job.turn_away(bad[0], now)
         elif job.is_wanted:
             is_unfit = is_eligible and has_replied
-            job.drain(now, is_excused=not is_unfit, misfit=self._misfit(job) if is_unfit else "")
+            why = "paused" if self._state.is_paused else self._misfit(job) if is_unfit else ""
+            job.drain(now, is_excused=not is_unfit, misfit=why)
         for node in nodes:
             node.dismiss()
-        if is_busy and self._state.has_work:
+        if is_busy and (self._state.has_work or self._state.is_paused):
             job.drain(now)
         elif (
             (is_busy and self._state.stopped)

@@ -75,7 +75,7 @@ class Successor:
         elif all(job.is_wanted for job in others):  # Or else a place is about to come free.
             has_drained = self._giving_way and self._giving_way.nodes
             spare = [job for job in others if not (has_drained and job.nodes)]
-            if job := min(reversed(spare), key=_cost_of_draining, default=None):
+            if job := min(reversed(spare), key=cost_of_draining, default=None):
                 job.drain(now, is_excused=True)
                 self._giving_way = self._giving_way if has_drained else job
 
@@ -87,5 +87,5 @@ def _must_go_at(own: TrackedJob) -> float:
     return min([*(node.deadline for node in nodes), *left_at], default=math.inf)
 
 
-def _cost_of_draining(job: TrackedJob) -> tuple[bool, int]:
+def cost_of_draining(job: TrackedJob) -> tuple[bool, int]:
     return bool(job.nodes), sum(len(node.held) for node in job.nodes.values())

@@ -64,8 +64,11 @@ class Gang:
         if len(self.outcomes) < self.size:
             return Outcome(self.attempt, Verdict.INTERRUPTED, error="not all its ranks could run")
         ranks = [self.outcomes[rank] for rank in range(self.size)]
+        cpu_seconds = [each.cpu_seconds for each in ranks if each.cpu_seconds is not None]
         return replace(
             ranks[0],
+            outline=None,
+            cpu_seconds=sum(cpu_seconds) if len(cpu_seconds) == self.size else None,
             attempt=self.attempt,
             value=dump_list([outcome.value or b"" for outcome in ranks]),
             reads=[part for outcome in ranks for part in outcome.reads or ()] or None,

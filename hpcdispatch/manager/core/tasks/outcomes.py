@@ -68,8 +68,9 @@ class OutcomeHandler:
                 case r.Assigned(attempts) if not node.is_written_off:
                     held = node.held.get
                     inherited |= {each.key: each for each in attempts if held(each.key) != each}
-                case r.Returned(keys):
+                case r.Returned(keys, interrupted):
                     self._adopt(node, {key: inherited.pop(key) for key in keys if key in inherited})
+                    self._record_withdrawn(node, interrupted)
                     self._take_back(node, keys)
                 case Outcome():
                     self._adopt(node, inherited)
@@ -161,7 +162,7 @@ class OutcomeHandler:
         for node in self._nodes:
             started = dict.fromkeys(key[:KEY_BYTES] for key in node.take_started())
             if keys := [key for key in started if key not in self._table.running]:
-                self._recorder.record(r.Running(node.job, keys))
+                self._recorder.record(r.Running(node.job, keys, self._recorder.time_of_day))
 
     def abort_partial_gangs(self) -> None:
         """Abort the gangs whose manager died while sending them out."""
@@ -186,6 +187,20 @@ class OutcomeHandler:
         if is_reported and not (outcome.verdict in retry.CHARGED and self._is_due(outcome)):
             self._progressed[node.job] |= self._is_due(outcome)
         return self._hold_or_conclude(node.job, outcome)
+
+    def _record_withdrawn(self, node: Node, interrupted: list[Outcome]) -> None:
+        """Keep the time, output and progress of tasks that were cancelled while they ran."""
+        for outcome in interrupted:
+            key, rank = r.split_key(outcome.attempt.key)
+            if rank or outcome.attempt.key not in node.held or not (task := self._table.get(key)):
+                continue
+            if task.facts.cancelled_round >= outcome.attempt.round or task.is_replaced:
+                outcome.host, outcome.has_saved = (
+                    node.host,
+                    outcome.attempt.key in node.checkpointed,
+                )
+                outcome.attempt = replace(outcome.attempt, key=key)
+                self._recorder.record(r.Requeued(node.job, [outcome]))
 
     def _take_back(self, node: Node, keys: list[Key]) -> None:
         for key in reversed(keys):

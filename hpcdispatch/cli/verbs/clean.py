@@ -1,0 +1,37 @@
+import click
+
+from hpcdispatch.cli import flags
+from hpcdispatch.client import disk
+from hpcdispatch.client.client import open_client
+from hpcdispatch.client.views.console import say
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.units import format_size
+
+
+@click.command("clean")
+@flags.run_argument
+@click.option("--dry-run", is_flag=True, help="Say how much would be freed, and remove nothing.")
+def command(run_dir: str, dry_run: bool) -> None:
+    """Remove the files that no row needs, such as the checkpoints of finished tasks.
+
+    Every result stays, and so do the files in a task's own folder and what unfinished tasks have
+    saved. To remove results, see `forget`.
+    """
+    with open_client(RunDirectory(run_dir)) as client:
+        size, held_back = disk.clean(client, dry_run=dry_run)
+    freed = f"{format_size(size)} {'would be' if dry_run else 'is'} freed."
+    say(
+        " ".join(
+            filter(
+                None,
+                [
+                    freed
+                    if size
+                    else "Nothing can be freed now."
+                    if held_back
+                    else "There is nothing to remove.",
+                    held_back,
+                ],
+            )
+        )
+    )

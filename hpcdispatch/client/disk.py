@@ -1,0 +1,249 @@
+"""Getting disk space back: `clean` and `forget`.
+
+A task is forgotten in the journal first, and files go only once nothing on record needs them. So a
+kill leaves files behind at worst, and the next `clean` removes those.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from hpcdispatch.client.client import Client
+from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.resume import without_given_up
+from hpcdispatch.client.selection import Selection
+from hpcdispatch.client.views.size import size_on_disk
+from hpcdispatch.errors import UsageError
+from hpcdispatch.file_io import list_names, remove_tree
+from hpcdispatch.journal import records as r
+from hpcdispatch.journal.directory import RunDirectory
+from hpcdispatch.journal.erase import erase
+from hpcdispatch.journal.lease import Lease
+from hpcdispatch.journal.summary import live_manager
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks, TaskSet
+from hpcdispatch.journal.task_table import argument_files_of
+from hpcdispatch.tasks import checkpoints
+from hpcdispatch.tasks.values import rank_files
+from hpcdispatch.units import count_of
+
+_DIGEST = re.compile("[0-9a-f]{32}")
+#: What `replacing` leaves if it is killed.
+_DRAFT = re.compile(r"\.[0-9a-f]{12}\..+")
+_CHECKED_EVERY = 200
+
+
+class Freed(NamedTuple):
+    size: int
+    #: Why more cannot go yet, if there is more.
+    held_back: str | None = None
+
+
+def forget(
+    client: Client, selection: Selection, confirm: Callable[[Tasks, int], None] | None = None
+) -> tuple[Tasks, Freed]:
+    """`confirm` is given the tasks and the bytes of their files, and raises to keep them."""
+    if not selection:
+        raise UsageError("`forget` takes chosen tasks. Add --name, --status or --task.")
+    with (connection := client.connection).lock:
+        tasks = selection.tasks(connection, old=True)
+        _check_unneeded(connection, tasks)
+        if not tasks:
+            return tasks, Freed(0)
+        if confirm:
+            unneeded = _Unneeded(connection, tasks)
+            paths = [*unneeded.of_forgotten_tasks(), *unneeded.blobs()]
+            confirm(tasks, sum(map(size_on_disk, paths)))
+            connection.refresh()
+            _check_unneeded(connection, tasks)
+        for chunk in tasks[::-1].chunks():  # Dependants first, or they would fail for want of it.
+            connection.append(r.Replaced(chunk[::-1].keys(), is_forgotten=True))
+        connection.close()
+    client.watcher.wait_for_shutdown()
+    return tasks, clean(client, is_thorough=False)
+
+
+def _check_unneeded(connection: Connection, tasks: Tasks) -> None:
+    state, table = connection.state, connection.state.table
+    if not table.links.with_dependencies:
+        return
+    (chosen := TaskSet()).update(tasks.numbers)
+    dependants = table.with_keys(sorted(table.links.direct_dependants(tasks.keys())))
+    unfinished = dependants.with_status(OPEN, Status.FAILED, Status.CANCELLED)
+    if others := [t for t in without_given_up(state, unfinished) if t.number not in chosen]:
+        name, first = state.submissions[others[0].submission].name, others[0].key.hex()[:10]
+        raise UsageError(
+            f"Nothing was forgotten, since {count_of(len(others), 'unfinished task')} would lose "
+            f"what it needs, such as task {first} of {name}. Let those finish, or forget them too."
+        )
+
+
+def clean(client: Client, *, is_thorough: bool = True, dry_run: bool = False) -> Freed:
+    """Remove what forgotten tasks have left and, if `is_thorough`, all else that no row needs."""
+    with (connection := client.connection).lock:
+        directory, state = RunDirectory(connection.path), connection.state
+        connection.refresh()
+        unneeded, activity = _Unneeded(connection), _Activity(connection)
+        own = [*unneeded.of_forgotten_tasks(), *(unneeded.of_tasks() if is_thorough else ())]
+        # Tasks with equal values share a file, which a live process may be about to use again.
+        shared = unneeded.blobs()
+        obstacle, has_forgotten = (
+            activity.obstacle(),
+            any(f.is_forgotten for f in state.table.facts),
+        )
+        shared += unneeded.leftovers() if is_thorough and not obstacle else []
+        if dry_run:
+            size = sum(map(size_on_disk, own if obstacle else own + shared))
+            return Freed(size, obstacle if shared else None)
+        size = sum(map(_remove, own))
+        for start in range(0, len(shared), _CHECKED_EVERY):
+            if not (obstacle := obstacle or activity.obstacle()):
+                size += sum(map(_remove, shared[start : start + _CHECKED_EVERY]))
+        if has_forgotten:
+            size += 0 if obstacle else _erase_forgotten(connection)
+            state.table.recount_argument_files()
+            connection.save_snapshot()
+        directory.size_seen.unlink(missing_ok=True)
+        return Freed(size, obstacle if shared or has_forgotten or unneeded.has_held else None)
+
+
+class _Activity:
+    """Whether any other process may be storing values in the run."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._directory = connection, RunDirectory(connection.path)
+
+    def obstacle(self) -> str | None:
+        connection, state = self._connection, self._connection.refresh()
+        later = f"The rest may be in use. `hpcdispatch clean {connection}` frees it"
+        if connection.is_damaged or state.table.unknown:
+            return "Stored values are kept, since journals are damaged and may need them."
+        if live_manager(self._directory) or not all(job.settled for job in state.jobs.values()):
+            return f"{later} once the run has ended or is paused."
+        if any(
+            c.may_add_tasks and c.process
+            for n, c in state.clients.items()
+            if n != connection.number
+        ):
+            return f"{later} once no program has the run open."
+        return None
+
+
+class _Unneeded:
+    """The files that the run does not need, if it had forgotten `doomed` too."""
+
+    def __init__(self, connection: Connection, doomed: Tasks | None = None) -> None:
+        self._connection, self._state, self._table = (
+            connection,
+            connection.state,
+            connection.state.table,
+        )
+        self._directory, self._attempts = RunDirectory(connection.path), connection.attempts()
+        self._doomed = TaskSet()
+        self._doomed.update(doomed.numbers if doomed else ())
+        #: Whether any folder stays only because a node still holds its task.
+        self.has_held = False
+        names = filter(_DIGEST.fullmatch, list_names(self._directory.tasks))
+        self._with_folders = [t for name in names if (t := self._table.get(bytes.fromhex(name)))]
+
+    def _is_gone(self, task: Task) -> bool:
+        return task.facts.is_forgotten or task.number in self._doomed
+
+    def _is_free(self, task: Task) -> bool:
+        is_held = task.number not in self._doomed and self._attempts.is_held(task)
+        self.has_held |= is_held
+        return not is_held
+
+    def of_forgotten_tasks(self) -> list[Path]:
+        gone = filter(self._is_free, filter(self._is_gone, self._with_folders))
+        return [self._directory.task(task.key) for task in gone]
+
+    def of_tasks(self) -> Iterator[Path]:
+        """A row may name what its task has put into its `dir`, so that stays."""
+        for task in self._with_folders:
+            folder = self._directory.task(task.key)
+            if self._is_gone(task) or not (task.status is DONE or task.is_replaced):
+                continue
+            if not (task.has_result or self._is_free(task)):
+                continue
+            # See `Attempts.reads` for why the folder of a task with earlier attempts stays.
+            is_marker = task.status is DONE and (task.facts.has_history or task.round)
+            has_row = task.has_result or task.facts.failed_round >= 0
+            if is_marker or (has_row and "files" in list_names(folder)):
+                yield from checkpoints.found_in(folder)
+            else:
+                yield folder
+
+    def blobs(self) -> list[Path]:
+        names = set(filter(_DIGEST.fullmatch, list_names(self._directory.blobs)))
+        return [self._directory.blobs / name for name in sorted(names - self._needed_blobs())]
+
+    def _needed_blobs(self) -> set[str]:
+        state, table = self._state, self._table
+        kept = table.select(where=lambda facts: not facts.is_forgotten)
+        if self._doomed:
+            kept = Tasks(table, (n for n in kept.numbers if n not in self._doomed))
+        needed = {name for n, name in table.result_files.items() if n not in self._doomed}
+        needed |= argument_files_of(kept) if table.argument_files else set()
+        used, gangs = kept.submissions(), table.gangs()
+        values: list[object] = []
+        for id_, each in state.submissions.items():
+            if id_ in used or not each.versions:  # A call of format 1 is known by its function.
+                values += msgspec.structs.astuple(each.code)
+        for task in kept.with_facts(lambda facts: facts.has_reads):
+            needed.update(part.name for part in task.reads or () if isinstance(part, r.Blob))
+        for task in kept.with_facts(lambda facts: facts.submission in gangs):
+            needed |= rank_files(bytes(self._connection.blobs.fetch(task.value or b"")))
+        for task in self._with_earlier_reads():
+            values += self._attempts.reads(task)
+        for pool in state.pools.values():
+            needed.update(_DIGEST.findall(repr(pool.options)))
+        return needed | {value.name for value in values if isinstance(value, r.Blob)}
+
+    def _with_earlier_reads(self) -> set[Task]:
+        retried = self._table.select(where=lambda facts: facts.has_history)
+        return {task for task in (*self._with_folders, *retried) if not self._is_gone(task)}
+
+    def leftovers(self) -> list[Path]:
+        """Compiled code, and the drafts of processes that were killed."""
+        run = self._directory
+        folders = [run.path, run.blobs, *(run.task(task.key) for task in self._with_folders)]
+        for parent in (run.clients.path, run.leases.path, run.jobs):
+            folders += (parent / name for name in list_names(parent))
+        drafts = (
+            each / name for each in folders for name in list_names(each) if _DRAFT.fullmatch(name)
+        )
+        return [*drafts, *(run.cache / name for name in list_names(run.cache))]
+
+
+def _remove(path: Path) -> int:
+    size = size_on_disk(path)
+    if path.is_dir() and not path.is_symlink():
+        remove_tree(str(path))
+    else:
+        path.unlink(missing_ok=True)
+    return size - size_on_disk(path)
+
+
+def _erase_forgotten(connection: Connection) -> int:
+    """Values under 64 kB lie in the journals, results in two of them."""
+    state, directory = connection.state, RunDirectory(connection.path)
+
+    def is_forgotten(key: r.Key) -> bool:
+        return bool((task := state.table.get(key)) and task.facts.is_forgotten)
+
+    journals: list[tuple[Path, object]] = [
+        (directory.clients[number] / "journal", r.ClientRecord)
+        for number, client in state.clients.items()
+        if client.disconnected
+    ]
+    for lease in (Lease(directory, number) for number in directory.leases.numbers()):
+        if lease.sealed_length() is not None or (
+            (holder := lease.holder()) and not holder.is_alive()
+        ):
+            journals.append((lease.journal, r.ManagerRecord))
+    for folder in map(directory.job, state.jobs):
+        journals += ((folder.journal(node), r.NodeRecord) for node in folder.listing().nodes)
+    return sum(erase(path, kind, is_forgotten) for path, kind in journals)

@@ -1,0 +1,271 @@
+"""Going on with the tasks that a run already has, and redoing them, with their stored code."""
+
+import itertools
+import pickle
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from hpcdispatch.client.client import Client
+from hpcdispatch.client.moves import Move, moved_details
+from hpcdispatch.client.run_config import update_config
+from hpcdispatch.client.selection import Selection
+from hpcdispatch.client.stored_environment import (
+    check_stored,
+    stored_environment,
+    with_own_environment,
+)
+from hpcdispatch.client.submit.buffer import TaskBuffer
+from hpcdispatch.client.submit.checks import check_fit
+from hpcdispatch.client.submit.task_files import is_taken_over
+from hpcdispatch.client.views.console import say
+from hpcdispatch.errors import UsageError
+from hpcdispatch.journal import records as r
+from hpcdispatch.journal.directory import Blobs, RunDirectory
+from hpcdispatch.journal.state import RunState
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks, TaskSet
+from hpcdispatch.options import changed, restored, stored
+from hpcdispatch.settings import TaskOptions
+from hpcdispatch.tasks.keys import next_generation
+from hpcdispatch.units import count_of
+
+_BEFORE_A_KEY = pickle.SHORT_BINBYTES + bytes([r.KEY_BYTES])
+_UNFINISHED = OPEN, Status.FAILED, Status.CANCELLED
+
+
+def resume(
+    client: Client,
+    selection: Selection,
+    *,
+    force: bool = False,
+    scheduler: str | None = None,
+    job_options: Mapping[str, Any] = {},
+    settings: Mapping[str, Any] = {},
+    task_options: Mapping[str, Any] = {},
+    failed_only: bool = False,
+) -> Tasks:
+    """Retry failed tasks, undo a standing cancel, and follow all that is unfinished. With `force`,
+    the chosen tasks and their dependants start over, finished or not."""
+    if TaskOptions(**task_options).unfilled:
+        raise UsageError("`resume` fills no placeholders. Give a value, or submit again.")
+    if force and not selection:
+        raise UsageError("--force redoes chosen tasks. Add --task, --name or --status.")
+    with (connection := client.connection).lock:
+        state, directory = connection.refresh(), RunDirectory(connection.path)
+        chosen = selection.tasks(connection)
+        tasks = _to_redo(state, chosen) if force else _unfinished(state, chosen, selection)
+        if not (state.config and (tasks or (state.is_paused and not selection))):
+            return tasks[:0]
+        submissions = {id_: state.submissions[id_] for id_ in tasks.submissions()}
+        may_lack_variables = force or selection.is_narrow
+        for each in submissions.values():
+            check_stored(directory, each, None if may_lack_variables else each.code.environment)
+        move = Move(directory, state.config.pools)
+        submissions = {id_: move.submission(each) for id_, each in submissions.items()}
+        config = update_config(directory, state.config, move, scheduler, job_options, settings)
+        options = {
+            id_: changed(restored(TaskOptions, each.options), **task_options)
+            for id_, each in submissions.items()
+        }
+        if job_options or task_options or scheduler:
+            for id_, each_options in options.items():
+                check_fit(state.submissions[id_].name, each_options, config.pools)
+        if may_lack_variables:
+            _renew_variables(client, submissions, tasks if force else _ended(tasks))
+        client.watcher.configure(config)
+        altered = {id_: replace(submissions[id_], options=stored(options[id_])) for id_ in options}
+        (is_chosen := TaskSet()).update(chosen.numbers if task_options else ())
+
+        def submission_for(task: Task) -> r.Submission:
+            is_altered = task.number in is_chosen and (_failed_by_itself(task) or not failed_only)
+            return (altered if is_altered else submissions)[task.submission]
+
+        failed, adder = len(tasks.with_status(Status.FAILED)), _Adder(client, submission_for)
+        if force:
+            what = f"Redoing {count_of(len(tasks), 'task')}, dependants included"
+            tasks = adder.redo(tasks)
+        else:
+            what = f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed"
+            # Open tasks are added again only if they change, so a large run need not visit them.
+            has_moved = any(
+                each.code.directory != state.submissions[id_].code.directory
+                for id_, each in submissions.items()
+            )
+            adder.add_again(tasks if task_options or has_moved else _ended(tasks))
+        say(f"{what}, with the code as it was submitted. To run edited code, submit again instead.")
+        client.watcher.follow(tasks)
+        return tasks
+
+
+def _unfinished(state: RunState, chosen: Tasks, selection: Selection) -> Tasks:
+    """The chosen tasks that can go on, and those that have failed for want of them."""
+    table, tasks = state.table, chosen.with_status(*_UNFINISHED)
+    if not selection.is_narrow:
+        tasks = without_given_up(state, tasks)
+    if selection and table.links.with_dependencies:
+        failed_with = table.with_keys(table.links.with_dependants(_ended(tasks).keys()))
+        tasks = _union(tasks, without_given_up(state, failed_with.with_status(*_UNFINISHED)))
+    return _without_superseded(state, tasks, _ended(tasks))
+
+
+def _to_redo(state: RunState, chosen: Tasks) -> Tasks:
+    table, tasks = state.table, chosen.with_status(*_UNFINISHED, DONE)
+    tasks = _without_superseded(state, tasks, tasks)
+    if table.links.with_dependencies:
+        dependants = table.with_keys(table.links.with_dependants(tasks.keys()))
+        return _union(tasks, without_given_up(state, dependants))
+    return tasks
+
+
+def without_given_up(state: RunState, tasks: Tasks) -> Tasks:
+    if not state.table.totals[Status.CANCELLED]:
+        return tasks
+    given_up = tasks.with_status(Status.CANCELLED).with_facts(state.is_given_up)
+    (skipped := TaskSet()).update(given_up.numbers)
+    return Tasks(tasks.table, itertools.filterfalse(skipped.__contains__, tasks.numbers))
+
+
+def _union(*lists: Tasks) -> Tasks:
+    both = TaskSet()
+    for each in lists:
+        both.update(each.numbers)
+    return Tasks(lists[0].table, both)
+
+
+def _ended(tasks: Tasks) -> Tasks:
+    return tasks.with_status(Status.FAILED, Status.CANCELLED)
+
+
+def _without_superseded(state: RunState, tasks: Tasks, doubtful: Tasks) -> Tasks:
+    with_details = doubtful.with_facts(lambda facts: not facts.is_plain)
+    if not (superseded := {task for task in with_details if _would_overwrite(state, task)}):
+        return tasks
+    say(
+        f"Skipping {count_of(len(superseded), 'task')} whose outputs later tasks have "
+        "made. To run such a task all the same, submit it again."
+    )
+    return Tasks.of(state.table, (task for task in tasks if task not in superseded))
+
+
+def _would_overwrite(state: RunState, task: Task) -> bool:
+    outputs = task.details.outputs if task.details else []
+    return any(is_taken_over(state, task, path) for path in outputs)
+
+
+def _failed_by_itself(task: Task) -> bool:
+    verdict = task.outcome and task.outcome.verdict
+    return task.status is Status.FAILED and verdict is not r.Verdict.DEPENDENCY_FAILED
+
+
+def _renew_variables(
+    client: Client, submissions: dict[r.SubmissionId, r.Submission], tasks: Tasks
+) -> None:
+    """No task may need their submitter's any more, so those are gone or may go at any moment."""
+    connection, ids = client.connection, sorted(tasks.submissions())
+    gone = {
+        submissions[i].name for i in ids if not stored_environment(connection, submissions[i].code)
+    }
+    for id_ in ids:
+        submissions[id_] = with_own_environment(connection, submissions[id_], tasks)
+    if gone:
+        say(
+            f"The variables of {', '.join(sorted(gone))} are no longer stored, so it gets yours. "
+            "They match in all that it is known to read."
+        )
+
+
+class _Adder:
+    """Adds stored tasks again. A submission that is not the stored one gets a new id."""
+
+    def __init__(self, client: Client, submission_for: Callable[[Task], r.Submission]) -> None:
+        self._connection, self._state = client.connection, client.state
+        self._submission_for, self._buffer = submission_for, TaskBuffer()
+        self._copies: dict[int, r.Submission] = {}
+
+    def _place_for(self, task: Task) -> tuple[r.SubmissionId, r.Details | None]:
+        old, new = self._state.submissions[task.submission], self._submission_for(task)
+        if new is old:
+            return old.id, task.details
+        if id(new) not in self._copies:
+            self._copies[id(new)] = replace(
+                new, id=(self._connection.register(), len(self._copies))
+            )
+            self._connection.append(self._copies[id(new)])
+        details = moved_details(task.details, old.code.directory, new.code.directory)
+        return self._copies[id(new)].id, details
+
+    def add_again(self, tasks: Tasks) -> None:
+        buffer = self._buffer
+        for task in tasks:
+            id_, details = self._place_for(task)
+            is_changed = task.status is not OPEN or id_ != task.submission
+            place = id_, task.round_to_run, task.after
+            if is_changed and buffer.add(*place, task.key, task.arguments, details):
+                self._connection.append(*buffer.take())
+        self._connection.append(*buffer.take())
+
+    def redo(self, tasks: Tasks) -> Tasks:
+        """Replace each by the next generation of its key, as `force` does. Returns those."""
+        table, buffer = self._state.table, self._buffer
+        links, first_keys = table.links, self._state.first_keys
+        redone = set(tasks.keys()) if links.with_dependencies else set()
+        renamed = _Renaming(redone, self._connection.blobs)
+        needed = [key for key in sorted(redone) if links.direct_dependants([key])]
+        if pairs := [(next_generation(key), first_keys.get(key, key)) for key in needed]:
+            self._connection.append(r.Redone(pairs))
+        numbers: list[Sequence[int]] = []
+        for chunk in tasks.chunks(500):
+            records: list[r.ClientRecord] = []
+            new_keys = list(map(next_generation, old_keys := chunk.keys()))
+            for task, key in zip(chunk, new_keys, strict=True):
+                id_, details = self._place_for(task)
+                arguments = renamed.arguments(task.arguments, details)
+                if task.status is not DONE:  # A node may still run it, and write the same files.
+                    records.append(r.Ordered([key], [(task.key, task.round)]))
+                place = id_, 0, renamed.after(task.after)
+                if buffer.add(*place, key, arguments, renamed.details(details)):
+                    records += buffer.take()
+            self._connection.append(r.Replaced(old_keys), *records, *buffer.take())
+            numbers.append(table.with_keys(new_keys).numbers)
+        return Tasks(table, itertools.chain(*numbers))
+
+
+class _Renaming:
+    """Has a task depend on the next generations of these keys."""
+
+    def __init__(self, keys: set[r.Key], blobs: Blobs) -> None:
+        self._keys, self._blobs = keys, blobs
+        self._last: tuple[list[r.Key] | None, list[r.Key] | None] = None, None
+
+    def _all(self, keys: list[r.Key]) -> list[r.Key]:
+        return [next_generation(key) if key in self._keys else key for key in keys]
+
+    def after(self, keys: list[r.Key] | None) -> list[r.Key] | None:
+        """Tasks that shared a list share the new one."""
+        if keys is not self._last[0]:
+            self._last = keys, keys and self._all(keys)
+        return self._last[1]
+
+    def details(self, old: r.Details | None) -> r.Details | None:
+        return old and replace(old, needs=self._all(old.needs), makers=self._all(old.makers))
+
+    def arguments(self, old: r.Arguments, details: r.Details | None) -> r.Arguments:
+        """In a pickle a future is its task's key, which no other bytes there can equal."""
+        if not (keys := self._keys.intersection(details.needs if details else ())):
+            return old
+
+        def renamed(part: r.Stored) -> bytes:
+            data = bytearray(self._blobs.fetch(part))
+            for start in [found.end() for found in re.finditer(_BEFORE_A_KEY, data)]:
+                if (key := bytes(data[start : start + r.KEY_BYTES])) in keys:
+                    data[start : start + r.KEY_BYTES] = next_generation(key)
+            return bytes(data)
+
+        if isinstance(old, bytes):
+            return renamed(old)
+        store = self._blobs.store
+        return [store(renamed(p)) for p in old[0]], {
+            n: store(renamed(p)) for n, p in old[1].items()
+        }
