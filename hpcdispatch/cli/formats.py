@@ -39,7 +39,7 @@ def write_table(rows: Rows, output: BinaryIO) -> None:
         if "peak_memory" in page:
             page["peak_memory"] = [v and f"{v / 2**20:,.0f}M" for v in page["peak_memory"]]
         if output.isatty():
-            text, more = _for_terminal(page, rows.is_chosen)
+            text, more = _for_terminal(page, rows)
             left_out |= dict.fromkeys(more)
         else:
             text = plain_table(page)
@@ -69,12 +69,14 @@ def _shortened(value: object) -> object:
     return " ".join(str(value).split())[:_LONG]
 
 
-def _for_terminal(page: ByColumn, is_chosen: bool) -> tuple[str, list[str]]:
-    if not is_chosen:
-        page = {name: cells for name, cells in page.items() if any(map(_is_filled, cells))} or page
+def _for_terminal(page: ByColumn, rows: Rows) -> tuple[str, list[str]]:
+    wanted = rows.columns
+    page = {
+        n: cells for n, cells in page.items() if n in wanted or any(map(_is_filled, cells))
+    } or page
     if all(isinstance(cell, str) and len(cell) == 32 for cell in page.get("task", [None])):
         page["task"] = [cell[:10] for cell in page["task"]]
-    return fitted_table(page, keep=() if is_chosen else ("status", "error"))
+    return fitted_table(page, keep=wanted if rows.is_chosen else [*wanted, "status", "error"])
 
 
 def _is_filled(cell: object) -> bool:

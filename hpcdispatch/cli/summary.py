@@ -40,7 +40,7 @@ def conclude(client: Client, tasks: Tasks, *, retry: str = "The same command") -
     say(", ".join(f"{count:,} {status.value}" for status, count in counts.items()) + ".")
     if failed := next((task.outcome for task in tasks.with_status(Status.FAILED)), None):
         say(f"The first failure: {failed.error}")
-        say(f"See them all with `hpcdispatch logs {run} --failed`. {retry} retries them.")
+        say(f"See why with `hpcdispatch logs {run} --failed`. {retry} retries them.")
         if failed.verdict is Verdict.DEPENDENCY_FAILED:
             say(
                 "First submit again what they need or, if that is no longer wanted, give it up "

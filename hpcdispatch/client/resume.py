@@ -93,7 +93,9 @@ def resume(
                 each.code.directory != state.submissions[id_].code.directory
                 for id_, each in submissions.items()
             )
-            adder.add_again(tasks if task_options or has_moved else _ended(tasks))
+            adder.add_again(
+                tasks if task_options or has_moved else _ended(tasks), are_alike=not task_options
+            )
         say(f"{what}, with the code as it was submitted. To run edited code, submit again instead.")
         client.watcher.follow(tasks)
         return tasks
@@ -184,26 +186,34 @@ class _Adder:
         self._submission_for, self._buffer = submission_for, TaskBuffer()
         self._copies: dict[int, r.Submission] = {}
 
-    def _place_for(self, task: Task) -> tuple[r.SubmissionId, r.Details | None]:
+    def _place_for(
+        self, task: Task
+    ) -> tuple[r.SubmissionId, Callable[[r.Details], r.Details | None]]:
+        """The submission that it gets, and how its files move with that."""
         old, new = self._state.submissions[task.submission], self._submission_for(task)
         if new is old:
-            return old.id, task.details
+            return old.id, lambda details: details
         if id(new) not in self._copies:
             self._copies[id(new)] = replace(
                 new, id=(self._connection.register(), len(self._copies))
             )
             self._connection.append(self._copies[id(new)])
-        details = moved_details(task.details, old.code.directory, new.code.directory)
-        return self._copies[id(new)].id, details
+        folders = old.code.directory, new.code.directory
+        return self._copies[id(new)].id, lambda details: moved_details(details, *folders)
 
-    def add_again(self, tasks: Tasks) -> None:
+    def add_again(self, tasks: Tasks, *, are_alike: bool) -> None:
+        """`are_alike` if tasks that have the same submission get the same one."""
         buffer = self._buffer
-        for task in tasks:
-            id_, details = self._place_for(task)
-            is_changed = task.status is not OPEN or id_ != task.submission
-            place = id_, task.round_to_run, task.after
-            if is_changed and buffer.add(*place, task.key, task.arguments, details):
-                self._connection.append(*buffer.take())
+        for group in tasks.groups() if are_alike else tasks.chunks(1):
+            id_, moved = self._place_for(first := group[0])
+            if first.status is OPEN and id_ == first.submission:
+                continue
+            round_ = first.round_to_run
+            for key, arguments, details, record in group.additions():
+                if buffer.add(
+                    id_, round_, record.after, key, arguments, moved(details) if details else None
+                ):
+                    self._connection.append(*buffer.take())
         self._connection.append(*buffer.take())
 
     def redo(self, tasks: Tasks) -> Tasks:
@@ -220,7 +230,8 @@ class _Adder:
             records: list[r.ClientRecord] = []
             new_keys = list(map(next_generation, old_keys := chunk.keys()))
             for task, key in zip(chunk, new_keys, strict=True):
-                id_, details = self._place_for(task)
+                id_, moved = self._place_for(task)
+                details = moved(task.details) if task.details else None
                 arguments = renamed.arguments(task.arguments, details)
                 if task.status is not DONE:  # A node may still run it, and write the same files.
                     records.append(r.Ordered([key], [(task.key, task.round)]))

@@ -95,7 +95,6 @@ class Usage(msgspec.Struct):
     #: Of all attempts that ended by themselves.
     core_seconds: float = 0
     verdicts: set[Verdict] = msgspec.field(default_factory=set)
-    has_progress: bool = False
     #: The rest is of successes only. `recent` is about the mean time of the last few.
     done: int = 0
     seconds: float = 0
@@ -109,7 +108,6 @@ class Usage(msgspec.Struct):
 
     def add(self, outcomes: list[Outcome], cores: int) -> None:
         self.core_seconds += cores * sum([each.seconds or 0 for each in outcomes])
-        self.has_progress |= any([each.progress for each in outcomes])  # noqa: C419  It is quicker.
         self.verdicts.update([each.verdict for each in outcomes if each.verdict is not _DONE])
         if not (times := [each.seconds or 0 for each in outcomes if each.verdict is _DONE]):
             return
@@ -132,7 +130,6 @@ class Usage(msgspec.Struct):
         return cls(
             core_seconds=sum(each.core_seconds for each in parts),
             verdicts={verdict for each in parts for verdict in each.verdicts},
-            has_progress=any(each.has_progress for each in parts),
             has_whole_tree=all(each.has_whole_tree for each in parts),
             done=sum(each.done for each in parts),
             seconds=sum(each.seconds for each in parts),

@@ -167,13 +167,27 @@ class TaskTable:
             self._count(record.submission, OPEN, new)
             self._note_changes(range(first, first + new))
             keys, first_id = keys[new:], first_id + new
-        for id_, key in enumerate(keys, first_id):
-            facts = (task := self._task(key)).facts
-            if (record.round, record.submission) > (facts.round, facts.submission):
-                task = self._move_to_end(task) if task.number in self.unknown else task
-                self.addition_ids[task.number] = id_
-                self._update(
-                    task, submission=record.submission, round=record.round, is_plain=is_plain
+        if keys:
+            self._add_known(record, keys, first_id, is_plain)
+
+    def _add_known(self, record: r.Added, keys: list[Key], first_id: int, is_plain: bool) -> None:
+        """For keys of which the table may have some already."""
+        for key in keys if self.unknown else ():
+            if (task := self._task(key)).number in self.unknown:
+                self._move_to_end(task)
+        ids = dict(
+            zip(reversed(keys), reversed(range(first_id, first_id + len(keys))), strict=True)
+        )
+        for group in self._groups(keys):
+            if (record.round, record.submission) > (
+                (facts := group[0].facts).round,
+                facts.submission,
+            ):
+                self.unknown.difference_update(group.numbers if self.unknown else ())
+                for number, key in zip(group.numbers, group.keys(), strict=True):
+                    self.addition_ids[number] = ids[key]
+                self._update_all(
+                    group, submission=record.submission, round=record.round, is_plain=is_plain
                 )
 
     def _append(self, status: int, facts: Facts, addition_ids: Sequence[int]) -> int:

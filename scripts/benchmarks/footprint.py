@@ -104,14 +104,30 @@ def finished_run(backend, count, tries):
         (f"logs run --task {key}", None),
         ("logs run --failed", None),
         ("results run", 9),
+        ("results run --columns i,half,host", 9),
+        ("list .", None),
+        ("wait run", None),
+        (f"cancel run --task {key}", None),
+        (f"debug run --task {key}", None),
+        ("clean run", None),
     ):
         seconds, peak = min(_cli(line, lines) for _ in range(tries))
         rows[f"{line.replace(key, 'ID')}; status"] = seconds, status, peak
     bare = _bare_export(count)
-    for line in ("results run -o rows.csv", "results run -o rows.parquet", "report run"):
+    for line in (
+        "results run -o rows.csv",
+        "results run -o rows.parquet",
+        "results run --sort -half --limit 5",
+        "results run --sort -half -o rows.csv",
+        f"logs run --task i={count // 2}",
+        "report run",
+    ):
         seconds, peak = _cli(line)
         rows[f"{line}; a bare loop"] = seconds, bare, peak
     one_more = _sweep_anew(backend, count, count + 1)
+    for line in (f"resume run --task {key} --force", "forget run --name ordinary --yes"):
+        seconds, peak = _cli(line)
+        rows[f"{line.replace(key, 'ID')}; a bare loop"] = seconds, bare, peak
     Path("run").rename("finished")
     rows["One more task; in a new run"] = one_more, _sweep_anew(backend, 0, 1)
     return rows

@@ -1,6 +1,9 @@
-"""Jobs that are suspended, get less time than was asked for, or lose a node."""
+"""Jobs that are suspended, get less time than was asked for, lose a node, or are too many."""
+
+from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.journal.task import Status
@@ -20,6 +23,18 @@ def test_a_suspended_job_is_waited_for_and_gets_no_more_tasks():
     job.is_suspended = False
     world.play()
     assert len(world.starts) == len(world.jobs) == 1
+
+
+def test_a_lower_max_jobs_drains_the_others_and_cuts_no_task_off():
+    world = Scenario(tasks(12, seconds=100), max_jobs=3)
+    world.run_until(lambda: len(world.starts) == 3)
+    [pool] = world.config.pools
+    fewer = replace(pool, options={**pool.options, "max_jobs": 1})
+    world.manager.state.apply_client(1, replace(world.config, pools=[fewer]))
+    world.run_to_end()
+    assert (world.count(Status.DONE), len(world.starts), len(world.jobs)) == (12, 12, 3)
+    jobs = Counter(task.job for task in world.manager.state.table)
+    assert sorted(jobs.values()) == [1, 1, 10]
 
 
 def test_a_short_job_is_no_whole_one():

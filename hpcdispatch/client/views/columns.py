@@ -48,6 +48,8 @@ class Block:
     def __init__(self, params: list[Row], outcomes: ByColumn, *, is_chosen: bool = False) -> None:
         """With `is_chosen`, the user has named the columns, which stay as they are."""
         self.length, self.own = len(params), _by_name(_without_clashes(params, outcomes)) | outcomes
+        #: The columns that come last, in this order.
+        self.added = [name for name in outcomes if name not in (*OUTCOME_COLUMNS, "replaced")]
         self.is_chosen, results = is_chosen, [] if is_chosen else self.own.get("result", [])
         records = [each if isinstance(each, dict) else {} for each in results]
         if not all(isinstance(name, str) for name in set(itertools.chain(*records))):
@@ -78,11 +80,12 @@ class Columns:
         self._own: defaultdict[str, set[Any]] = defaultdict(set)
         self._fields: defaultdict[str, set[Any]] = defaultdict(set)
         self._types_of, self._is_chosen, self._has_other_results = types_of, False, False
+        self._added: list[str] = []
         for block in blocks:
             self.add(block)
 
     def add(self, block: Block) -> None:
-        self._is_chosen = block.is_chosen
+        self._is_chosen, self._added = block.is_chosen, block.added
         self._has_other_results |= any(each is not None for each in block.own.get("result", ()))
         for known, columns in ((self._own, block.own), (self._fields, block.fields)):
             for name, values in columns.items():
@@ -94,12 +97,12 @@ class Columns:
         if self._is_chosen:
             yield from ((name, name, False) for name in own)
             return
-        yield from ((name, name, False) for name in list(own) if name not in OUTCOME_COLUMNS)
+        last = [*OUTCOME_COLUMNS, *self._added]
+        yield from ((name, name, False) for name in list(own) if name not in last)
         for field, name in renamed(self._fields, "result_", {*own, *OUTCOME_COLUMNS}).items():
             yield name, field, True
         is_all_spread = bool(self._fields) and not self._has_other_results
-        last = OUTCOME_COLUMNS[1:] if is_all_spread else OUTCOME_COLUMNS
-        yield from ((name, name, False) for name in last)
+        yield from ((name, name, False) for name in last[is_all_spread:])
 
     @property
     def types(self) -> dict[str, set[Any]]:

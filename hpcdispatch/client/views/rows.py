@@ -57,12 +57,12 @@ class Rows:
         self._outcomes, tasks = Outcomes(connection), selection.tasks(connection, old=old)
         used = [connection.state.submissions[id_] for id_ in tasks.submissions()]
         self._traits, self._named = _distinct_traits(used), NamedColumns(connection, tasks)
-        #: Whether they are the only columns, and do not follow the usual ones.
+        #: Whether `columns` are the only ones, and do not follow the usual ones.
         self.is_chosen = bool(columns) and not columns[0].startswith("+")
         usual = [] if self.is_chosen else self._telling_columns(tasks, used, old)
-        self._columns = [*dict.fromkeys([*usual, *(name.removeprefix("+") for name in columns)])]
+        self.columns = [*dict.fromkeys([*usual, *(name.removeprefix("+") for name in columns)])]
         tested = [name for each in tests for name in columns_in(each)]
-        self._named.check([*self._columns, *tested, *(key.removeprefix("-") for key in keys)])
+        self._named.check([*self.columns, *tested, *(key.removeprefix("-") for key in keys)])
         if tests or keys:
             tasks = Tasks(tasks.table, self._found(tasks, tests, keys, limit))
         self._tasks, self._is_in_order = tasks if limit is None else tasks[:limit], not keys
@@ -74,11 +74,8 @@ class Rows:
         for each in map(state.submissions.__getitem__, makers):
             codes[each.name, each.traits.get("command")].add(each.code_id)
         names = {each.name for each in used}
-        reports = any(
-            usage.has_progress for n, usage in state.usage_by_name().items() if n in names
-        )
         running = itertools.islice(state.table.running.items(), _RUNNING_LOOKED_AT)
-        reports = reports or any(
+        reports = any(
             self._connection.live.progress(job, key)
             for key, job in running
             if state.submissions[state.table[key].submission].name in names
@@ -113,7 +110,7 @@ class Rows:
 
     def blocks(self) -> Iterator[Block]:
         if self.is_chosen and not self._tasks:
-            return iter([Block([], {name: [] for name in self._columns}, is_chosen=True)])
+            return iter([Block([], {name: [] for name in self.columns}, is_chosen=True)])
         return (Block(*cells, is_chosen=self.is_chosen) for cells in self._cells())
 
     def _cells(self) -> Iterator[tuple[list[Row], ByColumn]]:
@@ -121,7 +118,7 @@ class Rows:
         return map(self._cells_of, blocks)
 
     def _cells_of(self, entries: Entries) -> tuple[list[Row], ByColumn]:
-        named = self._named.cells(entries, self._columns)
+        named = self._named.cells(entries, self.columns)
         if self.is_chosen:
             return [{}] * len(entries.tasks), named
         params, outcomes = self._outcomes.cells(entries, self._traits)

@@ -61,7 +61,9 @@ def test_running_tasks_show_their_progress_and_output_and_can_be_cancelled_and_p
 
     cli("cancel run --task i=1")
     wait_for(lambda: "child of 1" in here("logs run --status cancelled").stdout)
-    assert [(row["status"], "step" in row["progress"]) for row in run.results()] == [
+    assert [
+        (row["status"], "step" in row["progress"]) for row in run.results(columns="+progress")
+    ] == [
         ("cancelled", True),
         ("running", True),
     ]
