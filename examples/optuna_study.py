@@ -40,6 +40,8 @@ def submit(d, trial):
 def has_ended(d, study, trial, future):
     """Tell the study how the trial stands, and stop it if the pruner says so."""
     if future.done():
+        if hd.Run("study").results(task=future, status=["waiting", "running"]):
+            future.result()  # The run has stopped, and this raises the reason.
         if future.cancelled() or future.exception():
             study.tell(trial, state=TrialState.FAIL)
         else:

@@ -106,7 +106,9 @@ def format_size(size: float) -> str:
 
 
 def format_hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{float(f'{hours:.3g}'):f}".rstrip("0").rstrip(".")
+    if 0 < hours < 0.001:
+        return "<0.001"
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.{3 if hours >= 1 else 2}g}"
 
 
 def format_rate(per_second: float) -> str:

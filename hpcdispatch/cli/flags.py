@@ -57,6 +57,7 @@ def selection_flags(command: F) -> F:
             type=click.Choice(STATUS_WORDS),
             multiple=True,
             metavar="STATUS",
+            callback=_or_none,
             help=f"Only these: {', '.join(STATUS_WORDS)}.  [repeatable]",
         ),
         click.option("--name", help="Only the tasks of this name.", shell_complete=_complete_name),

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import os
+import re
 import stat
 import sys
 import textwrap
@@ -13,18 +14,19 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import Any, BinaryIO, TypeVar
 
-from hpcdispatch.cli.output import printable
 from hpcdispatch.cli.parquet import arrow_type, converted, shapes_of
 from hpcdispatch.cli.plain import as_plain, as_text, encoded, for_each_text
 from hpcdispatch.cli.tables import fitted_table, plain_table
 from hpcdispatch.client.views.columns import Block, ByColumn, Columns, gathered, import_extra
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.rows import Rows
+from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.tasks.params.literals import read_value
 
 H = TypeVar("H")
 
 _PAGE = 1000
+_ID = re.compile("[0-9a-f]{32}")
 #: More than any cell of a table shows.
 _LONG = 1000
 _ROW_GROUP_BYTES = 2**23
@@ -46,7 +48,7 @@ def write_table(rows: Rows, output: BinaryIO) -> None:
         output.write(encoded("\n" * bool(number) + f"{text}\n"))
     if left_out:
         output.flush()
-        names = printable(textwrap.shorten(", ".join(left_out), 200, placeholder=" ..."))
+        names = printable(textwrap.shorten(", ".join(left_out), 54, placeholder=" ..."))
         say(f"No room for {names}.\nChoose with --columns, or pipe into `less -S`.")
 
 
@@ -72,11 +74,15 @@ def _shortened(value: object) -> object:
 def _for_terminal(page: ByColumn, rows: Rows) -> tuple[str, list[str]]:
     wanted = rows.columns
     page = {
-        n: cells for n, cells in page.items() if n in wanted or any(map(_is_filled, cells))
+        n: cells
+        for n, cells in page.items()
+        if (rows.is_chosen and n in wanted) or any(map(_is_filled, cells))
     } or page
-    if all(isinstance(cell, str) and len(cell) == 32 for cell in page.get("task", [None])):
+    if "task" in wanted and all(_ID.fullmatch(str(cell)) for cell in page["task"]):
         page["task"] = [cell[:10] for cell in page["task"]]
-    return fitted_table(page, keep=wanted if rows.is_chosen else [*wanted, "status", "error"])
+    return fitted_table(
+        page, keep=wanted if rows.is_chosen else [*page][:2] + wanted + ["status", "error"]
+    )
 
 
 def _is_filled(cell: object) -> bool:

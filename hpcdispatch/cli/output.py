@@ -1,6 +1,5 @@
 """Text for a terminal, and output files."""
 
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,12 +11,6 @@ from hpcdispatch.file_io import replacing
 from hpcdispatch.options import user_path
 
 _UNITS = {86400: "d", 3600: "h", 60: "m", 1: "s"}
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """The text with control characters escaped, so that a task cannot control the terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def ago(at: float) -> str:

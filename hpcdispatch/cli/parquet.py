@@ -1,21 +1,39 @@
 """Parquet's types for a column's values. Arrays, lists, dicts and dataclasses keep their shape."""
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Collection
+from contextlib import suppress
+from numbers import Integral
+from typing import Any, NamedTuple
 
-from hpcdispatch.cli.plain import as_text, for_each_text
-from hpcdispatch.client.views.columns import LongInteger, import_extra, types_of
+from hpcdispatch.cli.plain import as_text, for_each_text, is_record, items_of
+from hpcdispatch.client.views.columns import MAX_TYPES, LongInteger, import_extra, types_of
 from hpcdispatch.tasks.outline import members_of
 
 #: The steps from a cell to a value within it: None into a list, and a name into a record.
 _Path = tuple[str | None, ...]
-#: A path, and the type of some value there or the dtype of an array's items.
+#: A path, and the type of some value there or an array's `_Items`.
 Shape = tuple[_Path, Any]
 _MAX_DEPTH, _MAX_FIELDS = 20, 200
+_CONVERTERS: dict[str, Any] = {"string": as_text, "bool": bool, "double": float, "float": float}
 _SCALARS = {type(None), bool, int, float, str}
+
+
+class _Items(NamedTuple):
+    """Those of an array."""
+
+    dtype: Any
+    #: As what they count beside values of another type.
+    kind: type
+
+    @classmethod
+    def of(cls, array: Any) -> "_Items":
+        dtype = array.dtype.newbyteorder("=")
+        if not array.size:
+            return cls(dtype, type(None))
+        if dtype.kind in "iu":
+            return cls(dtype, types_of([max(-int(array.min()), int(array.max()))]).pop())
+        return cls(dtype, bool if dtype.kind == "b" else float)
 
 
 def shapes_of(
@@ -27,11 +45,12 @@ def shapes_of(
     shapes, others = set[Shape](), list[Any]()
     for original in values:
         value, inner = _unwrapped(original), within | {id(original)}
-        if len(path) >= _MAX_DEPTH or id(original) in within:
+        is_too_wide = type(value) is dict and len(value) > _MAX_FIELDS
+        if is_too_wide or len(path) >= _MAX_DEPTH or id(original) in within:
             shapes.add((path, object))
         elif _is_array(value):
             shapes |= {((*path, *[None] * depth), list) for depth in range(value.ndim)}
-            shapes.add(((*path, *[None] * value.ndim), value.dtype))
+            shapes.add(((*path, *[None] * value.ndim), _Items.of(value)))
         elif type(value) is list:
             shapes |= {(path, list), *shapes_of(value, (*path, None), inner)}
         elif type(value) is dict:
@@ -53,24 +72,22 @@ def _unwrapped(value: Any) -> Any:
     """As an array, a list or a dict with names, if it is like one of those."""
     if type(value) in _SCALARS or _is_array(value):
         return value
-    if isinstance(value, dict) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        has_names = not isinstance(value, dict) or all(isinstance(name, str) for name in value)
-        return (
-            dict(members)
-            if has_names and len(members := members_of(value)) <= _MAX_FIELDS
-            else object()
-        )
+    if is_record(value):
+        return dict(members_of(value))
     if isinstance(value, list | tuple):
         return list(value)
+    if hasattr(type(value), "reset_index"):  # A Series or a data frame of pandas.
+        with suppress(ValueError):
+            return {str(name): cells.to_numpy() for name, cells in value.reset_index().items()}
     has_items = hasattr(type(value), "tolist") and not hasattr(type(value), "to_dict")
-    return value.tolist() if has_items else value
+    return items_of(value) if has_items else value
 
 
-def arrow_type(shapes: Iterable[Shape]) -> Any:
+def arrow_type(shapes: Collection[Shape]) -> Any:
     """What can hold every value unchanged. Where nothing can, they become text."""
     arrow = import_extra("pyarrow", "Parquet")
     kinds, inner = set(), defaultdict[str | None, set[Shape]](set)
-    for path, kind in shapes:
+    for path, kind in shapes if len(shapes) <= MAX_TYPES else ():
         if path:
             inner[path[0]].add((path[1:], kind))
         elif kind is not type(None):
@@ -78,55 +95,40 @@ def arrow_type(shapes: Iterable[Shape]) -> Any:
     if kinds == {list}:
         return arrow.list_(arrow_type(inner[None]))
     if kinds == {dict} and 0 < len(inner) <= _MAX_FIELDS:
-        return arrow.struct(
-            [(as_text(name), arrow_type(inner[name])) for name in sorted(map(str, inner))]
-        )
-    if len(kinds) == 1 and not isinstance(dtype := next(iter(kinds)), type):
-        return (
-            arrow.float32()
-            if dtype.kind == "f" and dtype.itemsize < 4
-            else arrow.from_numpy_dtype(dtype.newbyteorder("="))
-        )
-    kinds = {kind if isinstance(kind, type) else _python_type(kind) for kind in kinds}
+        names = sorted(map(str, inner))
+        return arrow.struct([(as_text(name), arrow_type(inner[name])) for name in names])
+    return _type_of_leaves(arrow, kinds)
+
+
+def _type_of_leaves(arrow: Any, found: set[Any]) -> Any:
+    filled = {each for each in found if getattr(each, "kind", None) is not type(None)} or found
+    dtypes = {each.dtype if isinstance(each, _Items) else None for each in filled}
+    if len(dtypes) == 1 and (dtype := dtypes.pop()) is not None:
+        return arrow.float32() if dtype.name == "float16" else arrow.from_numpy_dtype(dtype)
+    kinds = {each.kind if isinstance(each, _Items) else each for each in filled}
     if not kinds or bool in kinds:
         return arrow.bool_() if kinds == {bool} else arrow.string()
     if all(kind is LongInteger or issubclass(kind, Integral) for kind in kinds):
         return arrow.int64()
-    return arrow.float64() if all(issubclass(kind, Real) for kind in kinds) else arrow.string()
-
-
-def _python_type(dtype: Any) -> type:
-    if dtype.kind in "iu" and dtype.itemsize == 8:
-        return LongInteger if dtype.kind == "i" else object
-    return {"b": bool, "f": float}.get(dtype.kind, int)
+    are_floats = all(issubclass(kind, float | Integral) for kind in kinds)
+    return arrow.float64() if are_floats else arrow.string()
 
 
 def converted(values: list[Any], kind: Any) -> list[Any]:
     """The values as pyarrow takes them for that type."""
     types = import_extra("pyarrow", "Parquet").types
+    if not _SCALARS.issuperset(map(type, values)) and not types.is_string(kind):
+        values = list(map(_unwrapped, values))
     if types.is_list(kind):
-        return [
-            None if each is None else _items(_unwrapped(each), kind.value_type) for each in values
-        ]
+        return [None if each is None else _items(each, kind.value_type) for each in values]
     if types.is_struct(kind):
-        records = [
-            None if each is None else {as_text(k): v for k, v in _unwrapped(each).items()}
-            for each in values
-        ]
+        records = [each and {as_text(name): v for name, v in each.items()} for each in values]
         fields = {f.name: converted([(r or {}).get(f.name) for r in records], f.type) for f in kind}
         return [
-            None if r is None else {name: cells[place] for name, cells in fields.items()}
-            for place, r in enumerate(records)
+            None if record is None else {name: cells[place] for name, cells in fields.items()}
+            for place, record in enumerate(records)
         ]
-    convert: Any = (
-        as_text
-        if types.is_string(kind)
-        else float
-        if types.is_floating(kind)
-        else bool
-        if types.is_boolean(kind)
-        else int
-    )
+    convert = _CONVERTERS.get(str(kind), int)
     if {*map(type, values)} <= {convert, type(None)}:
         return values
     convert = for_each_text(convert, values)

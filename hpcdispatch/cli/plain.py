@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hpcdispatch.tasks.outline import members_of
+
 _MAX_DEPTH = 100
 
 
@@ -24,21 +26,34 @@ def encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
+def is_record(value: object) -> bool:
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_instance or isinstance(value, Mapping)
+
+
+def items_of(array: Any) -> Any:
+    """An array as Python's own values. `tolist` alone would drop fields' names and times' units."""
+    dtype = getattr(array, "dtype", None)
+    if names := getattr(dtype, "names", None):
+        return {name: array[name] for name in names}
+    return (array.astype(str) if getattr(dtype, "kind", "") in ("M", "m") else array).tolist()
+
+
 def as_plain(value: Any, within: tuple[int, ...] = ()) -> Any:
     """What JSON can hold. Anything else, and whatever contains itself, becomes its text."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if len(within) < _MAX_DEPTH and id(value) not in within:
         within += (id(value),)
-        if isinstance(value, Mapping):
-            return {str(key): as_plain(item, within) for key, item in value.items()}
+        if is_record(value):
+            return {name: as_plain(item, within) for name, item in members_of(value).items()}
         if isinstance(value, list | tuple | set | frozenset):
             return [as_plain(item, within) for item in value]
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if hasattr(type(value), "to_dict"):
+            has_repeats = not getattr(getattr(value, "index", None), "is_unique", True)
             return as_plain(
-                {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, within
+                value.reset_index().to_dict() if has_repeats else value.to_dict(), within
             )
-        for method in ("to_dict", "tolist"):
-            if hasattr(type(value), method):
-                return as_plain(getattr(value, method)(), within)
+        if hasattr(type(value), "tolist") and type(items := items_of(value)) is not type(value):
+            return as_plain(items, within)
     return str(value)

@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from hpcdispatch.cli.output import ago, printable
+from hpcdispatch.cli.output import ago
 from hpcdispatch.cli.tables import Columns, fitted_table, plain_table, short_text
+from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import COUNTED
 from hpcdispatch.units import count_of, format_duration, format_hours, format_rate, format_size
@@ -106,8 +107,8 @@ def _roughly(seconds: float) -> str:
 def _names(names: dict[str, Json]) -> str:
     if len(names) < 2:
         return ""
-    shown = sorted(names, key=lambda name: names[name]["done"] == names[name]["total"])
-    shown = [name for name in names if name in shown[:_NAMES_SHOWN]]
+    unfinished_first = sorted(names, key=lambda name: names[name]["done"] == names[name]["total"])
+    shown = list(filter({*unfinished_first[:_NAMES_SHOWN]}.__contains__, names))
     words = [word for word in COUNTED if word == "done" or any(names[n][word] for n in shown)]
     table = _table({"name": shown} | {word: [names[n][word] for n in shown] for word in words})
     others = len(names) - len(shown)
@@ -140,10 +141,10 @@ def _advice(advice: list[Json]) -> Iterator[str]:
 
 def _bar(tasks: dict[str, int], total: int) -> str:
     bar, drawn, count = "", 0, 0
-    for word in ("done", "failed", "running"):
+    for word, shade in (("done", "█"), ("failed", "▓"), ("running", "▒")):
         count += tasks[word]
         width = _BAR_WIDTH * count // total - drawn
-        bar, drawn = bar + click.style("█" * width, _COLOURS[word]), drawn + width
+        bar, drawn = bar + click.style(shade * width, _COLOURS[word]), drawn + width
     return bar + click.style("░" * (_BAR_WIDTH - drawn), dim=True)
 
 

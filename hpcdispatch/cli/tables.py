@@ -6,11 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from hpcdispatch.cli.output import printable
-from hpcdispatch.client.views.terminal import open_console
+from hpcdispatch.client.views.terminal import open_console, printable
 
 _GAP = 2
-#: Text is cut to no less than this. A number is never cut.
+#: Text is cut to no less than this. A number is cut only if it takes half a line.
 _NARROWEST = 10
 
 Columns = Mapping[str, Sequence[Any]]
@@ -43,7 +42,7 @@ def fitted_table(columns: Columns, keep: Collection[str] = ()) -> tuple[str, lis
     widths = {name: max(map(_width, texts)) for name, texts in cells.items()}
     least = {
         name: width
-        if _is_numeric(columns[name])
+        if _is_numeric(columns[name]) and width < room / 2
         else min(width, max(_NARROWEST, _width(cells[name][0])))
         for name, width in widths.items()
     }

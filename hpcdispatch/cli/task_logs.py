@@ -1,16 +1,18 @@
 """Printing single tasks: their attempts, their own output while they run, and how they ended."""
 
+import os
 from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
 import click
 
-from hpcdispatch.cli.output import printable
 from hpcdispatch.cli.tables import short_text
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.entries import status_of
 from hpcdispatch.client.views.outcomes import Outcomes
+from hpcdispatch.client.views.terminal import printable
+from hpcdispatch.journal.live import Printed, printed_to
 from hpcdispatch.journal.records import Key, Outcome, Verdict
 from hpcdispatch.journal.task import OPEN, Status, Task
 
@@ -26,8 +28,8 @@ class TaskLogs:
         #: Each task's round, count of past attempts and status, as last printed.
         self.printed: dict[Key, tuple[int, int, str]] = {}
         self._heading: str | None = None
-        #: Of each running attempt, how many bytes of each rank were printed, and the last lines.
-        self._lengths: defaultdict[Key, Counter[int]] = defaultdict(Counter)
+        #: Of each running attempt, how many bytes of each source were printed, and the last lines.
+        self._lengths: defaultdict[Key, Counter[str]] = defaultdict(Counter)
         self._lines: defaultdict[Key, list[str]] = defaultdict(list)
         self._is_mid_line = False
 
@@ -90,15 +92,21 @@ class TaskLogs:
         return "\n".join(unseen)
 
     def _print_live(self, task: Task, job: str) -> None:
-        lengths = self._lengths[task.key]
         for rank, printed in self._connection.live.printed(job, task.key).items():
-            if text := printed.text(after=lengths[rank] if printed.length >= lengths[rank] else 0):
-                self.print_heading(self._heading_of(task) + (f", rank {rank}" if rank else ""))
-                click.echo(printable(text.replace("\r\n", "\n").replace("\r", "\n")), nl=False)
-                self._is_mid_line = not text.endswith(("\n", "\r"))
-                self._lines[task.key].append(text)
-                del self._lines[task.key][:-_PIECES_REMEMBERED]
-            lengths[rank] = printed.length
+            of_rank = f", rank {rank}" if rank else ""
+            self._print_more(task, of_rank, printed)
+            for file in printed.files:
+                self._print_more(task, f"{of_rank}, in {os.fsdecode(file)}", printed_to(file))
+
+    def _print_more(self, task: Task, source: str, printed: Printed) -> None:
+        lengths = self._lengths[task.key]
+        if text := printed.text(after=lengths[source] if printed.length >= lengths[source] else 0):
+            self.print_heading(self._heading_of(task) + source)
+            click.echo(printable(text.replace("\r\n", "\n").replace("\r", "\n")), nl=False)
+            self._is_mid_line = not text.endswith(("\n", "\r"))
+            self._lines[task.key].append(text)
+            del self._lines[task.key][:-_PIECES_REMEMBERED]
+        lengths[source] = printed.length
 
     def _heading_of(self, task: Task) -> str:
         params = ", ".join(f"{name}={value!r:.200}" for name, value in self._params(task).items())

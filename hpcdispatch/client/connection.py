@@ -40,7 +40,9 @@ class Connection:
     def __init__(self, directory: RunDirectory, *, with_unaccepted: bool = False) -> None:
         """`with_unaccepted` is for a reader, who should also see results that await a manager."""
         self._directory, self.path = directory, directory.path
-        self.blobs: Blobs = directory
+        # A client of which the run does not know yet could lose its values to a `clean`.
+        self.blobs: Blobs = (own_view := RunDirectory(directory.path))
+        own_view.before_storing = self.register
         self.live = LiveReader(directory)
         #: The same lock as `lock`, but quicker to take.
         self.mutex = threading.RLock()
@@ -52,7 +54,7 @@ class Connection:
         self._replay.find_losses()
         self.state, self.manager = self._replay.state, ManagerSupervisor(self._replay)
         #: Raises if the state can no longer be trusted.
-        self.check = self._replay.check
+        self.check, self.lengths = self._replay.check, self._replay.lengths
         self.lost_code = self._replay.lost_code()
         #: Zero until `register`.
         self.number = 0

@@ -12,10 +12,10 @@ from hpcdispatch.journal.task import Status, Tasks
 from hpcdispatch.units import count_of
 
 _MANAGER_TIMEOUT = 10
-#: Tasks have `warn_before` to save, in the manager's own job only after the others have left.
+#: Tasks have `warn_before` to save, which may be long.
 _PAUSE_TIMEOUT = 1800
 #: A change to more tasks is worth a snapshot.
-MANY = 20_000
+_MANY = 20_000
 
 
 def cancel(client: Client, selection: Selection) -> int:
@@ -27,7 +27,7 @@ def cancel(client: Client, selection: Selection) -> int:
         tasks = state.table.named(selection.name, Status.OPEN)
         jobs, everything = state.live_jobs(), len(tasks) == state.table.totals[Status.OPEN]
         if tasks or (everything and jobs) or state.serves_cluster:
-            _withdraw(client, tasks, len(state.submissions), everything)
+            _withdraw(client, tasks, state.submitted, everything)
     if everything:
         client.connection.manager.mark_cancelled(jobs)
         if not client.watcher.wait_for_shutdown(_MANAGER_TIMEOUT):
@@ -62,7 +62,7 @@ def cancel_waiting(client: Client) -> None:
         state = client.connection.refresh()
         awaited = client.watcher.awaited_tasks().with_status(Status.OPEN)
         waiting = (task for task in awaited if task.key not in state.table.running)
-        _withdraw(client, Tasks.of(state.table, waiting), len(state.submissions))
+        _withdraw(client, Tasks.of(state.table, waiting), state.submitted)
     client.watcher.catch_up()
 
 
@@ -75,7 +75,7 @@ def _withdraw(client: Client, tasks: Tasks, submissions: int, everything: bool =
     if everything:
         client.connection.append(Withdrawn([], submissions, everything))
     client.connection.sync()
-    if len(tasks) > MANY:
+    if len(tasks) > _MANY:
         client.connection.save_snapshot()
 
 
@@ -96,7 +96,9 @@ def pause(client: Client) -> bool:
         raise DispatchError(
             f"The run is paused, but still has jobs. See `hpcdispatch status {connection}`."
         )
-    return is_active or state.is_paused
+    if is_active and not state.is_paused:
+        raise DispatchError("The run was resumed while it was being paused, so it goes on.")
+    return state.is_paused
 
 
 def wait(client: Client, selection: Selection, seconds: float | None) -> Tasks:

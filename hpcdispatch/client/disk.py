@@ -5,7 +5,9 @@ kill leaves files behind at worst, and the next `clean` removes those.
 """
 
 import re
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.erase import erase
 from hpcdispatch.journal.lease import Lease
+from hpcdispatch.journal.state import ClientState
 from hpcdispatch.journal.summary import live_manager
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks, TaskSet
 from hpcdispatch.journal.task_table import argument_files_of
@@ -33,6 +36,7 @@ _DIGEST = re.compile("[0-9a-f]{32}")
 #: What `replacing` leaves if it is killed.
 _DRAFT = re.compile(r"\.[0-9a-f]{12}\..+")
 _CHECKED_EVERY = 200
+_LONGEST_SILENCE = 86400
 
 
 class Freed(NamedTuple):
@@ -83,17 +87,12 @@ def _check_unneeded(connection: Connection, tasks: Tasks) -> None:
 def clean(client: Client, *, is_thorough: bool = True, dry_run: bool = False) -> Freed:
     """Remove what forgotten tasks have left and, if `is_thorough`, all else that no row needs."""
     with (connection := client.connection).lock:
-        directory, state = RunDirectory(connection.path), connection.state
-        connection.refresh()
-        unneeded, activity = _Unneeded(connection), _Activity(connection)
-        own = [*unneeded.of_forgotten_tasks(), *(unneeded.of_tasks() if is_thorough else ())]
+        directory, table = RunDirectory(connection.path), connection.state.table
         # Tasks with equal values share a file, which a live process may be about to use again.
-        shared = unneeded.blobs()
-        obstacle, has_forgotten = (
-            activity.obstacle(),
-            any(f.is_forgotten for f in state.table.facts),
-        )
-        shared += unneeded.leftovers() if is_thorough and not obstacle else []
+        activity = _Activity(connection)
+        obstacle, unneeded = activity.obstacle(), _Unneeded(connection)
+        own = [*unneeded.of_forgotten_tasks(), *(unneeded.of_tasks() if is_thorough else ())]
+        shared = unneeded.blobs() + (unneeded.leftovers() if is_thorough and not obstacle else [])
         if dry_run:
             size = sum(map(size_on_disk, own if obstacle else own + shared))
             return Freed(size, obstacle if shared else None)
@@ -101,34 +100,46 @@ def clean(client: Client, *, is_thorough: bool = True, dry_run: bool = False) ->
         for start in range(0, len(shared), _CHECKED_EVERY):
             if not (obstacle := obstacle or activity.obstacle()):
                 size += sum(map(_remove, shared[start : start + _CHECKED_EVERY]))
-        if has_forgotten:
-            size += 0 if obstacle else _erase_forgotten(connection)
-            state.table.recount_argument_files()
+        has_forgotten = any(facts.is_forgotten for facts in table.facts)
+        if has_forgotten and not (obstacle := obstacle or activity.obstacle()):
+            size += _erase_forgotten(connection)
+        if table.totals[Status.REPLACED] and (has_forgotten or shared):
+            table.recount_argument_files()
             connection.save_snapshot()
         directory.size_seen.unlink(missing_ok=True)
         return Freed(size, obstacle if shared or has_forgotten or unneeded.has_held else None)
 
 
 class _Activity:
-    """Whether any other process may be storing values in the run."""
+    """Whether any other process may be storing values in the run, or has since the first look."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._directory = connection, RunDirectory(connection.path)
+        self._first_seen: object = None
 
     def obstacle(self) -> str | None:
         connection, state = self._connection, self._connection.refresh()
-        later = f"The rest may be in use. `hpcdispatch clean {connection}` frees it"
+        seen = connection.lengths(), [*state.clients]
+        self._first_seen = self._first_seen or seen
+        later = f"The rest may be in use. `hpcdispatch clean {connection}` frees it once"
         if connection.is_damaged or state.table.unknown:
             return "Stored values are kept, since journals are damaged and may need them."
         if live_manager(self._directory) or not all(job.settled for job in state.jobs.values()):
-            return f"{later} once the run has ended or is paused."
-        if any(
-            c.may_add_tasks and c.process
-            for n, c in state.clients.items()
-            if n != connection.number
-        ):
-            return f"{later} once no program has the run open."
-        return None
+            return f"{later} the run has ended or is paused."
+        for number, client in state.clients.items():
+            if number != connection.number and self._may_store(number, client):
+                who = client.process and f"process {client.process.pid} on {client.process.host}"
+                return f"{later} {who or 'a new client'} has left the run."
+        return f"{later} the run is quiet." if seen != self._first_seen else None
+
+    def _may_store(self, number: int, client: ClientState) -> bool:
+        if client.closed or (client.process and client.process.is_local):
+            return not client.closed
+        # One that was killed on another host, or before its first record, never closes.
+        with suppress(FileNotFoundError):
+            age = time.time() - (self._directory.clients[number] / "journal").stat().st_mtime
+            return age < _LONGEST_SILENCE
+        return False
 
 
 class _Unneeded:
@@ -182,7 +193,7 @@ class _Unneeded:
 
     def _needed_blobs(self) -> set[str]:
         state, table = self._state, self._table
-        kept = table.select(where=lambda facts: not facts.is_forgotten)
+        kept = table.named(None, old=True)
         if self._doomed:
             kept = Tasks(table, (n for n in kept.numbers if n not in self._doomed))
         needed = {name for n, name in table.result_files.items() if n not in self._doomed}
@@ -190,12 +201,16 @@ class _Unneeded:
         used, gangs = kept.submissions(), table.gangs()
         values: list[object] = []
         for id_, each in state.submissions.items():
-            if id_ in used or not each.versions:  # A call of format 1 is known by its function.
+            # A client that is open may use it again. A call of format 1 is known by its function.
+            if id_ in used or not state.clients[id_[0]].closed or not each.versions:
                 values += msgspec.structs.astuple(each.code)
         for task in kept.with_facts(lambda facts: facts.has_reads):
             needed.update(part.name for part in task.reads or () if isinstance(part, r.Blob))
-        for task in kept.with_facts(lambda facts: facts.submission in gangs):
-            needed |= rank_files(bytes(self._connection.blobs.fetch(task.value or b"")))
+        # A gang's result may have been kept for a task that is none.
+        may_be_gang = kept.with_facts(lambda f: gangs and (f.submission in gangs or state.kept))
+        for value in (task.value for task in may_be_gang):
+            if value and not (isinstance(value, r.Blob) and not value.span):
+                needed |= rank_files(bytes(self._connection.blobs.fetch(value)))
         for task in self._with_earlier_reads():
             values += self._attempts.reads(task)
         for pool in state.pools.values():

@@ -106,6 +106,7 @@ class TaskFuture(futures.Future[Any], Promise):
             self, task.key, results.connection.state.first_keys, results.connection.path
         )
         self._results, self._task = results, task
+        self._progress: dict[str, Any] = {}
 
     @property
     def key(self) -> str:
@@ -120,7 +121,9 @@ class TaskFuture(futures.Future[Any], Promise):
     @property
     def progress(self) -> dict[str, Any]:
         """The latest values that the task has reported: none until it has."""
-        return self._results.outcomes.progress(self._task) or {}
+        # For a moment after a cancel, the run has none.
+        self._progress = self._results.outcomes.progress(self._task) or self._progress
+        return dict(self._progress)
 
     def running(self) -> bool:
         return not self.done() and self._task.key in self._results.connection.state.table.running
@@ -132,7 +135,7 @@ class TaskFuture(futures.Future[Any], Promise):
             if self.done() or self.running() or self._task.status is not Status.OPEN:
                 return self.cancelled()
             withdrawn = [(self._task.key, self._task.round)]
-            connection.append(Withdrawn(withdrawn, len(connection.state.submissions)))
+            connection.append(Withdrawn(withdrawn, connection.state.submitted))
             self._results._pending.pop(self._task, None)
         self._settle_as_cancelled()
         return True

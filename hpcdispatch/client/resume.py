@@ -55,7 +55,10 @@ def resume(
     with (connection := client.connection).lock:
         state, directory = connection.refresh(), RunDirectory(connection.path)
         chosen = selection.tasks(connection)
-        tasks = _to_redo(state, chosen) if force else _unfinished(state, chosen, selection)
+        if force:
+            tasks, outdated = _to_redo(state, chosen)
+        else:
+            tasks = _unfinished(state, chosen, selection)
         if not (state.config and (tasks or (state.is_paused and not selection))):
             return tasks[:0]
         submissions = {id_: state.submissions[id_] for id_ in tasks.submissions()}
@@ -85,7 +88,7 @@ def resume(
         failed, adder = len(tasks.with_status(Status.FAILED)), _Adder(client, submission_for)
         if force:
             what = f"Redoing {count_of(len(tasks), 'task')}, dependants included"
-            tasks = adder.redo(tasks)
+            tasks = adder.redo(tasks, outdated)
         else:
             what = f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed"
             # Open tasks are added again only if they change, so a large run need not visit them.
@@ -112,13 +115,24 @@ def _unfinished(state: RunState, chosen: Tasks, selection: Selection) -> Tasks:
     return _without_superseded(state, tasks, _ended(tasks))
 
 
-def _to_redo(state: RunState, chosen: Tasks) -> Tasks:
+def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
+    """Those to run again, and those to replace: also the dependants that were given up."""
     table, tasks = state.table, chosen.with_status(*_UNFINISHED, DONE)
     tasks = _without_superseded(state, tasks, tasks)
-    if table.links.with_dependencies:
-        dependants = table.with_keys(table.links.with_dependants(tasks.keys()))
-        return _union(tasks, without_given_up(state, dependants))
-    return tasks
+    if not table.links.with_dependencies:
+        return tasks, tasks
+    dependants = table.with_keys(table.links.with_dependants(tasks.keys()))
+    tasks, checked = _union(tasks, without_given_up(state, dependants)), None
+    for task in tasks.with_facts(lambda facts: not facts.is_plain):
+        details, is_new = task.details or r.Details(), task.after is not checked
+        needs = [*details.needs, *details.makers, *((is_new and task.after) or ())]
+        if any((each := table.get(key)) and each.is_replaced for key in needs):
+            raise UsageError(
+                f"Task {task.key.hex()[:10]} of {state.submissions[task.submission].name} cannot "
+                "be redone, since a task that it needs was forgotten. Submit both again."
+            )
+        checked = task.after
+    return tasks, _union(tasks, dependants)
 
 
 def without_given_up(state: RunState, tasks: Tasks) -> Tasks:
@@ -157,8 +171,10 @@ def _would_overwrite(state: RunState, task: Task) -> bool:
 
 
 def _failed_by_itself(task: Task) -> bool:
+    """Also if `redo` has just replaced it."""
+    status = task.facts._replace(is_replaced=False).status(task.has_result)
     verdict = task.outcome and task.outcome.verdict
-    return task.status is Status.FAILED and verdict is not r.Verdict.DEPENDENCY_FAILED
+    return status is Status.FAILED and verdict is not r.Verdict.DEPENDENCY_FAILED
 
 
 def _renew_variables(
@@ -173,8 +189,8 @@ def _renew_variables(
         submissions[id_] = with_own_environment(connection, submissions[id_], tasks)
     if gone:
         say(
-            f"The variables of {', '.join(sorted(gone))} are no longer stored, so it gets yours. "
-            "They match in all that it is known to read."
+            f"The variables of {', '.join(sorted(gone))} are no longer stored, so yours stand "
+            "in. They match in all that those tasks are known to read."
         )
 
 
@@ -194,9 +210,8 @@ class _Adder:
         if new is old:
             return old.id, lambda details: details
         if id(new) not in self._copies:
-            self._copies[id(new)] = replace(
-                new, id=(self._connection.register(), len(self._copies))
-            )
+            id_ = self._connection.register(), len(self._copies)
+            self._copies[id(new)] = replace(new, id=id_, origin=old.origin or old.id[0])
             self._connection.append(self._copies[id(new)])
         folders = old.code.directory, new.code.directory
         return self._copies[id(new)].id, lambda details: moved_details(details, *folders)
@@ -210,35 +225,36 @@ class _Adder:
                 continue
             round_ = first.round_to_run
             for key, arguments, details, record in group.additions():
-                if buffer.add(
-                    id_, round_, record.after, key, arguments, moved(details) if details else None
-                ):
+                new = moved(details) if details else None
+                if buffer.add(id_, round_, record.after, key, arguments, new):
                     self._connection.append(*buffer.take())
         self._connection.append(*buffer.take())
 
-    def redo(self, tasks: Tasks) -> Tasks:
-        """Replace each by the next generation of its key, as `force` does. Returns those."""
+    def redo(self, tasks: Tasks, outdated: Tasks) -> Tasks:
+        """Add the next generation of each key, as `force` does. Returns those tasks."""
         table, buffer = self._state.table, self._buffer
         links, first_keys = table.links, self._state.first_keys
         redone = set(tasks.keys()) if links.with_dependencies else set()
         renamed = _Renaming(redone, self._connection.blobs)
         needed = [key for key in sorted(redone) if links.direct_dependants([key])]
-        if pairs := [(next_generation(key), first_keys.get(key, key)) for key in needed]:
-            self._connection.append(r.Redone(pairs))
+        pairs = [(next_generation(key), first_keys.get(key, key)) for key in needed]
+        # All at once and first, so that a kill leaves no result that rests on a replaced one.
+        replaced = (r.Replaced(chunk[::-1].keys()) for chunk in outdated[::-1].chunks())
+        self._connection.append(*replaced, *([r.Redone(pairs)] if pairs else []))
         numbers: list[Sequence[int]] = []
         for chunk in tasks.chunks(500):
             records: list[r.ClientRecord] = []
-            new_keys = list(map(next_generation, old_keys := chunk.keys()))
+            new_keys = list(map(next_generation, chunk.keys()))
             for task, key in zip(chunk, new_keys, strict=True):
                 id_, moved = self._place_for(task)
                 details = moved(task.details) if task.details else None
                 arguments = renamed.arguments(task.arguments, details)
-                if task.status is not DONE:  # A node may still run it, and write the same files.
+                if not task.has_result:  # A node may still run it, and write the same files.
                     records.append(r.Ordered([key], [(task.key, task.round)]))
                 place = id_, 0, renamed.after(task.after)
                 if buffer.add(*place, key, arguments, renamed.details(details)):
                     records += buffer.take()
-            self._connection.append(r.Replaced(old_keys), *records, *buffer.take())
+            self._connection.append(*records, *buffer.take())
             numbers.append(table.with_keys(new_keys).numbers)
         return Tasks(table, itertools.chain(*numbers))
 

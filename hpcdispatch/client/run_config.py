@@ -26,7 +26,7 @@ from hpcdispatch.schedulers.ssh import join_hosts
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.inputs.named_files import NamedFiles
-from hpcdispatch.tasks.variables import is_compared
+from hpcdispatch.tasks.variables import holds_credential, is_compared
 from hpcdispatch.units import count_of
 from hpcdispatch.version import __version__
 
@@ -64,6 +64,11 @@ def make_pools(
 
 def check_settings(settings: RunSettings) -> None:
     check_installed(settings.backend)
+    if settings.on_end and holds_credential(os.fsencode(settings.on_end)):
+        raise UsageError(
+            "on_end holds the value of a variable that is named like a credential, and would be "
+            "stored with it. Put the line in 'single quotes', so that it has the variable's name."
+        )
     if settings.head_interface and settings.manager == "here":
         interface_address(settings.head_interface, "head_interface")
 

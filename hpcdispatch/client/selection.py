@@ -8,7 +8,7 @@ from typing import Any
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.conditions import (
     Alternatives,
-    Condition,
+    check_kinds,
     columns_in,
     equal_to,
     passing,
@@ -16,11 +16,11 @@ from hpcdispatch.client.views.conditions import (
 )
 from hpcdispatch.client.views.entries import in_blocks
 from hpcdispatch.client.views.named_columns import NamedColumns
-from hpcdispatch.errors import UsageError, UsageTypeError, suggest
+from hpcdispatch.errors import UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import STATUS_WORDS
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks, TaskSet
-from hpcdispatch.options import checked, list_of, one_of
+from hpcdispatch.options import checked, list_of, one_of, optional
 from hpcdispatch.tasks.values import Promise, promised_by, run_of
 
 OneChoice = str | Promise | Mapping[str, Any]
@@ -33,7 +33,10 @@ _SURE_ID = 10
 
 
 class Selection:
-    """A task is chosen if it has the name, any of the statuses, and matches any item of `task`."""
+    """A task is chosen if it has the name, any of the statuses, and matches any item of `task`.
+
+    So an empty list chooses nothing.
+    """
 
     def __init__(
         self, name: str | None = None, status: StatusChoice = None, task: TaskChoice = None
@@ -41,27 +44,29 @@ class Selection:
         if not isinstance(name, str | None):
             raise UsageTypeError(f"name={name!r:.60} must be text. Give a future as task=.")
         self.name = name
-        self.statuses = checked("status", list_of(one_of(*STATUS_WORDS)), status or ())
+        self.statuses = checked("status", optional(list_of(one_of(*STATUS_WORDS))), status)
         is_one = isinstance(task, str | Promise | Mapping) or not isinstance(task, Iterable)
         self._items: list[Any] | None = None if task is None else [task] if is_one else [*task]  # type: ignore[misc]
 
     @property
     def is_narrow(self) -> bool:
         """Whether it picks among the tasks of a name."""
-        return bool(self.statuses) or self._items is not None
+        return self.statuses is not None or self._items is not None
 
     def __bool__(self) -> bool:
         return self.name is not None or self.is_narrow
 
     def tasks(self, connection: Connection, *, old: bool = False) -> Tasks:
         """In the order of submission. With `old`, also the results that were replaced."""
-        tasks = connection.state.table.named(self.name, old=old or "replaced" in self.statuses)
+        tasks = connection.state.table.named(
+            self.name, old=old or "replaced" in (self.statuses or ())
+        )
         if self._items is not None:
             chosen = TaskSet()
             for item in self._items:
                 chosen.update(_matching(connection, tasks, item))
             tasks = Tasks(tasks.table, chosen)
-        return _with_statuses(tasks, self.statuses, old) if self.statuses else tasks
+        return tasks if self.statuses is None else _with_statuses(tasks, self.statuses, old)
 
     def one(self, connection: Connection) -> Task:
         if len(tasks := self.tasks(connection)) != 1:
@@ -131,8 +136,9 @@ def _readings(connection: Connection, tasks: Tasks, wanted: str) -> Iterator[lis
         yield [*tasks.with_facts(lambda facts: facts.submission in named).numbers]
     yield _with_id(tasks, wanted)
     name, is_pair, value = wanted.partition("=")
-    as_one = [[Condition(name.strip(), "=", value, value)]] if is_pair else []
-    if alternatives := (read_conditions(wanted) or []) + as_one:  # A command may hold any sign.
+    if is_pair and name == "command":  # Its text may hold any sign.
+        yield _with_params(connection, tasks, equal_to({name: value}))
+    if alternatives := read_conditions(wanted):
         yield _with_params(connection, tasks, alternatives)
 
 
@@ -146,12 +152,10 @@ def _with_id(tasks: Tasks, digits: str) -> list[int]:
 def _with_params(connection: Connection, tasks: Tasks, alternatives: Alternatives) -> list[int]:
     RunDirectory(connection.path).check_private()
     columns, names = NamedColumns(connection, tasks), [*dict.fromkeys(columns_in(alternatives))]
-    columns.use_as_parameters(names)
+    columns.check_parameters(names)
     found: list[int] = []
     for entries in in_blocks(tasks, connection.mutex):
-        passes = passing(alternatives, columns.cells(entries, names), len(entries.tasks))
+        passes = passing(alternatives, columns.raw_cells(entries, names), len(entries.tasks))
         found += itertools.compress(entries.tasks.numbers, passes)
-    for name in () if found else columns_in(alternatives[:1]):
-        if name.partition(".")[0] not in (known := columns.param_names) and name not in known:
-            raise UsageError(f"No task has a parameter {name!r}. {suggest(name, known)}")
+    check_kinds(alternatives)
     return found

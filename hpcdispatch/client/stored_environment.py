@@ -60,6 +60,7 @@ def differences(connection: Connection, submission: Submission, tasks: Tasks) ->
     names = {
         n for n, value in seen if is_compared(n) and variable_value(os.environ.get(n)) != value
     }
+    names.update(name for name in submission.code.credentials if name not in os.environ)
     lacks_argv = submission.code.environment and submission.code.argv is None
     return [f"${name}" for name in sorted(names)] + ["sys.argv"] * bool(lacks_argv)
 

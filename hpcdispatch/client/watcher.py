@@ -19,7 +19,7 @@ from hpcdispatch.timers import LISTING_PERIOD, Every, pause_after
 #: It is called with the lock, and returns what is to be done without.
 Listener = Callable[[Tasks, DispatchError | None], Callable[[], None]]
 
-_SHUTDOWN_TIMEOUT = 120
+_SHUTDOWN_TIMEOUT, _QUIET_SHUTDOWN = 120, 5
 
 
 class Watcher:
@@ -116,11 +116,16 @@ class Watcher:
             self._shutdown_since = since = manager.monitor.lease.number
             self._active_at = time.monotonic()
             self.wake()
+
+            def is_over() -> bool:
+                return state.has_work or state.may_get_work or manager.has_shut_down(since)
+
             try:
-                return self._lock.wait_for(
-                    lambda: state.has_work or state.may_get_work or manager.has_shut_down(since),
-                    timeout,
-                )
+                if self._lock.wait_for(is_over, min(timeout, _QUIET_SHUTDOWN)):
+                    return True
+                if state.settings.on_end and not state.live_jobs():
+                    say("Waiting for the `on_end` command. It goes on after Ctrl-C.")
+                return self._lock.wait_for(is_over, timeout - _QUIET_SHUTDOWN)
             finally:
                 self._shutdown_since = None
 

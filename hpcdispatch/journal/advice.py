@@ -47,23 +47,49 @@ def advice_for(state: RunState) -> list[Advice]:
         if len(asked) == 1  # Else each row has its own, which no one flag could replace.
         for each in _for_tasks(name, min(asked), usages[name])
     ]
-    if demands and len(state.current_pools) == 1:
+    totals = state.table.totals
+    with_tasks = {
+        each.name
+        for id_, each in state.submissions.items()
+        if state.table.counts[id_, Status.FAILED] or state.table.counts[id_, Status.CANCELLED]
+    }
+    tasks = totals.total() - totals[Status.REPLACED]
+    # Jobs must also suit the tasks that did not finish, of which too little may be known.
+    is_known = with_tasks <= demands.keys() and 2 * totals[Status.DONE] >= tasks > 0
+    if demands and is_known and len(state.current_pools) == 1:
         pool, total = state.current_pools[0], Usage.total(list(every_usage.values()))
-        advice += _for_job_size(pool, demands, usages, total, state.table.totals.total())
-        advice += _for_walltime(state, pool, total)
+        fitted = [
+            (_fitted(each, usages[name]) if len(asked) == 1 else each, usages[name])
+            for name, asked in demands.items()
+            for each in asked
+        ]
+        advice += _for_job_size(pool, fitted, total, tasks)
+        if not totals[Status.CANCELLED]:
+            advice += _for_walltime(state, pool, total, tasks / totals[Status.DONE])
     return advice
 
 
-def _for_tasks(name: str, asked: Demand, usage: Usage) -> Iterator[Advice]:
+def _fitted(asked: Demand, usage: Usage) -> Demand:
+    """What a task takes if the advice is followed."""
+    cores, memory = max(1, math.ceil(usage.busy_cores - _CPU_SLACK)), _memory_for(usage)
     # A GPU's task may need its cores in bursts, and for a gang the figure is that of all ranks.
-    if usage.busy_cores and usage.has_whole_tree and not (asked.gpus or asked.spans_job):
-        cores = max(1, math.ceil(usage.busy_cores - _CPU_SLACK))
-        if cores * _SAVING <= asked.cores:
-            reason = f"none kept more than {usage.busy_cores:.1f} of its {asked.cores} cores busy"
-            yield Advice("task_cores", str(cores), name, reason)
-    if (memory := _memory_for(usage)) and memory * _SAVING <= asked.memory:
+    is_measured = usage.busy_cores and usage.has_whole_tree and not (asked.gpus or asked.spans_job)
+    return asked._replace(
+        cores=cores if is_measured and cores * _SAVING <= asked.cores else asked.cores,
+        memory=memory if memory and memory * _SAVING <= asked.memory else asked.memory,
+    )
+
+
+def _for_tasks(name: str, asked: Demand, usage: Usage) -> Iterator[Advice]:
+    fitted = _fitted(asked, usage)
+    if fitted.cores < asked.cores:
+        reason = f"none kept more than {usage.busy_cores:.1f} of its {asked.cores} cores busy"
+        yield Advice("task_cores", str(fitted.cores), name, reason)
+    if fitted.memory < asked.memory:
         peak, given = format_memory(usage.peak_memory), format_memory(asked.memory * 2**20)
-        yield Advice("task_memory", _as_size(memory), name, f"the peak was {peak} of {given}")
+        yield Advice(
+            "task_memory", _as_size(fitted.memory), name, f"the peak was {peak} of {given}"
+        )
 
 
 def _memory_for(usage: Usage) -> int | None:
@@ -74,9 +100,9 @@ def _memory_for(usage: Usage) -> int | None:
 
 
 def _for_job_size(
-    pool: Pool, demands: dict[str, set[Demand]], usages: dict[str, Usage], total: Usage, tasks: int
+    pool: Pool, fitted: list[tuple[Demand, Usage]], total: Usage, tasks: int
 ) -> Iterator[Advice]:
-    size, every = pool.size, [demand for asked in demands.values() for demand in asked]
+    size, every = pool.size, [demand for demand, _ in fitted]
     if any(demand.spans_job for demand in every):
         return
     fillable = tasks * max(demand.cores for demand in every)
@@ -86,9 +112,9 @@ def _for_job_size(
     if "memory" in pool.options and size.memory and _memory_for(total):
         # Slots are filled by cores, so a job must hold as many tasks as those allow.
         needed = max(
-            min(tasks, size.cores // demand.cores) * _share_of(demand, usages[name])
-            for name, asked in demands.items()
-            for demand in asked
+            min(tasks, size.cores // demand.cores)
+            * max(demand.memory, _memory_for(usage) or _LEAST_MEMORY)
+            for demand, usage in fitted
         )
         if (memory := _rounded_up(needed + _OWN_MEMORY)) * _SAVING <= size.memory:
             peak, given = format_memory(total.peak_memory), format_memory(size.memory * 2**20)
@@ -96,20 +122,15 @@ def _for_job_size(
             yield Advice("memory", _as_size(memory), None, reason)
 
 
-def _share_of(demand: Demand, usage: Usage) -> int:
-    """The MiB of its job that a task takes, if the advice for it is followed."""
-    needed = _memory_for(usage) or _LEAST_MEMORY
-    return needed if needed * _SAVING <= demand.memory else max(needed, demand.memory)
-
-
-def _for_walltime(state: RunState, pool: Pool, total: Usage) -> Iterator[Advice]:
+def _for_walltime(state: RunState, pool: Pool, total: Usage, scale: float) -> Iterator[Advice]:
+    """`scale` is how much more work there would have been, had no task failed."""
     jobs = [job for job in state.jobs.values() if job.pool == pool.id and job.started_at]
     if total.verdicts & _SHORT_OF_TIME or any(job.end is JobEnd.WALLTIME for job in jobs):
         return
     spans = [job.ended_at - job.started_at for job in jobs if job.ended_at and job.started_at]
     longest = max([total.longest, *spans])
     expected = (each.options.get("expected_time", 0) for each in state.submissions.values())
-    needed = max(_LEAST_WALLTIME, max([longest, *expected]) * _TIME_MARGIN)
+    needed = max(_LEAST_WALLTIME, max([longest * scale, *expected]) * _TIME_MARGIN)
     step = 300 if needed < 3600 else 3600
     walltime = math.ceil(needed / step) * step
     if spans and pool.size.walltime and walltime * _SAVING <= pool.size.walltime:

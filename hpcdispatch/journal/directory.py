@@ -10,6 +10,7 @@ import stat
 import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
@@ -83,6 +84,8 @@ class RunDirectory:
         self.queue_seen = self.path / "queue-seen.json"
         #: When each was last known to be there.
         self._checked_blobs: dict[str, float] = {}
+        #: Called before a blob is stored, for a client to show that it is about to need one.
+        self.before_storing: Callable[[], object] = lambda: None
         self.summary = self.path / "summary.json"
         self.snapshot = self.path / "snapshot"
 
@@ -219,6 +222,7 @@ class RunDirectory:
         return b"".join(parts) if size <= INLINE_LIMIT else self.store_blob(*parts)
 
     def store_blob(self, *parts: Buffer) -> Blob:
+        self.before_storing()
         blob = Blob(digest_of(*parts))
         checked_at, now = self._checked_blobs.get(blob.name), time.monotonic()
         if checked_at and now - checked_at < _TRUSTED_FOR:

@@ -5,6 +5,7 @@ in its outcome.
 """
 
 import math
+import os
 import struct
 import time
 from collections.abc import Mapping
@@ -15,13 +16,14 @@ from zlib import crc32
 
 import msgspec
 
-from hpcdispatch.file_io import list_names, read_whole, write_in_place
+from hpcdispatch.file_io import length_of, list_names, read_part, read_whole, write_in_place
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Key, rank_key, split_key
 
 PROGRESS, OUTPUT = "progress", "output"
 #: The length of the data, and its CRC. A reader may meet a write that is half done.
 _HEADER = struct.Struct("<II")
+_FILE_TAIL_BYTES = 2**14
 _SHORTEST_PERIOD, _BYTES_A_SECOND = 0.5, 200_000
 
 
@@ -30,17 +32,29 @@ class Printed(msgspec.Struct, array_like=True):
 
     length: int
     tail: bytes
+    #: Those to which its command prints instead.
+    files: list[bytes] = []
 
     def __bool__(self) -> bool:
-        return self.length > 0
+        return bool(self.length or self.files)
 
     def text(self, after: int = 0, limit: float = math.inf) -> str:
         """What came after so many bytes."""
         kept = int(min(self.length - after, len(self.tail), limit))
         text = self.tail[-kept:].decode(errors="backslashreplace") if kept > 0 else ""
         if (missing := self.length - after - kept) > 0:
-            return f"[hpcdispatch: {missing:,} bytes are only in the job's log]\n{text}"
+            return f"[hpcdispatch: {missing:,} bytes are left out here]\n{text}"
         return text
+
+
+def printed_to(file: bytes) -> Printed:
+    """The end of such a file, unless it holds no text."""
+    with suppress(OSError):
+        if (path := Path(os.fsdecode(file))).is_file():
+            start = max(0, (length_of(path) or 0) - _FILE_TAIL_BYTES)
+            if b"\0" not in (tail := read_part(path, start, 2 * _FILE_TAIL_BYTES)[0]):
+                return Printed(start + len(tail), tail)
+    return Printed(0, b"")
 
 
 def framed(data: bytes) -> bytes:

@@ -158,6 +158,8 @@ class Code(Part):
     tracks_imports: bool = False
     #: For when its private file is gone: a function's `sys.argv`, unless that holds a secret.
     argv: list[bytes] | None = None
+    #: Likewise, the names of those of the submitter's credentials that the code names.
+    credentials: list[str] = []
 
 
 class Submission(Record):
@@ -238,7 +240,7 @@ class Withdrawn(Record):
     """Cancelled tasks, each with the round that was cancelled: for a failed one, its next."""
 
     tasks: list[tuple[Key, int]]
-    #: How many submissions the run had; `resume` undoes a cancel only while that holds.
+    #: The run's `RunState.submitted`; `resume` undoes a cancel only while that holds.
     #: With zero, it never does.
     submissions: int
     #: Whether the whole run was cancelled, so that its jobs should go too.
@@ -664,6 +666,7 @@ class EndAnnounced(Record):
 
     config_count: int
     additions: int
+    has_tasks_left: bool
 
 
 class Notice(Record):

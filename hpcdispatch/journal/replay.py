@@ -21,7 +21,7 @@ from hpcdispatch.journal.log import FrameReader, JournalReader
 from hpcdispatch.journal.pages import Frame, Page
 from hpcdispatch.journal.snapshot import lengths_read, read_snapshot, write_snapshot
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task import DONE, Tasks
+from hpcdispatch.journal.task import DONE, Status, Tasks
 from hpcdispatch.units import count_of
 
 _MAX_NAMED = 3
@@ -286,7 +286,7 @@ class Replay:
         """Look for files that are gone. A task whose result is among them counts as failed."""
         directory, table = self.directory, self.state.table
         missing = directory.missing_blobs({*table.result_files.values(), *table.argument_files})
-        if missing & table.argument_files and any(each.is_forgotten for each in table.facts):
+        if missing & table.argument_files and table.totals[Status.REPLACED]:
             table.recount_argument_files()
         numbers = (number for number, name in table.result_files.items() if name in missing)
         lost = Tasks(table, numbers).with_status(DONE)

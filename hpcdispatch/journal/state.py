@@ -50,6 +50,8 @@ class RunState:
     def __init__(self) -> None:
         self.clients: defaultdict[int, ClientState] = defaultdict(ClientState)
         self.submissions: dict[r.SubmissionId, r.Submission] = {}
+        #: How many of them are no copies that `resume` has made.
+        self.submitted = 0
         #: The submissions of each function.
         self.lineages: defaultdict[bytes, list[r.Submission]] = defaultdict(list)
         self.table = TaskTable(self.submissions)
@@ -81,7 +83,8 @@ class RunState:
         self._stopped: r.Stopped | None = None
         #: The newest configuration that has an `on_end`, and the last end that was announced.
         self._with_on_end: r.RunConfig | None = None
-        self._announced = r.EndAnnounced(0, 0)
+        self._on_end_order = 0, 0
+        self._announced = r.EndAnnounced(0, 0, False)
         #: The records that made all but the table, each with its client's number or zero.
         self.log: list[tuple[int, r.ClientRecord | r.ManagerRecord]] = []
 
@@ -104,12 +107,16 @@ class RunState:
 
     @property
     def due_on_end(self) -> r.RunConfig | None:
-        """The configuration whose `on_end` has yet to run. A later one without any leaves it."""
+        """The configuration whose `on_end` has yet to run. A later one without any leaves it in
+        force, until the work has been seen to its end."""
         config, last = self._with_on_end, self._announced
-        if config and config.number <= last.config_count:
-            has_grown = self.table.additions.count > last.additions and not self.stopped
-            return config if config is self.config and has_grown else None
-        return config
+        if not (config and config.settings["on_end"]):
+            return None
+        if config.number > last.config_count:
+            return config
+        has_grown = self.table.additions.count > last.additions and not self.stopped
+        has_gone_on = has_grown or self.config_count > last.config_count
+        return config if has_gone_on and (config is self.config or last.has_tasks_left) else None
 
     @property
     def file_latency(self) -> float:
@@ -151,7 +158,7 @@ class RunState:
 
     def is_recent_cancel(self, cancelled_at: int) -> bool:
         """Whether nothing has been submitted since a task's cancel, so that `resume` undoes it."""
-        return cancelled_at >= len(self.submissions)
+        return cancelled_at >= self.submitted
 
     def is_given_up(self, facts: Facts) -> bool:
         """For a cancelled task: whether `resume` skips it, unless it is named."""
@@ -204,10 +211,11 @@ class RunState:
                 self.pools.update((pool.id, pool) for pool in pools)
                 if (record.number, number) >= self._config_order:
                     self.config, self._config_order = record, (record.number, number)
-                    if record.settings.get("on_end"):
-                        self._with_on_end = record
+                if "on_end" in record.settings and (record.number, number) >= self._on_end_order:
+                    self._with_on_end, self._on_end_order = record, (record.number, number)
             case r.Submission(lineage=lineage):
                 self.submissions[record.id] = record
+                self.submitted += record.origin in (0, number)
                 self.lineages[lineage].append(record)
                 self.table.add_early_records(record.id)
             case r.Ordered(keys, earlier):
@@ -264,8 +272,9 @@ class RunState:
                     self.table.end_job(name)
             case r.Breaker(pool=pool):
                 self._breakers[pool] = record
-            case r.Stopped(config_count):
-                if not self._stopped or config_count > self._stopped.config_count:
+            case r.Stopped(config_count, is_pause=is_pause):
+                last = self._stopped
+                if not last or (config_count, is_pause) > (last.config_count, last.is_pause):
                     self._stopped = record
             case r.NameStopped(name=name):
                 self._name_stops[name] = record

@@ -17,6 +17,7 @@ from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.stats import FailureGroup, Usage
 from hpcdispatch.journal.task import Status, Task
 from hpcdispatch.processes import ProcessId
+from hpcdispatch.resources import Demand
 
 COUNTED = ("done", "failed", "running", "waiting", "cancelled")
 #: By which tasks can be chosen.
@@ -41,6 +42,8 @@ class Timing(msgspec.Struct):
     """What the tasks of one name have taken, and since when its running ones have run."""
 
     usage: Usage
+    #: Of its unfinished tasks.
+    demands: set[Demand] = set()
     expected_time: float = 0
     first_start: float = 0
     last_start: float = 0
@@ -149,8 +152,10 @@ def running_task(state: RunState, task: Task) -> RunningTask:
 def _timings(state: RunState) -> dict[str, Timing]:
     timings = {name: Timing(usage) for name, usage in state.usage_by_name().items()}
     for id_, each in state.submissions.items():
-        if state.table.counts[id_, Status.OPEN] and (time := each.options.get("expected_time")):
-            timings[each.name].expected_time = max(timings[each.name].expected_time, time)
+        if state.table.counts[id_, Status.OPEN]:
+            timing = timings[each.name]
+            timing.demands.add(Demand.of(each.options))
+            timing.expected_time = max(timing.expected_time, each.options.get("expected_time", 0))
     return timings
 
 

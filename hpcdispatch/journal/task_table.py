@@ -96,7 +96,7 @@ class TaskTable:
         check_name(name, {each.name for each in self._submissions.values()})
         ids = {id_ for id_, each in self._submissions.items() if name in (None, each.name)}
         statuses = statuses or tuple(s for s in _ADDED if old or s is not Status.REPLACED)
-        tasks = self.of_submissions(ids, *statuses)
+        tasks = self.select(*statuses, where=lambda f: f.submission in ids and not f.is_forgotten)
         if old and self.totals[Status.REPLACED]:
             has_ended = (
                 t for t in tasks if t.has_result or t.facts.failed_round >= 0 or not t.is_replaced
@@ -174,7 +174,7 @@ class TaskTable:
         """For keys of which the table may have some already."""
         for key in keys if self.unknown else ():
             if (task := self._task(key)).number in self.unknown:
-                self._move_to_end(task)
+                self.unknown.add(self._move_to_end(task).number)
         ids = dict(
             zip(reversed(keys), reversed(range(first_id, first_id + len(keys))), strict=True)
         )
@@ -293,7 +293,12 @@ class TaskTable:
         numbers = self.index.find_all(keys)
         if -1 in numbers:
             numbers = [self._task(key).number for key in keys]
-        return list(Tasks(self, dict.fromkeys(numbers)).groups())
+        groups = Tasks(self, dict.fromkeys(numbers)).groups()
+        if not self.unknown:
+            return list(groups)
+        # The status of a task that no record adds does not tell whether it has a result.
+        parts = (itertools.groupby(each, lambda task: task.has_result) for each in groups)
+        return [Tasks.of(self, tasks) for part in parts for _, tasks in part]
 
     def lose(self, key: Key, round_: int) -> None:
         if round_ > (task := self._task(key)).facts.lost_round and not task.facts.is_forgotten:
@@ -314,9 +319,9 @@ class TaskTable:
         self.running = {key: job for key, job in self.running.items() if job != name}
 
     def recount_argument_files(self) -> None:
-        """Keep only those that a task still has, which takes reading all arguments."""
-        kept = self.select(where=lambda facts: not facts.is_forgotten)
-        self.argument_files = argument_files_of(kept) if self.argument_files else set()
+        """Keep only those that a row still has, which takes reading all arguments."""
+        if self.argument_files:
+            self.argument_files = argument_files_of(self.named(None, old=True))
 
     def _update(self, task: Task, ending_id: int | None = None, **changes: Any) -> None:
         self._update_all([task], ending_id, **changes)

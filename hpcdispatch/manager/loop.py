@@ -27,7 +27,7 @@ from hpcdispatch.journal.stop_note import leave_stop_note
 from hpcdispatch.journal.summary import write_summary
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.manager.core import messages as m
-from hpcdispatch.manager.core.on_end import request_for
+from hpcdispatch.manager.core.on_end import announcement
 from hpcdispatch.manager.core.step import ManagerCore
 from hpcdispatch.manager.io.channels import NodeChannels
 from hpcdispatch.manager.io.head import HeadServer
@@ -312,6 +312,9 @@ class ManagerLoop:
             self._queues.run(m.Cancel([job]))
         with suppress(OSError):
             self._journal.append(r.Stopped.by(DispatchError(message), self.state.config_count))
-        self._written.offset = length_of(self._journal.path) or 0
         if config := self.state.due_on_end:
-            run_on_end(self._directory, request_for(config, "stopped"))
+            record, request = announcement(self.state, config, "stopped")
+            with suppress(OSError):
+                self._journal.append(record)
+            run_on_end(self._directory, request)
+        self._written.offset = length_of(self._journal.path) or 0

@@ -22,6 +22,7 @@ from hpcdispatch.tasks import checkpoints, values
 from hpcdispatch.tasks.command import CommandSpec, command_of
 from hpcdispatch.tasks.context import TaskRuntime, set_current
 from hpcdispatch.tasks.process_settings import apply_settings
+from hpcdispatch.tasks.variables import is_credential
 
 
 def say(message: str) -> None:
@@ -71,10 +72,12 @@ def _load(request: DebugRequest, directory: RunDirectory, scratch: str) -> Calla
 
 
 def _for_pasting(spec: CommandSpec, keywords: Mapping[str, Any], task: DebuggedTask) -> str:
-    call = spec.fill(keywords, task.cores)
+    call = spec.for_pasting(keywords, task.cores)
     variables = {**task.options.get("env", {}), **call.env}
     exports = "".join(
-        f"export {k}={shlex.quote(v)}; " for k, v in variables.items() if v is not None
+        f"export {name}={'...' if is_credential(name) else shlex.quote(value)}; "
+        for name, value in variables.items()
+        if value is not None
     )
     line = shlex.join(call.argv) if isinstance(spec.cmd, list) else call.line
     return f"cd {shlex.quote(str(Path(call.cwd).absolute()))}\n{exports}{line}"

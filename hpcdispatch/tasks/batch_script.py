@@ -93,6 +93,14 @@ class ScriptSpec(CommandSpec):
         call.argv, call.line = [*self.cmd], self.text
         return call
 
+    def for_pasting(self, keywords: Mapping[str, object], cores: int) -> Invocation:
+        call = self.fill(keywords, cores)
+        call.argv = [*self._interpreter(), str(Path(self.cmd[0]).absolute()), *self.cmd[1:]]
+        call.cwd = call.cwd or os.path.expanduser(self.header.cwd or "")  # noqa: PTH111
+        index = dict.fromkeys(self._dialect.index_variables[:1], str(keywords.get("index")))
+        call.env = {**(index if "index" in keywords else {}), **self.header.exported, **call.env}
+        return call
+
     def run(self, keywords: Mapping[str, Any], folder: str) -> CommandResult:
         runtime, index = task_runtime(), keywords.get("index")
         header = _as_granted(self.header, runtime.options)

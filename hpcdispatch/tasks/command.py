@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from hpcdispatch.errors import CommandError, UsageTypeError
 from hpcdispatch.journal.records import Verdict
@@ -151,7 +151,7 @@ class CommandSpec:
         return self.execute(self.fill(keywords, task_runtime().cores), keywords, folder)
 
     def execute(
-        self, call: Invocation, keywords: Mapping[str, object], folder: str, **opened: object
+        self, call: Invocation, keywords: Mapping[str, object], folder: str, **opened: BinaryIO
     ) -> CommandResult:
         """`opened` are streams that the caller has opened."""
         task = task_runtime()
@@ -162,6 +162,8 @@ class CommandSpec:
             env = stack.enter_context(environment_with(changes))
             place = {"cwd": call.cwd or None, "env": env}
             files = open_outputs(stack, call.streams)
+            if streams := {**opened, **files}.items():
+                task.note_output_files([*dict.fromkeys(f.name for k, f in streams if k != "stdin")])
             ending = run_program(call.argv, {**place, **opened, **files})
             is_ok = ending.returncode in self.ok_codes
             if is_ok and (until := task.options.get("until")):
@@ -187,6 +189,9 @@ class CommandSpec:
         if status not in self.ok_codes:
             raise _failure(call.line, Ending(status, "", ""), None)
         return CommandResult(returncode=status, stdout="", stderr="")
+
+    def for_pasting(self, keywords: Mapping[str, object], cores: int) -> Invocation:
+        return self.fill(keywords, cores)
 
     def check_names(self, given: Collection[str], until: str | None = None) -> None:
         """Refuse a placeholder that these parameters do not fill, or that stands where none may."""

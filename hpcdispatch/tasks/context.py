@@ -112,6 +112,9 @@ class TaskRuntime(CurrentTask):
     def deliver(self, process: psutil.Process, number: int) -> None:
         """Pass the job's warning on to a program."""
 
+    def note_output_files(self, paths: list[str]) -> None:
+        """Let `logs` know where a program prints."""
+
     def echo(self, output: bytes) -> None:
         """Copy a program's output to the job's log."""
 

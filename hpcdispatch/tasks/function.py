@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
@@ -23,7 +24,7 @@ from hpcdispatch.tasks.code.snapshot import GlobalsSnapshot
 from hpcdispatch.tasks.command import Command, command_of, spec_of
 from hpcdispatch.tasks.keys import Encoder, Format1Encoder, digest, encode_call, qualified_name
 from hpcdispatch.tasks.process_settings import dump_settings
-from hpcdispatch.tasks.variables import holds_credential
+from hpcdispatch.tasks.variables import holds_credential, is_credential
 
 AnyCallable = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -217,6 +218,7 @@ class Function:
 
         # With files that the imports read come globals that nobody has changed, such as passwords.
         has_backup = bool(reach.fresh.reads)
+        texts = spec_of(self.callable).texts if isinstance(self.callable, Command) else []
         code = Code(
             function=store("function", self.pickled),
             modules=blobs.store_blob(states.modules.save(reach.modules)),
@@ -230,6 +232,11 @@ class Function:
             named_variables=reach.named_variables(),
             named_files=reach.named_files(),
             tracks_imports=reach.tracks_imports,
+            credentials=[
+                name
+                for name in sorted(filter(is_credential, os.environ))
+                if reach.names(name) or any(name in text for text in texts)
+            ],
         )
         return SavedFunction(code, fingerprint, private)
 

@@ -1,14 +1,16 @@
 """The outline of a large result, from which one member can be had without reading the others.
 
-It is a tree of the result's dicts and dataclasses. Each leaf is a member's own small pickle, with
-the places of its arrays in the result's file; or None, if the member is large in some other way.
+It is a tree of the result's dicts and dataclasses. A leaf is a number; or a member's own small
+pickle, with the places of its arrays in the result's file; or None, for any other member.
 """
 
 import dataclasses
 import io
 import pickle
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import msgspec
@@ -48,7 +50,9 @@ def _has_names(value: dict[Any, Any]) -> bool:
 
 
 def _by_text(value: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key): member for key, member in value.items()}
+    """Of the keys 1 and "1", the second gets quotes."""
+    members = {str.__str__(k) if isinstance(k, str) else str(k): v for k, v in value.items()}
+    return members if len(members) == len(value) else {repr(k): v for k, v in value.items()}
 
 
 def member_at(value: Any, path: str) -> Any:
@@ -81,6 +85,13 @@ def _is_item(value: Any, name: str) -> bool:
 
 
 def _is_tree(value: object) -> bool:
+    """Whether its members come out of a pickle just as they go in."""
+    kind = type(value)
+    if any(hasattr(kind, hook) for hook in ("__setstate__", "__getnewargs_ex__")) or any(
+        getattr(kind, hook, None) is not getattr(object, hook, None)
+        for hook in ("__getstate__", "__reduce__", "__reduce_ex__")
+    ):
+        return kind in (defaultdict, OrderedDict)
     return isinstance(value, dict) or hasattr(value, "_fields") or dataclasses.is_dataclass(value)
 
 
@@ -91,16 +102,18 @@ class _Outliner:
         self._room = min(_MAX_BYTES, _MAX_SHARE * sum(map(len, parts)))
 
     def tree(self, value: object, depth: int = 0) -> object:
+        if type(value) in (float, bool) or (type(value) is int and abs(value) < 2**63):
+            return value
         members = members_of(value) if _is_tree(value) and depth < _MAX_DEPTH else {}
         if not 0 < len(members) <= _MAX_MEMBERS:
             return self._leaf(value, may_have_arrays=True) if depth else None
         if leaf := depth and self._leaf(value, may_have_arrays=False):
             return leaf
-        if (room := self._room - sum(len(name) + 2 for name in members)) < 0:
+        if (room := self._room - sum(len(name) + 10 for name in members)) < 0:
             return None
         self._room, found = room, dict.fromkeys(members)
         # Numbers first, since they are what rows are chosen by.
-        for name in sorted(members, key=lambda name: not isinstance(members[name], int | float)):
+        for name in sorted(members, key=lambda name: not isinstance(members[name], Number)):
             found[name] = self.tree(members[name], depth + 1)
         return found
 
@@ -130,6 +143,8 @@ class _LimitedFile(io.BytesIO):
 def outline_of(result: object, parts: list[Buffer]) -> bytes | None:
     """`parts` are those of its file."""
     with suppress(Exception):  # A result can do without.
+        if not members_of(result):
+            return msgspec.msgpack.encode({})
         if _is_tree(result) and (tree := _Outliner(parts).tree(result)):
             return msgspec.msgpack.encode(tree)
     return None
@@ -152,6 +167,8 @@ class Outline:
     def _find(self, tree: dict[str, Any], path: str) -> Any:
         for name, rest in splits(path):
             if name not in tree:
+                if name.removeprefix("-").isdecimal():  # It may be an index.
+                    raise NotInOutlineError
                 continue
             if isinstance(node := tree[name], dict) and rest is not None:
                 found = self._find(node, rest)
@@ -159,6 +176,8 @@ class Outline:
                 arrays = [self._blobs.fetch_part(self._blob, *place) for place in node[1]]
                 found = pickle.loads(node[0], buffers=arrays)
                 found = found if rest is None else member_at(found, rest)
+            elif isinstance(node, int | float):
+                found = node if rest is None else MISSING
             else:
                 raise NotInOutlineError
             if found is not MISSING:

@@ -16,7 +16,7 @@ from hpcdispatch.units import count_of
 def command(
     run_dir: str,
     name: str | None,
-    status: tuple[str, ...],
+    status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
     failed: bool,
 ) -> None:
@@ -30,7 +30,7 @@ def command(
     hpcdispatch cancel run --task T=2.2,L=16
     hpcdispatch cancel run --failed
     """
-    selection = Selection(name, [*status, "failed"] if failed else status, task)
+    selection = Selection(name, [*(status or ()), "failed"] if failed else status, task)
     with open_client(RunDirectory(run_dir)) as client:
         count = control.cancel_and_leave(client, selection)
     undo = " To undo that, give `resume` the same --task." if task and count else ""

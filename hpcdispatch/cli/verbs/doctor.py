@@ -4,9 +4,9 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import printable
 from hpcdispatch.client.doctor import Doctor
 from hpcdispatch.client.profiles import Profile
+from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.options import checked
 from hpcdispatch.units import parse_period
 

@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import printable
 from hpcdispatch.client import disk
 from hpcdispatch.client.client import open_client
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import RunState

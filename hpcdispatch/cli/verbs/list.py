@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import ago, printable
+from hpcdispatch.cli.output import ago
 from hpcdispatch.cli.tables import fitted_table, plain_table
 from hpcdispatch.client.views.listing import list_runs
+from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.units import format_size
 
 
@@ -22,6 +23,7 @@ def command(folder: str, as_json: bool) -> None:
     elif runs:
         rows = list(map(_row, runs))
         columns = {name: [row.get(name) for row in rows] for name in max(rows, key=len)}
+        columns = {name: cells for name, cells in columns.items() if any(cells)}
         click.echo(fitted_table(columns)[0] if sys.stdout.isatty() else plain_table(columns, 4096))
     else:
         click.echo(f"hpcdispatch: There is no run in {printable(folder)}.", err=True)
@@ -36,6 +38,7 @@ def _row(run: dict[str, Any]) -> dict[str, Any]:
         row |= {
             "done": f"{tasks['done']:,} of {tasks['total']:,}",
             "failed": tasks["failed"] or None,
+            "cancelled": tasks["cancelled"] or None,
             "size": format_size(run["size"]),
             "last activity": run["last_activity"] and ago(run["last_activity"]),
         }

@@ -36,7 +36,7 @@ _FOLLOW_PERIOD = 0.5
 def command(
     run_dir: str,
     name: str | None,
-    status: tuple[str, ...],
+    status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
     failed: bool,
     shows_all: bool,
@@ -50,12 +50,14 @@ def command(
     hpcdispatch logs run --task T=2.2,L=16
     """
     failed = failed or status == ("failed",)
-    selection = Selection(name, [*status, "failed"] if failed else status, task)
+    selection = Selection(name, [*(status or ()), "failed"] if failed else status, task)
     if job_id and selection.is_narrow:
         raise UsageError("--job shows all the tasks of one job. Drop --failed, --status or --task.")
+    if shows_all and not failed:
+        raise UsageError("--all is for --failed. Add that, or drop it.")
     logs = _Logs(RunDirectory(run_dir).check(), name)
     show: Callable[[], bool]
-    if {*selection.statuses} == {"failed"} and not task:
+    if {*(selection.statuses or ())} == {"failed"} and not task:
         show = logs.of_every_failure if shows_all else logs.of_each_error
     elif selection.is_narrow:
         show = logs.of_tasks(selection.tasks(logs.connection))
@@ -147,14 +149,14 @@ class _Logs:
         return show
 
     def _print_job(self, job: Job) -> None:
+        heading = f"job {job.id}: {job.reason or job.state.value}"
         for path in job_logs(self.directory, job):
-            is_first = path not in self._offsets and path.name == "log"
+            if path not in self._offsets and path.name == "log":
+                self.tasks.print_heading(heading)
             offset = self._offsets.setdefault(path, 0)
-            if is_first:
-                self.tasks.print_heading(f"job {job.id}: {job.reason or job.state.value}")
             with suppress(FileNotFoundError), path.open("rb") as log:
                 if log.seek(0, 2) > offset:
-                    self.tasks.print_heading(f"job {job.id}: {job.reason or job.state.value}")
+                    self.tasks.print_heading(heading)
                     log.seek(offset)
                     shutil.copyfileobj(log, sys.stdout.buffer)
                     self._offsets[path] = log.tell()

@@ -42,7 +42,7 @@ _BY_SUFFIX = {
 def command(
     run_dir: str,
     name: str | None,
-    status: tuple[str, ...],
+    status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
     output: str,
     form: str | None,

@@ -12,6 +12,7 @@ from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.settings import FIXED_ON_RESUME
+from hpcdispatch.units import count_of
 
 
 @click.command("resume", cls=flags.SectionedVerb)
@@ -31,7 +32,7 @@ from hpcdispatch.settings import FIXED_ON_RESUME
 def command(
     run_dir: str,
     name: str | None,
-    status: tuple[str, ...],
+    status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
     force: bool,
     failed: bool,
@@ -64,6 +65,8 @@ def command(
         client.finish()
     if selection.is_narrow and not force:
         return say("Those tasks have finished. Add --force to redo them.")
-    if reason := read_status(directory, name)["reason"]:
-        raise DispatchError(reason)
+    if (now := read_status(directory, name))["reason"]:
+        raise DispatchError(now["reason"])
+    if cancelled := now["tasks"]["cancelled"]:
+        say(f"Skipping {count_of(cancelled, 'cancelled task')}. For those, add --status cancelled.")
     return say("Nothing is left to do.")

@@ -3,12 +3,12 @@ from typing import Any
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.output import printable
 from hpcdispatch.cli.summary import follow
 from hpcdispatch.cli.work_flags import WorkloadVerb, work_flags
 from hpcdispatch.cli.workload import Workload
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
+from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.units import count_of
 
 

@@ -15,7 +15,7 @@ from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.options import checked, optional
-from hpcdispatch.units import parse_interval
+from hpcdispatch.units import count_of, parse_interval
 
 _INPUT_PERIOD = 2
 
@@ -27,7 +27,7 @@ _INPUT_PERIOD = 2
 def command(
     run_dir: str,
     name: str | None,
-    status: tuple[str, ...],
+    status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
     timeout: str | None,
 ) -> None:
@@ -50,7 +50,10 @@ def command(
                 if (now := read_status(directory, name))["state"] == "stopped":
                     raise DispatchError(now["reason"])
                 if now["state"] != "running":
-                    tasks = without_given_up(client.state, tasks)
+                    wanted = without_given_up(client.state, tasks) or tasks
+                    if given_up := len(tasks) - len(wanted):
+                        say(f"Not counting {count_of(given_up, 'cancelled task')}.")
+                    tasks = wanted
                     break
                 if deadline and time.monotonic() > deadline:
                     raise futures.TimeoutError

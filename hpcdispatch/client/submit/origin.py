@@ -16,12 +16,12 @@ from hpcdispatch.tasks.variables import credentials, is_credential
 
 _HIDDEN = "***"
 _MAX_LINE, _GIT_TIMEOUT = 10_000, 5
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s@]+(?=@)")
-_BEARER = re.compile(r"(?i)(\b(?:bearer|basic|authorization:) +)[^\s'\"]+")
-#: A flag or a name, and what may be its value.
-_SETTING = re.compile(
-    r"""(?<![\w-])(-{0,2})([A-Za-z_][\w-]*)(=|: *| +)(?=('[^']*'|"[^"]*"|[^\s'"&]+))"""
-)
+_NAME = re.compile(r"[\w.-]+")
+#: After a name: what makes it a setting, and the value.
+_VALUE = re.compile(r"""["']?(\s*[=:]\s*|\s+)('[^']*'?|"[^"]*"?|\S+)""")
+_URL_USER = re.compile(r"://[^/\s]*@")
+#: All that follows these may be secret: a header's value has several words, and a hook has a URL.
+_SECRET_TO_THE_END = {"authorization", "proxy-authorization", "cookie", "bearer", "--on-end"}
 
 
 def current_origin() -> Origin:
@@ -58,22 +58,35 @@ def storable_argv(argv: list[str]) -> list[bytes] | None:
 
 def _without_secrets(words: Iterable[str]) -> list[str]:
     """With no value of a variable, a flag or a parameter that is named like a credential."""
-    found, secrets, is_secret = [], credentials(), False
+    found, secrets, is_value = [], credentials(), False
     for word in words:
-        shown = _HIDDEN if is_secret else word
-        for secret in [*secrets, *_secrets_in(word)]:
+        shown = _HIDDEN if is_value else word
+        for secret in secrets:
             shown = shown.replace(secret, _HIDDEN)
-        found.append(_BEARER.sub(rf"\1{_HIDDEN}", _URL_PASSWORD.sub(rf"\1{_HIDDEN}", shown)))
-        is_secret = word.startswith("-") and "=" not in word and _is_secret(word)
+        found.append(_URL_USER.sub(f"://{_HIDDEN}@", _without_settings(shown)))
+        is_value = word.startswith("-") and bool(_NAME.fullmatch(word)) and _is_secret(word)
     return found
 
 
-def _secrets_in(word: str) -> list[str]:
-    settings = _SETTING.findall(word)
-    return [
-        v for dashes, name, sign, v in settings if (dashes or sign.strip()) and _is_secret(name)
-    ]
+def _without_settings(word: str) -> str:
+    shown, end = "", 0
+    for name in _NAME.finditer(word):
+        value = name.start() >= end and _is_secret(name[0]) and _VALUE.match(word, name.end())
+        is_open_ended = name[0].lower() in _SECRET_TO_THE_END
+        if value and (value[1].strip() or name[0].startswith("-") or is_open_ended):
+            # A word that begins with the name is one setting, whatever its value holds.
+            is_last = is_open_ended or word[: name.start()] in (
+                "",
+                "--grid=",
+                "--env=",
+                "--task-env=",
+            )
+            shown += word[end : value.start(2)] + _HIDDEN
+            end = len(word) if is_last else value.end()
+    return shown + word[end:]
 
 
 def _is_secret(name: str) -> bool:
-    return is_credential(name.lstrip("-").replace("-", "_"))
+    return name.lower() in _SECRET_TO_THE_END or is_credential(
+        re.sub(r"[.-]", "_", name.lstrip("-"))
+    )

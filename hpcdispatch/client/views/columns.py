@@ -12,6 +12,9 @@ from hpcdispatch.errors import UsageError
 
 OUTCOME_COLUMNS = ("result", "status", "error", "seconds", "peak_memory")
 
+#: No more of a column are noted, as for dicts whose keys differ from row to row.
+MAX_TYPES = 2000
+
 Row = dict[str, Any]
 #: By a column's name, its values in some rows.
 ByColumn = dict[str, list[Any]]
@@ -89,7 +92,8 @@ class Columns:
         self._has_other_results |= any(each is not None for each in block.own.get("result", ()))
         for known, columns in ((self._own, block.own), (self._fields, block.fields)):
             for name, values in columns.items():
-                known[name] |= self._types_of(values)
+                if len(known[name]) <= MAX_TYPES:
+                    known[name] |= self._types_of(values)
 
     def _layout(self) -> Iterator[tuple[str, str, bool]]:
         """Each column's name, its name in a block, and whether it is among the block's fields."""
@@ -168,6 +172,9 @@ def to_dataframe(blocks: Iterable[Block]) -> Any:
     frame = gathered(list(blocks))
     for name, cells in frame.items():
         # Beside a missing value or a float, pandas would round a long id.
-        if LongInteger in types_of(cells) and {*map(type, cells)} != {int}:
+        is_exact = LongInteger in types_of(cells) and {*map(type, cells)} != {int}
+        try:
+            frame[name] = pandas.Series(cells, dtype=object if is_exact else None)
+        except UnicodeEncodeError:  # A file's name that is not UTF-8.
             frame[name] = pandas.Series(cells, dtype=object)
     return pandas.DataFrame(frame)

@@ -1,59 +1,72 @@
-"""Conditions on a row's cells, as `--where` and `--task` take them: `loss<0.1 and L=16`."""
+"""Conditions on a row's cells, as `--where` and `--task` take them: `loss<0.1 and L=16,32`."""
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from numbers import Number
 from typing import Any
 
-from hpcdispatch.errors import UsageError, UsageTypeError
+from hpcdispatch.errors import UsageError, UsageTypeError, suggest
+from hpcdispatch.journal.summary import COUNTED
+from hpcdispatch.tasks.outline import MISSING
 from hpcdispatch.tasks.params.literals import read_value
 
 Where = str | Mapping[str, object] | Iterable[str] | None
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_NAME, _SIGN = r"""[^\s<>=!,'"()&|]+(?: [^\s<>=!,'"()&|]+)*?""", "[<>=!]=|[<>=]"
-#: A value ends only where another condition begins, so it may hold commas and spaces.
-_CONDITION = re.compile(
-    rf"""\s*(?P<name>{_NAME})\s*(?P<sign>{_SIGN})\s*(?:"(?P<quoted>[^"]*)"|'(?P<single>[^']*)'"""
-    rf"""|(?P<bare>[^<>=!'"](?:[^<>=]*?[^<>=!])??))"""
-    rf"""\s*(?:$|(?P<joint>,|(?<=\s)(?:and|or)\s)(?=\s*{_NAME}\s*(?:{_SIGN})))"""
-)
+_SIGN = re.compile("[<>=!]=|[<>=]")
+_QUOTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)')""")
+_JOINT = re.compile(r"(,|(?<=\s)(?:and|or)(?=\s))")
+_NAME = re.compile(r"""[^,'"()&|!]+""")
 
 
 class Condition:
-    """A column, a sign and a value. A missing cell meets only `=None`."""
+    """A column, a sign and some values, of which any may be equalled."""
 
-    def __init__(self, column: str, sign: str, value: Any, text: str | None = None) -> None:
-        """`text` is the value as it was typed, which also equals any cell that is shown so."""
-        self.column, self._sign, self._value, self._text = column, sign, value, text
+    def __init__(
+        self, column: str, sign: str, values: list[Any], typed: Iterable[str] = ()
+    ) -> None:
+        """A cell that is shown as one of `typed` is equal too."""
+        self.column, self._sign, self._values, self._typed = column, sign, values, {*typed}
+        self._has_nan = any(isinstance(each, float) and each != each for each in values)
+        self._kinds: set[type] = set()
+        for word in values if column == "status" and self._typed else ():
+            if word not in COUNTED:
+                raise UsageError(f"There is no status {word!r}. {suggest(str(word), COUNTED)}")
+
+    def __str__(self) -> str:
+        return f"{self.column}{self._sign}{','.join(map(repr, self._values)):.60}"
 
     def test(self, cells: list[Any]) -> list[bool]:
+        """An empty cell meets only `=None`, and a MISSING one nothing."""
+        self._kinds.update(map(type, cells))
         try:
-            return [bool(self._test(cell)) for cell in cells]
+            if order := _ORDERS.get(self._sign):
+                [value] = self._values
+                return [c is not None and c is not MISSING and bool(order(c, value)) for c in cells]
+            if self._sign == "!=":
+                return [c is not None and c is not MISSING and not self._equals(c) for c in cells]
+            return [cell is not MISSING and self._equals(cell) for cell in cells]
         except (TypeError, ValueError, RuntimeError):
-            kinds = sorted({type(cell).__name__ for cell in cells} - {"NoneType"})
-            raise UsageError(
-                f"{self.column}{self._sign}{self._value!r:.60} cannot be tested, since that column "
-                f"holds {' and '.join(kinds)}. Compare like with like, or name one member, as in "
-                f"{self.column}.0 or {self.column}.mean."
-            ) from None
+            raise self._mismatch() from None
 
-    @cached_property
-    def _test(self) -> Callable[[Any], object]:
-        value, text = self._value, self._text
+    def _equals(self, cell: Any) -> bool:
+        if cell in self._values or (self._has_nan and bool(cell != cell)):
+            return True
+        return bool(self._typed) and type(cell) not in (int, float) and f"{cell}" in self._typed
 
-        def is_equal(cell: Any) -> object:
-            if type(cell) in (int, float):
-                return cell == value or (cell != cell and value != value)
-            return bool(cell == value) or (
-                text is not None and cell is not None and f"{cell}" == text
-            )
+    def check_kinds(self) -> None:
+        """Once the cells are tested: text beside nothing but numbers is a slip of the pen."""
+        kinds = self._kinds - {type(None), type(MISSING)}
+        has_text = any(isinstance(each, str) for each in self._values)
+        if has_text and kinds and all(issubclass(kind, Number) for kind in kinds):
+            raise self._mismatch()
 
-        if order := _ORDERS.get(self._sign):
-            return lambda cell: cell is not None and order(cell, value)
-        if self._sign == "!=":
-            return lambda cell: cell is not None and not is_equal(cell)
-        return is_equal
+    def _mismatch(self) -> UsageError:
+        kinds = sorted(kind.__name__ for kind in self._kinds - {type(None), type(MISSING)})
+        return UsageError(
+            f"{self} cannot be tested, since that column holds {' and '.join(kinds)}. Compare a "
+            "number with numbers, and text with text. An array's first item is NAME.0."
+        )
 
 
 #: A row passes if it meets all the conditions of any one list.
@@ -61,29 +74,56 @@ Alternatives = list[list[Condition]]
 
 
 def read_conditions(text: str) -> Alternatives | None:
+    """A value reaches to the joint before the next sign, so it may hold spaces and commas."""
     alternatives: Alternatives = [[]]
-    place = 0
-    while found := _CONDITION.match(text, place):
-        bare = found["bare"] and found["bare"].strip()
-        value = read_value(bare) if bare else found["quoted"] or found["single"] or ""
-        alternatives[-1].append(Condition(found["name"], found["sign"], value, bare))
-        if not found["joint"]:
+    sign = _SIGN.search(text)
+    name = text[: sign.start()] if sign else ""
+    while sign and _NAME.fullmatch(name := name.strip()):
+        quoted = _QUOTED.match(text, sign.end())
+        following = _SIGN.search(text, start := (quoted or sign).end())
+        parts = _JOINT.split(text[start : following.start() if following else None])
+        if following and len(parts) < 3:
+            return None
+        *value, joint, next_name = parts if following else [*parts, "", ""]
+        if not (condition := _condition(name, sign[0], quoted, value)):
+            return None
+        alternatives[-1].append(condition)
+        if not following:
             return alternatives
-        alternatives += [[]] if found["joint"].strip() == "or" else []
-        place = found.end()
+        alternatives += [[]] if joint == "or" else []
+        name, sign = next_name, following
     return None
 
 
+def _condition(
+    name: str, sign: str, quoted: re.Match[str] | None, bare: list[str]
+) -> Condition | None:
+    """`bare` is what follows any quotes: items, with the joints between them."""
+    whole, items = "".join(bare).strip(), [item.strip() for item in bare[::2]]
+    if quoted:
+        return None if whole else Condition(name, sign, [quoted[1] or quoted[2] or ""])
+    is_list = len(items) > 1
+    if not all(items) or {*bare[1::2]} - {","} or (is_list and sign in _ORDERS):
+        return None
+    return Condition(name, sign, list(map(read_value, items)), [whole, *items])
+
+
 def equal_to(values: Mapping[str, object]) -> Alternatives:
-    return [[Condition(str(name), "=", value) for name, value in values.items()]]
+    """A list stands for itself, or for any of its items."""
+    return [
+        [
+            Condition(str(name), "=", [value, *value] if isinstance(value, list) else [value])
+            for name, value in values.items()
+        ]
+    ]
 
 
 def read_where(where: Where) -> list[Alternatives]:
     """All of which a row must pass."""
     if isinstance(where, Mapping):
         return [equal_to(where)]
-    texts = [where] if isinstance(where, str) or callable(where) else where or ()
-    return list(map(_read_one, texts))
+    is_many = isinstance(where, Iterable) and not isinstance(where, str)
+    return [] if where is None else list(map(_read_one, where if is_many else [where]))
 
 
 def _read_one(text: object) -> Alternatives:
@@ -91,8 +131,8 @@ def _read_one(text: object) -> Alternatives:
         raise UsageTypeError(f"where takes text like 'loss<0.1', or a dict, and not {text!r:.60}.")
     if not (found := read_conditions(text)):
         raise UsageError(
-            f"{text!r} is no condition. Write a column, one of = != < <= > >=, and a value, and "
-            "join several with `and` or `or`, all in quotes: 'loss<0.1 and L=16'."
+            f"{text!r:.200} is no condition. Write a column, one of = != < <= > >=, and a value, "
+            "and join several with `and` or `or`, all in quotes: 'loss<0.1 and L=16,32'."
         )
     return found
 
@@ -105,6 +145,12 @@ def passing(alternatives: Alternatives, cells: Mapping[str, list[Any]], rows: in
             meets = list(map(operator.and_, meets, each.test(cells[each.column])))
         passes = list(map(operator.or_, passes, meets))
     return passes
+
+
+def check_kinds(alternatives: Alternatives) -> None:
+    for conditions in alternatives:
+        for each in conditions:
+            each.check_kinds()
 
 
 def columns_in(alternatives: Alternatives) -> list[str]:

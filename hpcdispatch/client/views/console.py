@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.report import render_page
-from hpcdispatch.client.views.terminal import open_console
+from hpcdispatch.client.views.terminal import open_console, printable
 from hpcdispatch.journal.records import Notice
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Status
@@ -73,7 +73,7 @@ class CellBar:
 def say(message: str) -> None:
     with _writing:
         bar = TerminalBar.shown
-        _write(f"{bar and _CLEAR_LINE}hpcdispatch: {message}\n{bar}")
+        _write(f"{bar and _CLEAR_LINE}hpcdispatch: {printable(message)}\n{bar}")
 
 
 def _write(text: str) -> None:

@@ -18,6 +18,9 @@ def time_left(summary: Summary, names: list[str], now: float) -> float | None:
     # Other names' tasks may come first, or not.
     if is_held_back or not summary.rate or not counts.keys() <= set(names):
         return None
+    # The running tasks tell how many run at once only if the others are of their size.
+    if len({demand for name in counts for demand in summary.timings[name].demands}) != 1:
+        return None
     work = last_task = 0.0
     running = sum(count["running"] for count in counts.values())
     for name, count in counts.items():
@@ -28,6 +31,8 @@ def time_left(summary: Summary, names: list[str], now: float) -> float | None:
         mean = max(usage.seconds / usage.done, usage.recent, timing.expected_time)
         if mean < 1:  # Such tasks are seldom seen running, and much of their time is ours.
             work += count["waiting"] / summary.rate * max(running, 1)
+        elif not running:
+            return None
         else:
             spent = count["running"] * now - timing.sum_of_starts if timing.first_start else 0
             work += count["waiting"] * mean + max(0, count["running"] * mean - spent)

@@ -18,8 +18,8 @@ from hpcdispatch.journal.records import Blob, Outcome
 from hpcdispatch.journal.task import DONE, Task, Tasks
 from hpcdispatch.tasks.outline import MISSING, Outline, member_at, members_of, splits
 
-#: So many tasks are looked at to tell what a name stands for.
-_MAX_SAMPLES = 100
+#: So many tasks are looked at to tell what a name stands for, and whether ours is taken.
+_MAX_SAMPLES, _MAX_SEARCHED = 100, 4000
 _OF_THE_OUTCOME = {*OUTCOME_COLUMNS[1:], "replaced"}
 
 
@@ -70,21 +70,40 @@ class NamedColumns:
 
     @cached_property
     def _field_names(self) -> set[str]:
-        names, samples = set[str](), self._samples
+        return self._fields_in(self._samples)
+
+    def _fields_in(self, entries: Entries, mentioning: bytes = b"") -> set[str]:
+        names = set[str]()
         for task, outcome, value in zip(
-            samples.tasks, samples.outcomes, samples.values, strict=True
+            entries.tasks, entries.outcomes, entries.values, strict=True
         ):
+            is_small = value and task.number not in task.table.result_files
             with suppress(Exception):
                 if outline := self._outline(outcome):
                     names.update(outline.names)
-                elif value and not isinstance(value, Blob):  # A large one is not read for this.
+                elif is_small and mentioning in bytes(self._connection.blobs.fetch(value or b"")):
                     names.update(members_of(self._outcomes.load_result(task, outcome)))
         return names
 
-    def own_name(self, column: str) -> str:
-        """The name of one of our columns. It never takes a parameter's or a field's."""
-        is_taken = column in self.param_names or column in self._field_names
-        return f"task_{column}" if is_taken else column
+    def _is_users(self, name: str) -> bool:
+        """For the name of one of our columns, which even a rare field keeps from us."""
+        if name in self.param_names or name in self._field_names:
+            return True
+        done, half = self._tasks.with_status(DONE), _MAX_SEARCHED // 2
+        ends = [done] if len(done) <= _MAX_SEARCHED else [done[:half], done[-half:]]
+        blocks = (each for some in ends for each in in_blocks(some, self._connection.mutex))
+        if is_found := any(name in self._fields_in(each, name.encode()) for each in blocks):
+            self._field_names.add(name)
+        return is_found
+
+    def as_added(self, name: str) -> str | None:
+        """The name under which a column follows the usual ones, or None if it is among those."""
+        if name in provenance.COLUMNS:
+            return f"task_{name}" if self._is_users(name) else name
+        source, path = self._resolve(name)
+        is_usual = name in _OF_THE_OUTCOME or (source is not _Source.OWN and "." not in path)
+        is_trait = any(name in traits for traits in self._traits.values())
+        return None if is_usual and not is_trait and name != "replaced" else name
 
     def _resolve(self, name: str) -> _Column:
         def has(names: Iterable[str], path: str) -> bool:
@@ -97,7 +116,8 @@ class NamedColumns:
             return _Column(_Source.RESULT, name.partition(".")[2])
         if has(self.param_names, name):
             return _Column(_Source.PARAMETER, name)
-        if has(self._field_names, name):
+        first = name.partition(".")[0]
+        if has(self._field_names, name) or (first in provenance.COLUMNS and self._is_users(first)):
             return _Column(_Source.RESULT, name)
         if has(provenance.COLUMNS, own := rest if prefix == "task" and rest else name):
             return _Column(_Source.OWN, own)
@@ -120,12 +140,17 @@ class NamedColumns:
     def _has_cell(self, name: str) -> bool:
         every = in_blocks(self._tasks, self._connection.mutex)
         return any(
-            any(cell is not MISSING for cell in self._cells(entries, [name])[name])
+            any(cell is not MISSING for cell in self.raw_cells(entries, [name])[name])
             for entries in itertools.chain(self._samples.singly(), every)
         )
 
-    def use_as_parameters(self, names: Iterable[str]) -> None:
-        self._columns |= {name: _Column(_Source.PARAMETER, name) for name in names}
+    def check_parameters(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._columns[name] = _Column(_Source.PARAMETER, name)
+            if self._tasks and not self._has_cell(name):
+                raise UsageError(
+                    f"No task has a parameter {name!r}. {suggest(name, self.param_names)}"
+                )
 
     # Cells
 
@@ -133,10 +158,11 @@ class NamedColumns:
         """For names that have been checked. A missing cell is None."""
         return {
             name: [None if cell is MISSING else cell for cell in cells]
-            for name, cells in self._cells(entries, names).items()
+            for name, cells in self.raw_cells(entries, names).items()
         }
 
-    def _cells(self, entries: Entries, names: list[str]) -> ByColumn:
+    def raw_cells(self, entries: Entries, names: list[str]) -> ByColumn:
+        """The same, with MISSING for a missing cell."""
         columns = {name: self._columns[name] for name in names}
 
         def paths(*sources: _Source) -> list[str]:

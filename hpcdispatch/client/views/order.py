@@ -1,7 +1,7 @@
 """Sorting rows by some of their cells. With a limit, only about so many are held."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hpcdispatch.errors import UsageError
@@ -22,9 +22,8 @@ class Order:
         self._numbers.extend(numbers)
         for key, cells, new in zip(self._keys, self._columns, columns, strict=True):
             cells += (some := list(new))
-            if len(some) == 1 and getattr(
-                some[0], "ndim", False
-            ):  # Before large ones fill the memory.
+            # A large array comes by itself, and must not fill the memory first.
+            if len(some) == 1 and getattr(some[0], "ndim", False):
                 raise _unsortable(key, some)
         if self._limit is None:
             return False
@@ -43,7 +42,7 @@ class Order:
             try:
                 is_there = bytes(bool(cell is not None and cell == cell) for cell in cells)
                 present = [place for place in places if is_there[place]]
-                present.sort(key=cells.__getitem__, reverse=key.startswith("-"))
+                present.sort(key=_sort_key(cells), reverse=key.startswith("-"))
             except (TypeError, ValueError, RuntimeError):
                 raise _unsortable(key, cells) from None
             present += [place for place in places if not is_there[place]]
@@ -51,9 +50,16 @@ class Order:
         return places
 
 
+def _sort_key(cells: list[Any]) -> Callable[[int], Any]:
+    """Numbers come before text, as in a column of ids like 7 and 007."""
+    if str in (kinds := set(map(type, cells))) and kinds - {str, type(None)}:
+        return lambda place: (isinstance(cells[place], str), cells[place])
+    return cells.__getitem__
+
+
 def _unsortable(key: str, cells: list[Any]) -> UsageError:
     kinds, name = sorted({type(cell).__name__ for cell in cells} - {"NoneType"}), key.lstrip("-")
     return UsageError(
         f"Rows cannot be sorted by {name}, which holds {' and '.join(kinds)}. Choose a column of "
-        f"numbers or of text, or one member, as in {name}.0."
+        "numbers or of text."
     )

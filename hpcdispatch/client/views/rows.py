@@ -9,7 +9,14 @@ from typing import Any
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.columns import Block, ByColumn, Row, joined
-from hpcdispatch.client.views.conditions import Alternatives, Where, columns_in, passing, read_where
+from hpcdispatch.client.views.conditions import (
+    Alternatives,
+    Where,
+    check_kinds,
+    columns_in,
+    passing,
+    read_where,
+)
 from hpcdispatch.client.views.entries import Entries, in_blocks
 from hpcdispatch.client.views.named_columns import NamedColumns
 from hpcdispatch.client.views.order import Order
@@ -59,10 +66,15 @@ class Rows:
         self._traits, self._named = _distinct_traits(used), NamedColumns(connection, tasks)
         #: Whether `columns` are the only ones, and do not follow the usual ones.
         self.is_chosen = bool(columns) and not columns[0].startswith("+")
-        usual = [] if self.is_chosen else self._telling_columns(tasks, used, old)
-        self.columns = [*dict.fromkeys([*usual, *(name.removeprefix("+") for name in columns)])]
+        self.columns = [*dict.fromkeys(name.removeprefix("+") for name in columns)]
         tested = [name for each in tests for name in columns_in(each)]
         self._named.check([*self.columns, *tested, *(key.removeprefix("-") for key in keys)])
+        if not self.is_chosen:
+            added = map(
+                self._named.as_added, [*self._telling_columns(tasks, used, old), *self.columns]
+            )
+            self.columns = [*dict.fromkeys(filter(None, added))]
+            self._named.check(self.columns)
         if tests or keys:
             tasks = Tasks(tasks.table, self._found(tasks, tests, keys, limit))
         self._tasks, self._is_in_order = tasks if limit is None else tasks[:limit], not keys
@@ -80,10 +92,12 @@ class Rows:
             for key, job in running
             if state.submissions[state.table[key].submission].name in names
         )
-        wanted = {"code": any(len(each) > 1 for each in codes.values()), "progress": reports}
-        return ["replaced"] * old + [
-            self._named.own_name(n) for n, is_so in wanted.items() if is_so
-        ]
+        wanted = {
+            "replaced": old,
+            "code": max(map(len, codes.values()), default=0) > 1,
+            "progress": reports,
+        }
+        return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def _found(
         self, tasks: Tasks, tests: list[Alternatives], keys: list[str], limit: int | None
@@ -100,6 +114,8 @@ class Rows:
             numbers = itertools.compress(entries.tasks.numbers, passes)
             if order.add(numbers, [itertools.compress(cells[name], passes) for name in names]):
                 break
+        for each in tests:
+            check_kinds(each)
         return order.numbers()
 
     def __len__(self) -> int:
@@ -109,8 +125,8 @@ class Rows:
         return itertools.chain.from_iterable(itertools.starmap(joined, self._cells()))
 
     def blocks(self) -> Iterator[Block]:
-        if self.is_chosen and not self._tasks:
-            return iter([Block([], {name: [] for name in self.columns}, is_chosen=True)])
+        if not self._tasks:
+            return iter([Block([], {name: [] for name in self.columns}, is_chosen=self.is_chosen)])
         return (Block(*cells, is_chosen=self.is_chosen) for cells in self._cells())
 
     def _cells(self) -> Iterator[tuple[list[Row], ByColumn]]:
@@ -122,8 +138,10 @@ class Rows:
         if self.is_chosen:
             return [{}] * len(entries.tasks), named
         params, outcomes = self._outcomes.cells(entries, self._traits)
-        for name in named.keys() & {*itertools.chain(*params)} - {"replaced"}:
-            del named[name]  # It is there already.
+        for name in (
+            (named.keys() - {"replaced"}).intersection(itertools.chain(*params)) if named else ()
+        ):
+            del named[name]  # A trait in which the rows differ is there already.
         return params, outcomes | named
 
 

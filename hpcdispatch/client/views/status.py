@@ -58,21 +58,18 @@ def read_status(
     directory: RunDirectory, name: str | None, chosen: Chosen | None = None
 ) -> dict[str, Any]:
     manager = live_manager(directory)
-    summary = whole = read_summary(directory, is_managed(directory))
+    summary = read_summary(directory, is_managed(directory))
     check_name(name, set(summary.counts))
-    if chosen:
-        summary = replace(whole, counts=chosen.counts, running=chosen.running)
     names = [each for each in summary.counts if name in (None, each)]
+    shown = chosen or Chosen(summary.counts, summary.running)
     is_followed = manager and not manager.is_stopped()
     jobs = summary.jobs if is_followed else _without_manager(directory, summary.jobs)
     has_jobs = any(job.state is not JobState.ENDED for job in jobs)
     if not (manager or has_jobs):
-        summary.running = []
-        for count in summary.counts.values():
+        shown.running.clear()
+        for count in shown.counts.values():
             count.update(waiting=count["waiting"] + count["running"], running=0)
-    counts: Counter[str] = Counter()
-    for each in names:
-        counts.update(summary.counts[each])
+    counts = _sum_of(summary.counts, names)
     goes_on = manager or has_jobs or any(p.is_local and not p.is_gone() for p in summary.watchers)
     state, reason = _state_of(summary, names, counts, bool(goes_on))
     if reason == _UNATTENDED and (note := read_stop_note(directory)):
@@ -84,15 +81,17 @@ def read_status(
     running = (job for job in jobs if job.state is JobState.RUNNING and not job.is_suspended)
     is_busy = state == "running" and any(running)
     rate = summary.rate if is_busy else None
+    shown_counts = _sum_of(shown.counts, names)
+    failing = {each for each in names if each in shown.counts and shown.counts[each]["failed"]}
     now, live = time.time(), LiveReader(directory)
-    longest = [each for each in summary.running if each.name in names]
+    longest = [each for each in shown.running if each.name in names]
     return {
         "state": state,
         "reason": reason,
-        "tasks": _with_total(counts),
+        "tasks": _with_total(shown_counts),
         "rate": rate,
         "time_left": time_left(summary, names, now) if rate and not chosen else None,
-        "failures": [msgspec.structs.asdict(f) for f in summary.failures if f.name in names],
+        "failures": [msgspec.structs.asdict(f) for f in summary.failures if f.name in failing],
         "jobs": [
             {"id": job.id, "state": job.state.value, "reason": _reason(job), "seconds": _age(job)}
             for job in sorted(jobs, key=lambda job: job.queued_at or job.started_at or math.inf)
@@ -113,12 +112,14 @@ def read_status(
         "started": _start_of(summary),
         "last_activity": _last_activity(directory, {task.job for task in longest[:_SHOWN]}),
         "names": {
-            n: _with_total(summary.counts[n]) for n in names if any(summary.counts[n].values())
+            each: _with_total(count)
+            for each, count in shown.counts.items()
+            if name in (None, each) and any(count.values())
         },
         "running": [
             _running(task, jobs, live, now) for task in longest[: None if chosen else _SHOWN]
         ],
-        "core_hours": core_hours(whole, jobs, now),
+        "core_hours": core_hours(summary, jobs, now),
         "size": size_of_run(directory),
         "advice": [
             {"option": each.option, "value": each.value, "name": each.name, "reason": each.reason}
@@ -126,6 +127,13 @@ def read_status(
             if each.name is None or each.name in names
         ],
     }
+
+
+def _sum_of(counts: Mapping[str, Mapping[str, int]], names: list[str]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for name in names:
+        total.update(counts.get(name, {}))
+    return total
 
 
 def _with_total(counts: Mapping[str, int]) -> dict[str, int]:

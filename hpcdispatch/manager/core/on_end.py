@@ -1,14 +1,18 @@
 """When the user's `on_end` command runs: once each time that the run ends or stops."""
 
 from hpcdispatch.journal.records import EndAnnounced, RunConfig
+from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Status
 from hpcdispatch.manager.core.messages import RunOnEnd
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.nodes import Nodes
 
 
-def request_for(config: RunConfig, state: str) -> RunOnEnd:
-    return RunOnEnd(config.settings["on_end"], config.pools[0].directory, state)
+def announcement(state: RunState, config: RunConfig, word: str) -> tuple[EndAnnounced, RunOnEnd]:
+    """The record to write, and the command to run after that."""
+    has_tasks_left = word in ("paused", "stopped")
+    record = EndAnnounced(state.config_count, state.table.additions.count, has_tasks_left)
+    return record, RunOnEnd(config.settings["on_end"], config.pools[0].directory, word)
 
 
 class EndAnnouncer:
@@ -31,8 +35,9 @@ class EndAnnouncer:
         is_saving = state.is_paused and not is_last and any(node.held for node in self._nodes)
         if not (state.has_work or state.may_get_work or is_saving):
             self.is_running = True
-            self._recorder.record(EndAnnounced(state.config_count, state.table.additions.count))
-            self._recorder.request(request_for(config, self._state_of_run()))
+            record, request = announcement(state, config, self._state_of_run())
+            self._recorder.record(record)
+            self._recorder.request(request)
 
     def observe(self, problem: str | None) -> None:
         self.is_running = False

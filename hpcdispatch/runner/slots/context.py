@@ -26,7 +26,7 @@ from hpcdispatch.processes import has_ended
 from hpcdispatch.retries import retried
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.job_status import JobStatus
-from hpcdispatch.runner.slots.reports import ReportWriter
+from hpcdispatch.runner.slots.reports import Report, ReportWriter
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import checkpoints, values
 from hpcdispatch.tasks.context import EndAttempt, TaskRuntime, signal_wait
@@ -60,7 +60,7 @@ class SlotTask(TaskRuntime):
     """The task that a slot is running."""
 
     programs_peak = 0
-    progress: dict[str, Any] | None = None
+    latest: Report | None = None
     _saved: bytes | None = None
     _has_pickled = False
 
@@ -159,7 +159,17 @@ class SlotTask(TaskRuntime):
         streams.echo(output)
 
     def report(self, /, **values: object) -> None:
-        self.progress = self._node.reports.report(self._attempt.key, self.progress or {}, values)
+        (report := self._report).add(values)
+        self._node.reports.write(report)
+
+    def note_output_files(self, paths: list[str]) -> None:
+        self._report.files = [os.fsencode(Path(path).absolute()) for path in paths]
+        self._node.reports.write(self._report)
+
+    @property
+    def _report(self) -> Report:
+        self.latest = self.latest or Report(self._attempt.key)
+        return self.latest
 
     def restore(self, default: Any) -> Any:
         signals.outlive_termination()

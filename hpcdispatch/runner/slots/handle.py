@@ -21,7 +21,7 @@ import msgspec
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.file_io import remove_tree
 from hpcdispatch.journal.live import Printed
-from hpcdispatch.journal.records import Outcome, Submission, Verdict
+from hpcdispatch.journal.records import Outcome, Submission, Verdict, storable
 from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.resources import Demand, Size
 from hpcdispatch.runner.leftovers import NODE_MARK, SLOT_MARK, kill_leftovers
@@ -29,7 +29,7 @@ from hpcdispatch.runner.output import TaskOutput
 from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.memory import MemoryGauge
 from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
-from hpcdispatch.runner.slots.reports import ReportReader
+from hpcdispatch.runner.slots.reports import Report, ReportReader
 from hpcdispatch.schedulers.user_script import EnvChanges
 
 #: Every pipe holds at least this many tickets.
@@ -135,13 +135,17 @@ class Slot:
     @property
     def progress(self) -> dict[str, Any] | None:
         """What the current task has reported."""
-        return self._reports.progress(self.current.attempt.key) if self.current else None
+        return self._report.progress
 
     @property
     def printed(self) -> Printed:
         """By the current task."""
         own = max(0, self._output.seen - self._reports.earlier_output())
-        return Printed(own, self._output.tail[-own:] if own else b"")
+        return Printed(own, self._output.tail[-own:] if own else b"", self._report.files)
+
+    @property
+    def _report(self) -> Report:
+        return self._reports.read(self.current.attempt.key if self.current else b"")
 
     def ended(self, verdict: Verdict, error: str, now: float) -> Outcome:
         """The outcome of the current task, when the slot cannot report it."""
@@ -150,7 +154,9 @@ class Slot:
         started = time.time() - seconds
         outcome = Outcome(self.current.attempt, verdict, None, started, seconds, error=error)
         self._output.read()
-        outcome.output = self.printed.text(limit=_KEPT_BYTES) or None
+        outcome.output = (printed := self.printed).text(limit=_KEPT_BYTES)
+        for path in map(os.fsdecode, printed.files):
+            outcome.output += storable(f"[hpcdispatch: it printed to {path}]\n")
         outcome.submission, outcome.progress = self.current.submission, self.progress
         return outcome
 

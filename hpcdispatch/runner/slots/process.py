@@ -254,7 +254,10 @@ class SlotProcess:
         peak = self._memory.peak(task.programs_peak) if is_measured else 0
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
         outcome.output, outcome.stamp, outcome.submission = output, stamped, work.submission
-        outcome.cpu_seconds, outcome.progress = cpu_seconds, task.progress
+        outcome.cpu_seconds, outcome.progress = (
+            cpu_seconds,
+            task.latest.progress if task.latest else None,
+        )
         if outline and verdict is _DONE:
             outcome.outline = outline
         self._report(outcome, parts, seconds, returncode)

@@ -1,5 +1,6 @@
 """What a slot's task has reported, in memory that the slot shares with its runner."""
 
+import itertools
 import mmap
 import os
 import reprlib
@@ -15,10 +16,25 @@ from hpcdispatch.journal.records import Key
 
 #: The bytes that the earlier tasks of the slot's batch have printed. The report follows.
 _EARLIER_OUTPUT = struct.Struct("<Q")
-#: Beyond these, the oldest names are dropped, and a value becomes a short text.
+#: Beyond these, further names are ignored, and a value becomes a short text.
 _MAX_NAMES, _MAX_VALUE_BYTES = 100, 200
 _SIZE, _USUAL_SIZE = 2**16, 2**10
 _encode = msgspec.msgpack.encode
+
+
+class Report(msgspec.Struct, array_like=True):
+    key: Key
+    progress: dict[str, Any] | None = None
+    #: Those to which its command prints.
+    files: list[bytes] = []
+
+    def add(self, values: dict[str, object]) -> None:
+        """They are kept as plain data. No value makes this fail."""
+        progress = (self.progress or {}) | {_short(name): _plain(v) for name, v in values.items()}
+        is_over = len(progress) > _MAX_NAMES
+        self.progress = (
+            dict(itertools.islice(progress.items(), _MAX_NAMES)) if is_over else progress
+        )
 
 
 class ReportWriter:
@@ -30,15 +46,9 @@ class ReportWriter:
     def begin_task(self, earlier_output: int) -> None:
         _EARLIER_OUTPUT.pack_into(self._memory, 0, earlier_output)
 
-    def report(self, key: Key, earlier: dict[str, Any], new: dict[str, object]) -> dict[str, Any]:
-        """Returns all the task's values as plain data. No value makes it fail."""
-        values = earlier | {_short(name): _plain(value) for name, value in new.items()}
-        if len(values) > _MAX_NAMES:
-            by_age = sorted(values, key=new.__contains__)
-            values = {name: values[name] for name in by_age[-_MAX_NAMES:]}
-        data = framed(_encode((key, values)))
+    def write(self, report: Report) -> None:
+        data = framed(_encode(report))
         self._memory[_EARLIER_OUTPUT.size : _EARLIER_OUTPUT.size + len(data)] = data
-        return values
 
 
 class ReportReader:
@@ -49,18 +59,17 @@ class ReportReader:
             self.fd = os.dup(file.fileno())
         # Written and not just lengthened, or a full disk would be a SIGBUS for the slot.
         os.write(self.fd, bytes(_SIZE))
-        self._latest: tuple[Key, dict[str, Any]] = b"", {}
+        self._latest = Report(b"")
 
     def earlier_output(self) -> int:
         return int(_EARLIER_OUTPUT.unpack(os.pread(self.fd, _EARLIER_OUTPUT.size, 0))[0])
 
-    def progress(self, key: Key) -> dict[str, Any] | None:
+    def read(self, key: Key) -> Report:
         start = os.pread(self.fd, _USUAL_SIZE, _EARLIER_OUTPUT.size)
-        if not any(start[:4]):  # No task of this slot has reported.
-            return None
-        if data := unframed(start) or unframed(os.pread(self.fd, _SIZE, _EARLIER_OUTPUT.size)):
-            self._latest = msgspec.msgpack.decode(data, type=tuple[Key, dict[str, Any]])
-        return self._latest[1] if self._latest[0] == key else None
+        if any(start[:4]):  # Else no task of this slot has reported.
+            data = unframed(start) or unframed(os.pread(self.fd, _SIZE, _EARLIER_OUTPUT.size))
+            self._latest = msgspec.msgpack.decode(data, type=Report) if data else self._latest
+        return self._latest if self._latest.key == key else Report(key)
 
 
 def _plain(value: Any) -> object:

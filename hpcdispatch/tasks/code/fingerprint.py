@@ -164,6 +164,9 @@ class Fingerprint:
         named = self._strings if self._uses(_USES_VARIABLES) else ()
         return sorted(filter(is_compared, filter(re.compile(r"[A-Z]\w*", re.A).fullmatch, named)))
 
+    def names(self, variable: str) -> bool:
+        return variable in self._strings
+
     def named_files(self) -> list[str]:
         return sorted(s for s in self._strings if _BINARY_DATA.fullmatch(s) and s.isprintable())
 

@@ -145,10 +145,53 @@ with hd.Dispatcher("run", hd.Local(cores=1)) as d:
     before = finished(first).stdout
     assert hd.Run("run").forget("draw") == 1
     assert max(path.stat().st_size for path in Path("run/blobs").iterdir()) < 100_000
+    assert "was forgotten" in here("resume run --name start_of --force", expect=2).stderr
     assert results() == [before.strip()]
     after = finished(script(program)).stdout
     assert after != before
     assert [row["result"] for row in hd.Run("run").results("start_of")] == [after.strip()]
+
+
+def test_clean_spares_what_is_stored_or_finishes_while_it_runs(monkeypatch):
+    def late():
+        work.wait_for_gate()
+        return bytes(100_000)
+
+    def finish_first(unneeded):
+        work.open_gate()
+        hd.Run("run").wait()
+        return []
+
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        grid = [{"data": bytes(200_000)}, {"data": CleansWhenPickled()}]
+        assert list(d.parameter_sweep(lambda data: len(data), grid)) == [200_000, 0]
+        d.submit(late)
+        d.detach()
+    monkeypatch.setattr("hpcdispatch.client.disk._Unneeded.of_tasks", finish_first)
+    hd.Run("run").clean()
+    assert results()[-1] == bytes(100_000)
+
+
+class CleansWhenPickled:
+    def __reduce__(self):
+        hd.Run("run").clean()
+        return bytes, ()
+
+
+def test_an_open_dispatcher_can_go_on_after_its_tasks_were_forgotten():
+    with hd.Dispatcher("run", hd.Local(cores=1), idle_timeout=0) as d:
+        assert d.submit(work.square, 2).result() == 4
+        wait_for(lambda: not status()["manager"])
+        assert "has left the run" in here("forget run --name square --yes").stderr
+        assert d.submit(work.square, 3).result(timeout=60) == 9
+
+
+def test_a_gangs_result_stays_after_it_was_kept_for_a_task_that_is_none():
+    for options in ({"ranks": 2}, {"name": "other"}):
+        with hd.Dispatcher("run", hd.Local(cores=2), on_code_change="keep") as d:
+            d.options(**options).submit(bytes, 100_000)
+    hd.Run("run").clean()
+    assert results() == [[bytes(100_000)] * 2]
 
 
 def test_a_result_still_rests_on_what_an_earlier_attempt_read_after_clean():

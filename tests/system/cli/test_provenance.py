@@ -1,8 +1,11 @@
 """What made each row, and what to ask for next time."""
 
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import hpcdispatch as hd
 
@@ -19,7 +22,7 @@ def test_each_row_names_the_code_that_ran_with_its_line_and_commit(monkeypatch):
     monkeypatch.setenv("API_TOKEN", "hunter2hunter2")
     env = "--env A=hunter2hunter2"
     line = "submit run model.py:f --scheduler local --cores 1 --detach --grid"
-    cli(f"{line} i=1,2 --on-end 'true --password x1y2z3 ftp://me:s3cr3t@host' {env}")
+    cli(f"{line} i=1,2 {env}")
     wait_for(lambda: [task["params"] for task in status()["running"]] == [{"i": "2"}])
     assert "code" not in hd.Run("run").results()[0]
     Path("model.py").write_text(source.replace("100", "200"))
@@ -34,11 +37,29 @@ def test_each_row_names_the_code_that_ran_with_its_line_and_commit(monkeypatch):
         (commit, False),
         (commit, True),
     ]
-    hidden = "--on-end 'true --password *** ftp://me:***@host' --env 'A=***'"
+    hidden = "--env 'A=***'"
     assert submits[0]["line"] == status()["started"]["line"] == f"hpcdispatch {line} i=1,2 {hidden}"
     assert (before["tasks"], "numpy" in before["versions"]) == (2, True)
     report = here("report run -o -").stdout
     assert all(words in report for words in (old, new, commit[:12], "numpy", "i=1:3"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "stored"),
+    [
+        ("curl -H 'Authorization: Bearer SECRET' x", "curl -H 'Authorization: ***' x"),
+        ("--on-end 'curl https://hooks/SECRET' a", "--on-end '***' a"),
+        ("--db.token SECRET PASSWORD='SEC &RET'", "--db.token '***' 'PASSWORD=***'"),
+        ("""'f({"api_key": "SECRET"}, n=1)'""", """'f({"api_key": ***}, n=1)'"""),
+        ("'run --password a basic cnn'", "'run --password *** basic cnn'"),
+        ("https://SECRET@host ftp://u:SEC@RET@host", "'https://***@host' 'ftp://***@host'"),
+    ],
+)
+@pytest.mark.quick
+def test_the_stored_line_has_no_secret(typed, stored, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python3", "x.py", *shlex.split(typed)])
+    here("script run --scheduler slurm -- true")
+    assert status()["started"]["line"] == f"python x.py {stored}"
 
 
 def test_advice_follows_what_finished_tasks_took(slurm):

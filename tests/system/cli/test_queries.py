@@ -6,9 +6,12 @@ import os
 import re
 import shutil
 import subprocess
+from collections import namedtuple
+from fractions import Fraction
 from pathlib import Path
 
 import numpy
+import pandas
 import psutil
 import pyarrow.parquet
 import pytest
@@ -75,6 +78,10 @@ def test_an_array_that_is_not_asked_for_is_not_read(run):
         ({"task": ["L=3.0,host=001", {"L": 1}]}, [1, 3]),
         ({"status": ["failed", "waiting"]}, [13]),
         ({"task": []}, []),
+        ({"status": []}, []),
+        ({"where": "L=3,5, host=001"}, [3, 5]),
+        ({"where": {"L": [4, 2]}}, [2, 4]),
+        ({"task": "L!=1,2 and L<4"}, [0, 3]),
         ({"limit": 0}, []),
     ],
 )
@@ -94,6 +101,10 @@ def test_rows_are_chosen_and_sorted(run, query, found):
         ("--sort field", "cannot be sorted by field"),
         ("--columns L,", "empty name"),
         ("--task l=3", "No task has a parameter 'l'"),
+        ("--task 'L=1 or LL=2'", "No task has a parameter 'LL'"),
+        ("--where 'L=1 or 2'", "is no condition"),
+        ("--where L!=one", "cannot be tested"),
+        ("--where status=faild", "Did you mean 'failed'"),
         ("--task 3", "No task matches"),
     ],
 )
@@ -130,6 +141,47 @@ def test_parquet_keeps_arrays_lists_and_records(run):
     ]
     first, failed, last = table.to_pylist()
     assert (first["field"][499][0], failed["field"], last["fit"]["curve"][2]) == (12.5, None, 16)
+
+
+ODD = {
+    "empty": ([numpy.array([]), numpy.arange(2)], [[], [0, 1]]),
+    "mixed": ([numpy.arange(2), [0.5]], [[0, 1], [0.5]]),
+    "long": ([numpy.array([2**60 + 1]), [0.5]], [[str(2**60 + 1)], ["0.5"]]),
+    "dates": (
+        [numpy.array(["2027-01-01"], "M8[ns]"), None],
+        [["2027-01-01T00:00:00.000000000"], None],
+    ),
+    "masked": ([numpy.ma.masked, numpy.float32(0.5)], [None, 0.5]),
+    "thirds": ([Fraction(10**400, 3), 1.0], [f"{10**400}/3", "1.0"]),
+    "keys": ([{1: 2, "1": 3}, None], [{"'1'": 3, "1": 2}, None]),
+    "series": (
+        [pandas.Series([1.0, 2.0], [7, 7], name="y"), None],
+        [{"index": [7, 7], "y": [1, 2]}, None],
+    ),
+}
+
+
+def test_odd_values_are_exported_unchanged_and_a_rare_field_keeps_its_name():
+    Pair = namedtuple("Pair", "array number")
+
+    def odd(i, values):
+        return {**values, "pair": Pair(numpy.zeros(20_000), i), **({"host": "mine"} if i else {})}
+
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        for i in (0, 1):
+            d.submit(odd, i, {name: given[i] for name, (given, _) in ODD.items()})
+    here(f"results run -o out.parquet --columns {','.join(ODD)}")
+    found = pyarrow.parquet.read_table("out.parquet").to_pydict()
+    assert found == {name: expected for name, (_, expected) in ODD.items()}
+    assert (column("run", "pair.1"), column("run", "host")) == ([0, 1], [None, "mine"])
+    names = [*hd.Run("run").to_dataframe(columns="+host,+long")]
+    assert names[-4:] == ["error", "seconds", "peak_memory", "task_host"]
+    assert {"host", "long"} < {*names}
+
+
+def test_the_status_of_some_tasks_has_the_runs_state(run):
+    found = hd.Run(run).status(status="done")
+    assert (found["state"], found["tasks"]["total"], found["failures"]) == ("failed", 19, [])
 
 
 def test_many_rows_come_sorted():

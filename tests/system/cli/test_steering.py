@@ -20,6 +20,7 @@ from helpers import (
     finished,
     here,
     job_ids,
+    output_of,
     results,
     script,
     start,
@@ -103,6 +104,7 @@ def test_a_dispatcher_reads_progress_cancels_a_future_and_waits_out_a_pause(back
         d.cancel(first)
         with pytest.raises(CancelledError):
             first.result()
+        assert first.progress == {"i": 1}
         assert d.submit(abs, -3).result() == 3
         assert len(job_ids()) == 1
         hd.Run("run").pause()
@@ -191,6 +193,68 @@ def test_a_forced_task_is_redone_with_its_dependants_and_its_script_finds_them(m
     assert before[1] in here("results run --all").stdout
 
 
+@pytest.mark.parametrize("mishap", ["a kill", "a cancelled dependant"])
+def test_no_dependant_keeps_what_it_made_of_a_task_that_was_redone(mishap):
+    program = """
+import os, hpcdispatch as hd
+def use(drawn, i):
+    hd.checkpoint(state := hd.restore(drawn))
+    assert i or os.path.exists("gate")
+    return state
+with hd.Dispatcher("run", hd.Local(cores=2)) as d:
+    drawn = d.submit(os.urandom, 4)
+    used = [d.submit(use, drawn, i) for i in range(COUNT)]
+print({each.result() for each in used if not each.exception()} <= {drawn.result()})
+""".replace("COUNT", "510" if mishap == "a kill" else "1")
+    finished(script(program))
+    if mishap == "a kill":
+        killed = """
+import os, hpcdispatch as hd
+from hpcdispatch.journal.task_table import TaskTable
+TaskTable.add, real = (lambda table, record: real(table, record) if record.submission[0] == 1 else os._exit(9)), TaskTable.add
+hd.Run("run").resume("urandom", force=True)
+"""  # noqa: E501
+        finished(start(sys.executable, "-c", killed), expect=9)
+    else:
+        cli("cancel run --failed")
+        cli("resume run --name urandom --force")
+    work.open_gate()
+    assert finished(script(program)).stdout == "True\n"
+
+
+def test_a_cancel_can_be_undone_task_by_task_and_on_end_outlasts_a_stop(monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "hunter2hunter2")
+    Path("secret.py").write_text("import os\ndef f(): return len(os.environ.get('API_TOKEN', ''))")
+    line = "submit run WORK:gated --grid i=1:3 --scheduler local --cores 1 --warn-before 1s"
+    assert "single quotes" in here(f"{line} --on-end 'true hunter2hunter2'", expect=2).stderr
+    cli(f"{line} --detach --on-end 'echo $HPCDISPATCH_STATE >> ends'")
+    hd.Run("run").cancel(status=[])
+    cli("pause run")
+    cli(f"{line} --detach")
+    cli("cancel run")
+    work.open_gate()
+    cli("resume run --task i=1")
+    cli("resume run")
+    cli("submit run secret.py:f --scheduler local")
+    assert results() == [1, 4, 9, 14]
+    assert Path("ends").read_text().split() == ["paused", "cancelled"]
+    monkeypatch.delenv("API_TOKEN")
+    assert "differ in $API_TOKEN" in here("resume run --name f --force", expect=2).stderr
+
+
+def test_logs_and_debug_know_a_batch_scripts_own_log(slurm):
+    lines = "echo task $SLURM_ARRAY_TASK_ID; until [ -e gate ]; do sleep 0.1; done"
+    Path("job.sh").write_text(f"#!/bin/bash\n#SBATCH --array=7 -o %a.log\n{lines}\n")
+    cli(f"submit run --batch-script job.sh {slurm.flags()} --detach --task-env MY_PASSWORD=abc")
+    wait_for(lambda: "7.log\ntask 7\n" in here("logs run --task index=7").stdout, timeout=60)
+    work.open_gate()
+    cli("wait run")
+    done = cli("debug run")
+    pasted = re.search("(?s)by hand:\n(.*)\nhpcdispatch", done.stderr)[1]
+    assert done.stdout == output_of("bash", "-c", pasted) == "task 7\n"
+    assert "=abc" not in pasted
+
+
 def test_debug_opens_the_debugger_in_the_stored_code_and_stores_nothing(monkeypatch):
     source = """
 import os, hpcdispatch as hd
@@ -226,11 +290,17 @@ def fit(x):
 
 def test_the_optuna_study_prunes_trials_and_survives_a_kill(monkeypatch):
     shutil.copy(TESTS.parent / "examples" / "optuna_study.py", "study.py")
-    Path("hpcdispatch.toml").write_text('[default]\nscheduler = "local"\ncores = 4\n')
+    Path("hpcdispatch.toml").write_text(
+        '[default]\nscheduler = "local"\ncores = 4\nmax_failed_jobs = 0\n'
+    )
     # Its rates are the same each time: two are good, and the others are far off.
     fixed = "import optuna, study\nrates = [1e-2, 1e-5, 1, 2e-2, 1e-5, 1]\n"
     fixed += "optuna.samplers.TPESampler.sample_independent = lambda _, s, t, *a: rates[t.number]\n"
     argv = sys.executable, "-c", f"{fixed}study.main(6)"
+    with monkeypatch.context() as patch:  # A run that stops costs the study no trial.
+        patch.setenv("BASH_ENV", str(Path("broken").absolute()))
+        Path("broken").write_text("exit 3")
+        assert "without progress" in finished(start(*argv), expect=1).stderr
     driver = start(*argv)
     wait_for(lambda: Path("study/leases").exists() and status("study")["tasks"]["cancelled"])
     driver.send_signal(signal.SIGKILL)

@@ -68,7 +68,7 @@ def test_a_rerun_and_a_resume_retry_only_what_failed():
     assert "ValueError: " in cli(line, expect=1).stderr
     assert "3 finished tasks reused, 0 unfinished joined, 2 failed" in cli(line, expect=1).stderr
     assert status()["state"] == "failed"
-    logs = cli("logs run --failed").stdout
+    logs = cli("logs run --failed --all").stdout
     assert "f(i=3)" in logs
     assert "ValueError: 3 is bad" in logs
     assert "f(i=1), failed" in cli(f"logs run --task {logs.split()[2][:10]}").stdout

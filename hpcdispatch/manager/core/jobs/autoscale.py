@@ -170,7 +170,7 @@ class Autoscaler:
             for job in wanted[:excess]:
                 job.drain(now, is_excused=True, misfit="more jobs than max_jobs")
             self._recorder.tell(
-                f"Giving back {count_of(excess, 'job')} for max_jobs, once the tasks there end."
+                f"Giving back {count_of(excess, 'job')} for max_jobs, as their tasks end or save."
             )
 
     def _scale_down(self, loads: dict[str, _PoolLoad], now: float) -> None:
@@ -191,7 +191,9 @@ class Autoscaler:
     ) -> float | None:
         """For how long a job that is of no use now is kept, or None if it is of use."""
         has_work, is_own, nodes = self._state.has_work, job is self._tracker.own, job.nodes.values()
-        if is_own and not has_work and (len(self._tracker.jobs) > 1 or self._holds_manager(job)):
+        is_needed = len(self._tracker.jobs) > 1 or self._announcer.is_pending
+        must_save = self._state.is_paused and any(node.held for node in nodes)
+        if is_own and is_needed and not (has_work or must_save):
             return None  # It goes last, since this manager goes with it.
         if self._state.stopped or not job.is_wanted or not load:
             return 0
@@ -211,11 +213,6 @@ class Autoscaler:
         # GPUs are too expensive to keep for tasks that may never come.
         wastes_gpus = has_work and load.size.gpus and len(self._state.current_pools) > 1
         return min(grace, _SPARE_GRACE) if wastes_gpus else grace
-
-    def _holds_manager(self, own: TrackedJob) -> bool:
-        """Whether `on_end` still needs it. A pause must first reach its tasks."""
-        is_pausing = self._state.is_paused and any(node.held for node in own.nodes.values())
-        return self._announcer.is_pending and not is_pausing
 
     def _drain(self, job: TrackedJob, is_eligible: bool, now: float) -> None:
         nodes = job.nodes.values()

@@ -118,7 +118,8 @@ class Dependencies:
             return outcome.error
         name = cause.details and cause.details.node
         name = name or self._state.submissions[cause.submission].name
-        fate = f"failed: {(outcome.error or '')[:300]}" if outcome else f"was {cause.status.value}."
+        word = "forgotten" if cause.facts.is_forgotten else cause.status.value
+        fate = f"failed: {(outcome.error or '')[:300]}" if outcome else f"was {word}."
         return f"{relation} {name!r} (task {cause.key.hex()[:10]}), which {fate}"
 
 
