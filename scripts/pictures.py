@@ -90,7 +90,7 @@ def main():
     Path("status.html").write_text(terminal_page(text))
     photograph("status.html", "status.png", 760, 19 * text.count("\n") + 120)
     subprocess.run(["hpcdispatch", "report", "ising"], check=True)
-    photograph("report.html", "report.png", 1060, 1600)
+    photograph("report.html", "report.png", 1060, 1460)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ from hpcdispatch.retries import PersistentError, is_transient, retried
 from hpcdispatch.runner.leftovers import end_steps, has_steps
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
-from hpcdispatch.runner.slots.cpu import ChildrenClock
+from hpcdispatch.runner.slots.cpu import RESOLUTION, CpuClock
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.loader import Loader
 from hpcdispatch.runner.slots.memory import MemoryGauge, SlotMemory
@@ -101,7 +101,7 @@ class SlotProcess:
             settings.scratch,
             ReportWriter(settings.reports),
         )
-        self._children = ChildrenClock()
+        self._cpu = CpuClock()
         self._reads.publish = self._publish
         self._running: Key | None = None
         self._memory = SlotMemory(MemoryGauge(settings.gauge))
@@ -136,7 +136,8 @@ class SlotProcess:
             began, count, printed_before = time.perf_counter(), 0, streams.total
             most = self._options.get("max_tasks_per_child", math.inf)
             for work in batch.work:
-                self._node.reports.begin_task(streams.total - printed_before)
+                if not count or streams.total > printed_before:
+                    self._node.reports.begin_task(streams.total - printed_before)
                 if self._needs_restart or not self._take_ticket():
                     break
                 self._unmeasured += self._attempt(work)
@@ -173,7 +174,7 @@ class SlotProcess:
                 raise
             self._give_up(f"{submission.name} cannot be loaded:\n{trace}{limits_behind(trace)}")
         self._memory.reset(after_task=False)
-        self._children.take(math.inf)
+        self._cpu.take_children(may_look=True)
         # A command's words are looked at as it starts, and its other keywords name nothing.
         self._is_command = command_of(self._function, {"command": "true"}) is not None
 
@@ -194,7 +195,8 @@ class SlotProcess:
             self._tell(Failed(lost, was_killed=False))
             return 0
         assert self._function
-        started, began, cpu_before = time.time(), time.perf_counter(), time.process_time()
+        started, began = time.time(), time.perf_counter()
+        self._cpu.begin(began)
         verdict, error, trace, stamped, ended = _DONE, None, None, None, None
         parts: list[Buffer] = []
         returncode = outline = None
@@ -244,7 +246,7 @@ class SlotProcess:
         ):
             verdict, parts = Verdict.INTERRUPTED, []
         set_current(None)
-        cpu_seconds = self._cpu_seconds(time.process_time() - cpu_before, seconds)
+        cpu_seconds = seconds if seconds < RESOLUTION else self._cpu_seconds(began, seconds)
         if self._is_command:
             end_steps(self._settings.scratch)
         self._cleanup.remove()
@@ -254,23 +256,20 @@ class SlotProcess:
         peak = self._memory.peak(task.programs_peak) if is_measured else 0
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
         outcome.output, outcome.stamp, outcome.submission = output, stamped, work.submission
-        outcome.cpu_seconds, outcome.progress = (
-            cpu_seconds,
-            task.latest.progress if task.latest else None,
-        )
+        outcome.cpu_seconds = cpu_seconds
+        if task.latest:
+            outcome.progress = task.latest.progress
         if outline and verdict is _DONE:
             outcome.outline = outline
         self._report(outcome, parts, seconds, returncode)
         return seconds
 
-    def _cpu_seconds(self, own: float, seconds: float) -> float | None:
-        if seconds < _DOUBTED_FROM and not self._is_command:
-            return own
-        children = self._children.take(seconds)
+    def _cpu_seconds(self, began: float, seconds: float) -> float | None:
+        measured = self._cpu.take(began, seconds)
         is_partial = self._options.get("whole_job") or (
             seconds >= _MEASURED_FROM and has_steps(self._settings.scratch)
         )
-        return None if is_partial else own + children
+        return None if is_partial else measured
 
     def _result_of(self, key: Key) -> Any:
         return values.load(self._needed[key], self._sources)
