@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from hpcdispatch.cli.output import ago
-from hpcdispatch.cli.tables import Columns, fitted_table, plain_table, short_text
-from hpcdispatch.client.views.terminal import printable
+from hpcdispatch.cli.tables import Columns, fitted_table, plain_table
+from hpcdispatch.client.views.terminal import printable, short_text
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import COUNTED
 from hpcdispatch.units import count_of, format_duration, format_hours, format_rate, format_size

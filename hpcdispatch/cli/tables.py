@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from hpcdispatch.client.views.terminal import open_console, printable
+from hpcdispatch.client.views.terminal import open_console, printable, rounded
 
 _GAP = 2
 #: Text is cut to no less than this. A number is cut only if it takes half a line.
@@ -36,8 +36,7 @@ def fitted_table(columns: Columns, keep: Collection[str] = ()) -> tuple[str, lis
 
     room = shutil.get_terminal_size().columns + _GAP
     cells = {
-        name: [_cell(_rounded(v), room) for v in (name, *values)]
-        for name, values in columns.items()
+        name: [_cell(rounded(v), room) for v in (name, *values)] for name, values in columns.items()
     }
     widths = {name: max(map(_width, texts)) for name, texts in cells.items()}
     least = {
@@ -67,18 +66,6 @@ def fitted_table(columns: Columns, keep: Collection[str] = ()) -> tuple[str, lis
     open_console(file := io.StringIO()).print(table, width=room)
     lines = (line.rstrip() for line in file.getvalue().splitlines())
     return "\n".join(lines), [name for name in columns if name not in widths]
-
-
-def short_text(values: Mapping[str, object]) -> str:
-    return " ".join(f"{name}={_rounded(value, digits=4)}" for name, value in values.items())
-
-
-def _rounded(value: object, digits: int = 6) -> object:
-    if isinstance(value, float) and value == value and abs(value) < 10**digits:
-        return float(f"{value:.{digits}g}")
-    if isinstance(value, float):
-        return f"{value:.{digits}g}"
-    return short_text(value) if isinstance(value, dict) and len(value) < 100 else value
 
 
 def _is_numeric(values: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """A run, seen from any process on any host."""
 
+import io
 import os
 from collections import Counter, defaultdict
 from typing import Any
@@ -20,6 +21,7 @@ from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.client.views.provenance import describe_code
 from hpcdispatch.client.views.rows import Names, Query, Rows
 from hpcdispatch.client.views.status import Chosen, read_status
+from hpcdispatch.client.views.task_logs import TaskLogs
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import COUNTED, running_task
 from hpcdispatch.journal.task import OPEN
@@ -73,6 +75,16 @@ class Run:
     ) -> Any:
         query = Query(columns, where, sort, limit)
         return to_dataframe(Rows(self._directory, Selection(name, status, task), query).blocks())
+
+    def logs(
+        self, name: str | None = None, *, status: StatusChoice = None, task: TaskChoice = None
+    ) -> str:
+        """The attempts, own output and errors of the chosen tasks, running ones too."""
+        self._directory.check_private()
+        logs = TaskLogs(connection := self._read(), (text := io.StringIO()).write)
+        for each in Selection(name, status, task).tasks(connection):
+            logs.print(each)
+        return text.getvalue()
 
     def code(self) -> dict[str, dict[str, Any]]:
         """For each id in the column `code`: its submit lines, git commits and package versions."""
@@ -135,10 +147,12 @@ class Run:
         with open_client(self._directory) as client:
             control.pause(client)
 
-    def debug(self, task: TaskChoice = None) -> bool:
+    def debug(
+        self, task: TaskChoice = None, *, name: str | None = None, status: StatusChoice = None
+    ) -> bool:
         """Run one task in this terminal, by default the first that failed, and open the debugger
         where it raises. Returns whether it has succeeded."""
-        return debug(self._directory, Selection(task=task)) == 0
+        return debug(self._directory, Selection(name, status, task)) == 0
 
     def clean(self) -> int:
         """Remove what no row needs. Returns how many bytes that has freed."""

@@ -3,16 +3,17 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.cli.task_logs import TaskLogs
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.status import read_status
+from hpcdispatch.client.views.task_logs import TaskLogs
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job
@@ -86,7 +87,9 @@ class _Logs:
         self.directory, self.connection = directory, Connection(directory, with_unaccepted=True)
         self._state, self._name = self.connection.state, name
         check_name(name, {each.name for each in self._state.submissions.values()})
-        self.tasks = TaskLogs(self.connection)
+        self.tasks = TaskLogs(
+            self.connection, partial(click.echo, nl=False), partial(click.style, bold=True)
+        )
         self._errors: set[tuple[str, str]] = set()
         self._offsets: dict[Path, int] = {}
 

@@ -59,6 +59,7 @@ def test_running_tasks_show_their_progress_and_output_and_can_be_cancelled_and_p
     shown = wait_for(lambda: re.search("(?s).*child.*", here("logs run --task i=1").stdout))[0]
     assert shown.endswith("task 1 from 0\nchild of 1\n")
     assert "task 2 from" not in shown
+    wait_for(lambda: run.logs(task="i=2").endswith("task 2 from 0\nchild of 2\n"))
 
     cli("cancel run --task i=1")
     wait_for(lambda: "child of 1" in here("logs run --status cancelled").stdout)

@@ -2,16 +2,14 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import click
-
-from hpcdispatch.cli.tables import short_text
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.views.entries import status_of
 from hpcdispatch.client.views.outcomes import Outcomes
-from hpcdispatch.client.views.terminal import printable
+from hpcdispatch.client.views.terminal import printable, short_text
 from hpcdispatch.journal.live import Printed, printed_to
 from hpcdispatch.journal.records import Key, Outcome, Verdict
 from hpcdispatch.journal.task import OPEN, Status, Task
@@ -22,7 +20,13 @@ _PIECES_REMEMBERED = 100
 class TaskLogs:
     """Each call of `print` prints only what is new of the task."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        echo: Callable[[str], object],
+        heading_style: Callable[[str], str] = str,
+    ) -> None:
+        self._echo, self._heading_style = echo, heading_style
         self._connection, self._state = connection, connection.state
         self._outcomes = Outcomes(connection)
         #: Each task's round, count of past attempts and status, as last printed.
@@ -37,12 +41,12 @@ class TaskLogs:
         if heading != self._heading:
             self._heading = heading
             self._end_line()
-            click.secho(printable(f"== {heading}"), bold=True)
+            self._echo(self._heading_style(printable(f"== {heading}")) + "\n")
 
     def _end_line(self) -> None:
         if self._is_mid_line:
             self._is_mid_line = False
-            click.echo()
+            self._echo("\n")
 
     def print(self, task: Task) -> None:
         past, earlier = task.past_attempts, self.printed.get(task.key)
@@ -70,7 +74,7 @@ class TaskLogs:
             if job and task.outcome.verdict is not Verdict.RAISED:
                 lines.append(f"Its job's log: hpcdispatch logs {self._connection} --job {job.id}")
         for line in filter(None, lines):
-            click.echo(printable(line.rstrip()))
+            self._echo(printable(line.rstrip()) + "\n")
 
     def _last_seen(self, task: Task) -> str:
         """The output of an attempt that ended with its job."""
@@ -102,7 +106,7 @@ class TaskLogs:
         lengths = self._lengths[task.key]
         if text := printed.text(after=lengths[source] if printed.length >= lengths[source] else 0):
             self.print_heading(self._heading_of(task) + source)
-            click.echo(printable(text.replace("\r\n", "\n").replace("\r", "\n")), nl=False)
+            self._echo(printable(text.replace("\r\n", "\n").replace("\r", "\n")))
             self._is_mid_line = not text.endswith(("\n", "\r"))
             self._lines[task.key].append(text)
             del self._lines[task.key][:-_PIECES_REMEMBERED]
