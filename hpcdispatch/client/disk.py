@@ -4,6 +4,7 @@ A task is forgotten in the journal first, and files go only once nothing on reco
 kill leaves files behind at worst, and the next `clean` removes those.
 """
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from hpcdispatch.client.resume import without_given_up
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.size import size_on_disk
 from hpcdispatch.errors import UsageError
-from hpcdispatch.file_io import list_names, remove_tree
+from hpcdispatch.file_io import fresh_stat, list_names, remove_tree
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.erase import erase
@@ -136,10 +137,8 @@ class _Activity:
         if client.closed or (client.process and client.process.is_local):
             return not client.closed
         # One that was killed on another host, or before its first record, never closes.
-        with suppress(FileNotFoundError):
-            age = time.time() - (self._directory.clients[number] / "journal").stat().st_mtime
-            return age < _LONGEST_SILENCE
-        return False
+        written_at = _changed_at(self._directory.clients[number] / "journal", 0)
+        return time.time() - written_at < _LONGEST_SILENCE
 
 
 class _Unneeded:
@@ -189,7 +188,11 @@ class _Unneeded:
 
     def blobs(self) -> list[Path]:
         names = set(filter(_DIGEST.fullmatch, list_names(self._directory.blobs)))
-        return [self._directory.blobs / name for name in sorted(names - self._needed_blobs())]
+        paths = [self._directory.blobs / name for name in sorted(names - self._needed_blobs())]
+        # One that is newer than the last manager may be for a client that does not show here yet.
+        last = self._directory.leases[self._directory.leases.last()] / "journal"
+        known_until = max(_changed_at(last, 0), time.time() - 2 * self._state.settings.file_latency)
+        return [path for path in paths if _changed_at(path, math.inf) <= known_until]
 
     def _needed_blobs(self) -> set[str]:
         state, table = self._state, self._table
@@ -231,6 +234,12 @@ class _Unneeded:
             each / name for each in folders for name in list_names(each) if _DRAFT.fullmatch(name)
         )
         return [*drafts, *(run.cache / name for name in list_names(run.cache))]
+
+
+def _changed_at(path: Path, default: float) -> float:
+    with suppress(FileNotFoundError):
+        return fresh_stat(path).st_mtime
+    return default
 
 
 def _remove(path: Path) -> int:

@@ -230,6 +230,8 @@ class RunDirectory:
         if not checked_at or is_absent(self.blobs / blob.name):
             try:
                 self._read_blob(blob)
+                with suppress(OSError):  # For `clean`, which spares what was stored just now.
+                    os.utime(self.blobs / blob.name)
             except BadBlobError:
                 write_whole(self.blobs / blob.name, *parts)
         self._checked_blobs[blob.name] = now

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import hpcdispatch as hd
+
 import work
 from helpers import (
     copy_work,
@@ -38,6 +40,28 @@ def test_the_main_job_with_no_option_tuned(hosts):
     rows = finished(start_on(hosts, "results run --format jsonl", hosts.login2)).stdout
     assert [json.loads(row)["result"] for row in rows.splitlines()] == squares(250)
     check_each_ran_once(hosts, 250)
+
+
+def test_a_task_is_watched_paused_and_forgotten_from_another_login_node(hosts):
+    def there(line):
+        return finished(start_on(hosts, line, hosts.login2))
+
+    Path("train.py").write_text("""
+import time, hpcdispatch as hd
+def train(i):
+    for step in range(10**6):
+        print("step", step, "." * 999)
+        hd.current_task().report(step=step)
+        hd.checkpoint(step, every="1h")
+        time.sleep(0.1)
+""")
+    finished(start_on(hosts, f"submit run train.py:train --grid i=1 {SLURM} --detach"))
+    wait_for(lambda: "step=" in (shown := there("logs run --task i=1").stdout) and "..." in shown)
+    there("pause run")
+    assert hd.Run("run").checkpoint("i=1") > 0
+    assert "1 task forgotten" in there("forget run --task i=1 --yes").stderr
+    wait_for(lambda: not processes("hpcdispatch") and not hosts.ask("squeue", "-h"))
+    assert (results(), list(Path("run/tasks").iterdir())) == ([], [])
 
 
 def test_a_successor_sees_all_that_a_manager_in_a_job_has_accepted(hosts):

@@ -72,6 +72,14 @@ def test_clean_takes_the_checkpoints_of_finished_tasks_and_nothing_that_a_row_ne
     assert "nothing to remove" in here("clean run").stderr
 
 
+def test_a_new_value_stays_since_the_journal_that_names_it_may_not_show_here_yet(run):
+    old, new = (Path("run/blobs", letter * 32) for letter in "ab")
+    old.touch(), new.touch()
+    os.utime(old, (0, 0))
+    run.clean()
+    assert (old.exists(), new.exists()) == (False, True)
+
+
 def test_forget_asks_and_then_frees_all_that_no_other_task_has(run):
     before = status()["size"]
     assert "Add --name" in here("forget run --yes", expect=2).stderr

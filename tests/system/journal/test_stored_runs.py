@@ -60,8 +60,15 @@ def test_it_opens_whole():
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="stored code needs its own Python")
 def test_it_resumes():
+    run = hd.Run("run")
+    run.clean()
+    assert "It has returned {'energy': -16.0" in cli("debug run --task T=1.0,L=16").stderr
+    assert run.results(columns="T,attempts", sort="energy", limit=1) == [{"T": 1.5, "attempts": 1}]
     cli("resume run")
     np.testing.assert_equal(results(), FINISHED)
+    cli("resume run --task T=1.0,L=16 --force")
+    assert run.forget(status="replaced") == 2, "it has a dependant"
+    np.testing.assert_equal(results(), [*FINISHED[1:-1], FINISHED[0], FINISHED[-1]])
 
 
 def test_its_script_finds_the_same_tasks():
