@@ -13,8 +13,8 @@ from hpcdispatch.journal.directory import RunDirectory
 
 #: Of a folder with more entries so many are measured, and stand for the rest.
 _SAMPLE = 2000
-#: A measurement that took longer than this is kept, for a hundred times as long as it took.
-_KEPT_FROM, _KEPT_FOR = 0.05, 100
+#: A measurement that took more CPU time or more time is kept, for so many times as long.
+_MUCH_CPU, _MUCH_TIME, _KEPT_FOR = 0.02, 2.0, 100
 
 
 def size_of_run(directory: RunDirectory) -> int:
@@ -22,9 +22,11 @@ def size_of_run(directory: RunDirectory) -> int:
         due, size = msgspec.json.decode(read_whole(directory.size_seen), type=tuple[float, int])
         if time.time() < due:
             return int(size)
-    began = time.monotonic()
-    size = size_on_disk(directory.path, sample=_SAMPLE)
-    if (seconds := time.monotonic() - began) > _KEPT_FROM:
+    began, cpu_before = time.monotonic(), time.thread_time()
+    # Without our own note, or asking would change the answer.
+    size = size_on_disk(directory.path, sample=_SAMPLE) - size_on_disk(directory.size_seen)
+    seconds = time.monotonic() - began
+    if seconds > _MUCH_TIME or time.thread_time() - cpu_before > _MUCH_CPU:
         with suppress(OSError):
             seen = msgspec.json.encode((time.time() + _KEPT_FOR * seconds, size))
             write_whole(directory.size_seen, seen, durable=False)
