@@ -80,9 +80,12 @@ def _for_terminal(page: ByColumn, rows: Rows) -> tuple[str, list[str]]:
     } or page
     if "task" in wanted and all(_ID.fullmatch(str(cell)) for cell in page["task"]):
         page["task"] = [cell[:10] for cell in page["task"]]
-    return fitted_table(
-        page, keep=wanted if rows.is_chosen else [*page][:2] + wanted + ["status", "error"]
-    )
+    if rows.is_chosen:
+        return fitted_table(page)
+    # A column that is the same in every row says least.
+    varying = [name for name, cells in page.items() if len(set(map(str, cells))) > 1]
+    telling = [name for name in varying if name not in ("seconds", "peak_memory")]
+    return fitted_table(page, first=[*telling[:2], *wanted, "status", "error", *telling])
 
 
 def _is_filled(cell: object) -> bool:

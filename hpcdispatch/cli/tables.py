@@ -2,7 +2,7 @@
 
 import io
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -27,9 +27,9 @@ def plain_table(columns: Columns, max_cell: int = 80) -> str:
     return "\n".join((" " * _GAP).join(line).rstrip() for line in zip(*lines, strict=True))
 
 
-def fitted_table(columns: Columns, keep: Collection[str] = ()) -> tuple[str, list[str]]:
-    """The table, and the columns that are left out of it. Long text is cut first, and then the last
-    columns go, apart from those in `keep`."""
+def fitted_table(columns: Columns, first: Sequence[str] = ()) -> tuple[str, list[str]]:
+    """The table, and the columns that are left out of it. Long text is cut, and then columns go
+    from the end, those that are in `first` only after all others."""
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -39,13 +39,8 @@ def fitted_table(columns: Columns, keep: Collection[str] = ()) -> tuple[str, lis
         name: [_cell(rounded(v), room) for v in (name, *values)] for name, values in columns.items()
     }
     widths = {name: max(map(_width, texts)) for name, texts in cells.items()}
-    least = {
-        name: width
-        if _is_numeric(columns[name]) and width < room / 2
-        else min(width, max(_NARROWEST, _width(cells[name][0])))
-        for name, width in widths.items()
-    }
-    spare = sorted(columns, key=lambda name: name not in keep)[1:]
+    least = {name: min(widths[name], _narrowest(name, columns[name], room)) for name in columns}
+    spare = [name for name in dict.fromkeys([*first, *columns]) if name in columns][1:]
     while spare and sum(least.values()) + _GAP * len(least) > room:
         del least[spare[-1]], widths[spare.pop()]
     while sum(widths.values()) + _GAP * len(widths) > room:
@@ -54,18 +49,17 @@ def fitted_table(columns: Columns, keep: Collection[str] = ()) -> tuple[str, lis
         widths[max(wide, key=widths.__getitem__)] -= 1
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for name, width in widths.items():
-        is_numeric = _is_numeric(columns[name])
-        table.add_column(
-            Text(cells[name][0]),
-            width=width,
-            no_wrap=True,
-            justify="right" if is_numeric else "left",
-        )
+        side: Any = "right" if _is_numeric(columns[name]) else "left"
+        table.add_column(Text(cells[name][0]), width=width, no_wrap=True, justify=side)
     for row in zip(*(cells[name][1:] for name in widths), strict=True):
         table.add_row(*map(Text, row))
     open_console(file := io.StringIO()).print(table, width=room)
     lines = (line.rstrip() for line in file.getvalue().splitlines())
     return "\n".join(lines), [name for name in columns if name not in widths]
+
+
+def _narrowest(name: str, values: Sequence[Any], room: int) -> int:
+    return max(room // 2 if _is_numeric(values) else _NARROWEST, _width(name))
 
 
 def _is_numeric(values: Sequence[Any]) -> bool:

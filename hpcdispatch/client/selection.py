@@ -136,9 +136,10 @@ def _readings(connection: Connection, tasks: Tasks, wanted: str) -> Iterator[lis
         yield [*tasks.with_facts(lambda facts: facts.submission in named).numbers]
     yield _with_id(tasks, wanted)
     name, is_pair, value = wanted.partition("=")
-    if is_pair and name == "command":  # Its text may hold any sign.
+    alternatives = read_conditions(wanted)
+    if is_pair and (name == "command" or not alternatives):  # A value may hold any sign.
         yield _with_params(connection, tasks, equal_to({name: value}))
-    if alternatives := read_conditions(wanted):
+    if alternatives:
         yield _with_params(connection, tasks, alternatives)
 
 

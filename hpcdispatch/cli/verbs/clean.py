@@ -19,19 +19,7 @@ def command(run_dir: str, dry_run: bool) -> None:
     """
     with open_client(RunDirectory(run_dir)) as client:
         size, held_back = disk.clean(client, dry_run=dry_run)
-    freed = f"{format_size(size)} {'would be' if dry_run else 'is'} freed."
-    say(
-        " ".join(
-            filter(
-                None,
-                [
-                    freed
-                    if size
-                    else "Nothing can be freed now."
-                    if held_back
-                    else "There is nothing to remove.",
-                    held_back,
-                ],
-            )
-        )
-    )
+    if size:
+        say(f"{format_size(size)} {'would be' if dry_run else 'is'} freed.")
+    if held_back or not size:
+        say(held_back or "There is nothing to remove.")

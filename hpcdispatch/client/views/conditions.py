@@ -55,7 +55,7 @@ class Condition:
         return bool(self._typed) and type(cell) not in (int, float) and f"{cell}" in self._typed
 
     def check_kinds(self) -> None:
-        """Once the cells are tested: text beside nothing but numbers is a slip of the pen."""
+        """Once the cells are tested: text for a column that has only numbers is a typo."""
         kinds = self._kinds - {type(None), type(MISSING)}
         has_text = any(isinstance(each, str) for each in self._values)
         if has_text and kinds and all(issubclass(kind, Number) for kind in kinds):
