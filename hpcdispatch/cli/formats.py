@@ -20,7 +20,6 @@ from hpcdispatch.cli.tables import fitted_table, plain_table
 from hpcdispatch.client.views.columns import Block, ByColumn, Columns, gathered, import_extra
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.rows import Rows
-from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.tasks.params.literals import read_value
 
 H = TypeVar("H")
@@ -48,7 +47,7 @@ def write_table(rows: Rows, output: BinaryIO) -> None:
         output.write(encoded("\n" * bool(number) + f"{text}\n"))
     if left_out:
         output.flush()
-        names = printable(textwrap.shorten(", ".join(left_out), 54, placeholder=" ..."))
+        names = textwrap.shorten(", ".join(left_out), 54, placeholder=" ...")
         say(f"No room for {names}.\nChoose with --columns, or pipe into `less -S`.")
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hpcdispatch.journal.records import storable
 from hpcdispatch.tasks.outline import members_of
 
 _MAX_DEPTH = 100
@@ -19,7 +20,7 @@ def for_each_text(convert: Callable[[Any], Any], values: list[Any]) -> Callable[
 def as_text(value: object) -> str:
     plain = as_plain(value)
     text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-    return encoded(text).decode().replace("\0", "\\x00")
+    return storable(text).replace("\0", "\\x00")
 
 
 def encoded(text: str) -> bytes:

@@ -88,8 +88,7 @@ class Run:
 
     def code(self) -> dict[str, dict[str, Any]]:
         """For each id in the column `code`: its submit lines, git commits and package versions."""
-        connection = self._read()
-        return describe_code(connection, connection.state.table.named(None, old=True))
+        return describe_code(self._read())
 
     def checkpoint(self, task: TaskChoice) -> Any:
         """The state that one task has saved last, or None if it has saved none."""

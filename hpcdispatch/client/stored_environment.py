@@ -14,7 +14,7 @@ from hpcdispatch.client.connection import Connection
 from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import is_absent
 from hpcdispatch.journal.directory import BadBlobError, RunDirectory
-from hpcdispatch.journal.records import Blob, Code, Stored, Submission
+from hpcdispatch.journal.records import Blob, Code, Stored, Submission, place_of
 from hpcdispatch.journal.task import Tasks
 from hpcdispatch.tasks.reads import Kind, decode_reads, variable_value
 from hpcdispatch.tasks.variables import Environment, is_compared
@@ -66,7 +66,7 @@ def differences(connection: Connection, submission: Submission, tasks: Tasks) ->
 
 
 def _distinct(parts: Iterable[Stored]) -> Iterable[Stored]:
-    return {p if isinstance(p, bytes) else (p.name, p.span): p for p in parts}.values()
+    return {place_of(part): part for part in parts}.values()
 
 
 def with_own_environment(connection: Connection, old: Submission, tasks: Tasks) -> Submission:

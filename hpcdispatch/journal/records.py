@@ -58,6 +58,11 @@ Stored = bytes | Blob
 Arguments = bytes | tuple[list[Stored], dict[str, Stored]]
 
 
+def place_of(part: Stored) -> object:
+    """A key by which to tell stored values apart without fetching them."""
+    return part if isinstance(part, bytes) else (part.name, part.span)
+
+
 def parts_of(arguments: Arguments) -> list[Stored]:
     return [arguments] if isinstance(arguments, bytes) else [*arguments[0], *arguments[1].values()]
 

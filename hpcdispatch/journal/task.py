@@ -274,8 +274,11 @@ class Tasks(Sequence[Task]):
 
     def with_facts(self, test: Callable[[Facts], object]) -> Tasks:
         table = self.table
-        passes = [bool(test(facts)) for facts in table.facts]
-        ids = map(table.fact_ids.__getitem__, self.numbers)
+        # The first facts are those of no added task, and must not rule out either shortcut.
+        passes = [bool(test(facts)) or not any(facts.submission) for facts in table.facts]
+        if all(passes):
+            return self
+        ids = map(table.fact_ids.__getitem__, self.numbers if any(passes[1:]) else ())
         return Tasks(table, itertools.compress(self.numbers, map(passes.__getitem__, ids)))
 
     def chunks(self, size: int = 2000) -> Iterator[Tasks]:

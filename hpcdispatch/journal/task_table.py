@@ -82,11 +82,7 @@ class TaskTable:
         """The tasks that have one of these statuses, or any, and whose facts pass the test."""
         wanted = [status for status in statuses or _ADDED if self.totals[status]]
         tasks = Tasks(self, range(len(self.statuses) if wanted else 0)).with_status(*wanted)
-        passes = [bool(where(f)) or not any(f.submission) for f in self.facts] if where else []
-        if all(passes):
-            return tasks
-        ids = map(self.fact_ids.__getitem__, tasks.numbers if any(passes[1:]) else ())
-        return Tasks(self, itertools.compress(tasks.numbers, map(passes.__getitem__, ids)))
+        return tasks.with_facts(where) if where else tasks
 
     def of_submissions(self, ids: Container[SubmissionId], *statuses: Status) -> Tasks:
         return self.select(*statuses, where=lambda facts: facts.submission in ids)

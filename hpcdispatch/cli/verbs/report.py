@@ -22,7 +22,7 @@ def command(run_dir: str, output: str) -> None:
     directory = RunDirectory(run_dir).check()
     connection, status = Connection(directory, with_unaccepted=True), read_status(directory, None)
     tasks = connection.state.table.named(None)
-    code = describe_code(connection, connection.state.table.named(None, old=True))
+    code = describe_code(connection)
     page = render_report(directory.path.name, connection.state, tasks, status, code)
     with output_file(output) as file:
         file.write(page.encode(errors="backslashreplace"))

@@ -8,7 +8,6 @@ from hpcdispatch.cli.work_flags import WorkloadVerb, work_flags
 from hpcdispatch.cli.workload import Workload
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.views.console import say
-from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.units import count_of
 
 
@@ -36,7 +35,7 @@ def command(detach: bool, dry_run: bool, **given: Any) -> None:
         click.echo(work.config.pools[0].script, nl=False)
         say(f"This is the script for {count_of(len(work.points), 'task')}. Nothing was submitted.")
         if first := work.first_command():
-            say(f"The first would run: {printable(first)}")
+            say(f"The first would run: {first}")
         return
     work.scheduler.check_available()
     client = Client(work.directory)

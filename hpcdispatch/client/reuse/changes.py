@@ -9,7 +9,15 @@ from typing import Any
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.submit.task_order import is_command
 from hpcdispatch.journal.directory import BadBlobError
-from hpcdispatch.journal.records import Key, Pool, Stored, Submission, SubmissionId, Verdict
+from hpcdispatch.journal.records import (
+    Key,
+    Pool,
+    Stored,
+    Submission,
+    SubmissionId,
+    Verdict,
+    place_of,
+)
 from hpcdispatch.journal.task import DONE, OPEN, Facts, Task
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, differences
 from hpcdispatch.tasks.inputs.checker import Change, ReadChecker
@@ -146,7 +154,7 @@ class ChangeFinder:
 
     def _in(self, part: Stored, old: Submission) -> list[Change]:
         origin = old.code.directory
-        place = origin, old.lineage, _place_of(part)
+        place = origin, old.lineage, place_of(part)
         if place not in self._of_reads:
             if self._checker is None:
                 run = str(self._connection.path)
@@ -169,9 +177,9 @@ class ChangeFinder:
 
     def _written_in(self, parts: list[Stored]) -> set[bytes]:
         for part in parts:
-            if _place_of(part) not in self._written_in_part:
-                self._written_in_part[_place_of(part)] = self._decode(part).written
-        return {name for part in parts for name in self._written_in_part[_place_of(part)]}
+            if place_of(part) not in self._written_in_part:
+                self._written_in_part[place_of(part)] = self._decode(part).written
+        return {name for part in parts for name in self._written_in_part[place_of(part)]}
 
     def _written_by(self, lineage: bytes) -> Writers:
         """The files that any task of one function wrote. They are not inputs of its other tasks."""
@@ -185,10 +193,6 @@ class ChangeFinder:
                     by_client, client = writers.setdefault(name, {}), task.submission[0]
                     by_client[client] = None if client in by_client else task
         return self._written[lineage]
-
-
-def _place_of(part: Stored) -> object:
-    return part if isinstance(part, bytes) else (part.name, part.span)
 
 
 def _may_correct(new: Submission, old: Submission) -> bool:

@@ -112,9 +112,10 @@ def counts_by_maker(connection: Connection, tasks: Tasks) -> Counter[SubmissionI
     return counts
 
 
-def describe_code(connection: Connection, tasks: Tasks) -> dict[str, dict[str, Any]]:
-    """For each code id of these rows, in the order of submission, where it came from."""
+def describe_code(connection: Connection) -> dict[str, dict[str, Any]]:
+    """For each code id of the run's rows, in the order of submission, where it came from."""
     state, found = connection.state, dict[str, dict[str, Any]]()
+    tasks = state.table.named(None, old=True)
     for id_, count in sorted(counts_by_maker(connection, tasks).items()):
         each = state.submissions[id_]
         new = {"names": [], "tasks": 0, "versions": each.versions, "submits": []}

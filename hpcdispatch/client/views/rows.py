@@ -118,9 +118,6 @@ class Rows:
             check_kinds(each)
         return order.numbers()
 
-    def __len__(self) -> int:
-        return len(self._tasks)
-
     def __iter__(self) -> Iterator[Row]:
         return itertools.chain.from_iterable(itertools.starmap(joined, self._cells()))
 

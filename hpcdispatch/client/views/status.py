@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from hpcdispatch.client.views.estimates import core_hours, time_left
 from hpcdispatch.client.views.size import size_of_run
@@ -122,9 +122,7 @@ def read_status(
         "core_hours": core_hours(summary, jobs, now),
         "size": size_of_run(directory),
         "advice": [
-            {"option": each.option, "value": each.value, "name": each.name, "reason": each.reason}
-            for each in summary.advice
-            if each.name is None or each.name in names
+            asdict(each) for each in summary.advice if each.name is None or each.name in names
         ],
     }
 
