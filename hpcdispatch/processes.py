@@ -140,11 +140,33 @@ def kill_marked(is_marked: Callable[[Mapping[str, str]], bool]) -> None:
 
 def has_ended(pid: int) -> bool:
     """On Linux. It is asked after tasks, for which psutil is too slow."""
+    return _state(f"/proc/{pid}") in (b"Z", b"")
+
+
+def is_awake(pid: int) -> bool:
+    """On Linux: whether any of its threads is in the middle of work, even if it is stopped."""
+    with suppress(OSError):
+        threads = os.listdir(folder := f"/proc/{pid}/task")  # noqa: PTH208
+        return any(_state(f"{folder}/{thread}") not in (b"S", b"Z", b"") for thread in threads)
+    return False
+
+
+def _state(folder: str) -> bytes:
+    """The letter that `ps` shows for a process or thread. Empty once it is gone."""
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:  # noqa: PTH123
-            return stat.read(100).rpartition(b") ")[2].startswith(b"Z")
+        with open(f"{folder}/stat", "rb", buffering=0) as stat:  # noqa: PTH123
+            return stat.read(100).rpartition(b") ")[2][:1]
     except (FileNotFoundError, ProcessLookupError):
-        return True
+        return b""
+
+
+def has_children() -> bool:
+    """Whether this process has any that it has not waited for."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def current_umask() -> int:

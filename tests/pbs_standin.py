@@ -175,6 +175,7 @@ def wait_to_start(number, options, cores):
 
 
 def run(number, options, hosts, threads):
+    Path("/proc/self/comm").write_text("pbs_mom")
     job_id = f"{number}.{SERVER}"
     nodefile, output, scratch = (home / f"{job_id}.{kind}" for kind in ("nodes", "OU", "tmp"))
     nodefile.write_text("".join(f"{host}\n" for host in hosts))

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from hpcdispatch.file_io import remove_tree
 from hpcdispatch.processes import START_FOLDER, kill_marked, our_module
@@ -50,16 +49,17 @@ def removing_leftovers(mark: str) -> Iterator[str]:
             os.write(sink, b"\n")
 
 
-def has_steps(slot: str) -> bool:
-    """Whether job steps were started in this slot. Their processes are none of its own."""
-    return Path(slot, _HAS_STEPS).exists()
+def take_step_mark(slot: str) -> bool:
+    """Whether job steps were started in this slot since the last call."""
+    with suppress(OSError):
+        os.rmdir(f"{slot}/{_HAS_STEPS}")  # noqa: PTH106
+        return True
+    return False
 
 
 def end_steps(slot: str) -> None:
-    """Kill the job steps that a command has left running in this slot, if it started any."""
-    with suppress(OSError):
-        Path(slot, _HAS_STEPS).rmdir()
-        kill_leftovers({SLOT_MARK: slot, _STEP_MARK: "1"})
+    """Kill the job steps that were left running in this slot."""
+    kill_leftovers({SLOT_MARK: slot, _STEP_MARK: "1"})
 
 
 def kill_leftovers(marks: Mapping[str, str]) -> None:

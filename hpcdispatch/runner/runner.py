@@ -67,6 +67,7 @@ class Runner:
             str(self._journal.path),
             settings.file_latency,
             self._signals.idle_step,
+            self._signals.idle_processes,
             job_status,
             str(self._folder.script),
             settings.queued,

@@ -73,6 +73,8 @@ class BatchScheduler(Scheduler):
     dialect_of_scripts: ClassVar[type[ScriptDialect]] = ScriptDialect
     #: The program with which tasks start job steps.
     launcher: ClassVar[str] = ""
+    #: The name of the process that starts a job on its node, and sends it signals.
+    node_daemon: ClassVar[str] = ""
     #: The scheduler for a client that runs inside one of its jobs, and the variable that shows it.
     allocation: ClassVar[type[Scheduler] | None] = None
     job_id_variable: ClassVar[str] = ""

@@ -79,6 +79,7 @@ class PBS(BatchScheduler):
     submit_command, directive_prefix = "qsub", PbsScript.prefix
     dialect_of_scripts = PbsScript
     allocation, job_id_variable = PbsAllocation, "PBS_JOBID"
+    node_daemon = "pbs_mom"
     job_variables, directory_variable = "PBS_.*|NCPUS", "PBS_O_WORKDIR"
     hints: ClassVar = {**BatchScheduler.hints, "partition": "Use queue."}
     reserved_flags: ClassVar = {

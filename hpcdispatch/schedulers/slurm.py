@@ -74,6 +74,7 @@ class SLURM(BatchScheduler):
     submit_command, directive_prefix, launcher = "sbatch", SlurmScript.prefix, "srun"
     dialect_of_scripts = SlurmScript
     allocation, job_id_variable = SlurmAllocation, "SLURM_JOB_ID"
+    node_daemon = "slurmstepd"
     job_variables, directory_variable = "(SLURMD?|SBATCH|SRUN|SALLOC)_.*", "SLURM_SUBMIT_DIR"
     exclusive = ("queue", "partition"), ("memory", "memory_per_core")
     reserved_flags: ClassVar = {

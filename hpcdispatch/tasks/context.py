@@ -22,12 +22,6 @@ from hpcdispatch.units import Duration, parse_interval
 #: Batch systems signal a job's processes one by one, children first. So a signal that has ended a
 #: program may take this long to reach us.
 MAX_SIGNAL_DELAY = 2.0
-_SIGNAL_WAIT_SHARE = 0.02
-
-
-def signal_wait(seconds: float) -> float:
-    """How long to wait for such a signal after work of so many seconds."""
-    return min(_SIGNAL_WAIT_SHARE * seconds, MAX_SIGNAL_DELAY)
 
 
 class EndAttempt(BaseException):
@@ -102,8 +96,13 @@ class TaskRuntime(CurrentTask):
     def outliving_termination(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def is_signalled_within(self, seconds: float) -> bool:
-        """Whether a signal for the whole job has come during this attempt, or does so soon."""
+    @property
+    def is_signalled(self) -> bool:
+        """Whether a signal for the whole job has come during this attempt."""
+        return False
+
+    def wait_for_signal(self, seconds: float, *, was_killed: bool = False) -> bool:
+        """`is_signalled`, after a wait for one that may have ended a program of so many seconds."""
         return False
 
     def note_memory(self, peak: int) -> None:

@@ -3,9 +3,7 @@
 import itertools
 import math
 import os
-import resource
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,12 +22,14 @@ from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
 from hpcdispatch.processes import has_ended
 from hpcdispatch.retries import retried
+from hpcdispatch.runner.leftovers import take_step_mark
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.reports import Report, ReportWriter
+from hpcdispatch.runner.slots.signals import signal_wait, signals, wait_for_delivery
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import checkpoints, values
-from hpcdispatch.tasks.context import EndAttempt, TaskRuntime, signal_wait
+from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, TaskRuntime
 from hpcdispatch.tasks.keys import digest
 
 _SHORTEST_SLEEP = 0.001
@@ -48,6 +48,7 @@ class NodeContext:
     job: JobStatus
     #: See `JobSignals`.
     idle_step: Mapping[int, int]
+    idle_processes: list[int]
     #: Journals what the running task has read, on which its checkpoint rests.
     publish_reads: Callable[[], None]
     #: Tells the runner of a wait of so many seconds that is not the task's own time.
@@ -60,6 +61,8 @@ class SlotTask(TaskRuntime):
     """The task that a slot is running."""
 
     programs_peak = 0
+    #: Whether it has started job steps. Their processes are none of the slot's.
+    has_steps = False
     latest: Report | None = None
     _saved: bytes | None = None
     _has_pickled = False
@@ -123,21 +126,32 @@ class SlotTask(TaskRuntime):
             if is_ours:
                 signals.restore_termination()
 
-    def is_signalled_within(self, seconds: float) -> bool:
-        if seconds > _SHORTEST_SLEEP and not self._is_signalled():
-            if "time_limit" in self.options:
-                self._node.note_wait(seconds)
-            time.sleep(seconds)
-        return self._is_signalled()
-
-    def _is_signalled(self) -> bool:
+    @property
+    def is_signalled(self) -> bool:
         has_come = signals.count > self._earlier_signals or bool(self._node.job.has_had_term)
-        return has_come or any(map(has_ended, self._node.idle_step.values()))
+        return has_come or any(map(has_ended, self._node.idle_processes))
+
+    def wait_for_signal(self, seconds: float, *, was_killed: bool = False) -> bool:
+        # Each step has a daemon of its own, and a whole job's steps start without our wrapper.
+        had_steps = self.look_for_steps() or self.options.get("whole_job")
+        wait = MAX_SIGNAL_DELAY if was_killed or had_steps else signal_wait(seconds)
+        if wait > _SHORTEST_SLEEP and not self.is_signalled:
+            if "time_limit" in self.options:
+                self._node.note_wait(wait)
+            time.sleep(wait)
+        wait_for_delivery(self._node.idle_processes)
+        return self.is_signalled
+
+    def look_for_steps(self) -> bool:
+        """Whether it has started job steps since the last call."""
+        found = take_step_mark(self._node.scratch)
+        self.has_steps |= found
+        return found
 
     def was_cut_short(self, seconds: float, *, has_set_handler: bool) -> bool:
-        """Whether a function that has returned after so long may have done so for a signal."""
+        """Whether a function that has ended after so long may have done so for a signal."""
         if signals.may_have_gone_unseen() or has_set_handler:
-            return self.is_signalled_within(signal_wait(seconds))
+            return self.wait_for_signal(seconds)
         pid = self._node.idle_step.get(signal.SIGTERM)
         return bool(self._node.job.has_had_term or (pid and has_ended(pid)))
 
@@ -229,57 +243,3 @@ def _pickle_state(state: object) -> bytes:
             f"The checkpoint cannot be pickled: {error}. Save plain data, and make that object "
             "again after `restore`."
         ) from error
-
-
-class _Signals:
-    """A slot's signal handling: TERM kills an ordinary task, and warns one that can save."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._catches_termination = False
-        self._child_faults = 0
-        self._forking = threading.local()
-
-    def note(self, *_: object) -> None:
-        self.count += 1
-
-    def may_have_gone_unseen(self) -> bool:
-        """Whether, since the last call, a child or a handler of the task's may have had one."""
-        earlier = self._child_faults
-        self._child_faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        has_handler = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, self.note)
-        return has_handler or self._child_faults != earlier
-
-    def outlive_termination(self) -> bool:
-        """Returns whether this call has made it so."""
-        if self._catches_termination or threading.current_thread() is not threading.main_thread():
-            return False
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self.note)
-            self._catches_termination = True
-        return self._catches_termination
-
-    def restore_termination(self) -> None:
-        if self._catches_termination:
-            self._catches_termination = False
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def hold_termination(self) -> None:
-        """Block TERM across a fork, or our handler would swallow an early one in the child."""
-        if self._catches_termination:
-            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            self._forking.holds = signal.SIGTERM not in blocked
-
-    def release_termination(self) -> None:
-        if vars(self._forking).pop("holds", False):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-
-
-signals = _Signals()
-# multiprocessing ends its workers with TERM.
-os.register_at_fork(
-    before=signals.hold_termination,
-    after_in_parent=signals.release_termination,
-    after_in_child=signals.restore_termination,
-)
-os.register_at_fork(after_in_child=signals.release_termination)

@@ -1,12 +1,13 @@
 """Measuring the CPU time of a slot's tasks, with the processes that they start."""
 
 import math
-import os
 import resource
 import time
 from contextlib import suppress
 
 import psutil
+
+from hpcdispatch.processes import has_children
 
 #: Reading the clock costs a tenth of the shortest tasks, so it is read at most this often. A task
 #: that is shorter counts as busy throughout.
@@ -41,9 +42,7 @@ class CpuClock:
 
 
 def _live_seconds(last: float, may_look: bool) -> float:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
+    if not has_children():
         return 0
     if not may_look:
         return last

@@ -88,7 +88,7 @@ class Slot:
         #: How many of the batch it had started at the last `observe`, and since when.
         self.started = 0
         self.since = 0.0
-        #: The longest wait for a late signal in its current task.
+        #: How long its current task has waited for late signals.
         self.waited = 0.0
 
     def suits(self, submission: Submission, changes: EnvChanges) -> bool:

@@ -272,7 +272,7 @@ class SlotPool:
                     self._unconfirmed.append((now + _CONFIRM_FAILURE, outcome))
                 case Waiting(seconds):
                     self.has_news |= slot.observe(now)
-                    slot.waited = max(slot.waited, seconds)
+                    slot.waited += seconds
                 case _:
                     return message
         return None

@@ -37,9 +37,9 @@ from hpcdispatch.journal.records import (
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.resources import visible_gpus
 from hpcdispatch.retries import PersistentError, is_transient, retried
-from hpcdispatch.runner.leftovers import end_steps, has_steps
+from hpcdispatch.runner.leftovers import end_steps
 from hpcdispatch.runner.slots import streams
-from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed, signals
+from hpcdispatch.runner.slots.context import NodeContext, SlotTask, StorageFailed
 from hpcdispatch.runner.slots.cpu import RESOLUTION, CpuClock
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.loader import Loader
@@ -55,6 +55,7 @@ from hpcdispatch.runner.slots.messages import (
     Waiting,
 )
 from hpcdispatch.runner.slots.reports import ReportWriter
+from hpcdispatch.runner.slots.signals import signals
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import command_of
 from hpcdispatch.tasks.context import EndAttempt, set_current
@@ -70,7 +71,7 @@ _DOUBTED_FROM = 0.002
 _LEAK_PERIOD = 0.005
 _EXHAUSTION = re.compile("Too many open files|MemoryError|Cannot allocate memory|start new thread")
 _NOT_STARTED, _KILLED = 127, (-signal.SIGKILL, 128 + signal.SIGKILL)
-_DONE = Verdict.DONE
+_DONE, _ENDED = Verdict.DONE, (Verdict.DONE, Verdict.RAISED)
 _NUMBERS = frozenset({int, float, bool}).issuperset
 
 
@@ -96,6 +97,7 @@ class SlotProcess:
             self._journal,
             job,
             settings.idle_step,
+            settings.idle_processes,
             self._reads.publish_so_far,
             lambda seconds: self._tell(Waiting(seconds)),
             settings.scratch,
@@ -240,14 +242,14 @@ class SlotProcess:
         seconds = (ended or time.perf_counter()) - began
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
-        may_be_partial = seconds >= _DOUBTED_FROM and verdict is _DONE and not self._is_command
+        may_be_partial = seconds >= _DOUBTED_FROM and verdict in _ENDED and not self._is_command
         if may_be_partial and task.was_cut_short(
             seconds, has_set_handler=self._cleanup.saw_handler()
         ):
-            verdict, parts = Verdict.INTERRUPTED, []
+            verdict, error, trace, parts = Verdict.INTERRUPTED, None, None, []
         set_current(None)
-        cpu_seconds = seconds if seconds < RESOLUTION else self._cpu_seconds(began, seconds)
-        if self._is_command:
+        cpu_seconds = seconds if seconds < RESOLUTION else self._cpu_seconds(task, began, seconds)
+        if self._is_command and (task.look_for_steps() or task.has_steps):
             end_steps(self._settings.scratch)
         self._cleanup.remove()
         signals.restore_termination()
@@ -264,12 +266,9 @@ class SlotProcess:
         self._report(outcome, parts, seconds, returncode)
         return seconds
 
-    def _cpu_seconds(self, began: float, seconds: float) -> float | None:
+    def _cpu_seconds(self, task: SlotTask, began: float, seconds: float) -> float | None:
         measured = self._cpu.take(began, seconds)
-        is_partial = self._options.get("whole_job") or (
-            seconds >= _MEASURED_FROM and has_steps(self._settings.scratch)
-        )
-        return None if is_partial else measured
+        return None if task.has_steps or self._options.get("whole_job") else measured
 
     def _result_of(self, key: Key) -> Any:
         return values.load(self._needed[key], self._sources)

@@ -17,7 +17,7 @@ from hpcdispatch.file_io import remove_tree, replacing
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.schedulers.user_script import EnvChanges, stand_in_id
-from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, signal_wait, task_runtime
+from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, task_runtime
 from hpcdispatch.tasks.shell.program import Program
 from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
 from hpcdispatch.tasks.variables import THREAD_SETTINGS
@@ -125,7 +125,7 @@ def run_program(argv: list[str], popen: dict[str, Any], may_warn: bool = True) -
     """Run a program to its end, and pass the job's warning on to it if the task is resumable."""
     task, began = task_runtime(), time.monotonic()
     may_warn = may_warn and _is_resumable()
-    if task.is_signalled_within(0) or (may_warn and task.stopping):
+    if task.is_signalled or (may_warn and task.stopping):
         raise EndAttempt(Verdict.INTERRUPTED)
     number = signal.Signals[f"SIG{task.options.get('signal', 'TERM') if may_warn else 'TERM'}"]
     was_warned = False
@@ -146,8 +146,8 @@ def run_program(argv: list[str], popen: dict[str, Any], may_warn: bool = True) -
     ignored = signal.SIGUSR1 if may_warn and number != signal.SIGUSR1 else None
     with task.outliving_termination(), closing(_start(argv, popen, ignored)) as program:
         status = program.wait(task.echo, pass_on_warning)
-        wait = MAX_SIGNAL_DELAY if status in _KILLED else signal_wait(time.monotonic() - began)
-        was_warned = was_warned or task.is_signalled_within(wait)
+        seconds = time.monotonic() - began
+        was_warned = was_warned or task.wait_for_signal(seconds, was_killed=status in _KILLED)
         if was_warned:
             # A TERM for every process kills a shell at once, while the program in it is saving.
             known_by = time.monotonic() + MAX_SIGNAL_DELAY

@@ -1,0 +1,141 @@
+"""A scheduler signals a job's processes one by one, so a program may end of a signal that has yet
+to reach its task. These tests send the signals themselves, with a gap between them."""
+
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+import hpcdispatch as hd
+
+import work
+from helpers import output_of, processes, wait_for
+
+#: It exits well on TERM, and is whole only when it is run again.
+SOLVER = """#!/bin/bash
+[[ -e heard.$1 ]] && echo whole && exit
+trap 'touch heard.$1; echo part; exit' TERM
+echo "start $1 $$" >> record
+while sleep 0.05; do :; done
+"""
+GAP = 0.6
+RUNNER = "--serialized-runner-kwargs"
+
+
+@pytest.fixture(autouse=True)
+def solver(folder):
+    Path("solver").write_text(SOLVER)
+    Path("solver").chmod(0o755)
+
+
+def waited_for(*argv):
+    return output_of(*argv)
+
+
+def not_waited_for(*argv):
+    return subprocess.Popen(argv, stdout=subprocess.PIPE, text=True).stdout.readline()
+
+
+def as_a_command(*argv):
+    return hd.Command(argv)().stdout
+
+
+def raising(*argv):
+    assert output_of(*argv) == "whole\n"
+    return "whole\n"
+
+
+def submit_each_way(d, *launcher):
+    functions = (waited_for, not_waited_for, as_a_command, raising)
+    futures = [d.submit(f, *launcher, "./solver", str(i)) for i, f in enumerate(functions)]
+    futures.append(d.submit(hd.Command([*launcher, "./solver", "4"])))
+    wait_for(lambda: len(work.noted("start")) == len(futures))
+    return futures
+
+
+def outputs_of(futures):
+    return [getattr(future.result(), "stdout", future.result()) for future in futures]
+
+
+def signal_with_a_gap(number=signal.SIGTERM):
+    """First those that have noted their start, and then their slots and the runner."""
+    [runner] = processes(RUNNER)
+    first = [psutil.Process(work.pid_of(item)) for item in work.noted("start")]
+    rest = [child for child in runner.children() if child not in first]
+    for process in first:
+        process.send_signal(number)
+    time.sleep(GAP)
+    for process in (*rest, runner):
+        process.send_signal(number)
+
+
+@contextmanager
+def stopped(name):
+    """As if this ancestor of the tasks had lost the CPU."""
+    parents = psutil.Process(work.pid_of(0)).parents()
+    process = next(each for each in parents if name in (each.name(), *each.cmdline()))
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def test_a_step_that_has_the_signal_before_the_other_steps_gives_no_result(own_slurm):
+    with hd.Dispatcher("run", own_slurm.scheduler(cores=5, max_jobs=1)) as d:
+        futures = submit_each_way(d, "srun")
+        signal_with_a_gap()
+        assert outputs_of(futures) == ["whole\n"] * 5
+
+
+def test_nor_does_the_step_of_a_task_that_has_the_whole_job(own_slurm):
+    with hd.Dispatcher("run", own_slurm.scheduler(max_jobs=1)) as d:
+        future = d.options(whole_job=True).submit(hd.Command("srun ./solver 0"))
+        wait_for(lambda: work.noted("start"))
+        signal_with_a_gap()
+        assert future.result().stdout == "whole\n"
+
+
+@pytest.mark.parametrize(("kind", "name"), [("own_slurm", "slurmstepd"), ("pbs", "pbs_mom")])
+def test_a_program_gives_no_result_while_the_daemon_is_still_sending_signals(request, kind, name):
+    site = request.getfixturevalue(kind)
+    with hd.Dispatcher("run", site.scheduler(cores=5, max_jobs=1)) as d:
+        futures = submit_each_way(d)
+        with stopped(name):
+            signal_with_a_gap()
+        assert outputs_of(futures) == ["whole\n"] * 5
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_nor_does_a_function_that_its_own_handler_has_ended(pbs, number):
+    def with_a_handler():
+        signals = []
+        earlier = signal.signal(number, lambda *_: signals.append(1))
+        work.note("start", 0)
+        while not (signals or hd.current_task().attempt):
+            time.sleep(0.01)
+        signal.signal(number, earlier)
+        return "part" if signals else "whole"
+
+    with hd.Dispatcher("run", pbs.scheduler(max_jobs=1)) as d:
+        future = d.submit(with_a_handler)
+        wait_for(lambda: work.noted("start"))
+        with stopped(RUNNER):
+            with stopped("pbs_mom"):
+                signal_with_a_gap(number)
+            time.sleep(GAP)
+        assert future.result() == "whole"
+
+
+def test_the_waits_are_whole_and_do_not_count_towards_a_time_limit():
+    def twice():
+        as_if_killed = hd.Command("exit 143", ok_codes=[143])  # After which the wait is 2 s.
+        return [as_if_killed().returncode for _ in range(2)]
+
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        assert d.options(time_limit="1.8s").submit(twice).result() == [143, 143]
+    assert [row["seconds"] >= 4 for row in hd.Run("run").results()] == [True]
