@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ from typing import Any
 import msgspec
 import psutil
 
+#: The states of a zombie, and of a process that is gone.
+_ENDED = (b"Z", b"")
 #: Where our processes start. Python imports from there, so it must not be the user's folder, nor
 #: on a shared file system, where one error would end the process.
 START_FOLDER = "/"
@@ -138,24 +141,33 @@ def kill_marked(is_marked: Callable[[Mapping[str, str]], bool]) -> None:
                 process.kill()
 
 
-def has_ended(pid: int) -> bool:
-    """On Linux. It is asked after tasks, for which psutil is too slow."""
-    return _state(f"/proc/{pid}") in (b"Z", b"")
+def has_ended(pid: int, *, patience: float = 0) -> bool:
+    """On Linux. One that is awake may be dying, and is given up to `patience` seconds for that."""
+    return _state_at_rest(f"/proc/{pid}", time.monotonic() + patience) in _ENDED
 
 
-def is_awake(pid: int) -> bool:
-    """On Linux: whether any of its threads is in the middle of work, even if it is stopped."""
+def wait_until_asleep(pid: int, seconds: float) -> None:
+    """On Linux: wait until each of its threads has finished what it is doing."""
+    deadline = time.monotonic() + seconds
     with suppress(OSError):
-        threads = os.listdir(folder := f"/proc/{pid}/task")  # noqa: PTH208
-        return any(_state(f"{folder}/{thread}") not in (b"S", b"Z", b"") for thread in threads)
-    return False
+        for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
+            _state_at_rest(f"/proc/{pid}/task/{thread}", deadline)
+
+
+def _state_at_rest(folder: str, deadline: float) -> bytes:
+    while (state := _state(folder)) not in (b"S", *_ENDED) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return state
 
 
 def _state(folder: str) -> bytes:
-    """The letter that `ps` shows for a process or thread. Empty once it is gone."""
+    """The letter that `ps` shows. It is asked after tasks, for which psutil is too slow."""
     try:
-        with open(f"{folder}/stat", "rb", buffering=0) as stat:  # noqa: PTH123
-            return stat.read(100).rpartition(b") ")[2][:1]
+        stat = os.open(f"{folder}/stat", os.O_RDONLY)
+        try:
+            return os.read(stat, 100).rpartition(b") ")[2][:1]
+        finally:
+            os.close(stat)
     except (FileNotFoundError, ProcessLookupError):
         return b""
 

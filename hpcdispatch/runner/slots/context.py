@@ -26,7 +26,7 @@ from hpcdispatch.runner.leftovers import take_step_mark
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.reports import Report, ReportWriter
-from hpcdispatch.runner.slots.signals import signal_wait, signals, wait_for_delivery
+from hpcdispatch.runner.slots.signals import signal_wait, signals, wait_for_daemon
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import checkpoints, values
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, TaskRuntime
@@ -129,17 +129,18 @@ class SlotTask(TaskRuntime):
     @property
     def is_signalled(self) -> bool:
         has_come = signals.count > self._earlier_signals or bool(self._node.job.has_had_term)
-        return has_come or any(map(has_ended, self._node.idle_processes))
+        idle = self._node.idle_processes
+        return has_come or any(has_ended(pid, patience=MAX_SIGNAL_DELAY) for pid in idle)
 
     def wait_for_signal(self, seconds: float, *, was_killed: bool = False) -> bool:
-        # Each step has a daemon of its own, and a whole job's steps start without our wrapper.
-        had_steps = self.look_for_steps() or self.options.get("whole_job")
-        wait = MAX_SIGNAL_DELAY if was_killed or had_steps else signal_wait(seconds)
+        # Other steps have other daemons. A whole job's steps start without our srun wrapper.
+        is_spread = self.look_for_steps() or self.options.get("whole_job")
+        wait = MAX_SIGNAL_DELAY if was_killed or is_spread else signal_wait(seconds)
         if wait > _SHORTEST_SLEEP and not self.is_signalled:
             if "time_limit" in self.options:
                 self._node.note_wait(wait)
             time.sleep(wait)
-        wait_for_delivery(self._node.idle_processes)
+        wait_for_daemon()
         return self.is_signalled
 
     def look_for_steps(self) -> bool:

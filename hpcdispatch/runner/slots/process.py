@@ -248,8 +248,10 @@ class SlotProcess:
         ):
             verdict, error, trace, parts = Verdict.INTERRUPTED, None, None, []
         set_current(None)
+        if self._is_command:
+            task.look_for_steps()  # It has not, if it was warned.
         cpu_seconds = seconds if seconds < RESOLUTION else self._cpu_seconds(task, began, seconds)
-        if self._is_command and (task.look_for_steps() or task.has_steps):
+        if self._is_command and task.has_steps:
             end_steps(self._settings.scratch)
         self._cleanup.remove()
         signals.restore_termination()

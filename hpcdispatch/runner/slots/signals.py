@@ -9,17 +9,15 @@ import os
 import resource
 import signal
 import threading
-import time
 from contextlib import suppress
 
 import psutil
 
-from hpcdispatch.processes import has_children, is_awake
+from hpcdispatch.processes import has_children, wait_until_asleep
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY
 
 _WAIT_SHARE = 0.02
-_PAUSE = 0.001
 
 
 def signal_wait(seconds: float) -> float:
@@ -27,13 +25,10 @@ def signal_wait(seconds: float) -> float:
     return min(_WAIT_SHARE * seconds, MAX_SIGNAL_DELAY)
 
 
-def wait_for_delivery(idle_processes: list[int]) -> None:
-    """Wait until the daemon above us sleeps, and so has sent all its signals, and until those idle
-    processes have died that had one."""
-    deadline = time.monotonic() + MAX_SIGNAL_DELAY
-    for pid in filter(None, (_daemon(), *idle_processes)):
-        while is_awake(pid) and time.monotonic() < deadline:
-            time.sleep(_PAUSE)
+def wait_for_daemon() -> None:
+    """Wait until the batch system's daemon above us sleeps. By then it has sent all its signals."""
+    if pid := _daemon():
+        wait_until_asleep(pid, MAX_SIGNAL_DELAY)
 
 
 @functools.cache
