@@ -5,8 +5,6 @@ import statistics
 import sys
 from collections import defaultdict
 
-from tabulate import tabulate
-
 from benchmarks import files, footprint, many_jobs, many_nodes, mishaps, speed
 from benchmarks.tools import CORES, PEERS, TOOLS
 from benchmarks.trial import measure
@@ -35,7 +33,8 @@ def cell(values):
 
 
 def show(title, headers, rows):
-    table = tabulate(rows, headers, "github", disable_numparse=True)
+    lines = [headers, ["---"] * len(headers), *rows]
+    table = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
     print(f"\n## {title}\n\n{table}", flush=True)
 
 

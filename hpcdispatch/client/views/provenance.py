@@ -76,7 +76,7 @@ class Provenance:
         return {id_: each.short_code_id for id_, each in self._state.submissions.items()}
 
     def _code(self, entries: Entries) -> list[str]:
-        return [self._codes[id_] for id_ in makers_of(self._state, entries)]
+        return [self._codes[id_] for id_ in submissions_of(self._state, entries)]
 
     def _progress(self, entries: Entries) -> list[dict[str, Any] | None]:
         return [
@@ -91,7 +91,7 @@ def as_timestamp(at: float) -> str:
     return datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="milliseconds")
 
 
-def makers_of(state: RunState, entries: Entries) -> list[SubmissionId]:
+def submissions_of(state: RunState, entries: Entries) -> list[SubmissionId]:
     """The submission whose code has made each row, or is to make it."""
     facts, ids, known = state.table.facts, state.table.fact_ids, state.submissions
     return [
@@ -100,12 +100,12 @@ def makers_of(state: RunState, entries: Entries) -> list[SubmissionId]:
     ]
 
 
-def counts_by_maker(connection: Connection, tasks: Tasks) -> Counter[SubmissionId]:
+def counts_by_submission(connection: Connection, tasks: Tasks) -> Counter[SubmissionId]:
     """How many of the rows each submission makes."""
     state, table = connection.state, connection.state.table
     if state.kept:  # Only then has a task run with other code than its submission's.
         chunks = (Entries(chunk, connection.mutex) for chunk in tasks.chunks())
-        return Counter(id_ for entries in chunks for id_ in makers_of(state, entries))
+        return Counter(id_ for entries in chunks for id_ in submissions_of(state, entries))
     counts: Counter[SubmissionId] = Counter()
     for id_, count in Counter(map(table.fact_ids.__getitem__, tasks.numbers)).items():
         counts[table.facts[id_].submission] += count
@@ -116,7 +116,7 @@ def describe_code(connection: Connection) -> dict[str, dict[str, Any]]:
     """For each code id of the run's rows, in the order of submission, where it came from."""
     state, found = connection.state, dict[str, dict[str, Any]]()
     tasks = state.table.named(None, old=True)
-    for id_, count in sorted(counts_by_maker(connection, tasks).items()):
+    for id_, count in sorted(counts_by_submission(connection, tasks).items()):
         each = state.submissions[id_]
         new = {"names": [], "tasks": 0, "versions": each.versions, "submits": []}
         code = found.setdefault(each.short_code_id, new)

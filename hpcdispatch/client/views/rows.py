@@ -21,7 +21,7 @@ from hpcdispatch.client.views.entries import Entries, in_blocks
 from hpcdispatch.client.views.named_columns import NamedColumns
 from hpcdispatch.client.views.order import Order
 from hpcdispatch.client.views.outcomes import Outcomes
-from hpcdispatch.client.views.provenance import counts_by_maker
+from hpcdispatch.client.views.provenance import counts_by_submission
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Submission, SubmissionId
@@ -82,8 +82,8 @@ class Rows:
     def _telling_columns(self, tasks: Tasks, used: list[Submission], old: bool) -> list[str]:
         """Those of ours that a row has only where they tell something."""
         state, codes = self._connection.state, defaultdict(set)
-        makers = counts_by_maker(self._connection, tasks) if state.kept else [e.id for e in used]
-        for each in map(state.submissions.__getitem__, makers):
+        ids = counts_by_submission(self._connection, tasks) if state.kept else [e.id for e in used]
+        for each in map(state.submissions.__getitem__, ids):
             codes[each.name, each.traits.get("command")].add(each.code_id)
         names = {each.name for each in used}
         running = itertools.islice(state.table.running.items(), _RUNNING_LOOKED_AT)
