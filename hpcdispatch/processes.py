@@ -19,8 +19,6 @@ from typing import Any
 import msgspec
 import psutil
 
-#: The states of a zombie, and of a process that is gone.
-_ENDED = (b"Z", b"")
 #: Where our processes start. Python imports from there, so it must not be the user's folder, nor
 #: on a shared file system, where one error would end the process.
 START_FOLDER = "/"
@@ -142,8 +140,8 @@ def kill_marked(is_marked: Callable[[Mapping[str, str]], bool]) -> None:
 
 
 def has_ended(pid: int, *, patience: float = 0) -> bool:
-    """On Linux. One that is awake may be dying, and is given up to `patience` seconds for that."""
-    return _state_at_rest(f"/proc/{pid}", time.monotonic() + patience) in _ENDED
+    """On Linux. One that is running may be dying, and gets up to `patience` seconds for that."""
+    return _state_after(f"/proc/{pid}", "RD", time.monotonic() + patience) in "ZX"
 
 
 def wait_until_asleep(pid: int, seconds: float) -> None:
@@ -151,25 +149,27 @@ def wait_until_asleep(pid: int, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
-            _state_at_rest(f"/proc/{pid}/task/{thread}", deadline)
+            _state_after(f"/proc/{pid}/task/{thread}", "RDTt", deadline)
 
 
-def _state_at_rest(folder: str, deadline: float) -> bytes:
-    while (state := _state(folder)) not in (b"S", *_ENDED) and time.monotonic() < deadline:
+def _state_after(folder: str, busy_states: str, deadline: float) -> str:
+    while (state := _state(folder)) in busy_states and time.monotonic() < deadline:
         time.sleep(0.001)
     return state
 
 
-def _state(folder: str) -> bytes:
+def _state(folder: str) -> str:
     """The letter that `ps` shows. It is asked after tasks, for which psutil is too slow."""
     try:
         stat = os.open(f"{folder}/stat", os.O_RDONLY)
         try:
-            return os.read(stat, 100).rpartition(b") ")[2][:1]
+            return chr(os.read(stat, 100).rpartition(b") ")[2][0])
         finally:
             os.close(stat)
     except (FileNotFoundError, ProcessLookupError):
-        return b""
+        return "X"
+    except OSError:  # A task may have used up the descriptors.
+        return "?"
 
 
 def has_children() -> bool:

@@ -67,7 +67,6 @@ class Runner:
             str(self._journal.path),
             settings.file_latency,
             self._signals.idle_step,
-            self._signals.idle_processes,
             job_status,
             str(self._folder.script),
             settings.queued,
@@ -147,6 +146,7 @@ class Runner:
             self._begin_leaving(Cause.WALLTIME)
         if now >= self._warn_tasks_at:
             self._warn_tasks(now)
+        self._status.idle_child = self._signals.idle_pid
         self._status.suspended = self._deadline.suspended
         self._status.leave_at = min(self._leave_at, self._terminated_at + _TERM_GRACE)
 

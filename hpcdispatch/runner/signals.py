@@ -19,7 +19,7 @@ _SIGNALS = (int(signal.SIGTERM), int(signal.SIGUSR1))
 
 class JobSignals:
     def __init__(self, deadline: Deadline) -> None:
-        pids = [int(pid) for pid in os.environ.get("HPCDISPATCH_IDLE_STEP", "").split()]
+        pids = map(int, os.environ.get("HPCDISPATCH_IDLE_STEP", "").split())
         #: For each signal, the process of the idle step that dies of it. A container may hide them.
         self.idle_step = {n: p for n, p in zip(_SIGNALS, pids, strict=False) if not has_ended(p)}
         self.reached_steps: set[int] = set()
@@ -29,18 +29,20 @@ class JobSignals:
             signal.signal(number, lambda number, _: self._received.append(number))
         signal.signal(signal.SIGCONT, deadline.note_continued)
         self._parent, self._idle_child = os.getppid(), _start_idle_child()
-        #: All of them. A slot looks at these itself, since the runner may be a tick late.
-        pids = [*self.idle_step.values(), self._idle_child.process.pid]
-        self.idle_processes = [pid for pid in pids if not has_ended(pid)]
+        #: For slots to look at, since the runner may be a tick late. It stays that of a child that
+        #: has died of the job's signal, and is 0 where there is no /proc.
+        self.idle_pid = 0 if has_ended(pid := self._idle_child.process.pid) else pid
 
     def take(self) -> list[int]:
-        """The signals since the last call. Any other end of an idle child, or of the job's
-        script, counts as a TERM."""
+        """The signals since the last call. The end of the job's script counts as a TERM."""
         if (status := self._idle_child.reap()) is not None:
             self.reached_all.add(-status)
-            self._received.append(-status if -status in _SIGNALS else signal.SIGTERM)
             self.close()
             self._idle_child = _start_idle_child()
+            if -status in _SIGNALS:
+                self._received.append(-status)
+            elif self.idle_pid:
+                self.idle_pid = self._idle_child.process.pid
         if os.getppid() != self._parent:
             self._parent = os.getppid()
             self._received.append(signal.SIGTERM)

@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,13 +20,13 @@ from hpcdispatch.file_io import is_absent, make_folder, sync_directory, write_wh
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
-from hpcdispatch.processes import has_ended
+from hpcdispatch.processes import has_children, has_ended
 from hpcdispatch.retries import retried
 from hpcdispatch.runner.leftovers import take_step_mark
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.reports import Report, ReportWriter
-from hpcdispatch.runner.slots.signals import signal_wait, signals, wait_for_daemon
+from hpcdispatch.runner.slots.signals import is_in_batch_job, signal_wait, signals, wait_for_daemon
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import checkpoints, values
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, TaskRuntime
@@ -48,7 +48,6 @@ class NodeContext:
     job: JobStatus
     #: See `JobSignals`.
     idle_step: Mapping[int, int]
-    idle_processes: list[int]
     #: Journals what the running task has read, on which its checkpoint rests.
     publish_reads: Callable[[], None]
     #: Tells the runner of a wait of so many seconds that is not the task's own time.
@@ -74,7 +73,6 @@ class SlotTask(TaskRuntime):
         self._attempt = attempt = work.attempt
         self.options = options
         self._began = self._saved_at = time.monotonic() - node.job.suspended
-        self._earlier_signals = signals.count
         self.attempt, self.cores = attempt.number, cores
         self.submission, self.round, self.scratch = work.submission, attempt.round, node.scratch
         if "ranks" in options:
@@ -128,33 +126,46 @@ class SlotTask(TaskRuntime):
 
     @property
     def is_signalled(self) -> bool:
-        has_come = signals.count > self._earlier_signals or bool(self._node.job.has_had_term)
-        idle = self._node.idle_processes
-        return has_come or any(has_ended(pid, patience=MAX_SIGNAL_DELAY) for pid in idle)
+        return self._is_signalled(self._node.idle_step.values())
+
+    def _is_signalled(self, idle_steps: Iterable[int | None]) -> bool:
+        idle = filter(None, (*idle_steps, self._node.job.idle_child))
+        has_died = any(has_ended(pid, patience=MAX_SIGNAL_DELAY) for pid in idle)
+        return has_died or bool(self._node.job.has_had_term)
 
     def wait_for_signal(self, seconds: float, *, was_killed: bool = False) -> bool:
-        # Other steps have other daemons. A whole job's steps start without our srun wrapper.
-        is_spread = self.look_for_steps() or self.options.get("whole_job")
-        wait = MAX_SIGNAL_DELAY if was_killed or is_spread else signal_wait(seconds)
-        if wait > _SHORTEST_SLEEP and not self.is_signalled:
-            if "time_limit" in self.options:
-                self._node.note_wait(wait)
-            time.sleep(wait)
-        wait_for_daemon()
+        is_late = self.look_for_steps() or self._may_hide_steps or was_killed
+        self._wait(MAX_SIGNAL_DELAY if is_late else signal_wait(seconds))
         return self.is_signalled
 
+    def was_cut_short(self, seconds: float, *, has_set_handler: bool) -> bool:
+        """Whether a function that has ended after so long may have done so for a signal."""
+        term_step = self._node.idle_step.get(signal.SIGTERM)
+        is_unseen = signals.may_have_gone_unseen() or has_set_handler
+        if not (is_unseen or has_children()):
+            return bool(self._node.job.has_had_term or (term_step and has_ended(term_step)))
+        had_steps = self.look_for_steps() or self.has_steps or self._may_hide_steps
+        self._wait(MAX_SIGNAL_DELAY if had_steps else signal_wait(seconds))
+        # A warning for steps does not reach a child that stays, such as a pool's worker.
+        return self.is_signalled if is_unseen or had_steps else self._is_signalled([term_step])
+
+    def _wait(self, seconds: float) -> None:
+        if seconds > _SHORTEST_SLEEP and not self.is_signalled:
+            if "time_limit" in self.options:
+                self._node.note_wait(seconds)
+            time.sleep(seconds)
+        wait_for_daemon()
+
     def look_for_steps(self) -> bool:
-        """Whether it has started job steps since the last call."""
+        """Whether it has started job steps since the last call. Each has a daemon of its own."""
         found = take_step_mark(self._node.scratch)
         self.has_steps |= found
         return found
 
-    def was_cut_short(self, seconds: float, *, has_set_handler: bool) -> bool:
-        """Whether a function that has ended after so long may have done so for a signal."""
-        if signals.may_have_gone_unseen() or has_set_handler:
-            return self.wait_for_signal(seconds)
-        pid = self._node.idle_step.get(signal.SIGTERM)
-        return bool(self._node.job.has_had_term or (pid and has_ended(pid)))
+    @property
+    def _may_hide_steps(self) -> bool:
+        """A whole job's steps start without our srun wrapper."""
+        return bool(self.options.get("whole_job")) and is_in_batch_job()
 
     def note_progress(self) -> None:
         self._node.publish_reads()

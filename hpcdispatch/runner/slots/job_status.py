@@ -21,6 +21,8 @@ class JobStatus(ctypes.Structure):
         # A bit for each signal that the scheduler has sent to every process, and to every step.
         ("reached_all", ctypes.c_uint64),
         ("reached_steps", ctypes.c_uint64),
+        # See `JobSignals`.
+        ("idle_child", ctypes.c_int),
     )
 
     @classmethod

@@ -12,7 +12,6 @@ class SlotSettings(Struct):
     file_latency: float
     #: See `JobSignals`.
     idle_step: dict[int, int]
-    idle_processes: list[int]
     #: Inherited file descriptors.
     job_status: int
     #: The job's script, and whether a batch system ran it.

@@ -68,6 +68,8 @@ _RETURN_AFTER = 1.0
 #: Batch systems signal a job's processes one by one, so a task may fail just before its runner
 #: hears why. A failure is charged only after this wait, which is longer for a death by signal.
 _CONFIRM_FAILURE, _CONFIRM_KILL = 0.5, 2.0
+#: Waits for late signals extend a time limit by at most its own length and these seconds.
+_EXTRA_WAIT = 5.0
 _MAX_DEATHS_WHILE_LOADING = 3
 _SAMPLED_FROM = 0.1
 #: A task that fails this soon after the kernel has killed for memory has likely lost a child.
@@ -312,7 +314,7 @@ class SlotPool:
             if revoked := slot.revoke(now):
                 self._requeue(revoked)
                 self._sizer = BatchSizer()
-            if limit and now - slot.since > limit + slot.waited:
+            if limit and now - slot.since > limit + min(slot.waited, limit + _EXTRA_WAIT):
                 error = f"The task ran past its time_limit of {format_duration(limit)}."
                 outcome = slot.ended(r.Verdict.TIMED_OUT, error, now)
                 kill_tree(slot.child.process.pid)

@@ -55,7 +55,7 @@ from hpcdispatch.runner.slots.messages import (
     Waiting,
 )
 from hpcdispatch.runner.slots.reports import ReportWriter
-from hpcdispatch.runner.slots.signals import signals
+from hpcdispatch.runner.slots.signals import outlive, signals
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import command_of
 from hpcdispatch.tasks.context import EndAttempt, set_current
@@ -71,7 +71,7 @@ _DOUBTED_FROM = 0.002
 _LEAK_PERIOD = 0.005
 _EXHAUSTION = re.compile("Too many open files|MemoryError|Cannot allocate memory|start new thread")
 _NOT_STARTED, _KILLED = 127, (-signal.SIGKILL, 128 + signal.SIGKILL)
-_DONE, _ENDED = Verdict.DONE, (Verdict.DONE, Verdict.RAISED)
+_DONE = Verdict.DONE
 _NUMBERS = frozenset({int, float, bool}).issuperset
 
 
@@ -97,7 +97,6 @@ class SlotProcess:
             self._journal,
             job,
             settings.idle_step,
-            settings.idle_processes,
             self._reads.publish_so_far,
             lambda seconds: self._tell(Waiting(seconds)),
             settings.scratch,
@@ -242,14 +241,14 @@ class SlotProcess:
         seconds = (ended or time.perf_counter()) - began
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
-        may_be_partial = seconds >= _DOUBTED_FROM and verdict in _ENDED and not self._is_command
-        if may_be_partial and task.was_cut_short(
-            seconds, has_set_handler=self._cleanup.saw_handler()
-        ):
-            verdict, error, trace, parts = Verdict.INTERRUPTED, None, None, []
-        set_current(None)
         if self._is_command:
-            task.look_for_steps()  # It has not, if it was warned.
+            task.look_for_steps()  # A warned command skips the wait that would have done so.
+        elif seconds >= _DOUBTED_FROM and verdict in (_DONE, Verdict.RAISED):
+            # A failure needs only the wait: once the runner has had a signal, it drops failures.
+            is_partial = task.was_cut_short(seconds, has_set_handler=self._cleanup.saw_handler())
+            if is_partial and verdict is _DONE:
+                verdict, parts = Verdict.INTERRUPTED, []
+        set_current(None)
         cpu_seconds = seconds if seconds < RESOLUTION else self._cpu_seconds(task, began, seconds)
         if self._is_command and task.has_steps:
             end_steps(self._settings.scratch)
@@ -377,7 +376,7 @@ def main() -> None:
         os.set_inheritable(fd, False)
     # Bash starts background commands with INT ignored, and a warning may be sent to every process.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGUSR1, signals.note)
+    signal.signal(signal.SIGUSR1, outlive)
     streams.open_streams()
     with suppress(EOFError, ConnectionError):
         SlotProcess(settings).serve()

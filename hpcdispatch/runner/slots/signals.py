@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import psutil
 
-from hpcdispatch.processes import has_children, wait_until_asleep
+from hpcdispatch.processes import wait_until_asleep
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY
 
@@ -25,6 +25,10 @@ def signal_wait(seconds: float) -> float:
     return min(_WAIT_SHARE * seconds, MAX_SIGNAL_DELAY)
 
 
+def is_in_batch_job() -> bool:
+    return any(batch.job_id_variable in os.environ for batch in BATCH_SYSTEMS)
+
+
 def wait_for_daemon() -> None:
     """Wait until the batch system's daemon above us sleeps. By then it has sent all its signals."""
     if pid := _daemon():
@@ -34,36 +38,36 @@ def wait_for_daemon() -> None:
 @functools.cache
 def _daemon() -> int | None:
     names = {batch.node_daemon for batch in BATCH_SYSTEMS}
-    with suppress(psutil.Error):  # A site or a container may hide it.
+    with suppress(psutil.Error, OSError):  # A site or a container may hide it.
         return next((p.pid for p in psutil.Process().parents() if p.name() in names), None)
     return None
+
+
+def outlive(*_: object) -> None:
+    """A handler that does nothing. Unlike SIG_IGN, it is not passed on to programs."""
 
 
 class _Signals:
     """TERM kills an ordinary task, and warns one that can save."""
 
     def __init__(self) -> None:
-        self.count = 0
         self._catches_termination = False
         self._child_faults = 0
         self._forking = threading.local()
 
-    def note(self, *_: object) -> None:
-        self.count += 1
-
     def may_have_gone_unseen(self) -> bool:
-        """Whether, since the last call, a child or a handler of the task's may have had one."""
+        """Whether, since the last call, a finished child or the task's handler may have had one."""
         earlier = self._child_faults
         self._child_faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        has_handler = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, self.note)
-        return has_handler or self._child_faults != earlier or has_children()
+        has_handler = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, outlive)
+        return has_handler or self._child_faults != earlier
 
     def outlive_termination(self) -> bool:
         """Returns whether this call has made it so."""
         if self._catches_termination or threading.current_thread() is not threading.main_thread():
             return False
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self.note)
+            signal.signal(signal.SIGTERM, outlive)
             self._catches_termination = True
         return self._catches_termination
 
