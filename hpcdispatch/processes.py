@@ -139,9 +139,9 @@ def kill_marked(is_marked: Callable[[Mapping[str, str]], bool]) -> None:
                 process.kill()
 
 
-def has_ended(pid: int, *, patience: float = 0) -> bool:
-    """On Linux. One that is running may be dying, and gets up to `patience` seconds for that."""
-    return _state_after(f"/proc/{pid}", "RD", time.monotonic() + patience) in "ZX"
+def has_ended(pid: int, *, timeout: float = 0) -> bool:
+    """On Linux. One that is running may be dying, and gets up to `timeout` seconds for that."""
+    return _state_after(f"/proc/{pid}", "RD", time.monotonic() + timeout) in "ZX"
 
 
 def wait_until_asleep(pid: int, seconds: float) -> None:

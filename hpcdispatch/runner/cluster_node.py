@@ -16,7 +16,7 @@ from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.leftovers import NODE_MARK
 from hpcdispatch.runner.output import log
 from hpcdispatch.runner.signals import JobSignals
-from hpcdispatch.runner.uplink import AddressFinder, patience_with, start_worker
+from hpcdispatch.runner.uplink import AddressFinder, route_timeout_for, start_worker
 from hpcdispatch.timers import Every
 from hpcdispatch.units import describe_exit
 
@@ -84,8 +84,8 @@ class ClusterNode:
         holder, settings = self._monitor.holder, self._settings
         if not (holder and holder.contact and holder.is_alive()):
             return None
-        patience = patience_with(holder, was_heard=False)
-        if not (route := self._address_finder.route(holder, holder.contact, patience)):
+        timeout = route_timeout_for(holder, was_heard=False)
+        if not (route := self._address_finder.route(holder, holder.contact, timeout)):
             return None
         path = os.pathsep.join(filter(None, [*settings.path, os.environ.get("PYTHONPATH")]))
         scratch = Path(self._scratch.name, "1")

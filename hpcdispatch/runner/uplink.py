@@ -103,16 +103,16 @@ class Uplink:
                 return
             self._last_status = self._worker.process.returncode
             self._stop_worker()
-        patience = patience_with(holder, was_heard=holder.process.host in self._heard_from)
+        route_timeout = route_timeout_for(holder, was_heard=holder.process.host in self._heard_from)
         if self._failed_starts >= _MAX_WORKER_STARTS:
-            if now - self._heard_at >= patience:
+            if now - self._heard_at >= route_timeout:
                 raise DispatchError(
                     f"Its {contact.backend} workers brought no word from the manager on "
                     f"{holder.process.host}.{limits_behind('')} {self._advice()}"
                 )
             if now - self._quiet_since < _RESTART_DELAY:
                 return
-        if route := self._address_finder.route(holder, contact, patience):
+        if route := self._address_finder.route(holder, contact, route_timeout):
             self._start_worker(route, now)
 
     def _advice(self) -> str:
@@ -144,7 +144,7 @@ class Uplink:
         self._stop_worker()
 
 
-def patience_with(holder: LeaseHolder, *, was_heard: bool) -> float:
+def route_timeout_for(holder: LeaseHolder, *, was_heard: bool) -> float:
     """How long to wait for a route to this manager. One that never worked is set up wrongly."""
     return _OWN_ROUTE_TIMEOUT if was_heard else _OTHERS_ROUTE_TIMEOUT if holder.is_reached else 0
 
@@ -157,7 +157,9 @@ class AddressFinder:
         self._unreachable_at_beat: int | None = None
         self._unreachable_since = 0.0
 
-    def route(self, holder: LeaseHolder, contact: HeadAddress, patience: float) -> Route | None:
+    def route(
+        self, holder: LeaseHolder, contact: HeadAddress, route_timeout: float
+    ) -> Route | None:
         """The route, or None while it is not known. Raises DispatchError if there is none."""
         self._search = self._search or in_background(lambda: first_reachable(contact.addresses))
         if not wait([self._search], timeout=0.05).done:
@@ -167,12 +169,12 @@ class AddressFinder:
             self._unreachable_at_beat = None
         elif self._unreachable_at_beat is None:
             self._unreachable_at_beat, self._unreachable_since = holder.beat, time.monotonic()
-            if patience:
-                waiting = f"Waiting up to {format_duration(patience)} for the network"
+            if route_timeout:
+                waiting = f"Waiting up to {format_duration(route_timeout)} for the network"
                 log(f"hpcdispatch: {holder.process.host} cannot be reached. {waiting}.\n".encode())
         elif (
             holder.beat - self._unreachable_at_beat >= _UNREACHABLE_BEATS
-            and time.monotonic() - self._unreachable_since >= patience
+            and time.monotonic() - self._unreachable_since >= route_timeout
         ):
             tried = ", ".join(f"{host}:{port}" for host, port in contact.addresses)
             raise DispatchError(

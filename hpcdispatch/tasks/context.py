@@ -98,7 +98,7 @@ class TaskRuntime(CurrentTask):
 
     @property
     def is_signalled(self) -> bool:
-        """Whether a signal for the whole job has come during this attempt."""
+        """Whether a signal for the whole job has come."""
         return False
 
     def wait_for_signal(self, seconds: float, *, was_killed: bool = False) -> bool:

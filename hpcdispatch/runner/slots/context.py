@@ -130,7 +130,7 @@ class SlotTask(TaskRuntime):
 
     def _is_signalled(self, idle_steps: Iterable[int | None]) -> bool:
         idle = filter(None, (*idle_steps, self._node.job.idle_child))
-        has_died = any(has_ended(pid, patience=MAX_SIGNAL_DELAY) for pid in idle)
+        has_died = any(has_ended(pid, timeout=MAX_SIGNAL_DELAY) for pid in idle)
         return has_died or bool(self._node.job.has_had_term)
 
     def wait_for_signal(self, seconds: float, *, was_killed: bool = False) -> bool:

@@ -20,6 +20,7 @@ from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
 from hpcdispatch.runner.slots.memory import NodeMemory
 from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed, Waiting
 from hpcdispatch.schedulers.user_script import EnvChanges
+from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY
 from hpcdispatch.units import describe_exit, format_duration, format_memory
 
 #: The time that a batch should take.
@@ -67,7 +68,7 @@ _STALLED_AFTER = 3 * BATCH_SECONDS
 _RETURN_AFTER = 1.0
 #: Batch systems signal a job's processes one by one, so a task may fail just before its runner
 #: hears why. A failure is charged only after this wait, which is longer for a death by signal.
-_CONFIRM_FAILURE, _CONFIRM_KILL = 0.5, 2.0
+_CONFIRM_FAILURE, _CONFIRM_KILL = 0.5, MAX_SIGNAL_DELAY
 #: Waits for late signals extend a time limit by at most its own length and these seconds.
 _EXTRA_WAIT = 5.0
 _MAX_DEATHS_WHILE_LOADING = 3

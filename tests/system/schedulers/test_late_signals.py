@@ -34,10 +34,6 @@ def solver(folder):
     Path("solver").chmod(0o755)
 
 
-def waited_for(*argv):
-    return output_of(*argv)
-
-
 def not_waited_for(*argv):
     return subprocess.Popen(argv, stdout=subprocess.PIPE, text=True).stdout.readline()
 
@@ -60,7 +56,7 @@ def beside_a_command(*argv):
 
 
 def submit_each_way(d, *launcher):
-    functions = (waited_for, not_waited_for, as_a_command, raising, beside_a_command)
+    functions = (output_of, not_waited_for, as_a_command, raising, beside_a_command)
     futures = [d.submit(f, *launcher, "./solver", str(i)) for i, f in enumerate(functions)]
     futures.append(d.submit(hd.Command([*launcher, "./solver", "5"])))
     wait_for(lambda: len(work.noted("start")) == len(futures) and work.noted("ready"))

@@ -58,6 +58,13 @@ def test_a_preempted_simulation_under_srun_has_its_grace_time_and_is_not_done(ow
     assert heard() == ["TERM\n"] * nodes
 
 
+def test_the_wait_for_a_late_signal_is_whole_and_does_not_count_towards_a_time_limit():
+    as_if_killed = hd.Command("exit 143", ok_codes=[143])  # After which the wait is 2 s.
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        assert d.options(time_limit="1.8s").submit(as_if_killed).result().returncode == 143
+    assert [row["seconds"] >= 2 for row in hd.Run("run").results()] == [True]
+
+
 def test_a_function_whose_step_or_handler_ends_it_early_has_no_result(own_slurm):
     def by_a_step():
         return output_of("srun", "--overlap", "./solver", "0", "0")
