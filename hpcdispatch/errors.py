@@ -16,6 +16,10 @@ class UsageTypeError(UsageError, TypeError):
     """Bad input of the kind that Python itself answers with a TypeError."""
 
 
+class TooDeepError(DispatchError, RecursionError):
+    """Tasks that submit tasks have reached the limit of their nesting."""
+
+
 class SubmitError(DispatchError):
     """The batch system refused a job."""
 

@@ -95,6 +95,11 @@ class Room(msgspec.Struct, array_like=True):
         usable = sorted((free, index) for index, free in enumerate(self.gpus) if free >= share)
         return [index for _, index in usable[: demand.gpus // share]]
 
+    def shared_with(self, other: Room) -> Room:
+        """What is free in both views of one node."""
+        memory = None if self.memory is None else min(self.memory, other.memory or 0)
+        return Room(min(self.cores, other.cores), memory, list(map(min, self.gpus, other.gpus)))
+
     def take(self, demand: Demand, gpus: list[int]) -> None:
         self.cores = 0 if demand.whole_job else self.cores - demand.cores
         if self.memory is not None:

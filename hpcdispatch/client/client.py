@@ -24,6 +24,8 @@ _QUEUED = (JobState.PENDING, JobState.RUNNING)
 class Client:
     """What a Dispatcher, a Cluster, a Run and each verb use to act on a run. It makes the run."""
 
+    is_in_task = False
+
     def __init__(
         self, directory: RunDirectory, *, progress: bool | None = None, starts_managers: bool = True
     ) -> None:
@@ -40,6 +42,9 @@ class Client:
         results = Results(self.connection, self.watcher, submitter.settings.file_latency)
         self.watcher.subscribe(submitter.tick, results.resolve)
         return Calls(submitter, results, CallOptions(options, self.state.first_keys))
+
+    def close(self) -> None:
+        self.connection.close()
 
     def finish(self) -> None:
         """Wait for the awaited tasks and then, if that ends the run, for its jobs to go."""

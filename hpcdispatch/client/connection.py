@@ -1,5 +1,6 @@
 """A client's one way to its run: append, follow, store values, and ensure a manager."""
 
+import itertools
 import os
 import threading
 import time
@@ -37,8 +38,12 @@ class Connection:
     It takes a client's number at its first write, so one that only reads leaves no trace.
     """
 
-    def __init__(self, directory: RunDirectory, *, with_unaccepted: bool = False) -> None:
-        """`with_unaccepted` is for a reader, who should also see results that await a manager."""
+    def __init__(
+        self, directory: RunDirectory, *, with_unaccepted: bool = False, job: str = ""
+    ) -> None:
+        """`with_unaccepted` is for a reader, who should also see results that await a manager.
+        `job` is for a slot."""
+        self._job = job
         self._directory, self.path = directory, directory.path
         # A client of which the run does not know yet could lose its values to a `clean`.
         self.blobs: Blobs = (own_view := RunDirectory(directory.path))
@@ -61,7 +66,7 @@ class Connection:
         self.is_closed = self.is_disconnected = False
         self.written_at = time.monotonic()
         self._journal: JournalWriter | None = None
-        self._is_synced = True
+        self._is_synced, self._submission_numbers = True, itertools.count()
         self._private_blobs: dict[bytes, r.Blob] = {}
         for damage in self._replay.damage():
             say(damage)
@@ -76,6 +81,9 @@ class Connection:
         if not self._journal:
             self.append()
         return self.number
+
+    def next_submission_id(self) -> r.SubmissionId:
+        return self.register(), next(self._submission_numbers)
 
     def append(self, *records: r.ClientRecord) -> None:
         with self.mutex, self._replay.changing():
@@ -109,7 +117,7 @@ class Connection:
         self._directory.prepare_for_writing()
         self.number = self._replay.own_client = self._directory.clients.claim_next()
         self._journal = JournalWriter(self._directory.clients[self.number] / "journal")
-        self._journal.append(r.Opened(ProcessId.of(os.getpid())))
+        self._journal.append(r.Opened(ProcessId.of(os.getpid()), self._job))
         return self._journal
 
     def _unwritable(self, error: OSError) -> DispatchError:
@@ -150,8 +158,9 @@ class Connection:
 
     # Follow
 
-    def refresh(self, *, new_clients: bool = True, new_managers: bool = True) -> RunState:
-        return self._replay.refresh(new_clients=new_clients, new_managers=new_managers).state
+    def refresh(self, **scope: bool) -> RunState:
+        """See `Replay.refresh`."""
+        return self._replay.refresh(**scope).state
 
     @property
     def is_damaged(self) -> bool:

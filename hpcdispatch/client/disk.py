@@ -134,8 +134,9 @@ class _Activity:
         return f"{later} the run is quiet." if seen != self._first_seen else None
 
     def _may_store(self, number: int, client: ClientState) -> bool:
-        if client.closed or (client.process and client.process.is_local):
-            return not client.closed
+        is_closed = self._connection.state.is_closed(client)
+        if is_closed or (client.process and client.process.is_local):
+            return not is_closed
         # One that was killed on another host, or before its first record, never closes.
         written_at = _changed_at(self._directory.clients[number] / "journal", 0)
         return time.time() - written_at < _LONGEST_SILENCE

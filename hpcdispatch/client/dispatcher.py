@@ -5,9 +5,13 @@ from __future__ import annotations
 import atexit
 import copy
 import os
+import shutil
 import sys
+import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from importlib.util import find_spec
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
@@ -18,6 +22,7 @@ from hpcdispatch.client.graph import GraphFutures, Targets, TaskGraph
 from hpcdispatch.client.profiles import resolve, usable_scheduler
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.selection import Selection, TaskChoice
+from hpcdispatch.client.slot_client import ChildTasks
 from hpcdispatch.client.submit.calls import After, Calls
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
@@ -25,16 +30,20 @@ from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.task import Status, Tasks
-from hpcdispatch.options import checked, list_of, text, user_path
+from hpcdispatch.options import checked, list_of, stored, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.existing_cluster import Existing
+from hpcdispatch.schedulers.local import Local
 from hpcdispatch.settings import RunSettings
 from hpcdispatch.tasks.code.fresh_import import IN_FRESH_IMPORT
+from hpcdispatch.tasks.context import task_runtime
 from hpcdispatch.tasks.function import AnyCallable, SlotSetup, pickle_function
 from hpcdispatch.tasks.grid import Grid
+from hpcdispatch.tasks.parent import Parent
 from hpcdispatch.units import Duration, count_of
 
 T = TypeVar("T")
+_making_children = threading.Lock()
 
 
 class Dispatcher(Executor):
@@ -60,6 +69,10 @@ class Dispatcher(Executor):
         if IN_FRESH_IMPORT in os.environ:
             raise UsageError("A Dispatcher is not made while a module is imported for comparison.")
         self._directory = directory = RunDirectory(run_dir)
+        self._pid = os.getpid()
+        if (parent := task_runtime().as_parent) and directory.is_at(str(parent.directory.path)):
+            self._client, self._calls = _for_children(parent, RunSettings(**options))
+            return
         if address is not None or hasattr(scheduler, "scheduler_address"):
             scheduler, options = _on_existing(directory, scheduler, address, options)
         scheduler, settings, task_options = resolve(scheduler, options)
@@ -81,7 +94,6 @@ class Dispatcher(Executor):
         client.watcher.outlasts_pause = True
         setup = SlotSetup(initializer, client.connection.upload(paths) if paths else None)
         self._calls = client.calls(config, task_options, setup)
-        self._pid = os.getpid()
         atexit.register(self._leave_at_exit)
 
     def options(self, *, after: After = (), **options: Any) -> Dispatcher:
@@ -111,10 +123,10 @@ class Dispatcher(Executor):
         """
         return self._calls.map(fn, iterables, timeout, buffersize)
 
-    def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
+    def parameter_sweep(self, fn: AnyCallable, grid: Grid, **constants: Any) -> Sweep:
         """Call `fn` with the keywords of each point: of a dict of lists, a list of dicts, or
-        a DataFrame."""
-        return self._calls.parameter_sweep(fn, grid)
+        a DataFrame. Each call also gets the `constants`, whole."""
+        return self._calls.parameter_sweep(fn, grid, constants)
 
     def run_graph(
         self, graph: TaskGraph, *, targets: Targets = None, keep_going: bool = True
@@ -129,6 +141,19 @@ class Dispatcher(Executor):
         settings = self._calls.submitter.settings
         config = make_config(self._directory, [usable_scheduler(scheduler)], settings)
         self._calls.submitter.add_pools(config.pools)
+
+    def joblib(self) -> Any:
+        """A backend for `joblib.parallel_config`, on which each call is a task of this run."""
+        if not find_spec("joblib"):
+            raise UsageError("joblib is not installed. Run: pip install 'hpcdispatch[joblib]'")
+        from hpcdispatch.adapters.joblib import Backend
+
+        return Backend(self)
+
+    @property
+    def _max_workers(self) -> int:
+        """By this name, `dask.compute` asks an Executor how many calls to submit ahead."""
+        return 2 * self._calls.capacity()
 
     def futures(self, name: str | None = None) -> list[TaskFuture]:
         """Futures for the run's tasks, or those of one name, earlier Dispatchers' too."""
@@ -150,7 +175,8 @@ class Dispatcher(Executor):
     def _follow(self, name: str | None, *statuses: Status) -> Tasks:
         """Await the run's tasks, leaving its pools and settings as they are."""
         with (connection := self._client.connection).lock:
-            tasks = connection.refresh().table.named(name, *statuses)
+            connection.refresh()
+            tasks = self._calls.submitter.tasks(name, *statuses)
             if tasks.with_status(Status.OPEN) and not connection.is_closed:
                 connection.register()
             self._client.watcher.follow(tasks)
@@ -160,6 +186,8 @@ class Dispatcher(Executor):
         """Withdraw the run's unfinished tasks, running ones too: all, those of one name, or those
         of a future, a sweep or a list of futures."""
         self._calls.submitter.flush()
+        if self._client.is_in_task and isinstance(name, str | None):
+            name = [future for future in self.futures(name) if not future.done()]
         control.cancel(
             self._client, Selection(name) if isinstance(name, str) else Selection(task=name)
         )
@@ -182,7 +210,7 @@ class Dispatcher(Executor):
         self._calls.submitter.report()
         if cancel_futures:
             control.cancel_waiting(client)
-        client.connection.close()
+        client.close()
         if not wait or client.connection.is_disconnected:
             return
         atexit.unregister(self._leave_at_exit)
@@ -200,12 +228,12 @@ class Dispatcher(Executor):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> Literal[False]:
-        if isinstance(error, KeyboardInterrupt):
+        if isinstance(error, KeyboardInterrupt) or (error and self._client.is_in_task):
             self._client.interrupt()
             return False
         self._client.watcher.catch_up()
         left = len(self._client.watcher.awaited)
-        if left and not self._client.connection.is_disconnected:
+        if left and not (self._client.connection.is_disconnected or self._client.is_in_task):
             after = f"After {error!r:.200}, still waiting" if error else "Waiting"
             say(f"{after} for {count_of(left, 'task')}. Ctrl-C stops the waiting.")
         try:
@@ -237,6 +265,35 @@ class Dispatcher(Executor):
 
 def calls_of(dispatcher: Dispatcher) -> Calls:
     return dispatcher._calls
+
+
+_outside_a_run: Dispatcher | None = None
+
+
+def dispatcher_for_children() -> Dispatcher:
+    """See `CurrentTask.dispatcher`."""
+    global _outside_a_run
+    if parent := task_runtime().as_parent:
+        return Dispatcher(parent.directory.path)
+    if not _outside_a_run or _outside_a_run._client.connection.is_closed:
+        folder = tempfile.mkdtemp(prefix="hpcdispatch-run-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        _outside_a_run = Dispatcher(folder, Local(), idle_timeout="10s", progress=False)
+        atexit.register(_outside_a_run.cancel)
+    return _outside_a_run
+
+
+def _for_children(parent: Parent, settings: RunSettings) -> tuple[Client, Calls]:
+    """The parts of a Dispatcher that a task opens on its own run. All such share their children."""
+    if parent.pid != os.getpid():
+        raise UsageError("Only a task's own process can submit to its run, and this is a fork.")
+    with _making_children:
+        if not isinstance(children := (task := task_runtime()).children, ChildTasks):
+            children = task.children = ChildTasks(parent)
+    given = stored(settings)
+    if "on_code_change" in given:
+        children.calls.submitter.guard.policy = settings.on_code_change
+    return children.client, children.calls.with_options(max_retries=given.get("max_retries"))
 
 
 def _on_existing(

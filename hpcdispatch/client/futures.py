@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import cached_property
@@ -39,13 +39,19 @@ class Results:
         self.outcomes = Outcomes(connection, latency)
         #: The last failure of the run that the user has been shown.
         self.shown: BaseException | None = None
+        #: How often a future has been asked whether it is done.
+        self.polls = 0
         self._pending: dict[Task, TaskFuture] = {}
+
+    def follow(self, tasks: Tasks) -> None:
+        """Await them again, in case a stop that has since been lifted ended the first wait."""
+        with self.connection.lock:
+            if not self.watcher.failure:
+                self.watcher.follow(tasks)
 
     def settled(self, task: Task, deadline: float | None = None) -> Task:
         if task.status is OPEN:
-            with self.connection.lock:  # A stop that has since been lifted ended the first wait.
-                if not self.watcher.failure:
-                    self.watcher.follow(Tasks.of(task.table, [task]))
+            self.follow(Tasks.of(task.table, [task]))
             timeout = None if deadline is None else deadline - time.monotonic()
             self.wait_until(lambda: task.status is not OPEN, timeout)
         return task
@@ -73,14 +79,15 @@ class Results:
                 yield from (self.value(task, deadline) for task in chunk)
 
     def future(self, task: Task) -> TaskFuture:
-        """The task's future. An open task must be one that the watcher follows."""
+        """The task's future. The watcher must follow an open task, unless its wait has failed."""
         with self.connection.mutex:
-            if task.status is OPEN:
+            failure = None if task.number in self.watcher.awaited else self.watcher.failure
+            if task.status is OPEN and not failure:
                 if task not in self._pending:
                     self._pending[task] = TaskFuture(self, task)
                 return self._pending[task]
         future = TaskFuture(self, task)
-        future._settle(None)
+        future._settle(failure)
         return future
 
     def resolve(self, tasks: Tasks, failure: DispatchError | None) -> Callable[[], None]:
@@ -125,6 +132,10 @@ class TaskFuture(futures.Future[Any], Promise):
         self._progress = self._results.outcomes.progress(self._task) or self._progress
         return dict(self._progress)
 
+    def done(self) -> bool:
+        self._results.polls += 1
+        return super().done()
+
     def running(self) -> bool:
         return not self.done() and self._task.key in self._results.connection.state.table.running
 
@@ -151,6 +162,20 @@ class TaskFuture(futures.Future[Any], Promise):
         self.exception(timeout)
         super().result()
         return self._value
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """The result, without blocking the event loop. Cancelling the wait leaves the task."""
+        import asyncio
+
+        loop, has_settled = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(has_settled.set)
+
+        self.add_done_callback(wake)
+        yield from has_settled.wait().__await__()
+        return self.result()
 
     @cached_property
     def _value(self) -> Any:
@@ -202,10 +227,16 @@ class Sweep(Sequence[Any], Promise):
         # Sequence's own would take a task's IndexError for the end of the sweep.
         return self._results.values(self._tasks)
 
-    def to_dataframe(self) -> Any:
-        """A row for each point, failed ones too, once all have settled."""
-        rows = map(self._results.outcomes.row, map(self._results.settled, self._tasks))
-        return to_dataframe([Block(list(rows), {})])
+    @cached_property
+    def futures(self) -> list[TaskFuture]:
+        """A future for each point, in grid order."""
+        self._results.follow(self._tasks)
+        return list(map(self._results.future, self._tasks))
+
+    def to_dataframe(self, *, wait: bool = True) -> Any:
+        """A row for each point, failed ones too: once all have settled, or else as they stand."""
+        tasks = map(self._results.settled, self._tasks) if wait else self._tasks
+        return to_dataframe([Block(list(map(self._results.outcomes.row, tasks)), {})])
 
     def __repr__(self) -> str:
         return f"<sweep of {len(self)} tasks>"
@@ -216,6 +247,10 @@ class Sweep(Sequence[Any], Promise):
             tasks = self._tasks
             rows = [self._results.outcomes.row(task) for task in tasks[: notebook.ROWS_SHOWN]]
             return notebook.sweep_html(Counter(task.status.value for task in tasks), rows)
+
+
+def task_of(future: TaskFuture) -> Task:
+    return future._task
 
 
 def tasks_of(sweep: Sweep) -> Tasks:

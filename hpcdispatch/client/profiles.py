@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from hpcdispatch.client.jobqueue_options import adopt_options
+from hpcdispatch.client.option_names import JOB_KEYS, RUN_KEYS, TASK_KEYS
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
 from hpcdispatch.options import (
     Options,
     changed,
-    checked,
     declared,
-    one_of,
-    optional,
     overlaid,
     restored,
     user_path,
@@ -25,7 +23,7 @@ from hpcdispatch.options import (
 from hpcdispatch.processes import our_module
 from hpcdispatch.schedulers import BY_NAME, default_scheduler
 from hpcdispatch.schedulers.base import Scheduler
-from hpcdispatch.settings import FIXED_ON_RESUME, RunSettings, TaskOptions
+from hpcdispatch.settings import RunSettings, TaskOptions
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -37,10 +35,6 @@ SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 _PROJECT_FILE = "hpcdispatch.toml"
 _FROM_JOBQUEUE = ("jobqueue:slurm", "jobqueue:pbs")
-_JOB_KEYS = {name for kind in BY_NAME.values() for name in declared(kind)}
-_RUN_KEYS = set(declared(RunSettings))
-_TASK_KEYS = {option.alias or name for name, option in declared(TaskOptions).items()}
-_TASK_KEYS -= {*_RUN_KEYS, "name", "key", "version", "force"}
 
 
 class _Layer(NamedTuple):
@@ -67,14 +61,14 @@ class Profile:
         kind, choice = (BY_NAME[self._kind], "") if self._kind else default_scheduler()
         if choice:
             say(choice)
-        keys = _JOB_KEYS if self._kind and self._kind == self._own_kind else set(declared(kind))
+        keys = JOB_KEYS if self._kind and self._kind == self._own_kind else set(declared(kind))
         return self._lay(kind, keys, given)
 
     def settings(self, given: Mapping[str, Any]) -> RunSettings:
-        return self._lay(RunSettings, _RUN_KEYS, given)
+        return self._lay(RunSettings, RUN_KEYS, given)
 
     def task_options(self, given: Mapping[str, Any]) -> TaskOptions:
-        return self._lay(TaskOptions, _TASK_KEYS, given)
+        return self._lay(TaskOptions, TASK_KEYS, given)
 
     def _lay(
         self, kind: type[SomeOptions], keys: set[str], given: Mapping[str, Any]
@@ -98,20 +92,6 @@ def resolve(
         return scheduler, settings, TaskOptions()
     profile = Profile(scheduler)
     return profile.scheduler({}), profile.settings(options), profile.task_options({})
-
-
-def split_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options that are named as in a profile, as the keywords of `resume`."""
-    groups = {"job_options": _JOB_KEYS, "task_options": _TASK_KEYS, "settings": _RUN_KEYS}
-    known = {"scheduler", *_JOB_KEYS, *_TASK_KEYS, *_RUN_KEYS}.difference(FIXED_ON_RESUME)
-    if (key := min(options.keys() - known, default=None)) is not None:
-        raise UsageTypeError(f"`resume` has no option {key!r}. {suggest(key, known)}")
-    split: dict[str, Any] = {
-        group: {k.removeprefix("task_"): v for k, v in options.items() if k in keys}
-        for group, keys in groups.items()
-    }
-    kind = checked("scheduler", optional(one_of(*BY_NAME)), options.get("scheduler"))
-    return {**split, "scheduler": kind}
 
 
 def usable_scheduler(scheduler: object) -> Scheduler:
@@ -175,7 +155,7 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
 
 def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
     origin = f"the profile {name!r} of {path}"
-    known = {"scheduler", *_JOB_KEYS, *_RUN_KEYS, *_TASK_KEYS}
+    known = {"scheduler", *JOB_KEYS, *RUN_KEYS, *TASK_KEYS}
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if (key := min(values.keys() - known, default=None)) is not None:
         raise UsageError(f"In {origin}, {key!r} is no option. {suggest(key, known)}")

@@ -3,7 +3,7 @@
 import itertools
 import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -112,7 +112,15 @@ def _unfinished(state: RunState, chosen: Tasks, selection: Selection) -> Tasks:
     if selection and table.links.with_dependencies:
         failed_with = table.with_keys(table.links.with_dependants(_ended(tasks).keys()))
         tasks = _union(tasks, without_given_up(state, failed_with.with_status(*_UNFINISHED)))
+    if selection and table.children:  # A child runs only while its parent does.
+        tasks = _union(tasks, Tasks.of(table, _ended_ancestors(tasks)))
     return _without_superseded(state, tasks, _ended(tasks))
+
+
+def _ended_ancestors(tasks: Tasks) -> Iterator[Task]:
+    for task in tasks:
+        while (parent := tasks.table.parent_of(task)) and parent.status in _UNFINISHED[1:]:
+            yield (task := parent)
 
 
 def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
@@ -123,6 +131,7 @@ def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
         return tasks, tasks
     dependants = table.with_keys(table.links.with_dependants(tasks.keys()))
     tasks, checked = _union(tasks, without_given_up(state, dependants)), None
+    tasks = _without_children(tasks)
     for task in tasks.with_facts(lambda facts: not facts.is_plain):
         details, is_new = task.details or r.Details(), task.after is not checked
         needs = [*details.needs, *details.makers, *((is_new and task.after) or ())]
@@ -133,6 +142,20 @@ def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
             )
         checked = task.after
     return tasks, _union(tasks, dependants)
+
+
+def _without_children(tasks: Tasks) -> Tasks:
+    """A parent that starts over submits its children anew. One that does not keeps its result."""
+    table, keys = tasks.table, set(tasks.keys())
+    for task in tasks if table.children else ():
+        if (parent := table.parent_of(task)) and parent.key not in keys:
+            raise UsageError(
+                f"Task {task.key.hex()[:10]} was submitted by another, which has used its result. "
+                f"Redo that one, with --task {parent.key.hex()[:10]}."
+            )
+    return (
+        Tasks.of(table, itertools.filterfalse(table.parent_of, tasks)) if table.children else tasks
+    )
 
 
 def without_given_up(state: RunState, tasks: Tasks) -> Tasks:
@@ -210,7 +233,7 @@ class _Adder:
         if new is old:
             return old.id, lambda details: details
         if id(new) not in self._copies:
-            id_ = self._connection.register(), len(self._copies)
+            id_ = self._connection.next_submission_id()
             self._copies[id(new)] = replace(new, id=id_, origin=old.origin or old.id[0])
             self._connection.append(self._copies[id(new)])
         folders = old.code.directory, new.code.directory

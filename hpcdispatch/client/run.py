@@ -10,7 +10,7 @@ from hpcdispatch.client.client import open_client
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.debug import debug
 from hpcdispatch.client.futures import seconds_to_wait
-from hpcdispatch.client.profiles import split_options
+from hpcdispatch.client.option_names import split_options
 from hpcdispatch.client.resume import resume
 from hpcdispatch.client.selection import Selection, StatusChoice, TaskChoice
 from hpcdispatch.client.views import notebook
@@ -25,6 +25,7 @@ from hpcdispatch.client.views.task_logs import TaskLogs
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import COUNTED, running_task
 from hpcdispatch.journal.task import OPEN
+from hpcdispatch.settings import FIXED_ON_RESUME
 from hpcdispatch.tasks import checkpoints
 from hpcdispatch.units import Duration
 
@@ -123,7 +124,8 @@ class Run:
         """Retry failed tasks, undo a cancel, or go on after a stop; with `force`, redo the chosen
         tasks. `options` are named as in a profile. Returns once a job is queued."""
         with open_client(self._directory) as client:
-            resume(client, Selection(name, status, task), force=force, **split_options(options))
+            split = split_options(options, "resume", FIXED_ON_RESUME)
+            resume(client, Selection(name, status, task), force=force, **split)
             client.detach()
 
     def cancel(

@@ -25,6 +25,9 @@ _SHUTDOWN_TIMEOUT, _QUIET_SHUTDOWN = 120, 5
 class Watcher:
     """The tasks that a client awaits. While there are any, it keeps a manager alive."""
 
+    #: Whether it reads the journals of slots' clients, of which there may be many.
+    follows_slots = True
+
     def __init__(self, connection: Connection, console: Console, starts_managers: bool) -> None:
         self._connection, self._state, self._lock = connection, connection.state, connection.lock
         self._console, self._starts_managers = console, starts_managers
@@ -43,13 +46,16 @@ class Watcher:
         self._active_at, self._ensure_due = time.monotonic(), Every(0.2)
         self._thread: threading.Thread | None = None
         self._alarm = threading.Event()
-        self.subscribe(lambda: None, lambda tasks, failure: lambda: None)
+        self.unsubscribe()
         self._state.table.take_changes()
         self._state.notices.clear()
 
     def subscribe(self, before_poll: Callable[[], None], listener: Listener) -> None:
         """Set the callbacks. Both are called on the watcher's thread, with the lock."""
         self._before_poll, self._listener = before_poll, listener
+
+    def unsubscribe(self) -> None:
+        self.subscribe(lambda: None, lambda tasks, failure: lambda: None)
 
     def configure(self, config: RunConfig) -> None:
         """Say how the waiting work is to be done, which also lifts a stop."""
@@ -180,12 +186,14 @@ class Watcher:
             connection.sync()
             # While a manager is at work, folders are seldom listed. `ensure` finds its successor.
             is_awaited = self._shutdown_since is not None or self._polls < self._awaited_poll
-            is_steady = (
-                self._starts_managers and not is_awaited and connection.manager.is_followed()
-            )
+            is_steady = not is_awaited and self._is_manager_followed()
             self._ensure_due.period = LISTING_PERIOD if is_steady else 0.2
             is_due = self._ensure_due(time.monotonic())
-            connection.refresh(new_clients=is_due or not is_steady, new_managers=not is_steady)
+            connection.refresh(
+                new_clients=is_due or not is_steady,
+                new_managers=not is_steady,
+                of_slots=self.follows_slots,
+            )
             self._check_stop()
             if is_due:
                 self._ensure_manager()
@@ -204,6 +212,9 @@ class Watcher:
         self._console.notify(self._state.notices)
         self._state.notices.clear()
         return settled, failure
+
+    def _is_manager_followed(self) -> bool:
+        return self._starts_managers and self._connection.manager.is_followed()
 
     def _check_stop(self) -> None:
         stop = self._state.stopped

@@ -95,6 +95,8 @@ class Reply(Struct, rename={"prefetch": "spare"}):
     is_early: bool
     #: An address and port that it keeps free for the next gang.
     rendezvous: tuple[str, int]
+    #: The smaller room for tasks of each depth at which one is blocked: see `SlotPool.room`.
+    room_by_depth: dict[int, Room] = {}
 
 
 class ClusterLoad(Struct):

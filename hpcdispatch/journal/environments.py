@@ -36,7 +36,7 @@ class EnvironmentCleaner:
 
     def remove_unneeded(self) -> None:
         state = self._replay.state
-        closed = {number for number, client in state.clients.items() if client.closed}
+        closed = {number for number, client in state.clients.items() if state.is_closed(client)}
         if not (candidates := closed - self._removed) or self._replay.unreadable():
             return
         for number in candidates - self._needed():
@@ -57,4 +57,5 @@ class EnvironmentCleaner:
                 may_resume = state.table.counts[each.id, Status.FAILED] or each.id in cancelled
                 if each.code.environment and (may_resume or each.id <= newest_open):
                     needed.add(int(each.code.environment.name.split("/")[1]))
+                    needed.add(each.id[0])  # A child's variables are changes to its parent's.
         return needed

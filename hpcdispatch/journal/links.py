@@ -5,30 +5,39 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from hpcdispatch.journal.pages import Addition, Pager
-from hpcdispatch.journal.records import Added, Key, SubmissionId
+from hpcdispatch.journal.records import Added, Key, Submission, SubmissionId
 
 
 class Links:
-    """The links between the tasks of a table."""
+    """The links between the tasks of a table. A child counts as a dependant of its parent."""
 
-    def __init__(self, additions: Pager[Addition], is_replaced: Callable[[Key], bool]) -> None:
+    def __init__(
+        self,
+        additions: Pager[Addition],
+        submissions: Mapping[SubmissionId, Submission],
+        is_replaced: Callable[[Key], bool],
+    ) -> None:
         #: The ids of the additions that have outputs, and of those that have dependencies.
         self.with_outputs, self.with_dependencies = array("I"), array("I")
-        self._additions, self._is_replaced = additions, is_replaced
+        self._additions, self._submissions, self._is_replaced = additions, submissions, is_replaced
         self._makers: dict[str, dict[Key, SubmissionId]] = {}
         #: For each task, the groups of tasks that depend on it.
         self._dependants: defaultdict[Key, list[list[Key]]] = defaultdict(list)
         self._makers_indexed = self._dependants_indexed = 0
 
     def add(self, record: Added, first_id: int) -> None:
-        if record.after:
+        if needed_by_all := self._needed_by_all(record):
             self.with_dependencies.append(first_id)
         for id_, details in enumerate(record.details or (), first_id):
             if details and details.outputs:
                 self.with_outputs.append(id_)
-            is_listed = record.after and id_ == first_id
+            is_listed = needed_by_all and id_ == first_id
             if details and (details.needs or details.makers) and not is_listed:
                 self.with_dependencies.append(id_)
+
+    def _needed_by_all(self, record: Added) -> list[Key]:
+        parent, after = self._submissions[record.submission].parent, record.after or []
+        return [parent.key, *after] if parent else after
 
     @property
     def makers(self) -> Mapping[str, dict[Key, SubmissionId]]:
@@ -72,7 +81,7 @@ class Links:
     def _index_dependants(self) -> None:
         for id_ in self.with_dependencies[self._dependants_indexed :]:
             key, _, details, record = self._additions.get(id_)
-            for needed in (record.after or ()) if key == record.keys[0] else ():
+            for needed in self._needed_by_all(record) if key == record.keys[0] else ():
                 self._dependants[needed].append(record.keys)
             for needed in (*details.needs, *details.makers) if details else ():
                 self._dependants[needed].append([key])

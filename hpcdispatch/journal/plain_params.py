@@ -8,7 +8,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from hpcdispatch.journal.records import Arguments, Stored, storable
+from hpcdispatch.journal.records import HIDDEN, Arguments, Stored, storable
 
 _MAX_SHOWN_BYTES = 5000
 
@@ -48,6 +48,7 @@ def params_as_text(names: list[str], arguments: Arguments) -> dict[str, str]:
             args, kwargs = map(plain, arguments[0]), {k: plain(v) for k, v in arguments[1].items()}
         every_name = itertools.chain(names, (f"arg{n}" for n in itertools.count(len(names))))
         params = dict(zip(every_name, args, strict=False)) | kwargs
+        params.pop(HIDDEN, None)
         texts = {k: v[:100] if type(v) is str else reprlib.repr(v) for k, v in params.items()}
         return {storable(name): storable(text) for name, text in texts.items()}
     return {}

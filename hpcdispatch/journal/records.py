@@ -58,6 +58,10 @@ Stored = bytes | Blob
 Arguments = bytes | tuple[list[Stored], dict[str, Stored]]
 
 
+#: The keyword of an argument that is no parameter, and so in no row.
+HIDDEN = "\0"
+
+
 def place_of(part: Stored) -> object:
     """A key by which to tell stored values apart without fetching them."""
     return part if isinstance(part, bytes) else (part.name, part.span)
@@ -74,6 +78,15 @@ def size_of(arguments: Arguments) -> int:
     return sum(40 + (len(part) if isinstance(part, bytes) else 0) for part in parts_of(arguments))
 
 
+class Attempt(Part):
+    """One try at running a task."""
+
+    key: Key
+    round: int
+    #: How many earlier attempts of this round have ended.
+    number: int
+
+
 # What clients write.
 
 
@@ -81,6 +94,8 @@ class Opened(Record):
     """The first record of a client."""
 
     process: ProcessId
+    #: For the client of a slot, through which its tasks submit children: the slot's job.
+    job: str = ""
 
 
 class Origin(Record):
@@ -191,6 +206,9 @@ class Submission(Record):
     variables: dict[str, bytes] = {}
     #: The client whose `Origin` it has. That is not its own if `resume` has copied it.
     origin: int = 0
+    #: The attempt that made it, if a task did, and how many tasks lie above its own.
+    parent: Attempt | None = None
+    depth: int = 0
 
     @property
     def code_seen(self) -> "CodeSeen":
@@ -242,7 +260,8 @@ class Ordered(Record):
 
 
 class Withdrawn(Record):
-    """Cancelled tasks, each with the round that was cancelled: for a failed one, its next."""
+    """Cancelled tasks, each with the round that was cancelled: for a failed one, its next.
+    A manager writes this for the children of a task that has ended."""
 
     tasks: list[tuple[Key, int]]
     #: The run's `RunState.submitted`; `resume` undoes a cancel only while that holds.
@@ -326,15 +345,6 @@ class Hello(Record):
     granted: Size | None = None
 
 
-class Attempt(Part):
-    """One try at running a task."""
-
-    key: Key
-    round: int
-    #: How many earlier attempts of this round have ended.
-    number: int
-
-
 class Assigned(Record, tag="Took"):
     """The node holds these tasks until it writes their outcome or returns them."""
 
@@ -354,6 +364,13 @@ class Checkpointed(Record):
     """A running task saved a state that differs from its last."""
 
     key: Key
+
+
+class Blocked(Record):
+    """A running task begins or ends a wait for its children, during which it lends its share."""
+
+    key: Key
+    is_blocked: bool
 
 
 class Observed(Record):
@@ -426,6 +443,8 @@ class Outcome(Record):
     progress: dict[str, Any] | None = None
     #: For a result in a file of its own: see `tasks.outline`.
     outline: bytes | None = None
+    #: The part of its time in which it was blocked, and other tasks had its cores.
+    lent_seconds: float | None = None
 
 
 class Returned(Record):
@@ -688,6 +707,7 @@ NodeRecord = (
     | BatchStarted
     | Returned
     | Checkpointed
+    | Blocked
     | Observed
     | Outcome
     | Heartbeat
@@ -717,6 +737,7 @@ ManagerRecord = (
     Accepted
     | Requeued
     | Running
+    | Withdrawn
     | Job
     | Breaker
     | Refusal

@@ -77,10 +77,12 @@ class Replay:
             replay.save_readers_snapshot()
         return replay
 
-    def refresh(self, *, new_clients: bool = True, new_managers: bool = True) -> Replay:
-        """Read the known journals, and look for new ones unless told not to."""
+    def refresh(
+        self, *, new_clients: bool = True, new_managers: bool = True, of_slots: bool = True
+    ) -> Replay:
+        """Read the known journals, slots' too, and look for new ones, unless told not to."""
         with self.changing():
-            self.read_clients(lists_folder=new_clients)
+            self.read_clients(lists_folder=new_clients, of_slots=of_slots)
             self.read_managers(lists_folder=new_managers)
         return self
 
@@ -104,7 +106,7 @@ class Replay:
         if self._failure:
             raise self._failure
 
-    def read_clients(self, *, lists_folder: bool = True) -> None:
+    def read_clients(self, *, lists_folder: bool = True, of_slots: bool = True) -> None:
         if lists_folder:
             self._client_numbers = self.directory.clients.numbers()
         for number in self._client_numbers:
@@ -113,7 +115,7 @@ class Replay:
             client = self.state.clients[number]
             if number not in self._clients:
                 self.read_client(number)  # To learn its process.
-            elif number == self.own_client:
+            elif number == self.own_client or (client.job and not of_slots):
                 continue
             # Checked before reading, so that nothing written in its last moments is missed.
             was_gone = lists_folder and client.process is not None and client.process.is_gone()

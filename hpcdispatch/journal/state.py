@@ -30,6 +30,8 @@ class ClientState:
     """What one client's journal says of that client."""
 
     process: ProcessId | None = None
+    #: See `Opened`.
+    job: str = ""
     origin: r.Origin | None = None
     closed: bool = False
     disconnected: bool = False
@@ -41,7 +43,8 @@ class ClientState:
 
     @property
     def may_add_tasks(self) -> bool:
-        return not self.closed and self.records > self.idle_at
+        """A slot's client does only while one of the run's tasks is open anyway."""
+        return not (self.closed or self.job) and self.records > self.idle_at
 
 
 class RunState:
@@ -184,12 +187,16 @@ class RunState:
         is_open = any(client.may_add_tasks for client in self.clients.values())
         return is_open and not (self.stopped or is_cancelled)
 
+    def is_closed(self, client: ClientState) -> bool:
+        """Whether it stores nothing more. A slot's client ends with its job at the latest."""
+        return client.closed or (client.job in self.jobs and self.jobs[client.job].gone)
+
     def live_jobs(self) -> list[r.Job]:
         return [job for job in self.jobs.values() if job.state is not r.JobState.ENDED]
 
     def unread_inputs(self) -> dict[str, int]:
         """Each name whose latest map has not read all its input, and that map's client."""
-        clients = sorted(self.clients.items())
+        clients = [(n, client) for n, client in sorted(self.clients.items()) if not client.job]
         latest = {name: number for number, client in clients for name in client.open_inputs}
         return {name: n for name, n in latest.items() if self.clients[n].open_inputs[name] > 0}
 
@@ -201,8 +208,8 @@ class RunState:
         match record:
             case r.Added():
                 self.table.add(record)
-            case r.Opened(process):
-                client.process = process
+            case r.Opened(process, job):
+                client.process, client.job = process, job
             case r.Origin():
                 client.origin = record
             case r.RunConfig(pools=pools):
@@ -217,7 +224,7 @@ class RunState:
                 self.submissions[record.id] = record
                 self.submitted += record.origin in (0, number)
                 self.lineages[lineage].append(record)
-                self.table.add_early_records(record.id)
+                self.table.add_submission(record)
             case r.Ordered(keys, earlier):
                 self.table.order(keys, earlier)
             case r.Withdrawn(tasks, submissions, everything):
@@ -253,7 +260,7 @@ class RunState:
 
     def apply_manager(self, record: r.ManagerRecord) -> None:
         self._highest_count = max(self._highest_count, getattr(record, "config_count", 0))
-        if not isinstance(record, r.Accepted | r.Requeued | r.Running | r.Notice):
+        if not isinstance(record, r.Accepted | r.Requeued | r.Running | r.Withdrawn | r.Notice):
             self.log.append((0, record))
         match record:
             case r.Accepted(outcomes=outcomes):
@@ -265,6 +272,8 @@ class RunState:
                 self._add_usage(record)
             case r.Running():
                 self.table.mark_running(record)
+            case r.Withdrawn(tasks, submissions):
+                self.table.cancel(tasks, submissions)
             case r.Job(name=name):
                 if not (name in self.jobs and self.jobs[name].settled > record.settled):
                     self.jobs[name] = record

@@ -107,7 +107,9 @@ class Usage(msgspec.Struct):
     has_whole_tree: bool = True
 
     def add(self, outcomes: list[Outcome], cores: int) -> None:
-        self.core_seconds += cores * sum([each.seconds or 0 for each in outcomes])
+        self.core_seconds += cores * sum(
+            [(each.seconds or 0) - (each.lent_seconds or 0) for each in outcomes]
+        )
         self.verdicts.update([each.verdict for each in outcomes if each.verdict is not _DONE])
         if not (times := [each.seconds or 0 for each in outcomes if each.verdict is _DONE]):
             return

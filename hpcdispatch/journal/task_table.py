@@ -51,7 +51,9 @@ class TaskTable:
         self.running: dict[Key, str] = {}
         #: When each of them was first seen, among the times of some that have ended.
         self.running_since: dict[Key, float] = {}
-        self.links = Links(self.additions, lambda key: self[key].is_replaced)
+        self.links = Links(self.additions, submissions, lambda key: self[key].is_replaced)
+        #: For a task that has submitted others, those submissions.
+        self.children: dict[Key, list[SubmissionId]] = {}
         #: For a task, the older ones that must end before it starts, each with its round.
         self.predecessors: dict[Key, list[tuple[Key, int]]] = {}
         #: Records whose submission is damaged or has not shown yet, each with its first id.
@@ -100,6 +102,15 @@ class TaskTable:
             return Tasks.of(self, has_ended)
         return tasks
 
+    def parent_of(self, task: Task) -> Task | None:
+        submission = self._submissions.get(task.submission)
+        return self.get(submission.parent.key) if submission and submission.parent else None
+
+    def children_of(self, keys: Iterable[Key], *statuses: Status) -> Tasks:
+        ids = {id_ for key in keys for id_ in self.children.get(key, ())}
+        ids = {id_ for id_ in ids if any(self.counts[id_, each] for each in statuses)}
+        return self.of_submissions(ids, *statuses) if ids else Tasks(self)
+
     def gangs(self) -> set[SubmissionId]:
         return {id_ for id_, each in self._submissions.items() if "ranks" in each.options}
 
@@ -145,13 +156,15 @@ class TaskTable:
         else:
             self.early_records[record.submission].append((record, first_id))
 
-    def add_early_records(self, submission: SubmissionId) -> None:
-        for early in self.early_records.pop(submission, []):
+    def add_submission(self, submission: r.Submission) -> None:
+        if submission.parent:
+            self.children.setdefault(submission.parent.key, []).append(submission.id)
+        for early in self.early_records.pop(submission.id, []):
             self._add(*early)
 
     def _add(self, record: r.Added, first_id: int) -> None:
         keys, is_plain = record.keys, not (record.details or record.after)
-        if not is_plain:
+        if not is_plain or self._submissions[record.submission].parent:
             self.links.add(record, first_id)
         self.argument_files |= _files_in(record.arguments)
         if keys and keys[0] not in self:  # Then mostly all are new.

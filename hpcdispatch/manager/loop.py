@@ -191,6 +191,7 @@ class ManagerLoop:
     def _read_clients(self, now: float, *, has_news: bool) -> None:
         """Without work it looks at every step, since it may be about to end the run."""
         is_due = self._list_clients(now) or (has_news and self._list_after_news(now))
+        is_due |= has_news and self._core.has_idle_lender  # Its children may be a new client's.
         lists_folder = is_due or not self.state.has_work
         self._look_at_clients.period = 0.9 * self._pause(now)
         if self._look_at_clients(now) or has_news or lists_folder:
@@ -202,7 +203,9 @@ class ManagerLoop:
 
     def _pause(self, now: float) -> float:
         """Nodes and queues raise the alarm, but a client's tasks must be looked for."""
-        is_idle = self.state.may_get_work and self._core.has_idle_core
+        is_idle = self._core.has_idle_lender or (
+            self.state.may_get_work and self._core.has_idle_core
+        )
         return pause_after(now - self._active_at + (0 if is_idle else _EXTRA_QUIET_SECONDS))
 
     def _check_place(self) -> Iterator[r.Stopped]:
@@ -255,7 +258,7 @@ class ManagerLoop:
     def _has_handed_over(self) -> bool:
         """Whether a job is on its way to manage the run, and nobody waits to hear of it."""
         is_queued = any(job.state is r.JobState.PENDING for job in self.state.live_jobs())
-        is_unwatched = all(client.disconnected for client in self.state.clients.values())
+        is_unwatched = all(each.disconnected or each.job for each in self.state.clients.values())
         return self.state.has_work and is_queued and is_unwatched and self._queues.is_idle
 
     def _commit(self, records: list[r.ManagerRecord]) -> None:
@@ -272,7 +275,7 @@ class ManagerLoop:
             self.state.table.endings.place(frame)
         self._active_at, self._is_summary_stale = time.monotonic(), True
         for record in records:
-            if not isinstance(record, r.Accepted | r.Requeued | r.Running):
+            if not isinstance(record, r.Accepted | r.Requeued | r.Running | r.Withdrawn):
                 fields = msgspec.to_builtins(msgspec.structs.asdict(record))
                 self._events.info(type(record).__name__.lower(), **fields)
             if isinstance(record, r.Job) and record.settled:

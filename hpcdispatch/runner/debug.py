@@ -21,6 +21,7 @@ from hpcdispatch.runner.slots import loader
 from hpcdispatch.tasks import checkpoints, values
 from hpcdispatch.tasks.command import CommandSpec, command_of
 from hpcdispatch.tasks.context import TaskRuntime, set_current
+from hpcdispatch.tasks.function import awaited
 from hpcdispatch.tasks.process_settings import apply_settings
 from hpcdispatch.tasks.variables import is_credential
 
@@ -65,7 +66,8 @@ def _load(request: DebugRequest, directory: RunDirectory, scratch: str) -> Calla
     script, _ = loader.change_modules(code, fetch)
     if code.initializer and code.process_settings:
         apply_settings(fetch(code.process_settings))
-    function = loader.load_function(code, fetch, script | loader.initialize(code, fetch))
+    script |= loader.initialize(loader.load_initializer(code, fetch))
+    function = loader.load_function(code, fetch, script)
     if code.process_settings and not code.initializer:
         apply_settings(fetch(code.process_settings))
     return function
@@ -95,7 +97,7 @@ def run(request: DebugRequest, scratch: str) -> int:
         kwargs = {k: v for k, v in kwargs.items() if k not in task.options.get("unpassed", ())}
         if command := command_of(function, kwargs):
             say(f"To run it by hand:\n{_for_pasting(*command, task)}")
-        result = function(*args, **kwargs)
+        result = awaited(function(*args, **kwargs))
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
         places = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames))

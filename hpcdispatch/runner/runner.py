@@ -222,6 +222,7 @@ class Runner:
             left if left < math.inf else None,
             now < self._slots.early_until,
             self._binder.rendezvous,
+            self._slots.room_by_depth(),
         )
         self._exchange.answer(reply, now)
 

@@ -11,13 +11,17 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from hpcdispatch.journal.records import Verdict
+from hpcdispatch.journal.records import Key, Verdict
 from hpcdispatch.options import checked
 from hpcdispatch.units import Duration, parse_interval
+
+if TYPE_CHECKING:
+    from hpcdispatch.client.dispatcher import Dispatcher
+    from hpcdispatch.tasks.parent import Children, Parent
 
 #: Batch systems signal a job's processes one by one, children first. So a signal that has ended a
 #: program may take this long to reach us.
@@ -55,6 +59,13 @@ class CurrentTask:
         """Whether the job has been warned of its end."""
         return False
 
+    @property
+    def dispatcher(self) -> "Dispatcher":
+        """Submits children of this task into its run. Outside a run, into a temporary local one."""
+        from hpcdispatch.client.dispatcher import dispatcher_for_children
+
+        return dispatcher_for_children()
+
     def report(self, /, **values: object) -> None:
         """Show how far the task has come, as in `report(step=3, loss=0.1)`. The latest value of
         each name is kept. It takes microseconds, and outside a run it does nothing."""
@@ -69,6 +80,15 @@ class TaskRuntime(CurrentTask):
     scratch: str | None = None
     #: Under `debug`, a command runs in the terminal and none of its output goes to a file.
     is_debugged = False
+    #: The tasks that it has submitted, once it has a dispatcher.
+    children: "Children | None" = None
+
+    @property
+    def as_parent(self) -> "Parent | None":
+        return None
+
+    def restore_call_counts(self, counts: dict[Key, int]) -> None:
+        """Take the counts of the calls that it had submitted by its checkpoint."""
 
     def restore(self, default: Any) -> Any:
         return default
@@ -104,6 +124,9 @@ class TaskRuntime(CurrentTask):
     def wait_for_signal(self, seconds: float, *, was_killed: bool = False) -> bool:
         """`is_signalled`, after a wait for one that may have ended a program of so many seconds."""
         return False
+
+    def note_variable(self, name: str) -> None:
+        """Count a variable as read, though a library reads it."""
 
     def note_memory(self, peak: int) -> None:
         """The most bytes that a program of this task has held."""
@@ -143,6 +166,12 @@ def current_task() -> CurrentTask:
 
 def task_runtime() -> TaskRuntime:
     return _current or TaskRuntime()
+
+
+def state_of_parent(state: Any, call_counts: dict[Key, int]) -> Any:
+    """Loads the checkpoint of a task that has children. Part of the run format."""
+    task_runtime().restore_call_counts(call_counts)
+    return state
 
 
 def restore(default: Any = None) -> Any:

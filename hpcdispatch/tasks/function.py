@@ -8,14 +8,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 import msgspec
 
 from hpcdispatch.errors import DispatchError, UsageTypeError
 from hpcdispatch.file_io import Buffer
-from hpcdispatch.journal.directory import Blobs
-from hpcdispatch.journal.records import Arguments, Code, Details, Key, Stored
+from hpcdispatch.journal.directory import INLINE_LIMIT, Blobs
+from hpcdispatch.journal.records import HIDDEN, Arguments, Code, Details, Key, Stored
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.code.module_state import ModuleStates
@@ -71,6 +72,28 @@ def pickle_function(function: AnyCallable) -> bytes:
             f"{function_name(function)} cannot be sent to other nodes: {error}. Make that object "
             "inside the function, or move the function into a module that you import."
         ) from None
+
+
+def shared(blobs: Blobs, value: object) -> object:
+    """What to pass to many calls in place of the value. It gives the same keys."""
+    promises: list[values.Promise] = []
+    encoder = Encoder()
+    try:
+        parts, encoded = values.dump_parts(value, promises), encoder.encode(value)
+    except Exception:
+        return value  # The call reports that, with the argument's name.
+    if promises or sum(map(len, parts)) <= INLINE_LIMIT:
+        return value
+    return values.Shared(blobs.store_blob(*parts), encoded, encoder.own_code)
+
+
+def awaited(returned: object) -> object:
+    """A call's result: what it returned or, for an `async def`, what that comes to."""
+    if type(returned) is not CoroutineType:
+        return returned
+    import asyncio
+
+    return asyncio.run(returned)
 
 
 class SavedFunction(NamedTuple):
@@ -282,7 +305,10 @@ def name_arguments(parameters: list[str], args: Args, kwargs: Mapping[str, Any])
     if len(args) > len(parameters):
         parameters = [*parameters, *(f"arg{index}" for index in range(len(parameters), len(args)))]
     named = dict(zip(parameters, args))  # noqa: B905  The keyword would double the time.
-    return {**named, **kwargs} if kwargs else named
+    if kwargs:
+        named |= kwargs
+        named.pop(HIDDEN, None)
+    return named
 
 
 def signature_of(function: AnyCallable, follow_wrapped: bool = True) -> inspect.Signature | None:

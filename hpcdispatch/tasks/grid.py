@@ -1,5 +1,6 @@
 """Grids of parameters."""
 
+import copy
 import itertools
 import math
 import sys
@@ -87,6 +88,16 @@ class Points:
         for name, axis in self._axes:
             found = _crossed(found, name, axis)
         return itertools.islice(found, self._count)
+
+    def with_constants(self, constants: Mapping[str, Any]) -> "Points":
+        if not constants:
+            return self
+        swept = itertools.chain(dict(self._axes), *self._rows)
+        if name := next(filter(constants.__contains__, swept), None):
+            raise UsageError(f"{name!r} is both in the grid and a constant. Drop one of them.")
+        points = copy.copy(self)
+        points._axes = [*self._axes, *((name, [value]) for name, value in constants.items())]
+        return points
 
     def keep_first(self, count: int) -> None:
         self._count = min(self._count, count)

@@ -24,7 +24,7 @@ from hpcdispatch.journal.records import Key
 from hpcdispatch.tasks.code.bytecode import globals_read, normal_form
 from hpcdispatch.tasks.code.modules import is_own, is_users_code, origin_of
 from hpcdispatch.tasks.command import Command, spec_of
-from hpcdispatch.tasks.values import Keyed, Promise, counted_as, process_wide_name
+from hpcdispatch.tasks.values import Keyed, Promise, Shared, counted_as, process_wide_name
 
 digest = xxh3_128_digest
 
@@ -100,6 +100,9 @@ class Encoder:
             return b"{%b}" % self._unordered(value.items())
         if kind in (set, frozenset):
             return b"<%b>" % self._unordered(value)
+        if kind is Shared:
+            self.own_code += value.own_code
+            return bytes(value.encoded)
         if isinstance(value, Promise):
             return b"p" + self.encode(counted_as(value))
         numpy = sys.modules.get("numpy")

@@ -157,6 +157,13 @@ def current_settings() -> dict[str, Any]:
     return {name: setting.get(module) for name, setting, module in loaded_settings()}
 
 
+def adopt_settings(settings: Mapping[str, Any]) -> None:
+    """Give this thread the `current_settings` of another."""
+    for name, setting, module in loaded_settings():
+        if name in settings and setting.get(module) != settings[name]:
+            setting.put(module, settings[name])
+
+
 def _is_default(name: str, value: object) -> bool:
     setting = SETTINGS[name]
     return bool(setting.default and value == setting.default(sys.modules[setting.module]))

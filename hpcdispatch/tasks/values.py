@@ -78,6 +78,13 @@ class Keyed:
         return operator.getitem, ([self.value], 0)
 
 
+class Shared:
+    """A large argument of many calls, which is pickled, stored and encoded only once."""
+
+    def __init__(self, blob: Blob, encoded: bytes, own_code: list[Any]) -> None:
+        self.blob, self.encoded, self.own_code = blob, encoded, own_code
+
+
 class Sources(NamedTuple):
     """Where a pickle gets what it only refers to."""
 
@@ -264,17 +271,21 @@ def dump_arguments(
 ) -> tuple[Arguments, list[Promise]]:
     """The pickled arguments, and the promises among them."""
     promises: list[Promise] = []
-    if SCALARS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
+    given = (*args, *kwargs.values()) if kwargs else args
+    if SCALARS.issuperset(map(type, given)):
         if len(whole := pickle.dumps((args, kwargs), PROTOCOL)) <= INLINE_LIMIT:
             # As it comes, it lies in a larger block, which it keeps the allocator from reusing.
             return b"%b" % whole, promises
-    elif sum(map(len, parts := dump_parts((args, kwargs), promises))) <= INLINE_LIMIT:
-        return b"".join(parts), promises
+    elif Shared not in map(type, given):
+        if sum(map(len, parts := dump_parts((args, kwargs), promises))) <= INLINE_LIMIT:
+            return b"".join(parts), promises
+        promises = []
+
+    def store(value: object) -> Stored:
+        return value.blob if type(value) is Shared else blobs.store(*dump_parts(value, promises))
+
     # One by one, so that an array given to many tasks is stored once.
-    return (
-        [blobs.store(*dump_parts(value, [])) for value in args],
-        {name: blobs.store(*dump_parts(value, [])) for name, value in kwargs.items()},
-    ), promises
+    return (list(map(store, args)), {k: store(v) for k, v in kwargs.items()}), promises
 
 
 def load_arguments(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import time
 import traceback
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -15,18 +16,21 @@ from typing import Any, TypeVar, cast
 from hpcdispatch.client.futures import Results, Sweep, TaskFuture
 from hpcdispatch.client.graph import GraphFutures, GraphPlan, Targets, TaskGraph
 from hpcdispatch.client.submit.checks import check_calls
-from hpcdispatch.client.submit.row_options import for_parameters
+from hpcdispatch.client.submit.row_options import for_parameters, texts_of
 from hpcdispatch.client.submit.submitter import Submitter
 from hpcdispatch.client.submit.templates import CallOptions, Prepared, TaskTemplate
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.records import InputProgress, Key, size_of
 from hpcdispatch.journal.task import Tasks
 from hpcdispatch.limits import limits_behind
-from hpcdispatch.options import changed
+from hpcdispatch.options import changed, stored
+from hpcdispatch.resources import Demand
+from hpcdispatch.schedulers import limits_of
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command, spec_of
-from hpcdispatch.tasks.function import AnyCallable
+from hpcdispatch.tasks.function import AnyCallable, Args, shared
 from hpcdispatch.tasks.grid import Grid, points
+from hpcdispatch.tasks.placeholders import names_in
 from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")
@@ -72,6 +76,9 @@ class Calls:
         merged = own.extended(changed(own.options, **options), keys, stages)
         return Calls(submitter, self.results, merged)
 
+    def with_all(self, options: TaskOptions) -> Calls:
+        return Calls(self.submitter, self.results, self.call_options.extended(options))
+
     def submit(self, fn: AnyCallable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture:
         self.check_open()
         call_options = self.call_options
@@ -81,7 +88,17 @@ class Calls:
         if isinstance(fn, Command):
             self.submitter.check_programs(fn, [kwargs], options)
             fn, kwargs, options = _as_shared_function(fn, args, kwargs, options)
-        template = self.submitter.template(fn, options)
+        return self._submit(self.submitter.template(fn, options), call_options, args, kwargs)
+
+    def submitting(self, fn: AnyCallable) -> Callable[[Args, dict[str, Any]], TaskFuture]:
+        """`submit` for many calls of one function, which is pickled only once."""
+        self._check_open_for_many()
+        template = self.submitter.template(fn, self.call_options.options)
+        return functools.partial(self._submit, template, self.call_options)
+
+    def _submit(
+        self, template: TaskTemplate, call_options: CallOptions, args: Args, kwargs: dict[str, Any]
+    ) -> TaskFuture:
         with self._connection.mutex:
             self.submitter.begin_batch(is_single=True)
         prepared = self.submitter.prepare(template, call_options, args, kwargs)
@@ -90,6 +107,11 @@ class Calls:
             self.submitter.flush()
             self.submitter.order.end_batch()
             return self.results.future(self._connection.state.table[key])
+
+    def capacity(self) -> int:
+        """How many such tasks the run's pools hold at once, when they have all their jobs."""
+        demand, pools = Demand.of(stored(self.call_options.options)), self.submitter.config.pools
+        return max(1, sum(pool.size.count(demand) * limits_of(pool).max_jobs for pool in pools))
 
     def run_graph(self, graph: TaskGraph, targets: Targets, keep_going: bool) -> GraphFutures:
         self._check_open_for_many()
@@ -102,13 +124,13 @@ class Calls:
             try:
                 submitter.keys_of(plan.futures.get(node, ()))
                 fn, options[node] = for_parameters(node.fn, options[node], [node.kwargs])
-                kwargs, shared = node.kwargs, options[node]
+                kwargs, common = node.kwargs, options[node]
                 if isinstance(fn, Command):
                     if plan.is_root(node):
-                        submitter.check_programs(fn, [kwargs], shared)
-                    fn, kwargs, shared = _as_shared_function(fn, node.args, kwargs, shared)
-                if (like := (id(fn), repr(shared))) not in templates or fn is not node.fn:
-                    templates[like] = submitter.template(fn, shared, halt_group=halt_group)
+                        submitter.check_programs(fn, [kwargs], common)
+                    fn, kwargs, common = _as_shared_function(fn, node.args, kwargs, common)
+                if (like := (id(fn), repr(common))) not in templates or fn is not node.fn:
+                    templates[like] = submitter.template(fn, common, halt_group=halt_group)
             except UsageError as error:
                 raise type(error)(f"In the node {node.name!r}: {error}") from None
             calls.append((node, templates[like], kwargs))
@@ -180,18 +202,23 @@ class Calls:
         return isinstance(iterable, Sized)
 
     @_explaining_lack_of_memory()
-    def parameter_sweep(self, fn: AnyCallable, grid: Grid) -> Sweep:
-        rows = points(grid)
+    def parameter_sweep(
+        self, fn: AnyCallable, grid: Grid, constants: Mapping[str, Any] = {}
+    ) -> Sweep:
+        rows = points(grid).with_constants(constants)
         fn, options = for_parameters(fn, self.call_options.options, rows)
         template = self._open_template(fn, options)
         call_options = self.call_options.extended(options)
         check_calls(fn, rows, options)
         self.submitter.check_programs(fn, rows, options)
-        prepare = self.submitter.prepare
+        prepare, blobs = self.submitter.prepare, self._connection.blobs
+        # Placeholders need the values themselves.
+        is_filled = template.function.is_command or names_in(texts_of(options), constants)
+        once = {} if is_filled else {name: shared(blobs, v) for name, v in constants.items()}
 
         def prepared() -> Iterator[Prepared]:
             for row in rows:
-                yield prepare(template, call_options, (), row)
+                yield prepare(template, call_options, (), row | once if once else row)
 
         calls = self._checked(prepared, is_repeatable=True)
         return Sweep(self.results, self._take(self._add_all(calls), None))
@@ -212,8 +239,7 @@ class Calls:
         return held
 
     def check_open(self) -> None:
-        if self._connection.is_closed:
-            raise RuntimeError("cannot schedule new futures after shutdown")
+        self.submitter.check_open()
         self._connection.check()
 
     def _check_open_for_many(self) -> None:

@@ -6,13 +6,12 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.records import Key
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task import Status, Task
+from hpcdispatch.journal.task import Status, Task, Tasks
 from hpcdispatch.units import count_of
 
 
-def stage_of(state: RunState, name: str) -> list[Key]:
-    """The tasks of this name, apart from cancelled ones and those that were corrected since."""
-    tasks = state.table.named(name)
+def stage_of(state: RunState, name: str, tasks: Tasks) -> list[Key]:
+    """A name's tasks, apart from cancelled ones and those that were corrected since."""
     wanted = [t.key for t in tasks if not (t.status is Status.CANCELLED or _is_corrected(state, t))]
     if not wanted:
         raise UsageError(f"No task of {name} is done or will run. Submit those again first.")

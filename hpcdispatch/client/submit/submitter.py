@@ -1,6 +1,5 @@
 """Turning calls into journal records, and recognising the calls of an earlier run."""
 
-import itertools
 import logging
 import os
 import time
@@ -34,7 +33,7 @@ from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import UsageError
 from hpcdispatch.interrupts import deferred_interrupt
 from hpcdispatch.journal.records import Added, Details, Key, Pool, RunConfig, Submission
-from hpcdispatch.journal.task import DONE, OPEN, Status, Task
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks
 from hpcdispatch.options import restored, stored
 from hpcdispatch.schedulers import merge_pools
 from hpcdispatch.settings import RunSettings, TaskOptions
@@ -91,7 +90,6 @@ class Submitter:
         self._templates: dict[Hashable, TaskTemplate] = {}
         self._template_bytes = 0
         self._last: tuple[object, Snapshot, TaskTemplate] | None = None
-        self._numbers = itertools.count()
         self._unwritten = TaskBuffer()
         #: Those of the unwritten tasks that the run does not have yet.
         self._new_keys: dict[Key, None] = {}
@@ -107,6 +105,10 @@ class Submitter:
         self._changes = ChangeFinder(self._connection, lambda: self.config.pools)
         self.guard = ReuseGuard(self._connection, self.settings.on_code_change, self._changes)
         self.order, self._calls_made = TaskOrder(self._connection), CallCounts()
+
+    def check_open(self) -> None:
+        if self._connection.is_closed:
+            raise RuntimeError("cannot schedule new futures after shutdown")
 
     def add_pools(self, pools: list[Pool]) -> None:
         with self._connection.lock:
@@ -156,7 +158,7 @@ class Submitter:
             if "gpus" not in unfilled:
                 self._warn_of_unused_gpus(options)
             self._forget_templates(len(pickled))
-            self._templates[like] = TaskTemplate(function, options, halt_group)
+            self._templates[like] = TaskTemplate(function, options, self._environment(), halt_group)
         self._last = place, Snapshot(fn), self._templates[like]
         return self._templates[like]
 
@@ -197,16 +199,18 @@ class Submitter:
         """The tasks for which `after` waits, when it is given their name."""
         with self._connection.lock:
             self.flush()
-            return stage_of(self._connection.refresh(), name)
+            return stage_of(self._connection.refresh(), name, self.tasks(name))
+
+    def tasks(self, name: str | None, *statuses: Status) -> Tasks:
+        """Those that its user may wait for."""
+        return self._state.table.named(name, *statuses)
 
     def prepare(
         self, template: TaskTemplate, call_options: CallOptions, args: Args, kwargs: dict[str, Any]
     ) -> Prepared:
         """Pickle and check a call, apart from changed code. Nothing is submitted yet."""
-        function, label, salt = template.function, call_options.label, call_options.salt
-        call = function.call(self._connection.blobs, args, kwargs, label, salt)
-        if self._has_format_1 and label is None:
-            self._use_format_1_key(function, call, function.format_1_key(call, args, kwargs, salt))
+        function, label = template.function, call_options.label
+        call = self._call(function, call_options, args, kwargs)
         if function.is_command:
             call.keywords = kwargs
         if not (call_options.is_special or call.promises or function.has_stdout):
@@ -227,6 +231,15 @@ class Submitter:
             self.order.files.plan(outputs)
         return template, call_options, call
 
+    def _call(
+        self, function: Function, call_options: CallOptions, args: Args, kwargs: dict[str, Any]
+    ) -> Call:
+        label, salt = call_options.label, call_options.salt
+        call = function.call(self._connection.blobs, args, kwargs, label, salt)
+        if self._has_format_1 and label is None:
+            self._use_format_1_key(function, call, function.format_1_key(call, args, kwargs, salt))
+        return call
+
     def _variant(
         self, template: TaskTemplate, given: TaskOptions, params: dict[str, Any]
     ) -> TaskTemplate:
@@ -239,7 +252,9 @@ class Submitter:
             if len(variants) > _EXACT_VARIANTS and fits(rounded := rounded_up(options), pools):
                 options = rounded
             if (like := repr(options)) not in variants:
-                variants[like] = TaskTemplate(template.function, options, base=template)
+                variants[like] = TaskTemplate(
+                    template.function, options, template.environment, base=template
+                )
             variants[typed] = variants[like]
         return variants[typed]
 
@@ -318,8 +333,8 @@ class Submitter:
             if submission.id is _UNWRITTEN:
                 self._write(submission, template)
             if task:
-                self._tally[status := task.status] += 1
-                if status is DONE and self._is_named(task, submission.name):
+                self._tally[task.status] += 1
+                if self._is_final(task, submission.name):
                     return key
                 round_ = task.round_to_run
             else:
@@ -449,8 +464,8 @@ class Submitter:
     ) -> Submission:
         connection, function = self._connection, template.function
         if not self._states:  # Slots import under the same variables as its fresh import does.
-            self._states = ModuleStates(OwnModules(), say)
-            self._base_environment = template.environment
+            self._states = ModuleStates(self._own_modules(), say)
+            self._base_environment = self._base_environment or template.environment
         blobs = connection.blobs
         code, fingerprint, private = function.save(blobs, self._states, compared, uncompared)
         digests, versions = fingerprint.digests(), fingerprint.versions()
@@ -469,25 +484,38 @@ class Submitter:
             versions=versions,
             variables={name: variable_value(variables.get(name)) for name in code.named_variables},
         )
-        check_live_jobs(str(connection), self._state, self.config)
+        self._place(draft)
         self._changes.add_fingerprint(draft, fingerprint)
         self.guard.check_function(draft)
         template.private[id(draft)] = private
         return draft
 
+    def _environment(self) -> Environment:
+        return Environment.current()
+
+    def _own_modules(self) -> OwnModules:
+        return OwnModules()
+
+    def _place(self, draft: Submission) -> None:
+        """Fit a new submission into the run."""
+        check_live_jobs(str(self._connection), self._state, self.config)
+
+    def _note_origin(self, submission: Submission) -> None:
+        submission.origin = number = submission.id[0]
+        if not self._state.clients[number].origin:
+            self._connection.append(current_origin())
+
     def _write(self, submission: Submission, template: TaskTemplate) -> None:
         code, store = submission.code, self._connection.store_private
         base = self._base_environment or template.environment
-        code.environment = store(base.dump())
+        code.environment = code.environment or store(base.dump())
         if template.environment != base:
             code.environment_changes = store(template.environment.dump(base))
         for field, data in template.private[id(submission)].items():
             setattr(code, field, store(data))
-        submission.id = self._connection.register(), next(self._numbers)
-        submission.origin = number = submission.id[0]
+        submission.id = self._connection.next_submission_id()
         code.argv = [] if template.function.is_command else storable_argv(base.argv)
-        if not self._state.clients[number].origin:
-            self._connection.append(current_origin())
+        self._note_origin(submission)
         if submission.name in self._state.stopped_names:
             known = self._state.submissions.values()
             if not any(each.code_id == submission.code_id for each in known):
@@ -513,8 +541,9 @@ class Submitter:
         self._calls_made.count_new(tasks if is_all_new else tasks.table.with_keys(new_keys))
         self._watcher.follow(tasks)
 
-    def _is_named(self, task: Task, name: str) -> bool:
-        return self._state.submissions[task.submission].name == name
+    def _is_final(self, task: Task, name: str) -> bool:
+        """Whether a stored task is left as it is."""
+        return task.status is DONE and self._state.submissions[task.submission].name == name
 
     def tick(self) -> None:
         """Flush and report. It is called regularly, so that no call waits long in the buffer."""

@@ -22,6 +22,7 @@ class TaskTemplate:
         self,
         function: Function,
         options: TaskOptions,
+        environment: Environment,
         halt_group: str = "",
         base: TaskTemplate | None = None,
     ) -> None:
@@ -38,7 +39,7 @@ class TaskTemplate:
         self.drafts: dict[tuple[Any, ...], Submission] = {}
         #: By a draft's `id()`, what is to go into the client's private file.
         self.private: dict[int, dict[str, bytes]] = {}
-        self.environment: Environment = base.environment if base else Environment.current()
+        self.environment = environment
         #: Those whose base it is.
         self.variants: dict[str, TaskTemplate] = {}
 

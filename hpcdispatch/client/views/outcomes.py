@@ -66,8 +66,11 @@ class Outcomes:
                 "where its types are installed or, if it is damaged, redo it with a new `version`."
             ) from error
 
+    def arguments(self, task: Task) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._load(task, load_arguments, task.arguments)
+
     def params(self, task: Task) -> dict[str, Any]:
-        args, kwargs = self._load(task, load_arguments, task.arguments)
+        args, kwargs = self.arguments(task)
         return name_arguments(self._state.submissions[task.submission].parameters, args, kwargs)
 
     def row(self, task: Task) -> Row:

@@ -27,6 +27,8 @@ from hpcdispatch.schedulers.queue import PoolLimits
 
 #: How long an ended run waits for its jobs to leave the queue.
 _WIND_DOWN_TIMEOUT = 90.0
+#: How long a blocked task may take to go on, once it can see its children's outcomes.
+_WAKING = 10.0
 
 
 class ManagerCore:
@@ -69,7 +71,7 @@ class ManagerCore:
         self._links, self._clients = LinkMonitor(recorder, tracker), ClientMonitor(recorder, now)
         queued = (job for job in tracker if job.record.id)
         self._inherited = [job for job in queued if job.record.state is not JobState.PENDING]
-        self._began = self._stepped_at = now
+        self._began = self._stepped_at = self._moving_at = now
         self._winding_down_since: float | None = None
         self._is_shut_down = self._has_own_node_left = False
 
@@ -102,6 +104,11 @@ class ManagerCore:
     @property
     def has_idle_core(self) -> bool:
         return any(node.room.cores > 0 for node in self._nodes)
+
+    @property
+    def has_idle_lender(self) -> bool:
+        """Whether a node has a blocked task, and room."""
+        return any(node.blocked and node.room.cores > 0 for node in self._nodes)
 
     @property
     def busy_nodes(self) -> int:
@@ -146,10 +153,11 @@ class ManagerCore:
             self._admission.step(now)
             self._assignments.failure_limits.step()
             self._assignments.ready.refresh()
+            self._assignments.count_blocked()
             self._placement.assign(now)
             self._outcomes.judge_failures(after_placement=True)
             self._admission.update()
-            self._stop_if_only_stopped_names_wait()
+            self._stop_if_only_stopped_names_wait(now)
             self._links.step(now)
             self._announcer.step()
             self._scaler.step(now)
@@ -164,11 +172,17 @@ class ManagerCore:
             self._recorder.request(request)
         return self._wind_down(now)
 
-    def _stop_if_only_stopped_names_wait(self) -> None:
-        if self._state.stopped_names:
-            assignments = self._assignments
-            if not (any(assignments.ready) or assignments.holders or self._admission.is_waiting):
-                assignments.failure_limits.stop_run()
+    def _stop_if_only_stopped_names_wait(self, now: float) -> None:
+        assignments, nodes = self._assignments, self._nodes
+        is_stalled = self._state.stopped_names and not (
+            any(assignments.ready)
+            or len(assignments.holders) > sum(len(node.blocked) for node in nodes)
+            or self._admission.is_waiting
+        )
+        if not is_stalled:
+            self._moving_at = now
+        elif not assignments.holders or now - self._moving_at > self._state.file_latency + _WAKING:
+            assignments.failure_limits.stop_run()
 
     def _awaits_inherited_nodes(self, now: float) -> bool:
         """What a node took from the last manager may not show in its journal yet."""

@@ -107,6 +107,11 @@ class Cleanup:
         self._find_settings()
         self._is_watching = True
 
+    def changed_variables(self) -> dict[str, str | None]:
+        """Those that the running task has set or unset."""
+        before, now = self._variables, dict(os.environ)
+        return {k: now.get(k) for k in {**before, **now} if before.get(k) != now.get(k)}
+
     def saw_handler(self) -> bool:
         """Whether the task has at any time set a handler for a job's signals."""
         return signal.SIGTERM in self._undo or signal.SIGUSR1 in self._undo

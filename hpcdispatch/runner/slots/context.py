@@ -19,18 +19,21 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.file_io import is_absent, make_folder, sync_directory, write_whole
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Attempt, Checkpointed, Verdict, split_key
+from hpcdispatch.journal.records import Attempt, Checkpointed, Key, Verdict, split_key
 from hpcdispatch.processes import has_children, has_ended
 from hpcdispatch.retries import retried
 from hpcdispatch.runner.leftovers import take_step_mark
 from hpcdispatch.runner.slots import streams
 from hpcdispatch.runner.slots.job_status import JobStatus
+from hpcdispatch.runner.slots.loader import Loader
+from hpcdispatch.runner.slots.messages import Connected, Lending, SlotMessage, Waiting
 from hpcdispatch.runner.slots.reports import Report, ReportWriter
 from hpcdispatch.runner.slots.signals import is_in_batch_job, signal_wait, signals, wait_for_daemon
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import checkpoints, values
-from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, TaskRuntime
+from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, TaskRuntime, state_of_parent
 from hpcdispatch.tasks.keys import digest
+from hpcdispatch.tasks.parent import Parent
 
 _SHORTEST_SLEEP = 0.001
 
@@ -48,10 +51,9 @@ class NodeContext:
     job: JobStatus
     #: See `JobSignals`.
     idle_step: Mapping[int, int]
-    #: Journals what the running task has read, on which its checkpoint rests.
-    publish_reads: Callable[[], None]
-    #: Tells the runner of a wait of so many seconds that is not the task's own time.
-    note_wait: Callable[[float], None]
+    loader: Loader
+    pid: int
+    tell_runner: Callable[[SlotMessage], None]
     scratch: str
     reports: ReportWriter
 
@@ -60,11 +62,14 @@ class SlotTask(TaskRuntime):
     """The task that a slot is running."""
 
     programs_peak = 0
+    #: The sum of the ends of its waits for children, less that of their starts.
+    lent_seconds = 0.0
     #: Whether it has started job steps. Their processes are none of the slot's.
     has_steps = False
     latest: Report | None = None
     _saved: bytes | None = None
     _has_pickled = False
+    _call_counts: dict[Key, int] | None = None
 
     def __init__(
         self, node: NodeContext, work: Work, options: Mapping[str, Any], cores: int
@@ -90,6 +95,30 @@ class SlotTask(TaskRuntime):
     def dir(self) -> Path:
         retried((self._folder / "files").mkdir)(parents=True, exist_ok=True)
         return self._folder / "files"
+
+    @cached_property
+    def as_parent(self) -> Parent:
+        node, tell = self._node, self._node.tell_runner
+        return Parent(
+            node.directory,
+            node.journal.path.parent.name,
+            self._attempt,
+            node.loader.inheritance(),
+            node.loader.tracker,
+            node.pid,
+            note_journal=lambda path: tell(Connected(str(path))),
+            note_blocked=self._note_blocked,
+            note_progress=lambda: node.journal.append(Checkpointed(self._attempt.key)),
+        )
+
+    def _note_blocked(self, is_blocked: bool) -> None:
+        self.lent_seconds += time.monotonic() * (-1 if is_blocked else 1)
+        self._node.tell_runner(Lending(is_blocked))
+
+    def restore_call_counts(self, counts: dict[Key, int]) -> None:
+        known = self.as_parent.call_counts
+        known |= {call: max(count, known.get(call, 0)) for call, count in counts.items()}
+        self._call_counts = counts
 
     @property
     def time_left(self) -> float:
@@ -152,7 +181,7 @@ class SlotTask(TaskRuntime):
     def _wait(self, seconds: float) -> None:
         if seconds > _SHORTEST_SLEEP and not self.is_signalled:
             if "time_limit" in self.options:
-                self._node.note_wait(seconds)
+                self._node.tell_runner(Waiting(seconds))
             time.sleep(seconds)
         wait_for_daemon()
 
@@ -168,8 +197,11 @@ class SlotTask(TaskRuntime):
         return bool(self.options.get("whole_job")) and is_in_batch_job()
 
     def note_progress(self) -> None:
-        self._node.publish_reads()
+        self._node.loader.reads.publish_so_far()
         self._node.journal.append(Checkpointed(self._attempt.key))
+
+    def note_variable(self, name: str) -> None:
+        self._node.loader.tracker.variable(name, os.environ.get(name))
 
     def note_memory(self, peak: int) -> None:
         self.programs_peak = max(self.programs_peak, peak)
@@ -215,7 +247,7 @@ class SlotTask(TaskRuntime):
             return
         is_due = stopping or self._now() - self._saved_at >= every
         # A state that cannot be saved should fail now, not at the end of the job.
-        data = _pickle_state(state) if is_due or not self._has_pickled else b""
+        data = self._pickle(state) if is_due or not self._has_pickled else b""
         self._has_pickled = True
         if is_due:
             if (checksum := digest(data)) != self._saved:
@@ -226,6 +258,10 @@ class SlotTask(TaskRuntime):
             self._saved, self._saved_at = checksum, self._now()
         if stopping:
             raise EndAttempt(Verdict.CONTINUED)
+
+    def _pickle(self, state: Any) -> bytes:
+        counts = self.children.prepare_checkpoint() if self.children else self._call_counts
+        return _pickle_state(_ParentState(state, counts) if counts else state)
 
     @property
     def _own_checkpoint(self) -> Path:
@@ -238,13 +274,24 @@ class SlotTask(TaskRuntime):
         path = self._own_checkpoint
         is_first = not retried(path.exists)()
         make_folder(self._folder)
-        self._node.publish_reads()
+        self._node.loader.reads.publish_so_far()
         write_whole(path, content)
         if is_first:
             sync_directory(self._folder.parent)
             self.note_progress()
             for outdated in checkpoints.found_in(self._folder)[2:]:
                 retried(outdated.unlink)(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class _ParentState:
+    """With the counts, a call that is repeated after a restart does not get an earlier result."""
+
+    state: Any
+    call_counts: dict[Key, int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return state_of_parent, (self.state, self.call_counts)
 
 
 def _pickle_state(state: object) -> bytes:

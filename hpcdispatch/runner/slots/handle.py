@@ -12,8 +12,9 @@ import sys
 import termios
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -21,14 +22,15 @@ import msgspec
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.file_io import remove_tree
 from hpcdispatch.journal.live import Printed
-from hpcdispatch.journal.records import Outcome, Submission, Verdict, storable
+from hpcdispatch.journal.log import JournalWriter
+from hpcdispatch.journal.records import Disconnected, Outcome, Submission, Verdict, storable
 from hpcdispatch.processes import START_FOLDER, Child, our_module
 from hpcdispatch.resources import Demand, Size
 from hpcdispatch.runner.leftovers import NODE_MARK, SLOT_MARK, kill_leftovers
 from hpcdispatch.runner.output import TaskOutput
 from hpcdispatch.runner.slots.binding import Binding
 from hpcdispatch.runner.slots.memory import MemoryGauge
-from hpcdispatch.runner.slots.messages import Batch, SlotMessage, SlotSettings
+from hpcdispatch.runner.slots.messages import Batch, Connected, SlotMessage, SlotSettings
 from hpcdispatch.runner.slots.reports import Report, ReportReader
 from hpcdispatch.schedulers.user_script import EnvChanges
 
@@ -90,6 +92,17 @@ class Slot:
         self.since = 0.0
         #: How long its current task has waited for late signals.
         self.waited = 0.0
+        #: Since when its current task has waited for its children, while it does.
+        self.blocked_since: float | None = None
+        self._client_journal: Path | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.is_busy and self.blocked_since is None
+
+    @property
+    def depth(self) -> int:
+        return self.submission.depth if self.submission else 0
 
     def suits(self, submission: Submission, changes: EnvChanges) -> bool:
         is_alike = not self.submission or _start_of(self.submission) == _start_of(submission)
@@ -157,6 +170,7 @@ class Slot:
         outcome.output = (printed := self.printed).text(limit=_KEPT_BYTES)
         for path in map(os.fsdecode, printed.files):
             outcome.output += storable(f"[hpcdispatch: it printed to {path}]\n")
+        outcome.lent_seconds = now - (self.blocked_since or now)
         outcome.submission, outcome.progress = self.current.submission, self.progress
         return outcome
 
@@ -166,7 +180,10 @@ class Slot:
     def messages(self) -> Iterator[SlotMessage]:
         with suppress(EOFError, OSError):
             while self.connection.poll():
-                yield _decode(self.connection.recv_bytes())
+                if isinstance(message := _decode(self.connection.recv_bytes()), Connected):
+                    self._client_journal = Path(message.journal)
+                else:
+                    yield message
 
     def dismiss(self) -> None:
         """Have an idle slot end as a program does, with its exit handlers. `kill` still follows."""
@@ -177,8 +194,16 @@ class Slot:
         if self.is_busy:  # The ranks of a job step are no descendants of the task that began it.
             kill_leftovers({SLOT_MARK: self._scratch})
         remove_tree(self._scratch)
+        self._disconnect()
         self.connection.close()
         os.close(self._tickets)
         os.close(self._ticket_writer)
         os.close(self.gauge.fd)
         os.close(self._reports.fd)
+
+    def _disconnect(self) -> None:
+        """End the journal of its client, which other hosts would else follow for good."""
+        list(self.messages())
+        if self._client_journal:
+            with suppress(OSError), closing(JournalWriter(self._client_journal)) as journal:
+                journal.append(Disconnected())

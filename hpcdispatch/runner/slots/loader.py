@@ -31,11 +31,13 @@ from hpcdispatch.schedulers.user_script import WRAPPERS
 from hpcdispatch.tasks.code.fingerprint import python_version
 from hpcdispatch.tasks.code.module_state import apply_changes, apply_format_1_changes
 from hpcdispatch.tasks.code.modules import SavedModules, adopt_import_path, import_saved, is_own
+from hpcdispatch.tasks.function import SlotSetup
 from hpcdispatch.tasks.inputs.listeners import Listeners
 from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.keys import bound_values, digest
+from hpcdispatch.tasks.parent import Inheritance
 from hpcdispatch.tasks.process_settings import apply_settings
-from hpcdispatch.tasks.variables import INHERITED, THREAD_SETTINGS, Environment
+from hpcdispatch.tasks.variables import INHERITED, THREAD_SETTINGS, Environment, travelling
 
 
 class Loader:
@@ -70,7 +72,7 @@ class Loader:
 
     def load(self, submission: Submission, message: bytes) -> Callable[..., Any]:
         """Load the function. `message` is its batch, to be handed over if the slot must restart."""
-        code = submission.code
+        self._submission, code = submission, submission.code
         self.cleanup.pause()
         if self._initialized is None:
             self._start(submission, message)
@@ -92,6 +94,17 @@ class Loader:
         self.cleanup.begin(code.directory)
         return function
 
+    def inheritance(self) -> Inheritance:
+        return Inheritance(
+            self._submission, self._setup, self._saved.sources, self._base, self._environment
+        )
+
+    def _environment(self) -> Environment:
+        given = self._submission.options.get("env", {})
+        merged = {**self.tracker.variables, **given, **self.cleanup.changed_variables()}
+        variables = {name: value for name, value in merged.items() if value is not None}
+        return Environment.current()._replace(variables=travelling(variables))
+
     def _start(self, submission: Submission, message: bytes) -> None:
         code = submission.code
         if code.environment:
@@ -106,14 +119,15 @@ class Loader:
         if not submission.options.get("whole_job"):
             threads = os.environ.get("OMP_NUM_THREADS", "1")
             os.environ.update({name: threads for name in THREAD_SETTINGS if name not in os.environ})
-        saved = import_as_submitted(code, self._fetch, self._directory, self._directory.cache)
-        self.tracker.saved = dict(saved.sources.values())
+        self._saved = import_as_submitted(code, self._fetch, self._directory, self._directory.cache)
+        self.tracker.saved = dict(self._saved.sources.values())
         script = self._change_modules(code)
         if code.initializer and code.process_settings:
             self._initializers_settings = code.process_settings
             apply_settings(self._fetch(code.process_settings))
         self.tracker.begin(code.directory)
-        self._initialized = script | initialize(code, self._fetch)
+        self._setup = SlotSetup(initializer := load_initializer(code, self._fetch), code.uploads)
+        self._initialized = script | initialize(initializer)
         self.reads.keep(self.tracker.collect().seen)
 
     def _change_modules(self, code: Code) -> dict[str, Any]:
@@ -191,11 +205,15 @@ def change_modules(code: Code, fetch: Callable[[Stored], Buffer]) -> tuple[dict[
     return apply_changes(fetch(code.module_state)) if code.module_state else ({}, False)
 
 
-def initialize(code: Code, fetch: Callable[[Stored], Buffer]) -> dict[str, Any]:
-    """Run the initializer. Returns the script's globals that it has, for the tasks to share."""
-    if not code.initializer:
+def load_initializer(code: Code, fetch: Callable[[Stored], Buffer]) -> Callable[..., Any] | None:
+    stored = code.initializer
+    return load_function(replace(code, function=stored), fetch, {}) if stored else None
+
+
+def initialize(initializer: Callable[..., Any] | None) -> dict[str, Any]:
+    """Run it. Returns the script's globals that it has, for the tasks to share."""
+    if not initializer:
         return {}
-    initializer = load_function(replace(code, function=code.initializer), fetch, {})
     initializer()
     return next(script_globals(initializer), {})
 

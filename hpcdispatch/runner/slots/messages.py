@@ -76,4 +76,16 @@ class Waiting(Struct, array_like=True, tag=True):
     seconds: float
 
 
-SlotMessage = Failed | BatchDone | Broken | Exhausted | Waiting
+class Connected(Struct, array_like=True, tag=True):
+    """The slot has become a client of the run. The runner closes that journal when it has ended."""
+
+    journal: str
+
+
+class Lending(Struct, array_like=True, tag=True):
+    """Whether the running task waits for its children, so that others may have its share."""
+
+    is_blocked: bool
+
+
+SlotMessage = Failed | BatchDone | Broken | Exhausted | Waiting | Connected | Lending

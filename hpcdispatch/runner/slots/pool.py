@@ -18,7 +18,7 @@ from hpcdispatch.resources import Demand, Room
 from hpcdispatch.runner.slots.binding import Binder, Binding
 from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
 from hpcdispatch.runner.slots.memory import NodeMemory
-from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed, Waiting
+from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed, Lending, Waiting
 from hpcdispatch.schedulers.user_script import EnvChanges
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY
 from hpcdispatch.units import describe_exit, format_duration, format_memory
@@ -77,6 +77,10 @@ _SAMPLED_FROM = 0.1
 _AFTER_A_KILL = 30.0
 #: Seconds for a slot's exit handlers, and for those of one whose GPU another task waits for.
 _EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
+#: Once the node starts no more tasks, a blocked one has so long to hear of that and to save.
+_BLOCKED_GRACE = 3.0
+#: For an idle slot beyond one for each core, which recursion may soon need again.
+_SURPLUS_GRACE = 30.0
 
 
 class SlotPool:
@@ -111,7 +115,7 @@ class SlotPool:
         self._sizer = BatchSizer()
         #: How many tasks like the latest the node can run together.
         self._at_once = self._size
-        self._is_open = True
+        self._is_open, self._closed_at = True, math.inf
         self._is_signalled = False
         self._deaths_while_loading = 0
 
@@ -127,12 +131,26 @@ class SlotPool:
     def idle_share(self) -> float:
         return max(0, self.room().cores) / self._size
 
-    def _unused(self) -> tuple[Room, list[int]]:
-        return self._binder.unused(slot.binding for slot in self._slots.values() if slot.is_busy)
+    def _unused(self, depth: int | None = None) -> tuple[Room, list[int]]:
+        """A blocked task lends its share to tasks of other depths. Those of its own could all
+        become blocked in their turn, and each would hold a process."""
+        slots = self._slots.values()
+        room, cpus = self._binder.unused(slot.binding for slot in slots if slot.is_active)
+        if depth in self._blocked_depths:
+            peers = (slot.binding for slot in slots if slot.is_busy and slot.depth == depth)
+            room = room.shared_with(self._binder.unused(peers)[0])
+        return room, cpus
 
-    def room(self) -> Room:
+    @property
+    def _blocked_depths(self) -> set[int]:
+        return {slot.depth for slot in self._slots.values() if slot.blocked_since is not None}
+
+    def room(self, depth: int | None = None) -> Room:
         """The room for tasks that are to start at once: none while others wait here."""
-        return self._unused()[0] if self._is_open and not self._queue else Room()
+        return self._unused(depth)[0] if self._is_open and not self._queue else Room()
+
+    def room_by_depth(self) -> dict[int, Room]:
+        return {depth: self.room(depth) for depth in self._blocked_depths}
 
     @property
     def prefetch(self) -> int:
@@ -175,7 +193,7 @@ class SlotPool:
 
     def close(self, now: float, *, signalled: bool) -> None:
         """Start no more tasks. After a signal from outside, no failure is a task's own."""
-        self._is_open = False
+        self._is_open, self._closed_at = False, min(self._closed_at, now)
         self._is_signalled |= signalled
         for slot in self._slots.values():
             self._requeue(slot.revoke(now))
@@ -231,7 +249,9 @@ class SlotPool:
                 self._handle_exit(number, status, now)
             elif slot.is_busy:
                 self._watch(number, now)
-            elif slot.needs_restart:
+            elif slot.needs_restart or (
+                len(self._slots) > self._places and now - slot.since > _SURPLUS_GRACE
+            ):
                 self._dismiss(number, now)
         self.reap_exiting(now)
 
@@ -276,9 +296,19 @@ class SlotPool:
                 case Waiting(seconds):
                     self.has_news |= slot.observe(now)
                     slot.waited += seconds
-                case _:
+                case Lending(is_blocked):
+                    self._lend(slot, is_blocked, now)
+                case Broken() | Exhausted():
                     return message
         return None
+
+    def _lend(self, slot: Slot, is_blocked: bool, now: float) -> None:
+        self._requeue(slot.revoke(now))
+        assert slot.current
+        slot.blocked_since = now if is_blocked else None
+        self._write(r.Blocked(slot.current.attempt.key, is_blocked))
+        if is_blocked:
+            self._sizer = BatchSizer()
 
     def _replace_exhausted(self, number: int, now: float) -> None:
         slot = self._slots[number]
@@ -309,6 +339,11 @@ class SlotPool:
         slot = self._slots[number]
         self.has_news |= slot.observe(now)
         if not (slot.current and slot.submission):
+            return
+        if now - max(slot.blocked_since or now, self._closed_at) > _BLOCKED_GRACE:
+            why = "It was waiting for its children when its job was ending."
+            self._write(slot.ended(r.Verdict.INTERRUPTED, why, now))
+            self._slots.pop(number).kill()
             return
         limit = slot.submission.options.get("time_limit")
         if now - slot.since > min(_STALLED_AFTER, limit or _STALLED_AFTER):
@@ -350,13 +385,19 @@ class SlotPool:
         if not self._queue:
             return
         (room, cpus), has_started = self._unused(), False
+        blocked_depths = self._blocked_depths
         while self._queue:
             first = self._queue[0]
             submission = self._submissions[first.submission]
+            if blocked_depths:
+                room, cpus = self._unused(submission.depth)
             demand = Demand.of(submission.options)._replace(scale=first.scale).on(self._binder.size)
             fitting = room.count(demand)
             if fitting < (first.rank.local_size if first.rank else 1):
-                break
+                if submission.depth not in blocked_depths:
+                    break
+                self._return_depth(submission.depth)
+                continue
             if first.rank:
                 self._binder.free_port(first.rank.port)
                 ranks = min(first.rank.local_size, len(self._queue))
@@ -381,6 +422,13 @@ class SlotPool:
             for slot in self._slots.values():
                 slot.had_neighbours = True
 
+    def _return_depth(self, depth: int) -> None:
+        """Give back the waiting tasks of this depth, which could wait for blocked ones for good."""
+        submissions, queue = self._submissions, self._queue
+        self._queue = deque(work for work in queue if submissions[work.submission].depth != depth)
+        returned = (work for work in queue if submissions[work.submission].depth == depth)
+        self._write(r.Returned([work.attempt.key for work in returned]))
+
     def _find_slot(
         self, submission: Submission, binding: Binding, changes: EnvChanges, most: float, now: float
     ) -> int:
@@ -399,11 +447,17 @@ class SlotPool:
                     slot.child.process.wait(_GPU_EXIT_GRACE)
                 self._exiting[slot] = now
         self.reap_exiting(now)
-        number = min({*range(self._size)} - self._slots.keys() or idle)
+        is_full = idle and len(self._slots) >= self._places
+        number = min(idle if is_full else {*range(len(self._slots) + 1)} - self._slots.keys())
         if number in self._slots:
             self._dismiss(number, now)
         self._slots[number] = self._start_slot(changes)
         return number
+
+    @property
+    def _places(self) -> int:
+        """How many slots the node may have."""
+        return self._size + sum(slot.blocked_since is not None for slot in self._slots.values())
 
     def _next_batch(self, size: int) -> list[Work]:
         queue = self._queue
@@ -417,6 +471,6 @@ class SlotPool:
     def _requeue(self, work: list[Work]) -> None:
         self._queue.extendleft(reversed(work))
 
-    def _write(self, *records: Outcome | r.Returned) -> None:
+    def _write(self, *records: Outcome | r.Returned | r.Blocked) -> None:
         self._journal.append(*records)
         self.has_news = True

@@ -52,13 +52,13 @@ from hpcdispatch.runner.slots.messages import (
     Failed,
     SlotMessage,
     SlotSettings,
-    Waiting,
 )
 from hpcdispatch.runner.slots.reports import ReportWriter
 from hpcdispatch.runner.slots.signals import outlive, signals
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.command import command_of
 from hpcdispatch.tasks.context import EndAttempt, set_current
+from hpcdispatch.tasks.function import awaited
 from hpcdispatch.tasks.inputs.declared import stamp
 from hpcdispatch.tasks.outline import outline_of
 
@@ -97,8 +97,9 @@ class SlotProcess:
             self._journal,
             job,
             settings.idle_step,
-            self._reads.publish_so_far,
-            lambda seconds: self._tell(Waiting(seconds)),
+            self._loader,
+            self._pid,
+            self._tell,
             settings.scratch,
             ReportWriter(settings.reports),
         )
@@ -216,7 +217,7 @@ class SlotProcess:
             may_name_files = kwargs or self._loader.named or not _NUMBERS(map(type, args))
             if may_name_files and not self._is_command:
                 self._loader.tracker.name_files((args, kwargs, self._loader.named))
-            parts, outline = _pickle_result(self._function(*args, **kwargs))
+            parts, outline = _pickle_result(_joined(task, self._function(*args, **kwargs)))
             if details and not task.rank:
                 self._check_outputs(details.outputs)
         except EndAttempt as end:
@@ -241,6 +242,8 @@ class SlotProcess:
         seconds = (ended or time.perf_counter()) - began
         if os.getpid() != self._pid:
             os._exit(verdict is not Verdict.DONE)  # A fork of the task, not the slot.
+        if task.children:
+            task.children.release()
         if self._is_command:
             task.look_for_steps()  # A warned command skips the wait that would have done so.
         elif seconds >= _DOUBTED_FROM and verdict in (_DONE, Verdict.RAISED):
@@ -260,6 +263,8 @@ class SlotProcess:
         outcome = Outcome(work.attempt, verdict, None, started, seconds, peak or None, error, trace)
         outcome.output, outcome.stamp, outcome.submission = output, stamped, work.submission
         outcome.cpu_seconds = cpu_seconds
+        if task.children:
+            outcome.lent_seconds = min(task.lent_seconds, seconds)
         if task.latest:
             outcome.progress = task.latest.progress
         if outline and verdict is _DONE:
@@ -330,6 +335,14 @@ class SlotProcess:
 def _make_folders_for(outputs: list[str]) -> None:
     for path in map(Path, outputs):
         retried(path.parent.mkdir, for_task=True)(parents=True, exist_ok=True)
+
+
+def _joined(task: SlotTask, returned: object) -> object:
+    """The task's result, once its children have ended too."""
+    result = awaited(returned)
+    if task.children and os.getpid() == task.as_parent.pid:
+        task.children.join()
+    return result
 
 
 def _pickle_result(result: object) -> tuple[list[Buffer], bytes | None]:

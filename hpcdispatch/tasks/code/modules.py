@@ -197,11 +197,15 @@ def _find(name: str) -> ModuleSpec | None:
 class OwnModules:
     """Reads each module once for each time that it is loaded, as Python itself does."""
 
-    def __init__(self) -> None:
+    def __init__(self, saved: Mapping[str, Source] = {}) -> None:
+        """In a slot, the `saved` modules stand for their files."""
+        self._saved = saved
         self._read: dict[str, tuple[object, Source, set[str]]] = {}
 
     def source(self, name: str) -> Source | None:
         """A module's source if it is the user's own, whether or not it has been imported."""
+        if name in self._saved:
+            return self._saved[name]
         spec = _find(name) if name != "__main__" else None
         if not (spec and spec.origin and _is_users_source(spec)):
             return None
@@ -232,9 +236,9 @@ class OwnModules:
     def save(self, imported_later: Iterable[str]) -> bytes:
         """The sources of the loaded modules, and of all that they or these names would import."""
         todo = {*self.loaded(), *imported_later}
-        seen, sources = set(todo), {}
+        seen, sources = set(todo), {**self._saved}
         while todo:
-            if source := self.source(name := todo.pop()):
+            if (name := todo.pop()) not in self._saved and (source := self.source(name)):
                 sources[name] = source
                 todo |= self._read[name][2] - seen
                 seen |= todo

@@ -267,15 +267,52 @@ class ReadTracker:
     def _take_from_children(self, channel: ChildChannel) -> None:
         for report in channel.take():
             path, read, self.is_dirty = os.fsdecode(report.path), report.read, True
-            if read and read.kind is Kind.VARIABLE:
-                if read.value == reads.variable_value(value := self.variables.get(path)):
-                    self.variable(path, value)
-            elif read and (read.kind in reads.SEARCHED or self._path(path)):
-                self._seen.setdefault((read.kind, path), read)
+            if read:
+                self._take(path, read)
             elif report.status and self._path(path):
                 self._named.setdefault(path, report.status)
-            elif not read:
+            else:
                 self._written.add(path)
+
+    def _take(self, path: str, read: Read) -> None:
+        if read.kind is Kind.VARIABLE:
+            if read.value == reads.variable_value(value := self.variables.get(path)):
+                self.variable(path, value)
+        elif read.kind in reads.SEARCHED or self._path(path):
+            self._seen.setdefault((read.kind, path), read)
+
+    # The tasks that it has submitted
+
+    def adopt(self, theirs: Reads, directory: str) -> None:
+        """Count what another task has read, which was submitted from that directory."""
+
+        def absolute(name: bytes) -> str:
+            return os.path.normpath(os.path.join(directory, os.fsdecode(name)))
+
+        self.is_dirty = True
+        self._written.update(map(absolute, theirs.written))
+        for read in theirs.seen:
+            if read.kind is Kind.VARIABLE or read.kind in reads.SEARCHED:
+                self._take(os.fsdecode(read.name), read)
+                continue
+            path, value = absolute(read.name), read.value
+            if value and read.kind in (Kind.FOLDER, Kind.MATCHES):
+                names = map(absolute, value.split(b"\0"))
+                value = b"\0".join(sorted(reads.relative(name, self.directory) for name in names))
+            self._take(
+                path, Read(read.kind, reads.relative(path, self.directory), value, read.status)
+            )
+
+    def name_inputs(self, paths: Iterable[str]) -> None:
+        """Count the declared inputs of another task, folders of any size among them."""
+        for path in paths:
+            if os.path.isdir(path):
+                for folder, _, names in os.walk(path):
+                    self.list_folder(Kind.FOLDER, folder)
+                    for name in names:
+                        self.read(os.path.join(folder, name))
+            else:
+                self.read(path)
 
     # What it gives
 

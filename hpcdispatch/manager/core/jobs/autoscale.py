@@ -24,6 +24,8 @@ _SPARE_GRACE = 5.0
 _PENDING_GRACE = 30.0
 #: For a job that asks for tasks and gets none, while those that wait may need its place.
 _MISFIT_GRACE = 1.0
+#: For a job whose tasks wait for children that it cannot take. A retry may wait 15 s by choice.
+_BLOCKED_GRACE = 20.0
 #: How long a draining job may stay without a task before it is cancelled.
 _DRAIN_TIMEOUT = 30.0
 
@@ -45,6 +47,8 @@ class _PoolLoad:
     load: float = 0
     #: Whether any waiting task could run here, whichever pool is to get it.
     is_eligible: bool = False
+    #: The greatest depth of such a task.
+    deepest: int = 0
 
     @property
     def shortfall(self) -> int:
@@ -129,6 +133,7 @@ class Autoscaler:
                 each = min(each, queue.kind.isolation_limit or each)
                 share = min(left / each, max(0, load.capacity - load.load))
                 load.load, load.is_eligible = load.load + share, True
+                load.deepest = max(load.deepest, queue.kind.depth)
                 left = max(0, left - share * each)
         return loads
 
@@ -150,7 +155,7 @@ class Autoscaler:
                 load.starting.append(job)
                 continue
             for node in filter(lambda node: node.is_open, job.nodes.values()):
-                unused = (node.size.cores - len(node.held)) / cores
+                unused = (node.size.cores - node.active) / cores
                 load.late += 0 if node.has_replied else max(0, unused)
                 load.load += max(0, -unused) if self._state.has_work else 0
         places = 0
@@ -199,7 +204,13 @@ class Autoscaler:
             return 0
         if self._tracker.is_chained(job):
             return None if has_work and job.record.after == self._tracker.own_job else 0
-        if has_work and any(node.held or node.doubted for node in nodes):
+        if has_work and any(node.active or node.doubted for node in nodes):
+            return None
+        if has_work and (depths := [depth for node in nodes for depth in node.room_by_depth]):
+            # Those may need a fresh job, or another host, for which this one must make way.
+            is_in_the_way = load.deepest > max(depths) and not load.capacity
+            return _BLOCKED_GRACE if is_in_the_way else None
+        if has_work and any(node.blocked for node in nodes):  # Its reply is yet to come.
             return None
         if not any(node.has_replied for node in nodes):
             return min(grace, _PENDING_GRACE) if is_surplus or not has_work else None

@@ -10,6 +10,7 @@ from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks import retry
 from hpcdispatch.manager.core.tasks.assignments import Assignments
 from hpcdispatch.manager.core.tasks.dependencies import Dependencies, UnmetDependency
+from hpcdispatch.manager.core.tasks.orphans import Orphans
 
 
 class Admission:
@@ -19,6 +20,7 @@ class Admission:
         self._recorder, self._state, self._assignments = recorder, recorder.state, assignments
         self._ready, self._holders = assignments.ready, assignments.holders
         self._dependencies, self._predecessors = Dependencies(self._state), assignments.predecessors
+        self._orphans = Orphans(recorder)
         self._unknown_since: float | None = None
         #: Resumable commands, by the job that must leave the queue before they run again.
         self._blocked: defaultdict[str, list[Task]] = defaultdict(list)
@@ -51,6 +53,7 @@ class Admission:
         if not self._has_begun:
             self._begin()
         while (changes := table.take_changes()) or self._to_fail or self._predecessors.ended:
+            self._orphans.withdraw(changes)
             for group in changes.groups():
                 (self._admit if group[0].status is OPEN else self._remove_all)(group)
             for task in self._predecessors.take_released():
@@ -74,6 +77,7 @@ class Admission:
         failed = table.of_submissions(halting, Status.FAILED)
         for task in itertools.chain(changed, settled, failed):
             self._remove(task)
+        self._orphans.withdraw(changed, table.select(OPEN))
         for group in table.select(OPEN).groups():
             self._admit(group)
 

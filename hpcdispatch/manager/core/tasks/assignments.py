@@ -36,7 +36,7 @@ class Assignments:
         tasks, given = self.ready.take(queue, count), list[Work]()
         for work in itertools.chain.from_iterable(map(self._work, tasks.groups(100))):
             trial = trials and trials.get(work.submission)
-            if trial and not trial.allow(len(node.held) + len(given) >= node.size.cores):
+            if trial and not trial.allow(node.active + len(given) >= node.size.cores):
                 break
             given.append(work)
             work.scale = scale
@@ -106,6 +106,10 @@ class Assignments:
                     self.gangs[node.job, key, attempt.round, attempt.number] = gang
                     self.holders[key] += 1  # Until `release_gang`.
                 gang.add(attempt.key, node)
+
+    def count_blocked(self) -> None:
+        kinds = (node.blocked_kinds for node in self.nodes if node.blocked)
+        self.ready.blocked = [kind for each in kinds for kind in each if kind.max_running]
 
     def gang_of(self, job: str, attempt: Attempt) -> Gang | None:
         return self.gangs.get((job, attempt.key[:KEY_BYTES], attempt.round, attempt.number))

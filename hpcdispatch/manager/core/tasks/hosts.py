@@ -186,7 +186,7 @@ class HostMonitor:
     def judge(self, *, after_placement: bool) -> None:
         """A host that has no task after placement will tell nothing more."""
         for name in sorted(self._watched):
-            is_busy = not after_placement or any(n.held for n in self._nodes if n.host == name)
+            is_busy = not after_placement or any(n.active for n in self._nodes if n.host == name)
             self._judge(name, may_wait=is_busy)
 
     def _judge(self, name: str, *, may_wait: bool) -> None:

@@ -29,6 +29,8 @@ class Node:
         #: The tasks that had the whole job: each began early, and first in its slot.
         self.first_tasks: set[Key] = set()
         self.checkpointed: set[Key] = set()
+        #: The held tasks that wait for their children, and meanwhile take no room.
+        self.blocked: set[Key] = set()
         #: Why its runner starts no more tasks.
         self.cause: Cause | None = None
         self.has_taken = self.has_left = False
@@ -40,6 +42,7 @@ class Node:
         # From its last reply, less what it has been assigned since.
         self.has_replied = self.is_early = False
         self.room, self.prefetch, self.deadline = Room(), 0, math.inf
+        self.room_by_depth: dict[int, Room] = {}
         self.rendezvous: tuple[str, int] | None = None
 
         #: Failures of tasks that had the whole job, each with its time, which may yet be put down
@@ -68,8 +71,22 @@ class Node:
     def host(self) -> str:
         return (self.hello.host or self.hello.process.host) if self.hello else ""
 
-    def room_for(self, demand: Demand) -> int:
-        return self.room.count(demand.on(self.size))
+    def room_for(self, kind: TaskClass) -> int:
+        rooms = self.room, self.room_by_depth.get(kind.depth, self.room)
+        return min(room.count(kind.demand.on(self.size)) for room in rooms)
+
+    @property
+    def active(self) -> int:
+        """How many of its tasks are not blocked."""
+        return len(self.held) - len(self.blocked)
+
+    @property
+    def blocked_kinds(self) -> list[TaskClass]:
+        return [self.kinds[key] for key in self.blocked if key in self.kinds]
+
+    @property
+    def active_kinds(self) -> Counter[TaskClass]:
+        return self.kind_counts - Counter(self.blocked_kinds) if self.blocked else self.kind_counts
 
     def demand_of(self, key: Key) -> Demand:
         return kind.demand if (kind := self.kinds.get(key)) else Demand()
@@ -113,6 +130,10 @@ class Node:
                 self.has_taken = True
             case r.Checkpointed(key):
                 self.checkpointed.add(key)
+            case r.Blocked(key, True) if key in self.held:
+                self.blocked.add(key)
+            case r.Blocked(key):
+                self.blocked.discard(key)
             case r.Hello():
                 self.hello = record
             case r.Leaving(cause):
@@ -125,6 +146,7 @@ class Node:
         self.has_replied, self._unanswered = True, None
         self.heard_at = self.replied_at = now
         self.room, self.prefetch, self.is_early = reply.room, reply.prefetch, reply.is_early
+        self.room_by_depth = reply.room_by_depth
         self.deadline = math.inf if reply.time_left is None else now + reply.time_left
         is_port_taken = any(work.rank for work in self._outbox)
         self.rendezvous = None if is_port_taken else reply.rendezvous
@@ -148,7 +170,8 @@ class Node:
         demand = demand.on(self.size)
         self.prefetch -= max(0, count - self.room.count(demand))
         for _ in range(min(count, self.size.cores + 1)):
-            self.room.take(demand, self.room.choose_gpus(demand))
+            for room in (self.room, *self.room_by_depth.values()):
+                room.take(demand, room.choose_gpus(demand))
 
     def hold(self, attempts: dict[Key, Attempt], kind: TaskClass | None = None) -> None:
         self.held |= attempts
@@ -160,6 +183,7 @@ class Node:
     def release(self, key: Key) -> TaskClass | None:
         del self.held[key]
         self.checkpointed.discard(key)
+        self.blocked.discard(key)
         if kind := self.kinds.pop(key, None):
             self.kind_counts -= Counter([kind])
         return kind
@@ -167,6 +191,7 @@ class Node:
     def release_plain(self, keys: list[Key]) -> list[Key]:
         """As `release`, for a node that has only plain tasks. Returns those that it held."""
         self.checkpointed.difference_update(keys if self.checkpointed else ())
+        self.blocked.difference_update(keys if self.blocked else ())
         return [key for key in keys if self.held.pop(key, None)]
 
     def drop(self, key: Key) -> None:
@@ -210,7 +235,9 @@ class Node:
         self.ended_at = self.ended_at or now
 
     def write_off(self) -> None:
-        self.is_written_off, self.died_running, self._outbox = True, self.running(), []
+        """A blocked task has not killed its job, nor outgrown it."""
+        self.is_written_off, self._outbox = True, []
+        self.died_running = [key for key in self.running() if key not in self.blocked]
         self.died_saving = sum(key in self.checkpointed for key in self.died_running)
 
 

@@ -72,6 +72,9 @@ class OutcomeHandler:
                     self._adopt(node, {key: inherited.pop(key) for key in keys if key in inherited})
                     self._record_withdrawn(node, interrupted)
                     self._take_back(node, keys)
+                case r.Blocked(key) if key in inherited:
+                    self._adopt(node, inherited)
+                    node.observe(record, now)
                 case Outcome():
                     self._adopt(node, inherited)
                     self._take_other(node, record, now)
@@ -136,8 +139,9 @@ class OutcomeHandler:
         that kills jobs: the suspects became fewer, or a task failed for good."""
         node.write_off()
         running = (n.died_running or n.running() for n in self._nodes.of(node.job).values())
-        suspects = len({key[:KEY_BYTES] for keys in running for key in keys})
-        was_isolated, failed = any(kind.isolation_limit for kind in node.kind_counts), False
+        blocked = {key for each in self._nodes.of(node.job).values() for key in each.blocked}
+        suspects = len({key[:KEY_BYTES] for keys in running for key in {*keys} - blocked})
+        was_isolated, failed = any(kind.isolation_limit for kind in node.active_kinds), False
         for key in node.died_running:
             saved, first = key in node.checkpointed, key in node.first_tasks and not was_short
             verdict = retry.verdict_on_cut(node.cause, end, saved=saved, had_whole_job=first)
@@ -147,6 +151,9 @@ class OutcomeHandler:
             if verdict is r.Verdict.JOB_DIED and end is r.JobEnd.MEMORY and is_shared:
                 outcome.next_scale = 2 * demand.scale
             failed |= self._end_attempt(node, outcome, is_reported=False)
+        for key in sorted(node.blocked):
+            outcome = Outcome(node.held[key], r.Verdict.INTERRUPTED, error=reason)
+            self._end_attempt(node, outcome, is_reported=False)
         self._take_back(node, list(node.held))
         self._conclude(self._hosts.take_released(ended=node))
         return failed or (was_isolated and node.cause is None)
@@ -175,6 +182,7 @@ class OutcomeHandler:
     def _end_attempt(self, node: Node, outcome: Outcome, *, is_reported: bool) -> bool:
         """End a rank, or an attempt with no new result. Returns whether its task has failed."""
         key = outcome.attempt.key
+        was_blocked = key in node.blocked
         if outcome.verdict is not r.Verdict.DONE:
             outcome.host, outcome.has_saved = node.host, key in node.checkpointed
         if outcome.next_scale and self._is_due(outcome):
@@ -184,7 +192,8 @@ class OutcomeHandler:
         if len(key) > KEY_BYTES:
             return self._end_rank(node, outcome.attempt, outcome, is_reported=is_reported)
         # A failure is progress only once it is known to be the task's own.
-        if is_reported and not (outcome.verdict in retry.CHARGED and self._is_due(outcome)):
+        is_doubtful = outcome.verdict in retry.CHARGED and self._is_due(outcome)
+        if is_reported and not (is_doubtful or was_blocked):
             self._progressed[node.job] |= self._is_due(outcome)
         return self._hold_or_conclude(node.job, outcome)
 

@@ -72,7 +72,9 @@ class Placement:
         for queue in queues:
             if queue.count and queue.kind.may_wait_on_node:
                 for [node] in self._groups(queue, jobs_by_pool, now):
-                    self._give(queue, node, node.prefetch)
+                    self._give(
+                        queue, node, 0 if queue.kind.depth in node.room_by_depth else node.prefetch
+                    )
 
     def _prefer_other_hosts(
         self, queue: ReadyQueue, groups: Iterable[NodeGroup], now: float
@@ -84,7 +86,9 @@ class Placement:
         return others + same if is_overdue or not (others and queue.kind.failed_on) else others
 
     def _holds(self, job: str, test: Callable[[TaskClass], object]) -> bool:
-        return any(test(kind) for node in self._nodes.of(job).values() for kind in node.kind_counts)
+        return any(
+            test(kind) for node in self._nodes.of(job).values() for kind in node.active_kinds
+        )
 
     def _groups(
         self, queue: ReadyQueue, jobs_by_pool: dict[str, list[NodeGroup]], now: float
@@ -115,13 +119,17 @@ class Placement:
         if not allowed:
             return
         if demand.whole_job:
-            if group[0].index == "0" and not any(node.held for node in job):
+            if (
+                group[0].index == "0"
+                and group[0].room_for(queue.kind)
+                and not any(n.active for n in job)
+            ):
                 self._give(queue, group[0], 1)
                 self._closed.update(job)
         elif demand.ranks:
             while allowed and self._give_gang(queue, group):
                 allowed -= 1
-        elif count := min(allowed, group[0].room_for(demand)):
+        elif count := min(allowed, group[0].room_for(queue.kind)):
             self._give(queue, group[0], count)
 
     def _isolation_room(self, queue: ReadyQueue, job: str) -> float:
@@ -129,7 +137,8 @@ class Placement:
         if not queue.kind.isolation_limit:
             return math.inf
         nodes = self._nodes.of(job).values()
-        kinds = {split_key(key)[0]: node.kinds.get(key) for node in nodes for key in node.held}
+        active = ((node, key) for node in nodes for key in node.held if key not in node.blocked)
+        kinds = {split_key(key)[0]: node.kinds.get(key) for node, key in active}
         limits = [kind.isolation_limit if kind else 0 for kind in kinds.values()]
         return max(0, min([queue.kind.isolation_limit, *limits]) - len(limits))
 
@@ -141,8 +150,8 @@ class Placement:
 
     def _give_gang(self, queue: ReadyQueue, group: NodeGroup) -> bool:
         demand, counts = queue.kind.demand, dict[Node, int]()
-        for node in sorted(group, key=lambda node: -node.room.count(demand)):
-            if count := min(node.room.count(demand), demand.ranks - sum(counts.values())):
+        for node in sorted(group, key=lambda node: -node.room_for(queue.kind)):
+            if count := min(node.room_for(queue.kind), demand.ranks - sum(counts.values())):
                 counts[node] = count
         master = min(counts, key=_index, default=None)
         if sum(counts.values()) < demand.ranks or not (master and master.rendezvous):

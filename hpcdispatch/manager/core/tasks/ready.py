@@ -21,6 +21,8 @@ _GOLDEN_RATIO = 0.6180339887
 class TaskClass(NamedTuple):
     """All that decides when and where a task may run. The greater class goes first."""
 
+    #: Children go first, so that few parents wait at a time.
+    depth: int
     #: For a task that may kill jobs, the most tasks that its job may run at once.
     isolation_limit: int
     needs_fresh_job: bool
@@ -36,9 +38,9 @@ class TaskClass(NamedTuple):
     is_stopped: bool = False
 
     @property
-    def urgency(self) -> tuple[int, bool, int]:
+    def urgency(self) -> tuple[int, int, bool, int]:
         """A prefix of it, which sorts below the classes that are as urgent and above the rest."""
-        return self[:3]
+        return self[:4]
 
     @property
     def is_plain(self) -> bool:
@@ -70,6 +72,8 @@ class ReadyQueues:
     def __init__(self, recorder: Recorder) -> None:
         #: How many tasks of each limited name the nodes hold.
         self.running: Counter[str] = Counter()
+        #: The classes of those among them that are blocked.
+        self.blocked: list[TaskClass] = []
         self._state, self._limits_of = recorder.state, recorder.limits_of
         self._queues: dict[TaskClass, ReadyQueue] = {}
         self._table, self._ids = recorder.state.table, itertools.count(1)
@@ -129,7 +133,10 @@ class ReadyQueues:
             return 0
         if not (limit := queue.kind.max_running):
             return queue.count
-        return max(0, min(queue.count, limit - self.running[queue.kind.name]))
+        # A parent lends its place under the limit too, or recursion would never get below it.
+        kind = queue.kind
+        lent = sum(each.name == kind.name and each.depth < kind.depth for each in self.blocked)
+        return max(0, min(queue.count, limit - self.running[kind.name] + lent))
 
     def kind_of(self, task: Task) -> TaskClass:
         if (kind := self._kinds.get(task.submission)) is None:
@@ -137,6 +144,7 @@ class ReadyQueues:
             options, demand = submission.options, Demand.of(submission.options)
             scale = 1 if demand.spans_job else self._scales.get(submission.name, 1)
             kind = self._kinds[task.submission] = TaskClass(
+                depth=submission.depth,
                 isolation_limit=0,
                 needs_fresh_job=False,
                 priority=options.get("priority", 0),

@@ -1,0 +1,1 @@
+"""A launcher for Hydra, which finds it through `hydra_plugins/`."""
