@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Queue, SimpleQueue
 from types import MethodType
 from typing import Any
 
@@ -66,6 +66,8 @@ class DispatcherBackend(Backend):
 
     def start_call(self) -> None:
         self._calls.check_open()
+        # After an error, joblib would take the last loop's unsent batches for this one's.
+        self.parallel._ready_batches = Queue()
         # joblib's own clock would count the wait in the queue.
         self._timeout, self.parallel.timeout = self.parallel.timeout, None
         is_limited = self._n_jobs < self._calls.capacity()
@@ -78,6 +80,7 @@ class DispatcherBackend(Backend):
         self._arrays: dict[int, tuple[weakref.ref[Any], object]] = {}
         self._unfinished: set[_Batch] = set()
         self._call_seconds = math.inf
+        self._submitting, self._is_aborted = threading.RLock(), False
         self._callbacks = _CallbackThread()
 
     def stop_call(self) -> None:
@@ -96,8 +99,9 @@ class DispatcherBackend(Backend):
         self._unfinished.add(batch)
         batch.add_done_callback(functools.partial(self._callbacks.put, callback))
         try:
-            for call in func.items:
-                batch.add(self._submit_call(*call))
+            with self._submitting:
+                for call in () if self._is_aborted else func.items:
+                    batch.add(self._submit_call(*call))
         except Exception as error:  # On the callbacks' thread, nobody would hear of it.
             batch.end(error)
         batch.seconds_to_submit = time.perf_counter() - began
@@ -154,8 +158,9 @@ class DispatcherBackend(Backend):
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit):
             return  # The run goes on, as it does for any other client.
-        with self.parallel._lock:  # A batch may be on its way.
-            futures = [each for batch in self._unfinished for each in batch.futures]
+        with self._submitting:
+            self._is_aborted = True
+            futures = [each for batch in [*self._unfinished] for each in batch.futures]
         if unfinished := [future for future in futures if not future.done()]:
             self._dispatcher.cancel(unfinished)
 

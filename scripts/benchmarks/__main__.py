@@ -5,7 +5,7 @@ import statistics
 import sys
 from collections import defaultdict
 
-from benchmarks import files, footprint, many_jobs, many_nodes, mishaps, speed
+from benchmarks import adapters, files, footprint, many_jobs, many_nodes, mishaps, speed
 from benchmarks.tools import CORES, PEERS, TOOLS
 from benchmarks.trial import measure
 
@@ -129,6 +129,16 @@ class Benchmark:
         trials = {b: (speed.commands, b, self.sized(10_000)) for b in self.backends}
         self.table("Commands", trials)
 
+    def adapters(self):
+        backends = [*self.backends, "loky"]
+        trials = {b: (adapters.joblib_calls, b, 2 * self.seconds) for b in backends}
+        self.table("joblib calls of 10 ms", trials)
+        launchers, count = ("hpcdispatch", "submitit_slurm"), self.sized(100)
+        trials = {each: (adapters.hydra_sweep, each, count, self.seconds / 5) for each in launchers}
+        self.table("A Hydra sweep", trials)
+        levels = 1 if self.options.tiny else 8
+        self.table("Recursion", {b: (adapters.recursion, b, levels) for b in self.backends})
+
     def footprint(self):
         backend, million, seconds = self.backends[0], self.sized(1_000_000), 3 * self.seconds
         trials = {f"{b}, {million:,}": (footprint.large_run, b, million) for b in self.backends}
@@ -185,7 +195,7 @@ class Benchmark:
 
 PARTS = (
     *("rates", "start", "short", "watched", "cluster", "mixed", "array", "graphs", "commands"),
-    *("footprint", "reopen", "files", "mishaps", "nodes", "jobs"),
+    *("adapters", "footprint", "reopen", "files", "mishaps", "nodes", "jobs"),
 )
 
 if __name__ == "__main__":

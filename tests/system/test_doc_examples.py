@@ -71,6 +71,15 @@ def test_the_python_of_a_page(own_slurm, readers_files, page, then, runs):
     assert {run: status(run)["tasks"]["done"] for run in runs} == runs
 
 
+@pytest.mark.parametrize(
+    ("index", "printed"), [(0, "{'C': 10}"), (1, " 0.2 "), (2, "5"), (3, "[-16.0, -32.0]\n4950")]
+)
+def test_the_page_for_existing_code(own_slurm, index, printed):
+    Path("app.py").write_text(blocks("docs/existing-code.md", "python")[index])
+    [for_hydra] = blocks("docs/existing-code.md", "sh")
+    assert printed in bash(for_hydra if index == 1 else "python app.py").stdout
+
+
 @pytest.mark.parametrize("page", ["usage", "workloads", "commands", "batch-scripts"])
 def test_the_submissions_of_a_page_are_accepted(own_slurm, readers_files, page):
     shutil.copy("doc_names.py", "work.py")

@@ -229,7 +229,7 @@ def test_a_column_or_a_type_that_only_late_rows_have_is_exported():
     ("parts", "tables"),
     [
         ("rates start short cluster mixed", 6),
-        ("array graphs commands footprint reopen", 9),
+        ("array graphs commands adapters footprint reopen", 12),
         ("files mishaps nodes jobs", 6),
     ],
 )

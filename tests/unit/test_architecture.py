@@ -75,7 +75,7 @@ def test_the_tags_of_records_are_those_on_disk():
         """Accepted Added Asked Beat Began Brake Checkpointed Closed Departed Feeding Hello Job Kept
         Leaving Left Notice Observed Opened Ordered Outcome Replaced Returned Running Scaled SetBack
         Stopped Submission Took Withdrawn CodeSeen Host Idle Lost NameStopped Resized
-        Refusal Origin Redone EndAnnounced""".split()  # noqa: SIM905
+        Refusal Origin Redone EndAnnounced Blocked""".split()  # noqa: SIM905
     )
 
 
@@ -83,5 +83,5 @@ def test_the_fields_of_an_exchange_keep_their_names_on_the_wire():
     sent = " ".join(Request.__struct_encode_fields__ + Reply.__struct_encode_fields__)
     assert sent == (
         "number offset patience interval submissions work drop dismiss time_limit warn "
-        "journal room spare time_left is_early rendezvous"
+        "journal room spare time_left is_early rendezvous room_by_depth"
     )

@@ -12,7 +12,7 @@ def register(launcher: type) -> None:
     """Offer it as `hydra/launcher=hpcdispatch`."""
     defaults = {
         "_target_": f"{launcher.__module__}.{launcher.__name__}",
-        "run_dir": "${hydra.sweep.dir}/.hpcdispatch",
+        "run_dir": "${hydra.sweep.dir}/.hpcdispatch/${now:%Y%m%d-%H%M%S}",
         **dict.fromkeys(("profile", "scheduler", *OF_THE_SWEEP)),
         **dict.fromkeys(sorted(JOB_KEYS | RUN_KEYS | TASK_KEYS)),
     }

@@ -56,7 +56,7 @@ class HydraSweep(Callback):
     ) -> None:
         setup_globals()
         configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-        self._context, self._config = context, config
+        self._context, self._base = context, config
         self._name = options["name"] or config.hydra.job.name
         runner = TrialRunner(function, context)
         self._function = Wrapper(function, runner, runner.resolvers())
@@ -90,7 +90,7 @@ class HydraSweep(Callback):
         rows, folders = [], []
         for number, overrides in enumerate(batch, first):
             log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")
-            composed = self._context.config_loader.load_sweep_config(self._config, [*overrides])
+            composed = self._context.config_loader.load_sweep_config(self._base, [*overrides])
             trial = Trial.numbered(composed, number)
             folders.append(Path(trial.output_dir))
             if self._earlier and (earlier := self._earlier[self._likeness(trial)]):
