@@ -136,3 +136,19 @@ def test_an_output_that_a_node_has_just_made_is_not_taken_for_lost(hosts):
 def test_the_doctor_finds_nothing_wrong(hosts):
     finished(start_on(hosts, f"doctor shared {SLURM}"))
     assert list(Path("shared").iterdir()) == []
+
+
+def test_a_parent_outlasts_the_walltimes_that_its_children_need(hosts):
+    copy_work()
+    Path("tree.py").write_text("""
+import hpcdispatch as hd, work
+def parent(count):
+    work.note("parent", 0)
+    return sum(hd.current_task().dispatcher.map(work.simulate, range(count)))
+""")
+    jobs = "--scheduler slurm --walltime 1m --max-jobs 1"
+    finished(start_on(hosts, f"submit run tree.py:parent --grid count=150 {jobs}"))
+    wait_for(lambda: not processes("hpcdispatch") and not hosts.ask("squeue", "-h"))
+    assert (results()[0], status()["damage"]) == (sum(squares(150)), [])
+    assert sorted(work.noted("start")) == list(range(150))
+    assert len(work.noted("parent")) > 1
