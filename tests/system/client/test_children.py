@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import time
 from concurrent.futures import CancelledError, as_completed, wait
 from pathlib import Path
@@ -50,7 +51,7 @@ def waits(how):
     elif how == "await":
         asyncio.run(asyncio.wait_for(future, 200))
     elif how == "spin":
-        while not future.done():
+        while not wait([future], timeout=0).done:
             pass
     elif how == "wait":
         own().wait()
@@ -133,6 +134,38 @@ def test_a_waiting_parent_outlasts_any_number_of_jobs():
     assert work.noted("start") == [0, 1, 2]
 
 
+def never_the_same():
+    own().submit(abs, -1).result()
+    own().submit(work.gated, int.from_bytes(os.urandom(4), "big")).result()
+
+
+def test_a_parent_that_makes_other_calls_in_each_job_is_stopped():
+    with hd.Dispatcher("run", hd.Local(cores=1, max_jobs=1, walltime="6s", warn_before="1s")) as d:
+        error = d.submit(never_the_same).exception()
+    assert "whole walltime of two jobs" in str(error)
+
+
+def saves_after_a_program():
+    if hd.restore(False):
+        return "went on"
+    own().submit(work.use_up_job, 0)
+    own().submit(work.gated, 1)
+    subprocess.run("until [ -e warned ]; do sleep 0.1; done; sleep 5", shell=True, check=True)
+    hd.checkpoint(True)
+
+
+def test_a_parent_that_runs_a_program_has_its_time_to_save():
+    with one_core() as d:
+        parent = d.submit(saves_after_a_program)
+        wait_for(lambda: work.noted("start"))
+        warn_jobs()
+        Path("warned").touch()
+        wait_for(lambda: len(job_ids()) > 1)
+        assert [*Path("run").rglob("checkpoint-*")]
+        work.open_gate()
+        assert parent.result() == "went on"
+
+
 def samples_with_checkpoints():
     found = hd.restore([])
     while len(found) < 3:
@@ -196,43 +229,38 @@ def test_a_childs_failure_stands_when_its_parent_merely_starts_again():
     assert work.noted("start") == [1, 0]
 
 
-SCRIPT = """
-import os, sys
-import hpcdispatch as hd
-import model
-
-def parent():
-    os.environ["FROM_PARENT"] = "p"
-    os.chdir("data")
-    return hd.current_task().dispatcher.submit(model.child).result()
-
-model.SCALE = 3
-os.environ["FROM_SCRIPT"] = "s"
-with hd.Dispatcher("run", hd.Local(cores=1), on_code_change=sys.argv[1]) as d:
-    future = d.submit(parent)
-    if len(sys.argv) > 2:
-        open("model.py", "w").write("raise SystemExit")
-    print(*future.result())
-"""
-MODEL = """
-import os
-SCALE = 1
-def child():
-    return SCALE * int(open("n").read()), os.environ["FROM_PARENT"], os.environ["FROM_SCRIPT"]
-"""
+def test_after_a_name_leaves_out_children():
+    with one_core() as d:
+        parent = d.submit(family, 0)
+        wait_for(lambda: work.noted("start"))
+        with pytest.raises(hd.UsageError, match="submitted by other tasks"):
+            d.options(after="gated").submit(abs, -1)
+        work.open_gate()
+        assert parent.result() == 14
 
 
-def test_a_child_is_an_ordinary_call_and_its_parent_rests_on_what_it_read():
-    Path("data").mkdir()
-    Path("data/n").write_text("2")
-    Path("model.py").write_text(MODEL)
-    assert finished(script(SCRIPT, "error", "edit")).stdout == "6 p s\n"
-    Path("model.py").write_text(f"{MODEL}# A comment.")
-    assert "1 finished task reused" in finished(script(SCRIPT, "error")).stderr
-    Path("data/n").write_text("5")
-    assert "the file data/n" in finished(script(SCRIPT, "error"), expect=1).stderr
-    assert finished(script(SCRIPT, "rerun")).stdout == "15 p s\n"
-    assert results() == [(15, "p", "s")] * 2
+def tolerant():
+    return str(own().submit(work.fail_on, 1, [1]).exception())
+
+
+def test_forgetting_a_parent_forgets_its_descendants():
+    with one_core() as d:
+        d.submit(tolerant).result()
+    assert hd.Run("run").forget("tolerant") == 2
+    assert not status()["names"]
+
+
+def makes_and_uses(levels):
+    if levels:
+        return own().submit(makes_and_uses, levels - 1).result()
+    Path("out/a").write_text("made")
+    return own().options(inputs="out/a").submit(Path("out/a").read_text).result()
+
+
+@pytest.mark.parametrize("levels", [0, 2])
+def test_a_child_may_read_what_its_ancestors_declare_as_outputs(levels):
+    with one_core() as d:
+        assert d.options(outputs="out/a").submit(makes_and_uses, levels).result() == "made"
 
 
 def typos():
