@@ -158,9 +158,11 @@ class Connection:
 
     # Follow
 
-    def refresh(self, **scope: bool) -> RunState:
-        """See `Replay.refresh`."""
-        return self._replay.refresh(**scope).state
+    def refresh(
+        self, *, new_clients: bool = True, new_managers: bool = True, of_slots: bool = True
+    ) -> RunState:
+        self._replay.refresh(new_clients=new_clients, new_managers=new_managers, of_slots=of_slots)
+        return self.state
 
     @property
     def is_damaged(self) -> bool:

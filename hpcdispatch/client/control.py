@@ -8,7 +8,7 @@ from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.records import Closed, Stopped, Withdrawn
-from hpcdispatch.journal.task import Status, Tasks, TaskSet
+from hpcdispatch.journal.task import OPEN, Status, Tasks
 from hpcdispatch.units import count_of
 
 _MANAGER_TIMEOUT = 10
@@ -24,7 +24,8 @@ def cancel(client: Client, selection: Selection) -> int:
         return _give_up(client, selection)
     with client.connection.lock:
         state = client.connection.refresh()
-        tasks = _with_descendants(state.table.named(selection.name, Status.OPEN))
+        # A manager would cancel the children too, but a paused run has none.
+        tasks = state.table.with_descendants(state.table.named(selection.name, OPEN), OPEN)
         jobs, everything = state.live_jobs(), len(tasks) == state.table.totals[Status.OPEN]
         if tasks or (everything and jobs) or state.serves_cluster:
             _withdraw(client, tasks, state.submitted, everything)
@@ -52,18 +53,8 @@ def _give_up(client: Client, selection: Selection) -> int:
     with client.connection.lock:
         client.connection.refresh()
         tasks = selection.tasks(client.connection).with_status(Status.OPEN, Status.FAILED)
-        _withdraw(client, tasks := _with_descendants(tasks), submissions=0)
+        _withdraw(client, tasks := tasks.table.with_descendants(tasks, OPEN), submissions=0)
     return len(tasks)
-
-
-def _with_descendants(tasks: Tasks) -> Tasks:
-    """The manager would cancel those too, but a paused run has none."""
-    table, found = tasks.table, TaskSet()
-    if not table.children:
-        return tasks
-    while new := Tasks(table, filter(found.add, tasks.numbers)):
-        tasks = table.children_of(new.keys(), Status.OPEN)
-    return Tasks(table, found)
 
 
 def cancel_waiting(client: Client) -> None:

@@ -54,6 +54,8 @@ def forget(
         raise UsageError("`forget` takes chosen tasks. Add --name, --status or --task.")
     with (connection := client.connection).lock:
         tasks = selection.tasks(connection, old=True)
+        tasks = tasks.table.with_descendants(tasks, *Status)
+        tasks = tasks.with_facts(lambda facts: not facts.is_forgotten)
         _check_unneeded(connection, tasks)
         if not tasks:
             return tasks, Freed(0)

@@ -39,8 +39,6 @@ class Results:
         self.outcomes = Outcomes(connection, latency)
         #: The last failure of the run that the user has been shown.
         self.shown: BaseException | None = None
-        #: How often a future has been asked whether it is done.
-        self.polls = 0
         self._pending: dict[Task, TaskFuture] = {}
 
     def follow(self, tasks: Tasks) -> None:
@@ -131,10 +129,6 @@ class TaskFuture(futures.Future[Any], Promise):
         # For a moment after a cancel, the run has none.
         self._progress = self._results.outcomes.progress(self._task) or self._progress
         return dict(self._progress)
-
-    def done(self) -> bool:
-        self._results.polls += 1
-        return super().done()
 
     def running(self) -> bool:
         return not self.done() and self._task.key in self._results.connection.state.table.running

@@ -119,8 +119,10 @@ def _unfinished(state: RunState, chosen: Tasks, selection: Selection) -> Tasks:
 
 def _ended_ancestors(tasks: Tasks) -> Iterator[Task]:
     for task in tasks:
-        while (parent := tasks.table.parent_of(task)) and parent.status in _UNFINISHED[1:]:
-            yield (task := parent)
+        parent = tasks.table.parent_of(task)
+        while parent and parent.status in (Status.FAILED, Status.CANCELLED):
+            yield parent
+            parent = tasks.table.parent_of(parent)
 
 
 def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
@@ -131,7 +133,7 @@ def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
         return tasks, tasks
     dependants = table.with_keys(table.links.with_dependants(tasks.keys()))
     tasks, checked = _union(tasks, without_given_up(state, dependants)), None
-    tasks = _without_children(tasks)
+    tasks = _roots_to_redo(tasks) if table.children else tasks
     for task in tasks.with_facts(lambda facts: not facts.is_plain):
         details, is_new = task.details or r.Details(), task.after is not checked
         needs = [*details.needs, *details.makers, *((is_new and task.after) or ())]
@@ -144,18 +146,16 @@ def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
     return tasks, _union(tasks, dependants)
 
 
-def _without_children(tasks: Tasks) -> Tasks:
+def _roots_to_redo(tasks: Tasks) -> Tasks:
     """A parent that starts over submits its children anew. One that does not keeps its result."""
     table, keys = tasks.table, set(tasks.keys())
-    for task in tasks if table.children else ():
+    for task in tasks:
         if (parent := table.parent_of(task)) and parent.key not in keys:
             raise UsageError(
                 f"Task {task.key.hex()[:10]} was submitted by another, which has used its result. "
                 f"Redo that one, with --task {parent.key.hex()[:10]}."
             )
-    return (
-        Tasks.of(table, itertools.filterfalse(table.parent_of, tasks)) if table.children else tasks
-    )
+    return Tasks.of(table, itertools.filterfalse(table.parent_of, tasks))
 
 
 def without_given_up(state: RunState, tasks: Tasks) -> Tasks:

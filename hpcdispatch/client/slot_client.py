@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 from hpcdispatch.client.client import Client
@@ -17,14 +19,17 @@ from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, RunConfig, Verdict, place_of
 from hpcdispatch.journal.task import DONE, OPEN, Status, Tasks
+from hpcdispatch.processes import has_children
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.context import EndAttempt
 from hpcdispatch.tasks.parent import Parent
 from hpcdispatch.tasks.reads import decode_reads
+from hpcdispatch.timers import Every
 
-#: A task is blocked if its main thread has used less than this share of a CPU for so many seconds,
-#: or has asked its futures so often a second whether they are done.
-_IDLE_SHARE, _MEASURED_FOR, _SPINNING = 0.1, 0.02, 10_000
+#: The main thread sleeps if it has used less than this share of a CPU for so many seconds.
+_SLEEPING_SHARE, _MEASURED_FOR = 0.1, 0.02
+#: A busy parent lends its share once none of its children has run for so long: it may be spinning.
+_STARVED_AFTER = 10.0
 
 
 class _SlotWatcher(Watcher):
@@ -89,11 +94,13 @@ class ChildTasks:
             self._results = Results(connection, watcher, submitter.settings.file_latency)
             options = CallOptions(TaskOptions(), connection.state.first_keys)
             self.calls = Calls(submitter, self._results, options)
-            self._clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
-            self._measured, self._is_blocked = self._measure(), False
-            self._has_progressed = False
+            self._main = threading.main_thread().ident or 0
+            self._measured, self._blocked = self._measure(), (False, False)
+            self._children_ran_at, self._are_starved = time.monotonic(), False
+            self._has_outcomes = self._has_progressed = False
             #: How many of the children have had their reads counted, apart from those still open.
             self._counted, self._uncounted = 0, list[Key]()
+            self._adopted, self._count_due = set[object](), Every(1.0)
             watcher.subscribe(self._tick, self._resolve)
 
     def _wait_for_config(self) -> RunConfig:
@@ -101,33 +108,54 @@ class ChildTasks:
             time.sleep(0.2)  # The submitter's journal has yet to show on this host.
         return config
 
-    # Lending
-
-    def _measure(self) -> tuple[float, float, int]:
-        return time.monotonic(), time.clock_gettime(self._clock), self._results.polls
+    # What the watcher calls
 
     def _tick(self) -> None:
-        """Code waits in too many ways to hook them all, so this looks at what it uses."""
         self._submitter.tick()
-        now = self._measure()
-        seconds, cpu, polls = (new - old for new, old in zip(now, self._measured, strict=True))
-        if seconds >= _MEASURED_FOR:
-            self._measured = now
-            is_idle = cpu < _IDLE_SHARE * seconds or polls > _SPINNING * seconds
-            self._set_blocked(is_idle and bool(self.client.watcher.awaited))
+        if self._count_due(time.monotonic()):  # So that a rerun can compare them meanwhile.
+            self._count_reads()
+            self._parent.tracker.tell_news(is_program=True)
+        if time.monotonic() - self._measured[0] >= _MEASURED_FOR:
+            self._update_blocked()
 
     def _resolve(self, tasks: Tasks, failure: DispatchError | None) -> Callable[[], None]:
-        if tasks and not self._has_progressed:
+        if tasks:
+            self._has_outcomes, self._children_ran_at = True, time.monotonic()
+        if self._has_outcomes and not (self._has_progressed or self._submitter.starts_over):
             self._has_progressed = True
             self._parent.note_progress()
         if len(tasks) >= len(self.client.watcher.awaited):
+            self._children_ran_at = time.monotonic()
             self._set_blocked(False)
         return self._results.resolve(tasks, failure)
 
-    def _set_blocked(self, is_blocked: bool) -> None:
-        if is_blocked != self._is_blocked:
-            self._is_blocked = is_blocked
-            self._parent.note_blocked(is_blocked)
+    # Lending
+
+    def _measure(self) -> tuple[float, float]:
+        return time.monotonic(), time.clock_gettime(time.pthread_getcpuclockid(self._main))
+
+    def _update_blocked(self) -> None:
+        """Code waits in too many ways to hook them all, so this looks at what it uses."""
+        (then, cpu_then), (now, cpu) = self._measured, self._measure()
+        self._measured, awaited = (now, cpu), self.client.watcher.awaited
+        if awaited and now - self._children_ran_at > _STARVED_AFTER and not self._are_starved:
+            self._children_ran_at = now
+            self._are_starved = not awaited.among(
+                self._table.with_keys(self._table.running).numbers
+            )
+        is_asleep = bool(awaited) and cpu - cpu_then < _SLEEPING_SHARE * (now - then)
+        is_idle = is_asleep and not (self._submitter.starts_over or self._may_await_program())
+        self._set_blocked(is_asleep or (bool(awaited) and self._are_starved), is_idle)
+
+    def _may_await_program(self) -> bool:
+        frames = traceback.walk_stack(sys._current_frames()[self._main])
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+        return has_children() and not any(m.startswith("hpcdispatch.client.") for m in modules)
+
+    def _set_blocked(self, is_blocked: bool, is_idle: bool = False) -> None:
+        if (is_blocked, is_idle) != self._blocked:
+            self._blocked = is_blocked, is_idle
+            self._parent.note_blocked(is_blocked, is_idle)
 
     # What the parent's slot calls
 
@@ -160,12 +188,11 @@ class ChildTasks:
         keys, tracker, state = self._submitter.keys, self._parent.tracker, self.client.state
         tasks = self._table.with_keys([*self._uncounted, *keys[self._counted :]])
         self._counted, self._uncounted = len(keys), tasks.with_status(OPEN).keys()
-        seen = set()
         for task in tasks.with_status(DONE, Status.FAILED):
             directory = state.submissions[task.submission].code.directory
             for part in task.reads or ():
-                if (place := (directory, place_of(part))) not in seen:
-                    seen.add(place)
+                if (place := (directory, place_of(part))) not in self._adopted:
+                    self._adopted.add(place)
                     stored = self.client.connection.blobs.fetch(part, state.file_latency)
                     tracker.adopt(decode_reads(stored), directory)
             tracker.name_inputs(details.inputs if (details := task.details) else ())

@@ -19,7 +19,7 @@ from hpcdispatch.journal.task import Tasks
 from hpcdispatch.tasks.reads import Kind, decode_reads, variable_value
 from hpcdispatch.tasks.variables import Environment, is_compared
 
-_PARTS = ("function", "modules", "initializer", "module_state")
+_PARTS = ("function", "modules", "initializer", "module_state", "later_state")
 
 
 def check_stored(directory: RunDirectory, submission: Submission, *more: Stored | None) -> None:

@@ -171,6 +171,8 @@ class Code(Part):
     #: See `tasks.code.module_state` and `tasks.process_settings`.
     module_state: Stored | None = None
     process_settings: Stored | None = None
+    #: For a child: its parent's module state, applied after the initializer.
+    later_state: Stored | None = None
     #: Variables and files that the code names, for where its reads cannot be seen.
     named_variables: list[str] = []
     named_files: list[str] = []
@@ -206,9 +208,14 @@ class Submission(Record):
     variables: dict[str, bytes] = {}
     #: The client whose `Origin` it has. That is not its own if `resume` has copied it.
     origin: int = 0
-    #: The attempt that made it, if a task did, and how many tasks lie above its own.
+    #: If a task made it: that attempt, its `code_id`, and the keys from the root down to that task.
     parent: Attempt | None = None
-    depth: int = 0
+    parent_code_id: bytes = b""
+    ancestors: list[Key] = []
+
+    @property
+    def depth(self) -> int:
+        return len(self.ancestors)
 
     @property
     def code_seen(self) -> "CodeSeen":
@@ -371,6 +378,8 @@ class Blocked(Record):
 
     key: Key
     is_blocked: bool
+    #: Whether it does nothing else, and so loses nothing if its job ends.
+    is_idle: bool
 
 
 class Observed(Record):

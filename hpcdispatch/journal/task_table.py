@@ -16,7 +16,7 @@ from hpcdispatch.journal.links import Links
 from hpcdispatch.journal.pages import Pager, additions_in, endings_in
 from hpcdispatch.journal.records import Key, Outcome, SubmissionId, Verdict
 from hpcdispatch.journal.stats import Failure, Failures
-from hpcdispatch.journal.task import CODES, DONE, OPEN, Facts, Status, Task, Tasks
+from hpcdispatch.journal.task import CODES, DONE, OPEN, Facts, Status, Task, Tasks, TaskSet
 
 _OPEN, _DONE, _UNKNOWN = CODES[OPEN], CODES[DONE], CODES[Status.UNKNOWN]
 _SUCCESS = Verdict.DONE
@@ -110,6 +110,15 @@ class TaskTable:
         ids = {id_ for key in keys for id_ in self.children.get(key, ())}
         ids = {id_ for id_ in ids if any(self.counts[id_, each] for each in statuses)}
         return self.of_submissions(ids, *statuses) if ids else Tasks(self)
+
+    def with_descendants(self, tasks: Tasks, *statuses: Status) -> Tasks:
+        """These, and their descendants that have one of the statuses."""
+        if not self.children:
+            return tasks
+        found = TaskSet()
+        while new := Tasks(self, filter(found.add, tasks.numbers)):
+            tasks = self.children_of(new.keys(), *statuses)
+        return Tasks(self, found)
 
     def gangs(self) -> set[SubmissionId]:
         return {id_ for id_, each in self._submissions.items() if "ranks" in each.options}

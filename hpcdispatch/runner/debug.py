@@ -63,12 +63,16 @@ class DebuggedTask(TaskRuntime):
 def _load(request: DebugRequest, directory: RunDirectory, scratch: str) -> Callable[..., Any]:
     code, fetch = request.submission.code, directory.fetch
     loader.import_as_submitted(code, fetch, directory, Path(scratch, "cache"))
-    script, _ = loader.change_modules(code, fetch)
+    changes, _ = loader.change_modules(code, fetch, later=False)
     if code.initializer and code.process_settings:
         apply_settings(fetch(code.process_settings))
-    script |= loader.initialize(loader.load_initializer(code, fetch))
-    function = loader.load_function(code, fetch, script)
-    if code.process_settings and not code.initializer:
+    script: dict[str, Any] = {}
+    if initializer := loader.load_initializer(code, fetch):
+        initializer()
+        script = next(loader.script_globals(initializer), {})
+    script |= loader.change_modules(code, fetch, later=True)[0].script
+    function = loader.load_function(code, fetch, changes.script | script)
+    if code.process_settings and (request.submission.parent or not initializer):
         apply_settings(fetch(code.process_settings))
     return function
 

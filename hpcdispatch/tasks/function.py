@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -21,6 +22,7 @@ from hpcdispatch.tasks import values
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.code.module_state import ModuleStates
 from hpcdispatch.tasks.code.modules import origin_of, own_import_path
+from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.snapshot import GlobalsSnapshot
 from hpcdispatch.tasks.command import Command, command_of, spec_of
 from hpcdispatch.tasks.keys import Encoder, Format1Encoder, digest, encode_call, qualified_name
@@ -59,14 +61,14 @@ def function_name(function: AnyCallable) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-def pickle_function(function: AnyCallable) -> bytes:
+def pickle_function(function: AnyCallable, start: SlotStart | None = None) -> bytes:
     if not callable(function):
         raise UsageTypeError(
             f"{function!r:.60} is not a function. Pass the function itself and then its "
             "arguments: submit(f, x), not submit(f(x))."
         )
     try:
-        return values.dump_code(function)
+        return values.dump_code(function, start.is_given if start else None)
     except Exception as error:
         raise UsageTypeError(
             f"{function_name(function)} cannot be sent to other nodes: {error}. Make that object "
@@ -116,7 +118,7 @@ class Function:
         self.callable = function
         self.pickled = pickled
         self._version = version
-        self._snapshots: list[GlobalsSnapshot] = []
+        self._checks: list[Callable[[], bool]] = []
         encoder = Encoder()
         try:
             self._identity = digest(encoder.encode((function, version)))
@@ -194,7 +196,16 @@ class Function:
 
     def is_current(self) -> bool:
         """Whether the globals of the user's modules are as they were at each `save`."""
-        return all(snapshot.is_current() for snapshot in self._snapshots)
+        return all(is_unchanged() for is_unchanged in self._checks)
+
+    def _watch(self, reach: Fingerprint, start: SlotStart | None) -> None:
+        of_script = {("__main__", name) for name in reach.script_globals}
+        places = {*reach.places, *reach.patches, *of_script}
+        watched = [(vars(sys.modules[module]), name) for module, name in places]
+        held = [function.args for function in reach.changed_results.values()]
+        self._checks.append(GlobalsSnapshot([*watched, *reach.replaced], held).is_current)
+        if start and (own := reach.slots_own):
+            self._checks.append(lambda: all(start.is_slots_own(*each) for each in own))
 
     def lineage(self, own_code: Collection[Any]) -> bytes:
         """Which of the user's functions and classes are called, whatever their code says today."""
@@ -215,21 +226,21 @@ class Function:
         uncompared: Collection[Any],
     ) -> SavedFunction:
         """Store its code. The last two arguments are the user's code among a call's arguments."""
-        initializer, uploads = self._setup
+        (initializer, uploads), start = self._setup, states.start
         roots = [self.callable, initializer, *self._own_code, *compared]
         fingerprint = reach = Fingerprint(roots, states)
         if uncompared:
             reach = Fingerprint([*roots, *uncompared], states)
         if initializer:
-            fingerprint.add("the initializer", digest(Encoder(lenient=True).encode(initializer)))
+            name = "the initializer"
+            inherited = start.digests.get(name) if start else None
+            fingerprint.add(name, inherited or digest(Encoder(lenient=True).encode(initializer)))
         if isinstance(self.callable, Command):
             for name, value in spec_of(self.callable).code().items():
                 fingerprint.add(name, value)
         if uploads:
             fingerprint.add("upload_files", uploads.encode())
-        of_script = {("__main__", name) for name in reach.script_globals}
-        held = [function.args for function in reach.changed_results.values()]
-        self._snapshots.append(GlobalsSnapshot({*reach.places, *reach.patches, *of_script}, held))
+        self._watch(reach, start)
         state = states.dump(reach.places, reach.patches, reach.fresh, reach.script_globals)
         private: dict[str, bytes] = {}
 
@@ -239,8 +250,6 @@ class Function:
                 return b""
             return blobs.store(*parts)
 
-        # With files that the imports read come globals that nobody has changed, such as passwords.
-        has_backup = bool(reach.fresh.reads)
         texts = spec_of(self.callable).texts if isinstance(self.callable, Command) else []
         code = Code(
             function=store("function", self.pickled),
@@ -248,9 +257,7 @@ class Function:
             directory=str(Path.cwd()),
             path=own_import_path(),
             python=python_version(),
-            initializer=store("initializer", pickle_function(initializer)) if initializer else None,
             uploads=uploads,
-            module_state=store("module_state", *state, is_private=has_backup) if state else None,
             process_settings=blobs.store(dump_settings()),
             named_variables=reach.named_variables(),
             named_files=reach.named_files(),
@@ -261,6 +268,14 @@ class Function:
                 if reach.names(name) or any(name in text for text in texts)
             ],
         )
+        if start:
+            code.initializer, code.module_state = start.code.initializer, start.code.module_state
+        elif initializer:
+            code.initializer = store("initializer", pickle_function(initializer))
+        if state:
+            # With files that imports read come globals that nobody has changed, such as passwords.
+            field = "later_state" if start else "module_state"
+            setattr(code, field, store(field, *state, is_private=bool(reach.fresh.reads)))
         return SavedFunction(code, fingerprint, private)
 
     def traits(self) -> dict[str, Any]:

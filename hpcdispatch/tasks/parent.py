@@ -1,13 +1,13 @@
 """What a slot offers a task that submits others, and what it needs back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Attempt, Key, Submission
-from hpcdispatch.tasks.code.modules import Source
+from hpcdispatch.tasks.code.module_state import ModuleStates
 from hpcdispatch.tasks.function import SlotSetup
 from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.variables import Environment
@@ -19,7 +19,7 @@ class Inheritance:
 
     submission: Submission
     setup: SlotSetup
-    modules: Mapping[str, Source]
+    states: ModuleStates
     #: Under which the slot started. Children that have the same one can run in the same slots.
     base: Environment | None
     #: The submitter's variables with the running task's changes, and without the job's own.
@@ -37,9 +37,9 @@ class Parent:
     tracker: ReadTracker
     #: Of the slot, and so not of a fork.
     pid: int
-    #: These tell the runner of the client's journal, and whether the task is blocked.
+    #: These tell the runner of the client's journal, and whether the task is blocked, and idle.
     note_journal: Callable[[Path], None]
-    note_blocked: Callable[[bool], None]
+    note_blocked: Callable[[bool, bool], None]
     #: Lets the run know that its next attempt will find children done.
     note_progress: Callable[[], object]
     #: How often it has made each call, also in the attempts that led to its checkpoint.

@@ -93,14 +93,30 @@ class Sources(NamedTuple):
 
 
 _sources: ContextVar[Sources] = ContextVar("sources")
+_slot_globals: ContextVar[Mapping[str, Any]] = ContextVar("slot_globals")
+
+
+class _SlotGlobal:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return slot_global, (self._name,)
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     promises: list[Promise] | None = None
     #: Functions that a slot would not find by their names.
     by_value: Sequence[object] = ()
+    #: Tells the globals that a script's function will find in its slot.
+    is_given: Callable[[str, object], bool] | None = None
 
     def reducer_override(self, value: Any) -> Any:
+        if self.is_given and type(value) is FunctionType and value.__module__ == "__main__":
+            reduced = self._dynamic_function_reduce(value)
+            carried = reduced[2][1]["__globals__"]
+            carried |= {k: _SlotGlobal(k) for k, v in carried.items() if self.is_given(k, v)}
+            return reduced
         if self.by_value and any(value is each for each in self.by_value):
             return self._dynamic_function_reduce(value)
         if isinstance(value, Promise):
@@ -167,6 +183,11 @@ def result_of(keys: Key | list[Key]) -> Any:
     return [find(key) for key in keys] if isinstance(keys, list) else find(keys)
 
 
+def slot_global(name: str) -> Any:
+    """A script's global that a child's function gets from its slot. Part of the run format too."""
+    return _slot_globals.get({}).get(name)
+
+
 def rank_results(parts: list[bytes | str]) -> list[Any]:
     """The results of a gang's ranks, each a pickle or a blob's name. Part of the run format too."""
     unpickle = _sources.get().unpickle
@@ -210,23 +231,35 @@ def load_all(
 
 
 def _dump(
-    kind: type[_CodePickler],
     value: object,
     promises: list[Promise] | None = None,
     stays_inside: Callable[[pickle.PickleBuffer], bool] | None = None,
 ) -> bytes:
-    pickler = kind(file := io.BytesIO(), PROTOCOL, stays_inside)
+    pickler = _ValuePickler(file := io.BytesIO(), PROTOCOL, stays_inside)
     pickler.promises = promises
     pickler.dump(value)
     return file.getvalue()
 
 
-def dump_code(function_or_class: object) -> bytes:
-    return _dump(_CodePickler, function_or_class)
+def dump_code(
+    function_or_class: object, is_given: Callable[[str, object], bool] | None = None
+) -> bytes:
+    pickler = _CodePickler(file := io.BytesIO(), PROTOCOL)
+    pickler.is_given = is_given
+    pickler.dump(function_or_class)
+    return file.getvalue()
+
+
+def load_code(pickled: Buffer, slot_globals: Mapping[str, Any]) -> Any:
+    token = _slot_globals.set(slot_globals)
+    try:
+        return pickle.loads(pickled)
+    finally:
+        _slot_globals.reset(token)
 
 
 def dumps(value: object) -> bytes:
-    return _dump(_ValuePickler, value)
+    return _dump(value)
 
 
 def dump_parts(value: object, promises: list[Promise] | None = None) -> list[Buffer]:
@@ -234,7 +267,7 @@ def dump_parts(value: object, promises: list[Promise] | None = None) -> list[Buf
     if type(value) in SCALARS:
         return [pickle.dumps(value, PROTOCOL)]
     arrays = pickles.LargeArrays()
-    return arrays.before(_dump(_ValuePickler, value, promises, arrays.stays_inside))
+    return arrays.before(_dump(value, promises, arrays.stays_inside))
 
 
 def dump_result(value: object) -> list[Buffer]:

@@ -130,13 +130,16 @@ class ChangeFinder:
         """The files that it has read, each with the unfinished task that lists it as an output."""
         if not (self._state.table.totals[OPEN] and task.reads and self._state.table.links.makers):
             return {}
-        directory = self._state.submissions[task.submission].code.directory
+        submission = self._state.submissions[task.submission]
+        directory, ancestors = submission.code.directory, submission.ancestors
         seen = (read for part in task.reads for read in self._decode(part).seen)
         paths = (os.path.join(directory, os.fsdecode(r.name)) for r in seen if r.kind is Kind.FILE)  # noqa: PTH118
         newest = self._state.table.newest_maker
         found = {path: m.key for path in paths if (m := newest(path)) and m.status is OPEN}
         later = self._state.table.links.with_dependants([task.key]) if found else ()
-        return {path: key for path, key in found.items() if key not in later}
+        return {
+            path: key for path, key in found.items() if key not in later and key not in ancestors
+        }
 
     def _in_setup(self, job: str | None) -> Iterator[Change]:
         record = self._state.jobs.get(job or "")

@@ -1,23 +1,51 @@
 """Submitting from within a task. A child belongs to one parent, whose key is part of its own."""
 
+from collections.abc import Collection
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.reuse.changes import ChangeFinder
+from hpcdispatch.client.reuse.guard import CodeChange, ReuseGuard, Stale
 from hpcdispatch.client.submit.submitter import Submitter
+from hpcdispatch.client.submit.task_order import TaskOrder
 from hpcdispatch.client.submit.templates import CallOptions, TaskTemplate
 from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import TooDeepError, UsageError
 from hpcdispatch.journal.records import Attempt, Key, Pool, RunConfig, Submission, split_key
-from hpcdispatch.journal.task import OPEN, Status, Task, Tasks
+from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks
 from hpcdispatch.manager.core.tasks.retry import CHARGED
-from hpcdispatch.tasks.code.modules import OwnModules
 from hpcdispatch.tasks.function import Args, Call, Function
+from hpcdispatch.tasks.inputs.checker import Change
 from hpcdispatch.tasks.keys import digest, next_generation, repeat_key
 from hpcdispatch.tasks.parent import Parent
 from hpcdispatch.tasks.variables import Environment
 
 #: Each level holds a process while it waits. A balanced tree of a million tasks has 20.
 MAX_DEPTH = 50
+
+
+class _ChildGuard(ReuseGuard):
+    """Redoes a child without asking where the change is none of the user's."""
+
+    def __init__(
+        self, connection: Connection, policy: str, changes: ChangeFinder, parent: Parent
+    ) -> None:
+        super().__init__(connection, policy, changes)
+        self._round, self._code_id = parent.attempt.round, parent.inheritance.submission.code_id
+
+    def resolve(self, stale: Stale, name: str, files: Collection[Task] = ()) -> None:
+        if self.policy == "error":
+            self.replace([task.key for task in stale if self._is_redone(task, stale[task])])
+            stale = {task: changes for task, changes in stale.items() if not task.is_replaced}
+        if stale:
+            super().resolve(stale, name, files)
+
+    def _is_redone(self, task: Task, changes: list[Change]) -> bool:
+        """Whether the same parent has started again by itself, or has set other globals."""
+        old = self._state.submissions[task.submission]
+        has_restarted = bool(old.parent and old.parent.round == self._round)
+        is_of_code = all(isinstance(each, CodeChange) for each in changes)
+        return old.parent_code_id == self._code_id and (has_restarted or is_of_code)
 
 
 class ChildSubmitter(Submitter):
@@ -29,14 +57,37 @@ class ChildSubmitter(Submitter):
         self._parent, self._inherited = parent, parent.inheritance
         key, attempt = split_key(parent.attempt.key)[0], parent.attempt
         self.attempt = Attempt(key, attempt.round, attempt.number)
+        self._ancestors = [*self._inherited.submission.ancestors, key]
         super().__init__(connection, watcher, config, self._inherited.setup)
+        self._depth, self._states = len(self._ancestors), self._inherited.states
         self._is_rerun = self._has_format_1 = False
         self._base_environment = self._inherited.base
         #: The keys of its children, reused ones too, in the order of submission.
         self.keys: list[Key] = []
         self.has_ended = False
-        if attempt.number and self.guard.policy == "error":
-            self.guard.policy = "rerun"  # It has started again by itself, so nobody can be asked.
+        #: The children of this round's earlier attempts, and how many of them it has met again.
+        self._earlier, self._met = set(self._earlier_children().keys()), 0
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.guard = _ChildGuard(self._connection, self.guard.policy, self._changes, self._parent)
+        self.order = TaskOrder(self._connection, self._ancestors)
+
+    def _earlier_children(self) -> Tasks:
+        table, submissions = self._state.table, self._state.submissions
+        parents = {id_: submissions[id_].parent for id_ in table.children.get(self.attempt.key, ())}
+        ids = {id_ for id_, then in parents.items() if then and then.round == self.attempt.round}
+        return table.of_submissions(ids, OPEN, DONE, Status.FAILED) if ids else Tasks(table)
+
+    @property
+    def starts_over(self) -> bool:
+        """Whether it makes other calls than its earlier attempts, whose children so save it
+        nothing. Such a parent is judged by its walltimes, as any task is."""
+        new = len(self.keys) - self._met
+        if not new or 2 * self._met >= len(self._earlier):
+            return False
+        # The counts take in the calls that led to its checkpoint.
+        return 2 * (sum(self._parent.call_counts.values()) - new) < len(self._earlier)
 
     def check_open(self) -> None:
         if self.has_ended:
@@ -44,10 +95,11 @@ class ChildSubmitter(Submitter):
                 "This dispatcher was that of a task which has ended. "
                 "Get `hd.current_task().dispatcher` anew in each task."
             )
-        if (own := self._inherited.submission).depth >= MAX_DEPTH:
+        if self._depth > MAX_DEPTH:
+            name = self._inherited.submission.name
             raise TooDeepError(
                 f"Tasks that submit tasks are nested {MAX_DEPTH} deep, which is the limit, in "
-                f"{own.name}. Check that its recursion ends, or call it directly below some size."
+                f"{name}. Check that its recursion ends, or call it directly below some size."
             )
 
     def add_pools(self, pools: list[Pool]) -> None:
@@ -90,6 +142,7 @@ class ChildSubmitter(Submitter):
     def add(self, template: TaskTemplate, call_options: CallOptions, call: Call) -> Key:
         with self._connection.mutex:
             self.keys.append(key := super().add(template, call_options, call))
+            self._met += key in self._earlier
             return key
 
     def _is_final(self, task: Task, name: str) -> bool:
@@ -122,19 +175,17 @@ class ChildSubmitter(Submitter):
                     "can wait only for its own children. List it in the parent's `inputs` too."
                 )
         if details and details.outputs and not (task and task.status is Status.DONE):
-            needs = [self.attempt.key, *details.needs, *details.makers, *(call_options.after or ())]
+            needs = [*details.needs, *details.makers, *(call_options.after or ())]
             self.order.withdraw_older(key, details.outputs, needs)
 
     def _environment(self) -> Environment:
         return self._inherited.environment()
 
-    def _own_modules(self) -> OwnModules:
-        return OwnModules(self._inherited.modules)
-
     def _place(self, draft: Submission) -> None:
         # Its code is compared with that of the parent's earlier children alone.
         draft.lineage = digest(self._parent.attempt.key + draft.lineage)
-        draft.parent, draft.depth = self.attempt, self._inherited.submission.depth + 1
+        draft.parent, draft.ancestors = self.attempt, self._ancestors
+        draft.parent_code_id = self._inherited.submission.code_id
         draft.code.environment = self._inherited.submission.code.environment
 
     def _note_origin(self, submission: Submission) -> None:

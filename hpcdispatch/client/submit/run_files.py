@@ -4,12 +4,13 @@ import fnmatch
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
 from hpcdispatch.client.submit.task_files import Input, with_folders
 from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import is_absent
+from hpcdispatch.journal.records import Key
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task
 from hpcdispatch.tasks.command import CommandSpec
@@ -26,8 +27,9 @@ _FILE_NAME = re.compile(r".*\.[A-Za-z]\w*")
 class RunFiles:
     """What is on disk, and what tasks list as outputs. It caches, so each batch has its own."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state, self._table = state, state.table
+    def __init__(self, state: RunState, ancestors: Container[Key] = ()) -> None:
+        """To a child, what its `ancestors` have written so far is a file like any other."""
+        self._state, self._table, self._ancestors = state, state.table, ancestors
         #: The outputs of calls that are prepared, and may not be in the run yet.
         self._planned: set[str] = set()
         self._makers: dict[str, list[Task]] = {}
@@ -64,6 +66,8 @@ class RunFiles:
             standing = [
                 t for t in self._table.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)
             ]
+            while any(task.key in self._ancestors for task in standing):
+                del standing[0]
             is_shared = Path(output).is_dir() or (output != path and path.startswith(output))
             newest = standing[-1].submission[0] if standing else 0
             found += (

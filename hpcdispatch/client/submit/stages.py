@@ -10,8 +10,15 @@ from hpcdispatch.journal.task import Status, Task, Tasks
 from hpcdispatch.units import count_of
 
 
-def stage_of(state: RunState, name: str, tasks: Tasks) -> list[Key]:
-    """A name's tasks, apart from cancelled ones and those that were corrected since."""
+def stage_of(state: RunState, name: str, tasks: Tasks, depth: int) -> list[Key]:
+    """A name's tasks of this depth, apart from cancelled ones and those corrected since."""
+    if state.table.children and tasks:
+        tasks = tasks.with_facts(lambda facts: state.submissions[facts.submission].depth == depth)
+        if not tasks:
+            raise UsageError(
+                f"The tasks named {name!r} were submitted by other tasks, so more may come. "
+                "Wait for their parents instead."
+            )
     wanted = [t.key for t in tasks if not (t.status is Status.CANCELLED or _is_corrected(state, t))]
     if not wanted:
         raise UsageError(f"No task of {name} is done or will run. Submit those again first.")

@@ -73,6 +73,9 @@ def _with_pools(config: RunConfig, pools: list[Pool]) -> RunConfig:
 class Submitter:
     """Gives each call its key, finds the stored task that it may reuse, or journals a new one."""
 
+    #: How many tasks lie above those that it submits.
+    _depth = 0
+
     def __init__(
         self, connection: Connection, watcher: Watcher, config: RunConfig, setup: SlotSetup
     ) -> None:
@@ -147,7 +150,7 @@ class Submitter:
             last_place, snapshot, template = self._last
             if place == last_place and snapshot.matches(fn) and template.function.is_current():
                 return template
-        pickled = pickle_function(fn)
+        pickled = pickle_function(fn, self._states.start if self._states else None)
         shared = {name: value for name, value in stored(options).items() if name not in _PER_CALL}
         like = digest(pickled), getattr(fn, "__code__", None), repr(shared), place[1:]
         if renew or like not in self._templates or not self._templates[like].function.is_current():
@@ -199,7 +202,7 @@ class Submitter:
         """The tasks for which `after` waits, when it is given their name."""
         with self._connection.lock:
             self.flush()
-            return stage_of(self._connection.refresh(), name, self.tasks(name))
+            return stage_of(self._connection.refresh(), name, self.tasks(name), self._depth)
 
     def tasks(self, name: str | None, *statuses: Status) -> Tasks:
         """Those that its user may wait for."""
@@ -464,7 +467,7 @@ class Submitter:
     ) -> Submission:
         connection, function = self._connection, template.function
         if not self._states:  # Slots import under the same variables as its fresh import does.
-            self._states = ModuleStates(self._own_modules(), say)
+            self._states = ModuleStates(OwnModules(), say)
             self._base_environment = self._base_environment or template.environment
         blobs = connection.blobs
         code, fingerprint, private = function.save(blobs, self._states, compared, uncompared)
@@ -492,9 +495,6 @@ class Submitter:
 
     def _environment(self) -> Environment:
         return Environment.current()
-
-    def _own_modules(self) -> OwnModules:
-        return OwnModules()
 
     def _place(self, draft: Submission) -> None:
         """Fit a new submission into the run."""

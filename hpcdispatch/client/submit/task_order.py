@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ class TaskOrder:
     A batch is one `submit`, `map`, sweep or graph. Its tasks are all equally new.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._state = connection, connection.state
+    def __init__(self, connection: Connection, ancestors: Container[Key] = ()) -> None:
+        self._connection, self._state, self._ancestors = connection, connection.state, ancestors
         #: Submissions that were there before this script or cell began.
         self._before = set(self._state.submissions)
         self._commands: dict[str, defaultdict[bytes, list[Task]]] = {}
@@ -49,7 +49,7 @@ class TaskOrder:
     def _reset(self) -> None:
         #: The keys of the batch, as far as they are known.
         self.batch: set[Key] = set()
-        self.files = RunFiles(self._state)
+        self.files = RunFiles(self._state, self._ancestors)
         self._outputs: dict[str, Key] = {}
         self._writers: dict[tuple[str, int | None], Earlier] = {}
         self._withdrawn: dict[Key, str] = {}
@@ -139,7 +139,7 @@ class TaskOrder:
                 (task.key, task.round)
                 for task in self._state.table.makers_of(path)
                 if task.status is OPEN and task.key not in self.batch
-                if task.submission[0] != peer
+                if task.submission[0] != peer and task.key not in self._ancestors
                 if task.submission in self._before or not Path(path).is_dir()
             ]
         return self._writers[path, peer]

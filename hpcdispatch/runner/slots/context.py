@@ -62,8 +62,9 @@ class SlotTask(TaskRuntime):
     """The task that a slot is running."""
 
     programs_peak = 0
-    #: The sum of the ends of its waits for children, less that of their starts.
+    #: How long it has been blocked, waiting for its children.
     lent_seconds = 0.0
+    _blocked_since: float | None = None
     #: Whether it has started job steps. Their processes are none of the slot's.
     has_steps = False
     latest: Report | None = None
@@ -111,9 +112,11 @@ class SlotTask(TaskRuntime):
             note_progress=lambda: node.journal.append(Checkpointed(self._attempt.key)),
         )
 
-    def _note_blocked(self, is_blocked: bool) -> None:
-        self.lent_seconds += time.monotonic() * (-1 if is_blocked else 1)
-        self._node.tell_runner(Lending(is_blocked))
+    def _note_blocked(self, is_blocked: bool, is_idle: bool) -> None:
+        now = time.monotonic()
+        self.lent_seconds += now - (self._blocked_since or now)
+        self._blocked_since = now if is_blocked else None
+        self._node.tell_runner(Lending(is_blocked, is_idle))
 
     def restore_call_counts(self, counts: dict[Key, int]) -> None:
         known = self.as_parent.call_counts

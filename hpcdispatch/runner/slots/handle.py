@@ -46,7 +46,8 @@ def _start_of(submission: Submission) -> object:
     """What a slot takes on for life with its first submission. Its threads are among that."""
     code, is_whole_job = submission.code, submission.options.get("whole_job", False)
     state = code.module_state, code.changed_globals, code.environment, code.tracks_imports
-    return code.modules, code.path, code.initializer, code.uploads, state, is_whole_job
+    setup = code.initializer, code.uploads, code.later_state
+    return code.modules, code.path, state, setup, is_whole_job
 
 
 class Slot:
@@ -92,8 +93,9 @@ class Slot:
         self.since = 0.0
         #: How long its current task has waited for late signals.
         self.waited = 0.0
-        #: Since when its current task has waited for its children, while it does.
+        #: Since when its current task has waited for its children, and has done nothing else.
         self.blocked_since: float | None = None
+        self.idle_since: float | None = None
         self._client_journal: Path | None = None
 
     @property

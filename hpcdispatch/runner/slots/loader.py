@@ -29,14 +29,27 @@ from hpcdispatch.runner.slots.task_reads import TaskReads
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.schedulers.user_script import WRAPPERS
 from hpcdispatch.tasks.code.fingerprint import python_version
-from hpcdispatch.tasks.code.module_state import apply_changes, apply_format_1_changes
-from hpcdispatch.tasks.code.modules import SavedModules, adopt_import_path, import_saved, is_own
+from hpcdispatch.tasks.code.module_state import (
+    ModuleChanges,
+    ModuleStates,
+    apply_changes,
+    apply_format_1_changes,
+)
+from hpcdispatch.tasks.code.modules import (
+    OwnModules,
+    SavedModules,
+    adopt_import_path,
+    import_saved,
+    is_own,
+)
+from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.function import SlotSetup
 from hpcdispatch.tasks.inputs.listeners import Listeners
 from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.keys import bound_values, digest
 from hpcdispatch.tasks.parent import Inheritance
 from hpcdispatch.tasks.process_settings import apply_settings
+from hpcdispatch.tasks.values import load_code
 from hpcdispatch.tasks.variables import INHERITED, THREAD_SETTINGS, Environment, travelling
 
 
@@ -96,7 +109,7 @@ class Loader:
 
     def inheritance(self) -> Inheritance:
         return Inheritance(
-            self._submission, self._setup, self._saved.sources, self._base, self._environment
+            self._submission, self._setup, self._states, self._base, self._environment
         )
 
     def _environment(self) -> Environment:
@@ -119,23 +132,30 @@ class Loader:
         if not submission.options.get("whole_job"):
             threads = os.environ.get("OMP_NUM_THREADS", "1")
             os.environ.update({name: threads for name in THREAD_SETTINGS if name not in os.environ})
-        self._saved = import_as_submitted(code, self._fetch, self._directory, self._directory.cache)
-        self.tracker.saved = dict(self._saved.sources.values())
-        script = self._change_modules(code)
+        saved = import_as_submitted(code, self._fetch, self._directory, self._directory.cache)
+        self.tracker.saved = dict(saved.sources.values())
+        self._states = ModuleStates(OwnModules(saved.sources), lambda m: print(m, file=sys.stderr))
+        changes = self._change_modules(code, later=False)
+        self._states.start = start = SlotStart(submission, changes.patches, changes.script)
         if code.initializer and code.process_settings:
-            self._initializers_settings = code.process_settings
+            self._initializers_settings = None if submission.parent else code.process_settings
             apply_settings(self._fetch(code.process_settings))
         self.tracker.begin(code.directory)
         self._setup = SlotSetup(initializer := load_initializer(code, self._fetch), code.uploads)
-        self._initialized = script | initialize(initializer)
+        script = next(script_globals(initializer), {}) if initializer else {}
+        if initializer:
+            with start.initializing(script):
+                initializer()
         self.reads.keep(self.tracker.collect().seen)
+        script |= self._change_modules(code, later=True).script
+        self._initialized = start.script = changes.script | script
 
-    def _change_modules(self, code: Code) -> dict[str, Any]:
+    def _change_modules(self, code: Code, *, later: bool) -> ModuleChanges:
         self.tracker.begin(code.directory)
-        script, edited = change_modules(code, self._fetch)
+        changes, edited = change_modules(code, self._fetch, later=later)
         imported = self.tracker.collect().seen
         self.reads.keep(imported if code.tracks_imports or edited else ())
-        return script
+        return changes
 
     def _fetch_private(self, environment: Stored) -> Buffer:
         try:
@@ -193,29 +213,26 @@ def import_as_submitted(
         os.environ["HPCDISPATCH_UPLOADS"] = str(folder)
     saved = SavedModules(fetch(code.modules))
     # Compiled code has the values of globals built in, so each client's state has its own.
-    compiled = digest(msgspec.msgpack.encode([code.modules, code.module_state, code.environment]))
+    state = code.modules, code.module_state, code.later_state, code.environment
+    compiled = digest(msgspec.msgpack.encode(state))
     import_saved(saved, cache / compiled.hex())
     return saved
 
 
-def change_modules(code: Code, fetch: Callable[[Stored], Buffer]) -> tuple[dict[str, Any], bool]:
-    """Make the submitter's changes to its modules. Returns what `apply_changes` does."""
-    if code.changed_globals:
+def change_modules(
+    code: Code, fetch: Callable[[Stored], Buffer], *, later: bool
+) -> tuple[ModuleChanges, bool]:
+    """Make the submitter's changes to its modules or, if `later`, those of a child's parent.
+    Returns what `apply_changes` does."""
+    if code.changed_globals and not later:
         apply_format_1_changes(fetch(code.changed_globals))
-    return apply_changes(fetch(code.module_state)) if code.module_state else ({}, False)
+    state = code.later_state if later else code.module_state
+    return apply_changes(fetch(state)) if state else (ModuleChanges([], [], [], {}, {}), False)
 
 
 def load_initializer(code: Code, fetch: Callable[[Stored], Buffer]) -> Callable[..., Any] | None:
     stored = code.initializer
     return load_function(replace(code, function=stored), fetch, {}) if stored else None
-
-
-def initialize(initializer: Callable[..., Any] | None) -> dict[str, Any]:
-    """Run it. Returns the script's globals that it has, for the tasks to share."""
-    if not initializer:
-        return {}
-    initializer()
-    return next(script_globals(initializer), {})
 
 
 def script_globals(function: object) -> Iterator[dict[str, Any]]:
@@ -228,7 +245,7 @@ def load_function(
 ) -> Callable[..., Any]:
     retried(os.chdir)(code.directory)
     script = sys.modules["__main__"] = ModuleType("__main__")
-    function: Callable[..., Any] = pickle.loads(fetch(code.function))
+    function: Callable[..., Any] = load_code(fetch(code.function), initialized)
     inner = _functions_within(function)
     for namespace in script_globals(function):
         namespace.update(initialized)

@@ -83,9 +83,10 @@ class Connected(Struct, array_like=True, tag=True):
 
 
 class Lending(Struct, array_like=True, tag=True):
-    """Whether the running task waits for its children, so that others may have its share."""
+    """Whether the running task waits for its children. See the record `Blocked`."""
 
     is_blocked: bool
+    is_idle: bool
 
 
 SlotMessage = Failed | BatchDone | Broken | Exhausted | Waiting | Connected | Lending

@@ -77,8 +77,8 @@ _SAMPLED_FROM = 0.1
 _AFTER_A_KILL = 30.0
 #: Seconds for a slot's exit handlers, and for those of one whose GPU another task waits for.
 _EXIT_GRACE, _GPU_EXIT_GRACE = 30.0, 3.0
-#: Once the node starts no more tasks, a blocked one has so long to hear of that and to save.
-_BLOCKED_GRACE = 3.0
+#: Once the node starts no more tasks, an idle parent has so long to hear of that and to save.
+_IDLE_PARENT_GRACE = 3.0
 #: For an idle slot beyond one for each core, which recursion may soon need again.
 _SURPLUS_GRACE = 30.0
 
@@ -296,18 +296,19 @@ class SlotPool:
                 case Waiting(seconds):
                     self.has_news |= slot.observe(now)
                     slot.waited += seconds
-                case Lending(is_blocked):
-                    self._lend(slot, is_blocked, now)
+                case Lending():
+                    self._lend(slot, message, now)
                 case Broken() | Exhausted():
                     return message
         return None
 
-    def _lend(self, slot: Slot, is_blocked: bool, now: float) -> None:
+    def _lend(self, slot: Slot, lending: Lending, now: float) -> None:
         self._requeue(slot.revoke(now))
         assert slot.current
-        slot.blocked_since = now if is_blocked else None
-        self._write(r.Blocked(slot.current.attempt.key, is_blocked))
-        if is_blocked:
+        slot.blocked_since = (slot.blocked_since or now) if lending.is_blocked else None
+        slot.idle_since = now if lending.is_idle else None
+        self._write(r.Blocked(slot.current.attempt.key, lending.is_blocked, lending.is_idle))
+        if lending.is_blocked:
             self._sizer = BatchSizer()
 
     def _replace_exhausted(self, number: int, now: float) -> None:
@@ -340,7 +341,7 @@ class SlotPool:
         self.has_news |= slot.observe(now)
         if not (slot.current and slot.submission):
             return
-        if now - max(slot.blocked_since or now, self._closed_at) > _BLOCKED_GRACE:
+        if now - max(slot.idle_since or now, self._closed_at) > _IDLE_PARENT_GRACE:
             why = "It was waiting for its children when its job was ending."
             self._write(slot.ended(r.Verdict.INTERRUPTED, why, now))
             self._slots.pop(number).kill()

@@ -21,6 +21,7 @@ from hpcdispatch.tasks.code.contents import ContentEncoder
 from hpcdispatch.tasks.code.fresh_import import FreshImport, Place
 from hpcdispatch.tasks.code.module_state import ModuleStates, value_at
 from hpcdispatch.tasks.code.modules import extension_file, is_users, is_users_code, package_with
+from hpcdispatch.tasks.code.snapshot import Global
 from hpcdispatch.tasks.code.statements import statements_reached, strings_of
 from hpcdispatch.tasks.keys import Format1Encoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.patches import BOOKKEEPING, Attribute, Patch, spell
@@ -59,11 +60,14 @@ class Fingerprint:
         self.script_globals: dict[str, Any] = {}
         #: For each cached function whose result has been changed, one that returns that result.
         self.changed_results: dict[Place, Any] = {}
+        #: For a child: the globals that its slot sets up itself, and the script's that it replaces.
+        self.slots_own: list[Global] = []
+        self.replaced: list[Global] = []
         #: Whether it reaches a value that is compared by what made it.
         self.tracks_imports = False
         #: For a name whose digest may differ though nothing has changed, the reason.
         self.caveats: dict[str, str] = {}
-        self._states = states
+        self._states, self._start = states, states.start
         self._parts: defaultdict[str, set[bytes]] = defaultdict(set)
         self._added: dict[str, bytes] = {}
         self._values: defaultdict[str, list[object]] = defaultdict(list)
@@ -310,7 +314,27 @@ class Fingerprint:
                     self._visit_names(vars(value), uses.attributes, uses, entered | {inner})
             elif (id(namespace), name) not in self._named:
                 self._named.add((id(namespace), name))
-                self._visit_global(module, name, value, _is_registered(namespace))
+                if not self._visit_in_slot(module, namespace, name):
+                    self._visit_global(module, name, value, _is_registered(namespace))
+
+    def _visit_in_slot(self, module: str, namespace: Mapping[str, Any], name: str) -> bool:
+        """Returns whether the global is the slot's own, and so compared as it was submitted."""
+        if not (start := self._start):
+            return False
+        if start.is_slots_own(namespace, name):
+            self.slots_own.append((namespace, name))
+            self._todo.append(namespace[name])
+            if submitted := start.digests.get(f"{module}.{name}"):
+                self.add(f"{module}.{name}", submitted)
+            if module != "__main__":
+                self._visit_making(module, name)
+            return True
+        if module == "__main__" and start.is_outdated(name, value := namespace[name]):
+            self.replaced.append((namespace, name))
+            # The initializer's functions have a namespace of their own, which may lag behind.
+            if name not in self.script_globals or value is not start.script[name]:
+                self.script_globals[name] = value
+        return False
 
     def _visit_global(self, module: str, name: str, value: Any, is_registered: bool) -> None:
         if is_registered and self._states.is_cache(module, name):
@@ -331,6 +355,9 @@ class Fingerprint:
         if module == "__main__" or not is_users(module) or name.startswith("__"):
             return False
         if name not in vars(sys.modules[module]) or self._states.is_cache(module, name):
+            return False
+        if self._start and self._start.is_slots_own(namespace := vars(sys.modules[module]), name):
+            self.slots_own.append((namespace, name))
             return False
         self.places.add((module, name))
         return True

@@ -22,6 +22,7 @@ from hpcdispatch.tasks import values
 from hpcdispatch.tasks.code.contents import IMMUTABLE, ContentEncoder, is_resource
 from hpcdispatch.tasks.code.fresh_import import FreshImport, ImportRequest, Place, import_fresh
 from hpcdispatch.tasks.code.modules import OwnModules, is_users, own_import_path, script_source
+from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.statements import TopLevel, is_called, strings_of, top_level
 from hpcdispatch.tasks.inputs.checker import ReadChecker
 from hpcdispatch.tasks.keys import bound_values
@@ -66,6 +67,8 @@ class ModuleStates:
 
     def __init__(self, modules: OwnModules, tell: Callable[[str], None]) -> None:
         self.modules, self._tell = modules, tell
+        #: In a slot, whose tasks submit children: how it started.
+        self.start: SlotStart | None = None
         #: As they are for slots' imports, whatever the script sets later.
         self._environ, self._argv = dict(os.environ), tuple(sys.argv)
         self._last: tuple[ImportRequest, FreshImport] | None = None
@@ -129,6 +132,9 @@ class ModuleStates:
                 patches = self._compare(place, outliner, theirs) + pinned.get(place, [])
             if patches := [each for each in patches if not _is_slots_own(each, written)]:
                 found[place] = patches
+        for place, patches in self.start.patches().items() if self.start else ():
+            if place in places:
+                found[place] = patches + found.get(place, [])
         return found, fresh
 
     def _compare(self, place: Place, outliner: Outliner, theirs: Outline | None) -> list[Patch]:
@@ -169,9 +175,15 @@ class ModuleStates:
     def package_patches(self, packages: Collection[str]) -> dict[Place, list[Patch]]:
         """What the script assigns within these installed packages, as in `mp.dps = 50`."""
         wanted = {*packages} - sys.stdlib_module_names
-        return self._assignments(
-            lambda module, _, __: module.partition(".")[0] in wanted and not is_users(module)
-        )
+
+        def is_wanted(module: str, *_: object) -> bool:
+            return module.partition(".")[0] in wanted and not is_users(module)
+
+        if self.start:
+            return {
+                place: each for place, each in self.start.patches().items() if is_wanted(*place)
+            }
+        return self._assignments(is_wanted)
 
     def _assignments(
         self, is_wanted: Callable[[str, Patch, bool], bool]
@@ -255,9 +267,13 @@ class ModuleStates:
         try:
             return values.dump_state(tuple(changes), by_value)
         except Exception as error:
-            causes = (f"{m}{spell(p.path)}" for m, p in listed if not _can_travel(p.value))
+            sent = {
+                f"{module}{spell(patch.path)}": patch.value for module, patch in listed
+            } | script
+            cause = next((name for name in sent if not _can_travel(sent[name])), "A global")
+            when = "the initializer had run" if self.start else "its module was imported"
             raise UsageTypeError(
-                f"{next(causes, 'A global')} was changed after its module was imported, and "
+                f"{cause} was changed after {when}, and "
                 f"cannot be sent to other nodes: {error}. Make that object in the module itself, "
                 "inside the function, or in an `initializer`."
             ) from None
@@ -327,8 +343,8 @@ def _have_changed(reads: list[Read]) -> bool:
     return any(checker.change_in(read, os.getcwd(), frozenset) for read in reads)  # noqa: PTH109
 
 
-def apply_changes(dumped: Buffer) -> tuple[dict[str, Any], bool]:
-    """Apply them in a slot. Returns the script's globals, and whether an import's input changed."""
+def apply_changes(dumped: Buffer) -> tuple[ModuleChanges, bool]:
+    """Apply them in a slot. Returns them, and whether an import's input has changed."""
     changes = ModuleChanges(*pickles.load(dumped))
     for module in changes.modules:
         with suppress(Exception):  # If the task needs the module, loading it will tell.
@@ -339,7 +355,7 @@ def apply_changes(dumped: Buffer) -> tuple[dict[str, Any], bool]:
             setattr(sys.modules[module], name, pickle.loads(value))
     for module, patch in changes.patches:
         apply_patch(importlib.import_module(module), patch)
-    return changes.script, is_edited
+    return changes, is_edited
 
 
 def apply_format_1_changes(dumped: Buffer) -> None:

@@ -5,7 +5,7 @@ import io
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -18,6 +18,9 @@ from hpcdispatch.tasks.code.contents import IMMUTABLE, is_generator, is_resource
 from hpcdispatch.tasks.code.modules import is_users
 from hpcdispatch.tasks.keys import bound_values, digest
 from hpcdispatch.tasks.values import SCALARS, dump_parts
+
+#: A namespace, and a name in it.
+Global = tuple[Mapping[str, Any], str]
 
 _globals_read = functools.lru_cache(maxsize=1024)(bytecode.globals_read)
 
@@ -79,9 +82,9 @@ def _travels_by_name(value: object) -> bool:
 class GlobalsSnapshot:
     """Tells whether some globals are as they were, much more quickly than a fingerprint would."""
 
-    def __init__(self, places: Iterable[tuple[str, str]], held: Iterable[object]) -> None:
+    def __init__(self, places: Iterable[Global], held: Iterable[object]) -> None:
         """`held` has further values that may be changed in place."""
-        self._places = [(vars(sys.modules[module]), name) for module, name in places]
+        self._places = [*places]
         self._values = self._current()
         self._mutable = [value for value in (*self._values, *held) if not _is_fixed(value)]
         self._digest = self._quick_digest()

@@ -289,7 +289,7 @@ class ReadTracker:
         def absolute(name: bytes) -> str:
             return os.path.normpath(os.path.join(directory, os.fsdecode(name)))
 
-        self.is_dirty = True
+        self.is_dirty = self._has_news = True
         self._written.update(map(absolute, theirs.written))
         for read in theirs.seen:
             if read.kind is Kind.VARIABLE or read.kind in reads.SEARCHED:

@@ -152,6 +152,7 @@ def saves_after_a_program():
     own().submit(work.gated, 1)
     subprocess.run("until [ -e warned ]; do sleep 0.1; done; sleep 5", shell=True, check=True)
     hd.checkpoint(True)
+    return "was not stopped"
 
 
 def test_a_parent_that_runs_a_program_has_its_time_to_save():

@@ -31,6 +31,8 @@ class Node:
         self.checkpointed: set[Key] = set()
         #: The held tasks that wait for their children, and meanwhile take no room.
         self.blocked: set[Key] = set()
+        #: Those of them that do nothing else.
+        self.idle: set[Key] = set()
         #: Why its runner starts no more tasks.
         self.cause: Cause | None = None
         self.has_taken = self.has_left = False
@@ -130,10 +132,9 @@ class Node:
                 self.has_taken = True
             case r.Checkpointed(key):
                 self.checkpointed.add(key)
-            case r.Blocked(key, True) if key in self.held:
-                self.blocked.add(key)
-            case r.Blocked(key):
-                self.blocked.discard(key)
+            case r.Blocked(key, is_blocked, is_idle) if key in self.held:
+                (self.blocked.add if is_blocked else self.blocked.discard)(key)
+                (self.idle.add if is_idle else self.idle.discard)(key)
             case r.Hello():
                 self.hello = record
             case r.Leaving(cause):
@@ -184,6 +185,7 @@ class Node:
         del self.held[key]
         self.checkpointed.discard(key)
         self.blocked.discard(key)
+        self.idle.discard(key)
         if kind := self.kinds.pop(key, None):
             self.kind_counts -= Counter([kind])
         return kind
@@ -191,7 +193,9 @@ class Node:
     def release_plain(self, keys: list[Key]) -> list[Key]:
         """As `release`, for a node that has only plain tasks. Returns those that it held."""
         self.checkpointed.difference_update(keys if self.checkpointed else ())
-        self.blocked.difference_update(keys if self.blocked else ())
+        if self.blocked:
+            self.blocked.difference_update(keys)
+            self.idle.difference_update(keys)
         return [key for key in keys if self.held.pop(key, None)]
 
     def drop(self, key: Key) -> None:
@@ -235,9 +239,9 @@ class Node:
         self.ended_at = self.ended_at or now
 
     def write_off(self) -> None:
-        """A blocked task has not killed its job, nor outgrown it."""
+        """An idle parent has not killed its job, nor outgrown it."""
         self.is_written_off, self._outbox = True, []
-        self.died_running = [key for key in self.running() if key not in self.blocked]
+        self.died_running = [key for key in self.running() if key not in self.idle]
         self.died_saving = sum(key in self.checkpointed for key in self.died_running)
 
 

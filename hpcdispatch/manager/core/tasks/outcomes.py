@@ -139,8 +139,8 @@ class OutcomeHandler:
         that kills jobs: the suspects became fewer, or a task failed for good."""
         node.write_off()
         running = (n.died_running or n.running() for n in self._nodes.of(node.job).values())
-        blocked = {key for each in self._nodes.of(node.job).values() for key in each.blocked}
-        suspects = len({key[:KEY_BYTES] for keys in running for key in {*keys} - blocked})
+        idle = {key for each in self._nodes.of(node.job).values() for key in each.idle}
+        suspects = len({key[:KEY_BYTES] for keys in running for key in {*keys} - idle})
         was_isolated, failed = any(kind.isolation_limit for kind in node.active_kinds), False
         for key in node.died_running:
             saved, first = key in node.checkpointed, key in node.first_tasks and not was_short
@@ -151,7 +151,7 @@ class OutcomeHandler:
             if verdict is r.Verdict.JOB_DIED and end is r.JobEnd.MEMORY and is_shared:
                 outcome.next_scale = 2 * demand.scale
             failed |= self._end_attempt(node, outcome, is_reported=False)
-        for key in sorted(node.blocked):
+        for key in sorted(node.idle):
             outcome = Outcome(node.held[key], r.Verdict.INTERRUPTED, error=reason)
             self._end_attempt(node, outcome, is_reported=False)
         self._take_back(node, list(node.held))
@@ -182,7 +182,7 @@ class OutcomeHandler:
     def _end_attempt(self, node: Node, outcome: Outcome, *, is_reported: bool) -> bool:
         """End a rank, or an attempt with no new result. Returns whether its task has failed."""
         key = outcome.attempt.key
-        was_blocked = key in node.blocked
+        was_idle = key in node.idle
         if outcome.verdict is not r.Verdict.DONE:
             outcome.host, outcome.has_saved = node.host, key in node.checkpointed
         if outcome.next_scale and self._is_due(outcome):
@@ -193,7 +193,7 @@ class OutcomeHandler:
             return self._end_rank(node, outcome.attempt, outcome, is_reported=is_reported)
         # A failure is progress only once it is known to be the task's own.
         is_doubtful = outcome.verdict in retry.CHARGED and self._is_due(outcome)
-        if is_reported and not (is_doubtful or was_blocked):
+        if is_reported and not (is_doubtful or was_idle):
             self._progressed[node.job] |= self._is_due(outcome)
         return self._hold_or_conclude(node.job, outcome)
 
