@@ -18,13 +18,12 @@ from hpcdispatch.client.views.console import Console
 from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.records import Key, RunConfig, Verdict, place_of
-from hpcdispatch.journal.task import DONE, OPEN, Status, Tasks
+from hpcdispatch.journal.task import DONE, Status, Tasks
 from hpcdispatch.processes import has_children
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.context import EndAttempt
 from hpcdispatch.tasks.parent import Parent
 from hpcdispatch.tasks.reads import decode_reads
-from hpcdispatch.timers import Every
 
 #: The main thread sleeps if it has used less than this share of a CPU for so many seconds.
 _SLEEPING_SHARE, _MEASURED_FOR = 0.1, 0.02
@@ -98,9 +97,8 @@ class ChildTasks:
             self._measured, self._blocked = self._measure(), (False, False)
             self._children_ran_at, self._are_starved = time.monotonic(), False
             self._has_outcomes = self._has_progressed = False
-            #: How many of the children have had their reads counted, apart from those still open.
-            self._counted, self._uncounted = 0, list[Key]()
-            self._adopted, self._count_due = set[object](), Every(1.0)
+            #: How many of the children it has looked at for reads, and the reads that it has taken.
+            self._counted, self._adopted = 0, set[object]()
             watcher.subscribe(self._tick, self._resolve)
 
     def _wait_for_config(self) -> RunConfig:
@@ -112,14 +110,13 @@ class ChildTasks:
 
     def _tick(self) -> None:
         self._submitter.tick()
-        if self._count_due(time.monotonic()):  # So that a rerun can compare them meanwhile.
-            self._count_reads()
-            self._parent.tracker.tell_news(is_program=True)
+        self._adopt_reads(self._newly_submitted())
         if time.monotonic() - self._measured[0] >= _MEASURED_FOR:
             self._update_blocked()
 
     def _resolve(self, tasks: Tasks, failure: DispatchError | None) -> Callable[[], None]:
         if tasks:
+            self._adopt_reads(tasks)
             self._has_outcomes, self._children_ran_at = True, time.monotonic()
         if self._has_outcomes and not (self._has_progressed or self._submitter.starts_over):
             self._has_progressed = True
@@ -161,14 +158,14 @@ class ChildTasks:
 
     def prepare_checkpoint(self) -> dict[Key, int]:
         with self._lock:
-            self._count_reads()
+            self._adopt_reads(self._newly_submitted(), self.client.watcher.awaited_tasks())
             return self._submitter.finished_counts()
 
     def join(self) -> None:
         self._submitter.flush()
         self.client.finish()
         with self._lock:
-            self._count_reads()
+            self._adopt_reads(self._newly_submitted())
             own = self._table.get(self._submitter.attempt.key)
             is_cancelled = own and own.facts.cancelled_round >= self._parent.attempt.round
             # It may have caught the errors of children that were cancelled with it.
@@ -182,13 +179,16 @@ class ChildTasks:
             self.client.watcher.forget()
             self.client.watcher.unsubscribe()
 
-    def _count_reads(self) -> None:
-        """The parent's result rests on all that its children have read."""
+    def _newly_submitted(self) -> Tasks:
         self._submitter.flush()
-        keys, tracker, state = self._submitter.keys, self._parent.tracker, self.client.state
-        tasks = self._table.with_keys([*self._uncounted, *keys[self._counted :]])
-        self._counted, self._uncounted = len(keys), tasks.with_status(OPEN).keys()
-        for task in tasks.with_status(DONE, Status.FAILED):
+        keys = self._submitter.keys[self._counted :]
+        self._counted += len(keys)
+        return self._table.with_keys(keys)
+
+    def _adopt_reads(self, *children: Tasks) -> None:
+        """The parent's result rests on all that its children have read."""
+        tracker, state = self._parent.tracker, self.client.state
+        for task in (task for each in children for task in each.with_status(DONE, Status.FAILED)):
             directory = state.submissions[task.submission].code.directory
             for part in task.reads or ():
                 if (place := (directory, place_of(part))) not in self._adopted:
@@ -196,3 +196,4 @@ class ChildTasks:
                     stored = self.client.connection.blobs.fetch(part, state.file_latency)
                     tracker.adopt(decode_reads(stored), directory)
             tracker.name_inputs(details.inputs if (details := task.details) else ())
+        tracker.tell_news(is_program=True)  # So that a rerun can compare them while it runs.

@@ -8,7 +8,7 @@ from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalReader
 from hpcdispatch.journal.records import KEY_BYTES, Key, NodeRecord, Stored, Verdict
 from hpcdispatch.journal.replay import Replay
-from hpcdispatch.journal.task import DONE, OPEN, Task
+from hpcdispatch.journal.task import DONE, OPEN, Task, Tasks
 
 _FRESH_FOR = 0.5
 
@@ -40,6 +40,10 @@ class Attempts:
         """Whether a node has it, and so would run it as it was submitted then."""
         self._read_live()
         return bool(self._held) and task.key in self._held
+
+    def held(self) -> Tasks:
+        self._read_live()
+        return self._state.table.with_keys(self._held)
 
     def has_begun(self, task: Task) -> bool:
         if task.status is not OPEN:

@@ -93,10 +93,23 @@ class ChangeFinder:
                 for name, value in old.variables.items()
                 if new.variables.get(name, value) != value
             )
+        if task.status is OPEN and task.key in self._state.table.children:
+            found += self._in_running_descendants(task)
         for path in self.being_remade(task):
             what = f"the file {os.path.relpath(path)} (a task is to make it again)"
             found.append(Change.of(what, task.key, path))
         return [*found, *self._overwritten(task, old)]
+
+    def _in_running_descendants(self, task: Task) -> Iterator[Change]:
+        """The changes in the files that they have read, which it takes over only as they end."""
+        for other in self.attempts.held():
+            theirs = self._state.submissions.get(other.submission)
+            if theirs and task.key in theirs.ancestors:
+                origin = theirs.code.directory
+                checker = ReadChecker(origin, os.environ, str(self._connection.path))
+                seen = (r for part in self.attempts.reads(other) for r in self._decode(part).seen)
+                files = (read for read in seen if read.kind in (Kind.FILE, Kind.CODE))
+                yield from filter(None, (checker.change_in(r, origin, frozenset) for r in files))
 
     def is_none_for(self, facts: Facts, new: Submission) -> bool:
         """Whether nothing has changed for any finished task with these facts, whatever its job."""

@@ -234,7 +234,7 @@ def test_after_a_name_leaves_out_children():
     with one_core() as d:
         parent = d.submit(family, 0)
         wait_for(lambda: work.noted("start"))
-        with pytest.raises(hd.UsageError, match="submitted by other tasks"):
+        with pytest.raises(hd.DispatchError, match="submitted by other tasks"):
             d.options(after="gated").submit(abs, -1)
         work.open_gate()
         assert parent.result() == 14

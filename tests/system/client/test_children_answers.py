@@ -55,7 +55,8 @@ import numpy as np
 import hpcdispatch as hd
 import model
 
-DB, STATE, CONFIG, SCALE, _CACHE = None, {"base": 10}, {"offset": 0}, 1, {}
+DB, STATE, CONFIG, SCALE = None, {"base": 10}, {"offset": 0}, 1
+_CACHE = {}
 
 def set_up():
     global DB
@@ -152,22 +153,28 @@ def read_n():
 
 
 def read_and_wait():
-    found = hd.current_task().dispatcher.submit(read_n).result()
-    hd.current_task().dispatcher.submit(work.gated, 0).result()
-    return found
+    return read_n(), work.gated(0)
 
 
-def test_a_rerun_sees_that_the_children_of_a_running_parent_have_read_an_edited_file():
+def reads_through_a_child(is_still_running):
+    submit = hd.current_task().dispatcher.submit
+    if is_still_running:
+        return submit(read_and_wait).result()
+    return submit(read_n).result(), submit(work.gated, 0).result()
+
+
+@pytest.mark.parametrize("is_still_running", [False, True])
+def test_a_rerun_sees_that_a_child_of_a_running_parent_has_read_an_edited_file(is_still_running):
     Path("n").write_text("old")
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
-        d.submit(read_and_wait)
+        d.submit(reads_through_a_child, is_still_running)
         wait_for(lambda: work.noted("start"))
         d.detach()
     Path("n").write_text("newer")
     with hd.Dispatcher("run", hd.Local(cores=1), on_code_change="rerun") as d:
-        parent = d.submit(read_and_wait)
+        parent = d.submit(reads_through_a_child, is_still_running)
         work.open_gate()
-        assert parent.result() == "newer"
+        assert parent.result()[0] == "newer"
 
 
 def restarted_after_an_edit():
