@@ -13,7 +13,8 @@ from hpcdispatch.units import count_of
 def stage_of(state: RunState, name: str, tasks: Tasks, depth: int) -> list[Key]:
     """A name's tasks of this depth, apart from cancelled ones and those corrected since."""
     if state.table.children and tasks:
-        tasks = tasks.with_facts(lambda facts: state.submissions[facts.submission].depth == depth)
+        ids = {id_ for id_, each in state.submissions.items() if each.depth == depth}
+        tasks = tasks.with_facts(lambda facts: facts.submission in ids)
         if not tasks:
             raise UsageError(
                 f"The tasks named {name!r} were submitted by other tasks, so more may come. "

@@ -289,7 +289,6 @@ class ReadTracker:
         def absolute(name: bytes) -> str:
             return os.path.normpath(os.path.join(directory, os.fsdecode(name)))
 
-        self.is_dirty = self._has_news = True
         self._written.update(map(absolute, theirs.written))
         for read in theirs.seen:
             if read.kind is Kind.VARIABLE or read.kind in reads.SEARCHED:
@@ -302,6 +301,7 @@ class ReadTracker:
             self._take(
                 path, Read(read.kind, reads.relative(path, self.directory), value, read.status)
             )
+        self.is_dirty = self._has_news = True
 
     def name_inputs(self, paths: Iterable[str]) -> None:
         """Count the declared inputs of another task, folders of any size among them."""

@@ -234,9 +234,9 @@ def test_after_a_name_leaves_out_children():
     with one_core() as d:
         parent = d.submit(family, 0)
         wait_for(lambda: work.noted("start"))
+        work.open_gate()
         with pytest.raises(hd.DispatchError, match="submitted by other tasks"):
             d.options(after="gated").submit(abs, -1)
-        work.open_gate()
         assert parent.result() == 14
 
 
