@@ -271,9 +271,10 @@ class ModuleStates:
                 f"{module}{spell(patch.path)}": patch.value for module, patch in listed
             } | script
             cause = next((name for name in sent if not _can_travel(sent[name])), "A global")
-            when = "the initializer had run" if self.start else "its module was imported"
+            what = "was changed after its module was imported"
+            what = "was changed by a task that submits others" if self.start else what
             raise UsageTypeError(
-                f"{cause} was changed after {when}, and "
+                f"{cause} {what}, and "
                 f"cannot be sent to other nodes: {error}. Make that object in the module itself, "
                 "inside the function, or in an `initializer`."
             ) from None
