@@ -196,4 +196,5 @@ class ChildTasks:
                     stored = self.client.connection.blobs.fetch(part, state.file_latency)
                     tracker.adopt(decode_reads(stored), directory)
             tracker.name_inputs(details.inputs if (details := task.details) else ())
-        tracker.tell_news(is_program=True)  # So that a rerun can compare them while it runs.
+        # At once, as for a program, so that a rerun can compare them while the parent runs.
+        tracker.tell_news(is_program=True)

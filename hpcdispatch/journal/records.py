@@ -171,8 +171,6 @@ class Code(Part):
     #: See `tasks.code.module_state` and `tasks.process_settings`.
     module_state: Stored | None = None
     process_settings: Stored | None = None
-    #: For a child: its parent's module state, applied after the initializer.
-    later_state: Stored | None = None
     #: Variables and files that the code names, for where its reads cannot be seen.
     named_variables: list[str] = []
     named_files: list[str] = []
@@ -182,6 +180,10 @@ class Code(Part):
     argv: list[bytes] | None = None
     #: Likewise, the names of those of the submitter's credentials that the code names.
     credentials: list[str] = []
+    #: Whether the code names a dispatcher, and so may submit children.
+    may_submit: bool = False
+    #: For a child: its parent's module state, applied after the initializer.
+    later_state: Stored | None = None
 
 
 class Submission(Record):

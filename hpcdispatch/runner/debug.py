@@ -63,15 +63,15 @@ class DebuggedTask(TaskRuntime):
 def _load(request: DebugRequest, directory: RunDirectory, scratch: str) -> Callable[..., Any]:
     code, fetch = request.submission.code, directory.fetch
     loader.import_as_submitted(code, fetch, directory, Path(scratch, "cache"))
-    changes, _ = loader.change_modules(code, fetch, later=False)
+    submitted: dict[str, Any] = {}
+    loader.change_modules(code, fetch, submitted, later=False)
     if code.initializer and code.process_settings:
         apply_settings(fetch(code.process_settings))
-    script: dict[str, Any] = {}
-    if initializer := loader.load_initializer(code, fetch):
+    initializers = loader.initializer_globals(initializer := loader.load_initializer(code, fetch))
+    if initializer:
         initializer()
-        script = next(loader.script_globals(initializer), {})
-    script |= loader.change_modules(code, fetch, later=True)[0].script
-    function = loader.load_function(code, fetch, changes.script | script)
+    loader.change_modules(code, fetch, initializers, later=True)
+    function = loader.load_function(code, fetch, submitted | initializers)
     if code.process_settings and (request.submission.parent or not initializer):
         apply_settings(fetch(code.process_settings))
     return function

@@ -118,7 +118,7 @@ class Function:
         self.callable = function
         self.pickled = pickled
         self._version = version
-        self._checks: list[Callable[[], bool]] = []
+        self._snapshots: list[GlobalsSnapshot] = []
         encoder = Encoder()
         try:
             self._identity = digest(encoder.encode((function, version)))
@@ -196,16 +196,14 @@ class Function:
 
     def is_current(self) -> bool:
         """Whether the globals of the user's modules are as they were at each `save`."""
-        return all(is_unchanged() for is_unchanged in self._checks)
+        return all(snapshot.is_current() for snapshot in self._snapshots)
 
-    def _watch(self, reach: Fingerprint, start: SlotStart | None) -> None:
+    def _watch(self, reach: Fingerprint) -> None:
         of_script = {("__main__", name) for name in reach.script_globals}
         places = {*reach.places, *reach.patches, *of_script}
         watched = [(vars(sys.modules[module]), name) for module, name in places]
         held = [function.args for function in reach.changed_results.values()]
-        self._checks.append(GlobalsSnapshot([*watched, *reach.replaced], held).is_current)
-        if start and (own := reach.slots_own):
-            self._checks.append(lambda: all(start.is_slots_own(*each) for each in own))
+        self._snapshots.append(GlobalsSnapshot([*watched, *reach.of_slot], held))
 
     def lineage(self, own_code: Collection[Any]) -> bytes:
         """Which of the user's functions and classes are called, whatever their code says today."""
@@ -233,15 +231,17 @@ class Function:
             reach = Fingerprint([*roots, *uncompared], states)
         if initializer:
             name = "the initializer"
-            inherited = start.digests.get(name) if start else None
+            inherited = start.submission.fingerprint.get(name) if start else None
             fingerprint.add(name, inherited or digest(Encoder(lenient=True).encode(initializer)))
         if isinstance(self.callable, Command):
             for name, value in spec_of(self.callable).code().items():
                 fingerprint.add(name, value)
         if uploads:
             fingerprint.add("upload_files", uploads.encode())
-        self._watch(reach, start)
-        state = states.dump(reach.places, reach.patches, reach.fresh, reach.script_globals)
+        self._watch(reach)
+        state = states.dump(
+            reach.places, reach.patches, reach.fresh, reach.script_globals, reach.script_caches
+        )
         private: dict[str, bytes] = {}
 
         def store(field: str, *parts: Buffer, is_private: bool = False) -> Stored:
@@ -262,6 +262,7 @@ class Function:
             named_variables=reach.named_variables(),
             named_files=reach.named_files(),
             tracks_imports=reach.tracks_imports,
+            may_submit=reach.may_submit(),
             credentials=[
                 name
                 for name in sorted(filter(is_credential, os.environ))
@@ -269,7 +270,8 @@ class Function:
             ],
         )
         if start:
-            code.initializer, code.module_state = start.code.initializer, start.code.module_state
+            parents = start.submission.code
+            code.initializer, code.module_state = parents.initializer, parents.module_state
         elif initializer:
             code.initializer = store("initializer", pickle_function(initializer))
         if state:

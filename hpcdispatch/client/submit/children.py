@@ -81,13 +81,13 @@ class ChildSubmitter(Submitter):
 
     @property
     def starts_over(self) -> bool:
-        """Whether it makes other calls than its earlier attempts, whose children so save it
-        nothing. Such a parent is judged by its walltimes, as any task is."""
-        new = len(self.keys) - self._met
-        if not new or 2 * self._met >= len(self._earlier):
+        """Whether it makes new calls, and has use for under half of its earlier attempts' children.
+        Such a parent is judged by its walltimes, as any task is."""
+        new, half = len(self.keys) - self._met, len(self._earlier) / 2
+        if not new or self._met >= half:
             return False
-        # The counts take in the calls that led to its checkpoint.
-        return 2 * (sum(self._parent.call_counts.values()) - new) < len(self._earlier)
+        met_or_checkpointed = sum(self._parent.call_counts.values()) - new
+        return met_or_checkpointed < half
 
     def check_open(self) -> None:
         if self.has_ended:

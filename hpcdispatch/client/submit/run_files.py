@@ -66,6 +66,7 @@ class RunFiles:
             standing = [
                 t for t in self._table.makers_of(output) if t.status in (OPEN, DONE, Status.FAILED)
             ]
+            # An ancestor has written over what older tasks made.
             while any(task.key in self._ancestors for task in standing):
                 del standing[0]
             is_shared = Path(output).is_dir() or (output != path and path.startswith(output))

@@ -46,8 +46,8 @@ def _start_of(submission: Submission) -> object:
     """What a slot takes on for life with its first submission. Its threads are among that."""
     code, is_whole_job = submission.code, submission.options.get("whole_job", False)
     state = code.module_state, code.changed_globals, code.environment, code.tracks_imports
-    setup = code.initializer, code.uploads, code.later_state
-    return code.modules, code.path, state, setup, is_whole_job
+    initializer = code.initializer and (code.initializer, code.may_submit, bool(submission.parent))
+    return code.modules, code.path, code.uploads, state, initializer, code.later_state, is_whole_job
 
 
 class Slot:

@@ -108,6 +108,7 @@ class Loader:
         return function
 
     def inheritance(self) -> Inheritance:
+        self._slot_start.submission = self._submission
         return Inheritance(
             self._submission, self._setup, self._states, self._base, self._environment
         )
@@ -135,24 +136,27 @@ class Loader:
         saved = import_as_submitted(code, self._fetch, self._directory, self._directory.cache)
         self.tracker.saved = dict(saved.sources.values())
         self._states = ModuleStates(OwnModules(saved.sources), lambda m: print(m, file=sys.stderr))
-        changes = self._change_modules(code, later=False)
-        self._states.start = start = SlotStart(submission, changes.patches, changes.script)
+        submitted: dict[str, Any] = {}
+        changes = self._change_modules(code, submitted, later=False)
+        start = SlotStart(submission, changes.patches, changes.caches)
+        self._slot_start = self._states.start = start
         if code.initializer and code.process_settings:
             self._initializers_settings = None if submission.parent else code.process_settings
             apply_settings(self._fetch(code.process_settings))
         self.tracker.begin(code.directory)
         self._setup = SlotSetup(initializer := load_initializer(code, self._fetch), code.uploads)
-        script = next(script_globals(initializer), {}) if initializer else {}
+        initializers = initializer_globals(initializer)
         if initializer:
-            with start.initializing(script):
+            with start.initializing(initializers):
                 initializer()
         self.reads.keep(self.tracker.collect().seen)
-        script |= self._change_modules(code, later=True).script
-        self._initialized = start.script = changes.script | script
+        start.initial_script = submitted | initializers
+        self._change_modules(code, initializers, later=True)
+        self._initialized = start.script = submitted | initializers
 
-    def _change_modules(self, code: Code, *, later: bool) -> ModuleChanges:
+    def _change_modules(self, code: Code, script: dict[str, Any], *, later: bool) -> ModuleChanges:
         self.tracker.begin(code.directory)
-        changes, edited = change_modules(code, self._fetch, later=later)
+        changes, edited = change_modules(code, self._fetch, script, later=later)
         imported = self.tracker.collect().seen
         self.reads.keep(imported if code.tracks_imports or edited else ())
         return changes
@@ -220,19 +224,26 @@ def import_as_submitted(
 
 
 def change_modules(
-    code: Code, fetch: Callable[[Stored], Buffer], *, later: bool
+    code: Code, fetch: Callable[[Stored], Buffer], script: dict[str, Any], *, later: bool
 ) -> tuple[ModuleChanges, bool]:
     """Make the submitter's changes to its modules or, if `later`, those of a child's parent.
-    Returns what `apply_changes` does."""
+    See `apply_changes`."""
     if code.changed_globals and not later:
         apply_format_1_changes(fetch(code.changed_globals))
     state = code.later_state if later else code.module_state
-    return apply_changes(fetch(state)) if state else (ModuleChanges([], [], [], {}, {}), False)
+    if not state:
+        return ModuleChanges([], [], [], {}, {}, []), False
+    return apply_changes(fetch(state), script)
 
 
 def load_initializer(code: Code, fetch: Callable[[Stored], Buffer]) -> Callable[..., Any] | None:
     stored = code.initializer
     return load_function(replace(code, function=stored), fetch, {}) if stored else None
+
+
+def initializer_globals(initializer: Callable[..., Any] | None) -> dict[str, Any]:
+    """The script's globals that it has, for the tasks to share."""
+    return next(script_globals(initializer), {}) if initializer else {}
 
 
 def script_globals(function: object) -> Iterator[dict[str, Any]]:

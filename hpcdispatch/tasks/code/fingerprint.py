@@ -19,8 +19,9 @@ from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.code import bytecode
 from hpcdispatch.tasks.code.contents import ContentEncoder
 from hpcdispatch.tasks.code.fresh_import import FreshImport, Place
-from hpcdispatch.tasks.code.module_state import ModuleStates, value_at
+from hpcdispatch.tasks.code.module_state import ModuleStates, patches_since, value_at
 from hpcdispatch.tasks.code.modules import extension_file, is_users, is_users_code, package_with
+from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.snapshot import Global
 from hpcdispatch.tasks.code.statements import statements_reached, strings_of
 from hpcdispatch.tasks.keys import Format1Encoder, bound_values, digest, qualified_name
@@ -60,9 +61,10 @@ class Fingerprint:
         self.script_globals: dict[str, Any] = {}
         #: For each cached function whose result has been changed, one that returns that result.
         self.changed_results: dict[Place, Any] = {}
-        #: For a child: the globals that its slot sets up itself, and the script's that it replaces.
-        self.slots_own: list[Global] = []
-        self.replaced: list[Global] = []
+        self.script_caches: list[str] = []
+        #: For a child: the globals that it reaches, and that a slot has from its start.
+        self.of_slot: list[Global] = []
+        self._set_up_patches: dict[Place, list[Patch]] = {}
         #: Whether it reaches a value that is compared by what made it.
         self.tracks_imports = False
         #: For a name whose digest may differ though nothing has changed, the reason.
@@ -130,6 +132,7 @@ class Fingerprint:
                 self.script_globals[name] = function
             else:
                 self.patches[module, name] = [Patch((Attribute(name),), function)]
+        self.patches |= self._set_up_patches
         packages = {module.partition(".")[0] for module in self.modules}
         for (module, name), patches in self._states.package_patches(packages).items():
             self.patches[module, name] = patches
@@ -167,6 +170,10 @@ class Fingerprint:
     def named_variables(self) -> list[str]:
         named = self._strings if self._uses(_USES_VARIABLES) else ()
         return sorted(filter(is_compared, filter(re.compile(r"[A-Z]\w*", re.A).fullmatch, named)))
+
+    def may_submit(self) -> bool:
+        is_imported = "hpcdispatch.client.dispatcher" in self.modules
+        return self._uses({"dispatcher", "Dispatcher"}, or_else=is_imported)
 
     def names(self, variable: str) -> bool:
         return variable in self._strings
@@ -318,28 +325,41 @@ class Fingerprint:
                     self._visit_global(module, name, value, _is_registered(namespace))
 
     def _visit_in_slot(self, module: str, namespace: Mapping[str, Any], name: str) -> bool:
-        """Returns whether the global is the slot's own, and so compared as it was submitted."""
+        """For a child. Returns whether the global is each slot's own, and needs no other visit."""
         if not (start := self._start):
             return False
-        if start.is_slots_own(namespace, name):
-            self.slots_own.append((namespace, name))
-            self._todo.append(namespace[name])
-            if submitted := start.digests.get(f"{module}.{name}"):
-                self.add(f"{module}.{name}", submitted)
-            if module != "__main__":
-                self._visit_making(module, name)
+        if (module, name) in start.set_up:
+            self._visit_set_up(start, module, namespace, name)
+            return True
+        if module == "__main__" and name in start.caches:
             return True
         if module == "__main__" and start.is_outdated(name, value := namespace[name]):
-            self.replaced.append((namespace, name))
+            self.of_slot.append((namespace, name))
             # The initializer's functions have a namespace of their own, which may lag behind.
             if name not in self.script_globals or value is not start.script[name]:
                 self.script_globals[name] = value
         return False
 
+    def _visit_set_up(
+        self, start: SlotStart, module: str, namespace: Mapping[str, Any], name: str
+    ) -> None:
+        """It is compared as it was submitted, and by the changes since the initializer."""
+        self.of_slot.append((namespace, name))
+        self._todo.append(value := namespace[name])
+        if submitted := start.submission.fingerprint.get(f"{module}.{name}"):
+            self.add(f"{module}.{name}", submitted)
+        if module != "__main__":
+            self._visit_making(module, name)
+        if patches := patches_since(start.set_up[module, name], name, value):
+            if (module, name) not in self._set_up_patches or value is not start.script.get(name):
+                self._set_up_patches[module, name] = patches
+            self._record(f"the changes to {module}.{name}", patches)
+
     def _visit_global(self, module: str, name: str, value: Any, is_registered: bool) -> None:
         if is_registered and self._states.is_cache(module, name):
             if module == "__main__":  # What it holds would hide the reads that fill it.
                 self.script_globals[name] = _emptied(value)
+                self.script_caches.append(name)
             return
         is_place = is_registered and self._add_place(module, name)
         if is_registered and (held := self._states.changed_result(value)):
@@ -356,8 +376,10 @@ class Fingerprint:
             return False
         if name not in vars(sys.modules[module]) or self._states.is_cache(module, name):
             return False
-        if self._start and self._start.is_slots_own(namespace := vars(sys.modules[module]), name):
-            self.slots_own.append((namespace, name))
+        if self._start and (module, name) in self._start.set_up:
+            if (id(namespace := vars(sys.modules[module])), name) not in self._named:
+                self._named.add((id(namespace), name))
+                self._visit_set_up(self._start, module, namespace, name)
             return False
         self.places.add((module, name))
         return True

@@ -60,6 +60,8 @@ class ModuleChanges(NamedTuple):
     backup: dict[Place, bytes]
     #: Globals for the script's functions, beyond or in place of those that they carry.
     script: dict[str, Any]
+    #: Those of them that are emptied caches.
+    caches: list[str]
 
 
 class ModuleStates:
@@ -155,12 +157,10 @@ class ModuleStates:
             script = self.top_level("__main__")
             is_certain = not script or name in script.assigned or "*" not in script.assigned
             return [Patch(path, value)] if is_certain else []
-        # What has no pickle may have no steady encoding either. A new type is evidence.
         return [
             patch
             for patch in patches
-            if kind_at(theirs, patch.path[1:]) != type(patch.value).__name__
-            or _can_travel(patch.value)
+            if _is_certain(patch, theirs)
             or any(name in other.attributes for other in self._others(module))
         ]
 
@@ -249,6 +249,7 @@ class ModuleStates:
         patches: Mapping[Place, list[Patch]],
         fresh: FreshImport,
         script: dict[str, Any],
+        caches: list[str],
     ) -> list[Buffer]:
         """The pickled changes, or nothing if a slot has nothing to do."""
         modules, import_reads = modules_of([*places, *patches]), fresh.reads
@@ -262,7 +263,7 @@ class ModuleStates:
             if (dumped := _small_pickle(vars(sys.modules[module])[name], _MAX_BACKUP_BYTES))
         }
         listed = [(module, patch) for (module, _), each in patches.items() for patch in each]
-        changes = ModuleChanges(modules, listed, import_reads, backup, script)
+        changes = ModuleChanges(modules, listed, import_reads, backup, script, caches)
         by_value = [patch.value for _, patch in listed if _took_its_names_place(patch)]
         try:
             return values.dump_state(tuple(changes), by_value)
@@ -271,10 +272,8 @@ class ModuleStates:
                 f"{module}{spell(patch.path)}": patch.value for module, patch in listed
             } | script
             cause = next((name for name in sent if not _can_travel(sent[name])), "A global")
-            what = "was changed after its module was imported"
-            what = "was changed by a task that submits others" if self.start else what
             raise UsageTypeError(
-                f"{cause} {what}, and "
+                f"{cause} was changed after its module was imported, and "
                 f"cannot be sent to other nodes: {error}. Make that object in the module itself, "
                 "inside the function, or in an `initializer`."
             ) from None
@@ -282,6 +281,17 @@ class ModuleStates:
 
 def value_at(place: Place) -> Any:
     return getattr(sys.modules[place[0]], place[1])
+
+
+def patches_since(then: Outline, name: str, value: object) -> list[Patch]:
+    patches = Outliner().patches((Attribute(name),), value, then)
+    return [patch for patch in patches if _is_certain(patch, then)]
+
+
+def _is_certain(patch: Patch, theirs: Outline | None) -> bool:
+    """What has no pickle may have no steady encoding either. A new type is evidence."""
+    is_other_type = kind_at(theirs, patch.path[1:]) != type(patch.value).__name__
+    return is_other_type or _can_travel(patch.value)
 
 
 def _step(node: ast.expr) -> Any:
@@ -344,8 +354,16 @@ def _have_changed(reads: list[Read]) -> bool:
     return any(checker.change_in(read, os.getcwd(), frozenset) for read in reads)  # noqa: PTH109
 
 
-def apply_changes(dumped: Buffer) -> tuple[ModuleChanges, bool]:
-    """Apply them in a slot. Returns them, and whether an import's input has changed."""
+class _Script:
+    """The script's globals as attributes, which is how a patch names them."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
+def apply_changes(dumped: Buffer, script: dict[str, Any]) -> tuple[ModuleChanges, bool]:
+    """Apply them in a slot, to its modules and to these globals of the script. Returns them, and
+    whether an import's input has changed."""
     changes = ModuleChanges(*pickles.load(dumped))
     for module in changes.modules:
         with suppress(Exception):  # If the task needs the module, loading it will tell.
@@ -355,7 +373,9 @@ def apply_changes(dumped: Buffer) -> tuple[ModuleChanges, bool]:
         if module in sys.modules:
             setattr(sys.modules[module], name, pickle.loads(value))
     for module, patch in changes.patches:
-        apply_patch(importlib.import_module(module), patch)
+        root = _Script(script) if module == "__main__" else importlib.import_module(module)
+        apply_patch(root, patch)
+    script |= changes.script
     return changes, is_edited
 
 

@@ -1,6 +1,7 @@
 """Hydra applications with `hydra/launcher=hpcdispatch`."""
 
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,6 +69,18 @@ def test_a_rerun_reuses_trials_and_notices_edits():
     assert "Traceback" not in said
     finished(launch("i=1 +opt.name=adam", on_code_change="rerun"))
     assert results() == [-1]
+
+
+def test_a_trial_whose_folder_is_lost_or_written_over_runs_again():
+    write_app("open(cfg.folder + '/out', 'w').write(str(cfg.i))")
+    for values in ("1,2", "3", "1,2"):
+        finished(launch(f"i={values} hydra.sweep.dir=fixed"))
+    assert work.noted("start") == [1, 2, 3, 1]
+    assert Path("fixed/0/out").read_text() == "1"
+    finished(launch("i=5"))
+    shutil.rmtree("multirun")
+    finished(launch("i=5"))
+    assert [path.read_text() for path in Path("multirun").glob("*/0/out")] == ["5"]
 
 
 def test_code_and_variables_that_only_the_configuration_names(monkeypatch):

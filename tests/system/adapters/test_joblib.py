@@ -42,6 +42,19 @@ def test_each_call_is_a_task_and_a_rerun_redoes_none():
     assert hd.Run("run").results("square")[3]["i"] == 3
 
 
+def fill(array, i):
+    array[i] = i + 1
+
+
+def test_a_write_to_a_memory_map_is_refused_and_not_lost(d):
+    mapped = np.memmap("mapped", float, "w+", shape=200_000)
+    assert Parallel()(delayed(np.sum)(mapped) for _ in range(2)) == [0, 0]
+    for part in (mapped, mapped[:4]):
+        with pytest.raises(ValueError, match="read-only"):
+            Parallel()(delayed(fill)(part, i) for i in range(2))
+    assert d.submit(fill, mapped[:4].copy(), 0).result() is None
+
+
 def test_generators_nested_calls_and_sequential_calls(d):
     unordered = Parallel(return_as="generator_unordered")(
         delayed(work.gated)(i, first_gated=3) for i in (3, 2)

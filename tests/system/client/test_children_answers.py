@@ -111,6 +111,52 @@ def test_a_child_has_its_own_slots_set_up_and_the_changes_of_its_parent_and_the_
     assert sum(path.stat().st_size for path in Path("run").rglob("*")) < 10**6
 
 
+CHANGES_SET_UP = """
+import decimal, gc, os, sqlite3, weakref
+import pandas as pd
+import hpcdispatch as hd
+import model
+
+def one(): return 1
+def two(): return 2
+ACT, STEP, TABLE = None, one, None
+
+def set_up():
+    global ACT, TABLE
+    ACT, TABLE, decimal.getcontext().prec = one, pd.DataFrame({"x": [1, 2, STEP() + 2]}), 50
+    model.MODE, model.BIG = "gpu", model.Big()
+    model.STATE |= {"db": sqlite3.connect(":memory:"), "a": 1, "long": [0] * 2000, "fast": True}
+
+def look(levels):
+    if levels:
+        return hd.current_task().dispatcher.submit(look, levels - 1).result()
+    state = {**model.STATE, "long": sum(model.STATE["long"]), "db": bool(model.STATE["db"])}
+    return ACT(), STEP(), int(TABLE.x.sum()), model.MODE, sorted(state.items())
+
+def parent():
+    global ACT, STEP
+    ACT, STEP, model.MODE = two, two, "cpu"
+    TABLE["x"] *= 10
+    model.STATE["long"][1234], model.STATE["fast"] = 5, False
+    model.STATE["calls"] = model.STATE["long"][1234]
+    assert look(0) == look(1) == look(2), (look(0), look(1), look(2))
+    return look(0)
+
+def plain():
+    held, model.BIG = weakref.ref(model.BIG), None
+    gc.collect()
+    return held(), decimal.getcontext().prec
+
+with hd.Dispatcher("run", hd.Local(cores=1), initializer=set_up) as d:
+    print(*d.submit(parent).result()[:4], *d.submit(plain).result())
+"""
+
+
+def test_descendants_see_a_parents_changes_to_what_the_initializer_has_set_up():
+    Path("model.py").write_text('MODE, STATE, BIG = "cpu", {"fast": False}, None\nclass Big: pass')
+    assert finished(script(CHANGES_SET_UP)).stdout == "2 2 60 cpu None 50\n"
+
+
 EDITED = """
 import os, sys
 import hpcdispatch as hd
