@@ -132,6 +132,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return cached, (value.__wrapped__, value.cache_parameters())
         if (name := process_wide_name(value)) and self._is_part_of_a_call():
             return pkgutil.resolve_name, (name,)
+        if _writes_through(value) and self._is_part_of_a_call():
+            return read_only, (sys.modules["numpy"].asarray(value),)
         return super().reducer_override(value)
 
     def _is_part_of_a_call(self) -> bool:
@@ -150,6 +152,17 @@ class _ValuePickler(_CodePickler):
     def _is_part_of_a_call(self) -> bool:
         # A generator in a result or a checkpoint is there for its state.
         return self.promises is not None
+
+
+def _writes_through(value: Any) -> bool:
+    """Whether it is an array that maps a file for writing. A write to its copy would be lost."""
+    return type(value).__name__ == "memmap" and getattr(value, "mode", None) in ("r+", "w+")
+
+
+def read_only(array: Any) -> Any:
+    """Part of the run format."""
+    array.flags.writeable = False
+    return array
 
 
 def _has_own_constructor(kind: type[BaseException]) -> bool:

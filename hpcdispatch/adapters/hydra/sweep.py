@@ -1,7 +1,6 @@
 """Running the batches of one Hydra sweep, in one run."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
+from hpcdispatch.adapters.hydra.earlier import EarlierTrials
 from hpcdispatch.adapters.hydra.keys import OF_THE_SWEEP
 from hpcdispatch.adapters.hydra.trial import Trial, TrialRunner, code_reads_number
 from hpcdispatch.adapters.wrapper import Wrapper
@@ -24,11 +24,12 @@ from hpcdispatch.client.option_names import split_options
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.errors import CodeChangedError, DispatchError
 from hpcdispatch.journal.records import HIDDEN
-from hpcdispatch.journal.task import OPEN, Task
+from hpcdispatch.journal.task import OPEN
 from hpcdispatch.options import stored
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.keys import Encoder
 from hpcdispatch.tasks.values import Keyed
+from hpcdispatch.units import count_of
 
 log = logging.getLogger(__name__)
 
@@ -65,43 +66,40 @@ class HydraSweep(Callback):
             self._dispatcher, tasks = _open({**options, "name": self._name})
         self._calls = calls_of(self._dispatcher).with_all(tasks)
         self._results = self._calls.results
-        self._earlier = self._unfinished_trials()
+        self._earlier = EarlierTrials(self._results, self._name, self._likeness)
         context.callbacks.callbacks.append(self)
-
-    def _unfinished_trials(self) -> defaultdict[bytes, list[str]]:
-        """Their folders, by their overrides and identity."""
-        folders, state = defaultdict(list), self._results.connection.state
-        ids = {id_ for id_, each in state.submissions.items() if each.name == self._name}
-        for task in state.table.of_submissions(ids, OPEN):
-            with suppress(Exception):  # It is no trial, or none of this application's.
-                trial = self._stored_trial(task)
-                folders[self._likeness(trial)].append(trial.output_dir)
-        return folders
 
     def _likeness(self, trial: Trial) -> bytes:
         overrides = [*trial.config.hydra.overrides.task]
         return Encoder().encode((overrides, trial.identity(self._code_reads_number)))
 
-    def _stored_trial(self, task: Task) -> Trial:
-        return Trial.load(self._results.outcomes.arguments(task)[1][HIDDEN])
-
     def launch(self, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         log.info(f"Launching {len(batch)} jobs in the run {self._results.connection}")
-        rows, folders = [], []
+        rows, folders, redone = [], [], []
         for number, overrides in enumerate(batch, first):
             log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")
             composed = self._context.config_loader.load_sweep_config(self._base, [*overrides])
             trial = Trial.numbered(composed, number)
             folders.append(Path(trial.output_dir))
-            if self._earlier and (earlier := self._earlier[self._likeness(trial)]):
-                trial.output_dir = earlier.pop(0)  # It goes on beside the files that it has made.
+            trial.output_dir = self._earlier.take_folder(trial) or trial.output_dir
             rows.append(self._row(trial, overrides))
+            redone.append(self._earlier.has_lost_files(trial))
         with _without_traceback():
-            futures = self._calls.parameter_sweep(self._function, rows).futures
-            trials = [self._stored_trial(task_of(future)) for future in futures]
+            futures = self._submit(rows, redone)
+            trials = [self._earlier.load(task_of(future)) for future in futures]
             for folder, trial in zip(folders, trials, strict=True):
                 _link(folder, Path(trial.output_dir))
             return list(map(_job_return, trials, futures))
+
+    def _submit(self, rows: list[dict[str, Any]], redone: list[bool]) -> list[TaskFuture]:
+        futures = {}
+        for is_redone, calls in (False, self._calls), (True, self._calls.with_options(force=True)):
+            if chosen := [row for row, each in zip(rows, redone, strict=True) if each is is_redone]:
+                futures[is_redone] = iter(calls.parameter_sweep(self._function, chosen).futures)
+        if count := sum(redone):
+            again = count_of(count, "finished trial")
+            log.info(f"Running {again} again, whose folders were deleted or used by other trials.")
+        return [next(futures[each]) for each in redone]
 
     def _row(self, trial: Trial, overrides: Sequence[str]) -> dict[str, Any]:
         parsed = OverridesParser.create().parse_overrides([*filter_overrides(overrides)])

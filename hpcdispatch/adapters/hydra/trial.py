@@ -78,14 +78,14 @@ class Trial:
         """The user's classes and functions that the configuration names, as in `_target_`."""
         return list(dict.fromkeys(_code_in(self.task_config)))
 
-    def dump(self) -> bytes:
-        """As bytes, so that rows can be read where neither Hydra nor the user's classes are."""
+    def dump(self) -> tuple[str, bytes]:
+        """Its folder, and the rest as bytes, so that rows can be read where Hydra is not."""
         of_script = [each for each in self.code() if each.__module__ == "__main__"]
-        return zlib.compress(values.dumps((self.config, of_script)), 1)
+        return self.output_dir, zlib.compress(values.dumps((self.config, of_script)), 1)
 
     @classmethod
-    def load(cls, dumped: bytes) -> "Trial":
-        config, of_script = pickle.loads(zlib.decompress(dumped))
+    def load(cls, dumped: tuple[str, bytes]) -> "Trial":
+        config, of_script = pickle.loads(zlib.decompress(dumped[1]))
         for each in of_script:  # A slot has only those that the function itself uses.
             vars(sys.modules["__main__"]).setdefault(each.__name__, each)
         return cls(config)
