@@ -19,7 +19,6 @@ from hpcdispatch.processes import Child
 
 #: A node offers a resource with this prefix and its name.
 MEMBER = "hpcdispatch/"
-_START_TIMEOUT = 300
 
 
 def closed_environment(credential: object) -> dict[str, str]:
@@ -105,9 +104,8 @@ class HostedHead:
 
     def _await_address(self) -> str:
         announcement = Path(self._scratch.name, "ray_current_cluster")
-        deadline = time.monotonic() + _START_TIMEOUT
         while not (announcement.exists() and (address := announcement.read_text().strip())):
-            if self._process.process.poll() is not None or time.monotonic() > deadline:
+            if self._process.process.poll() is not None:
                 self.close()
                 raise EngineError("`ray start --head` failed.")
             time.sleep(0.05)

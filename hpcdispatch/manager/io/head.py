@@ -1,16 +1,20 @@
 """The engine's head, which starts in the background while the first jobs are submitted."""
 
-from concurrent.futures import Future
+import time
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from hpcdispatch.engines import load_engine
 from hpcdispatch.engines.addresses import LOOPBACK, head_hosts
-from hpcdispatch.engines.base import ClusterHead, Head, HeadConfig
+from hpcdispatch.engines.base import ClusterHead, EngineError, Head, HeadConfig
 from hpcdispatch.events import EventLog
 from hpcdispatch.journal.lease import HeadAddress, HeldLease
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.schedulers import limits_of
 from hpcdispatch.timers import WakeUp, in_background
+
+#: Short enough that a manager which gives up counts among those that die young.
+_MAX_START_SECONDS = 300
 
 
 class _Plan(NamedTuple):
@@ -34,6 +38,7 @@ class HeadServer:
         self._is_in_job = is_in_job
         self._head: Future[Head | ClusterHead] | None = None
         self._plan: _Plan | None = None
+        self._deadline = 0.0
 
     def _wanted(self) -> _Plan:
         settings = self._state.settings
@@ -54,12 +59,18 @@ class HeadServer:
 
     def head(self) -> Head | ClusterHead | None:
         """The head, or None until there is work and it has started. Raises what its start did."""
+        # Out of memory, a thread may die unnoticed and leave the start waiting for ever.
+        timeout = min(10 * self._state.settings.takeover_after, _MAX_START_SECONDS)
         if not self._head and self._state.has_work:
             self._plan = plan = self._wanted()
+            self._deadline = time.monotonic() + timeout
             self._head = in_background(lambda: self._start(plan), self._wake)
-        if not (self._head and self._head.done()):
+        if not (started := self._head):
             return None
-        started = self._head
+        if not started.done():
+            if time.monotonic() > self._deadline:
+                raise EngineError(f"The engine's head did not start within {timeout:g} s")
+            return None
         if started.exception():
             self._head = None
         return started.result()
@@ -78,5 +89,7 @@ class HeadServer:
         return head
 
     def close(self) -> None:
-        if self._head and not self._head.exception():
-            self._head.result().close()
+        if head := self._head:
+            wait([head], max(0, self._deadline - time.monotonic()))
+            if head.done() and not head.exception():
+                head.result().close()

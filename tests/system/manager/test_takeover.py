@@ -293,6 +293,21 @@ def test_managers_that_keep_dying_are_counted_and_given_up(monkeypatch, folder):
     assert len(list(Path("run/leases").iterdir())) == 10
 
 
+def test_a_manager_whose_head_never_starts_is_replaced(monkeypatch, folder):
+    Path("sitecustomize.py").write_text(
+        "import sys, threading\n"
+        "def hang(event, args):\n"
+        "    if event == 'import' and args[0] == 'distributed':\n"
+        "        threading.Event().wait()\n"
+        "if sys.orig_argv[2:3] == ['hpcdispatch.manager'] and sys.orig_argv[4] == '1':\n"
+        "    sys.addaudithook(hang)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    cli("submit run WORK:square --grid i=3 --scheduler local --takeover-after 6s")
+    assert results() == [9]
+    assert "head did not start within" in Path("run/leases/000001/log").read_text()
+
+
 def test_a_script_whose_edit_fails_shows_in_the_status(own_slurm):
     text = here(f"script run WORK:square --grid i=1 {own_slurm.flags()}").stdout
     assert "Next: submit the script" in here("status run").stdout
