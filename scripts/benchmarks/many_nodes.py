@@ -33,7 +33,7 @@ class PretendSlot(Slot):
     child = SimpleNamespace(process=SimpleNamespace(pid=0), reap=lambda: None, signal=lambda _: 0)
     gauge = SimpleNamespace(reading=lambda: [0])
     submission, started, since, tasks_run = None, 0, 0, 0
-    progress = printed = None
+    progress = printed = blocked_since = idle_since = None
     is_busy = needs_restart = False
 
     def __init__(self, settings, changes, output):

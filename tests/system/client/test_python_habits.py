@@ -63,7 +63,7 @@ def test_constants_are_passed_whole_and_stored_once():
         sweep = d.parameter_sweep(total, {"i": [1, 2]}, table=table, extra=d.submit(abs, -10))
         assert list(sweep) == [20_011, 20_012]
         assert list(d.parameter_sweep(total, {"i": [1]}, table=table)) == [20_001]
-    assert sum(file.stat().st_size > table.nbytes for file in Path("run/blobs").iterdir()) == 1
+    assert sum(table.tobytes() in file.read_bytes() for file in Path("run/blobs").iterdir()) == 1
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
         assert d.submit(total, 1, table).done() is False
         assert d.submit(total, i=1, table=table).done()
