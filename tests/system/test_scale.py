@@ -137,23 +137,23 @@ def test_ctrl_c_while_tasks_are_recorded_leaves_a_dispatcher_that_gives_right_an
 import signal, pytest, hpcdispatch as hd
 from hpcdispatch.journal.key_index import KeyIndex
 
-def press(times):
+def press(times, *call):
     def add(*arguments):
         KeyIndex.add = real
         for _ in range(times):
             signal.raise_signal(signal.SIGINT)
         return real(*arguments)
     KeyIndex.add = add
+    with d._client.connection.mutex:  # Or another thread may record them, which no Ctrl-C reaches.
+        pytest.raises(KeyboardInterrupt, d.map, *call)
 
 real = KeyIndex.add
 signal.signal(signal.SIGINT, signal.default_int_handler)
 d = hd.Dispatcher("run", hd.Local(cores=1))
-press(1)
-pytest.raises(KeyboardInterrupt, d.map, abs, range(-9, 0))
+press(1, abs, range(-9, 0))
 assert list(d.map(str, range(3))) == ["0", "1", "2"]
 d.wait()
-press(2)
-pytest.raises(KeyboardInterrupt, d.map, hex, range(9))
+press(2, hex, range(9))
 with pytest.raises(hd.DispatchError, match="Make a new Dispatcher"):
     d.submit(str, 5)
 with hd.Dispatcher("run", hd.Local(cores=1)) as d:
