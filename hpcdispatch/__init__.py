@@ -50,6 +50,7 @@ __all__ = [
 if TYPE_CHECKING:
     from hpcdispatch.client.cluster import Cluster
     from hpcdispatch.client.dispatcher import Dispatcher
+    from hpcdispatch.client.files import files
     from hpcdispatch.client.graph import TaskGraph
     from hpcdispatch.client.learners import run_learners
     from hpcdispatch.client.run import Run
@@ -62,7 +63,6 @@ if TYPE_CHECKING:
     from hpcdispatch.tasks.command import Command
     from hpcdispatch.tasks.context import checkpoint, current_task, restore
     from hpcdispatch.tasks.grid import steps
-    from hpcdispatch.tasks.params.patterns import files
 else:
     # Imported on first use: every slot imports this package, and needs almost none of it.
     _HOMES = {
@@ -82,7 +82,7 @@ else:
         "SLURM": "schedulers.slurm",
         "Command": "tasks.command",
         "steps": "tasks.grid",
-        "files": "tasks.params.patterns",
+        "files": "client.files",
     }
 
     def __getattr__(name):

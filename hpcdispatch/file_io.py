@@ -100,6 +100,18 @@ def write_in_place(path: Path, text: bytes) -> None:
         file.write(text.ljust(length + -length % _PAGE))
 
 
+@retried
+def write_at(path: Path, offset: int, data: Buffer, mode: int = 0o600) -> None:
+    """Write a part of a file, and sync it. Doing so again changes nothing."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+        file.seek(offset)
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if not offset:
+        sync_directory(path.parent)
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True, mode: int = 0o666) -> Iterator[Path]:
     """An empty draft with the same suffix, which takes the file's place if the block ends well."""

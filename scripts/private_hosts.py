@@ -78,9 +78,9 @@ class Host:
         """Whether the process runs on this host."""
         return Path(f"/proc/{pid}/ns/pid").samefile(f"/proc/{self.pid}/ns/pid")
 
-    def mount_view(self, folder, seconds):
+    def mount_view(self, folder, seconds, at):
         caches = ",".join(f"{kind}_timeout={seconds}" for kind in ("attr", "entry", "negative"))
-        self.run(shlex.join(["bindfs", "-o", caches, str(folder), str(folder)]))
+        self.run(shlex.join(["bindfs", "-o", caches, str(folder), str(at)]))
         self._bindfs = _await(lambda: [p for p in self._init.children() if p.name() == "bindfs"])[0]
 
     @contextmanager
@@ -168,14 +168,17 @@ class Hosts:
 
 
 @contextmanager
-def private_hosts(folder, *, cache=60, nodes=4, cores=2):
-    """Yields the `Hosts`. This process and the hub see the folder as it really is."""
+def private_hosts(folder, *, cache=60, nodes=4, cores=2, at=None):
+    """Yields the `Hosts`. This process and the hub see the folder as it really is.
+
+    The other hosts see it in its own place, or else `at` another.
+    """
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hosts")))
         hosts = Hosts(Path(folder).resolve(), nodes, stack)
         hosts.connect(scratch)
         for host in hosts.all[1:]:
-            host.mount_view(hosts.folder, cache)
+            host.mount_view(hosts.folder, cache, at or hosts.folder)
         slurm = private_slurm.private_slurm(hosts.hub, hosts.nodes, cores)
         hosts.variables = stack.enter_context(slurm)
         yield hosts

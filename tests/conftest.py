@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import hpcdispatch as hd
 
+import laptop
 import pbs_standin
 import private_hosts
 import private_slurm
@@ -187,6 +188,44 @@ def hosts(request, can_make_hosts, folder):
     with private_hosts.private_hosts("shared", cache=getattr(request, "param", 60)) as hosts:
         hosts.cwd = folder
         yield hosts
+
+
+@pytest.fixture
+def cluster(request, can_make_hosts, folder, monkeypatch):
+    """A login node that is reached by ssh, with no batch system. See `laptop`.
+
+    A test may give lines for its sshd, as an indirect parameter.
+    """
+    files, home = laptop.make_folders(folder)
+    with ExitStack() as stack:
+        login = private_hosts.Host("login", None, stack)
+        login.run(f"mount --bind {files} {home}")
+        settings = getattr(request, "param", "")
+        with laptop.connected(folder, monkeypatch, [login], [login], settings=settings) as cluster:
+            cluster.hosts = login
+            yield cluster
+
+
+@pytest.fixture
+def slurm_cluster_by_ssh(can_make_hosts, folder, monkeypatch):
+    """The same with the whole test bed: two login nodes, Slurm, and cached views."""
+    files, home = laptop.make_folders(folder)
+    with (
+        private_hosts.private_hosts(files, at=home, nodes=2) as hosts,
+        laptop.connected(folder, monkeypatch, hosts.all, hosts.all[1:3]) as cluster,
+    ):
+        cluster.hosts = hosts
+        cluster.export(**hosts.variables)
+        yield cluster
+
+
+@pytest.fixture(params=["here", "over ssh"])
+def run(request):
+    """A run's name."""
+    if request.param == "here":
+        return "run"
+    request.getfixturevalue("cluster")
+    return laptop.RUN
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class _Verbs(click.Group):
         return list(_VERBS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        if name not in _VERBS:
+        if name not in (*_VERBS, "serve"):
             if ctx.resilient_parsing:  # The shell asks what to complete.
                 return None
             ctx.fail(f"There is no command {name!r}. {suggest(name, _VERBS)}")

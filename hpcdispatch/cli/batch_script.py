@@ -7,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hpcdispatch.cli import flags as cli_flags
+from hpcdispatch.cli.work_flags import command_keywords
+from hpcdispatch.client.profiles import Profile
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.options import changed, checked, stored, user_path
@@ -19,6 +22,7 @@ from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.batch_script import BatchScript, ScriptSpec
 from hpcdispatch.tasks.command import Command, spec_of
 from hpcdispatch.tasks.grid import Points
+from hpcdispatch.tasks.site import Site
 from hpcdispatch.units import count_of, format_duration
 
 #: Slurm's own limit.
@@ -51,7 +55,7 @@ class UserScript:
         """`keywords` are those of a `Command`."""
         plain = spec_of(Command([self._path, *arguments], **keywords))
         plain.cmd = [os.path.normpath(self._path), *arguments]
-        array_id = stand_in_id(str(run), plain.identity())
+        array_id = stand_in_id(str(run), plain.identity(str(Path.cwd())))
         folder = os.path.expanduser(self._header.cwd or ".")  # noqa: PTH111
         if "cwd" not in plain.paths and not Path(folder).is_dir():
             raise UsageError(f"There is no folder {folder} for {self._path} to start in. Make it.")
@@ -195,7 +199,24 @@ class UserScript:
         return task
 
 
-def say_how_packed(jobs: Scheduler, task: TaskOptions, count: int) -> None:
+def read_script(
+    given: Mapping[str, Any], profile: Profile, run: Path
+) -> tuple[Scheduler, TaskOptions, Command, Points]:
+    """The jobs and the tasks for a command line with `--batch-script`."""
+    job_flags = cli_flags.given(given, cli_flags.JOB_OPTIONS)
+    base = profile.scheduler(job_flags)
+    script = UserScript(given["batch_script"], given["array"], base)
+    options = profile.task_options(
+        script.task_options() | cli_flags.given(given, cli_flags.TASK_OPTIONS)
+    )
+    scheduler, options = script.fit(base, job_flags, options)
+    arguments, keywords = [*given["target"], *given["argv"]], command_keywords(Site(), given)
+    command = script.command(arguments, run, **keywords)
+    _say_how_packed(scheduler, options, len(script.points))
+    return scheduler, options, command, script.points
+
+
+def _say_how_packed(jobs: Scheduler, task: TaskOptions, count: int) -> None:
     """An array would have had a job for each index, so the user should know what limits these."""
     each = jobs.size().count(Demand.of(stored(task)))
     if jobs.is_batch and 0 < each * jobs.max_jobs < min(count, task.max_running or count):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
+from hpcdispatch.client.location import Location, locate
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import STATUS_WORDS, stored_summary
 from hpcdispatch.options import Option, Options, declared, switch
@@ -70,7 +71,34 @@ def _or_none(ctx: click.Context, param: click.Parameter, items: tuple[str, ...])
     return items or None
 
 
-run_argument = click.argument("run_dir", metavar="RUN", shell_complete=complete_folder)
+def _note_python(ctx: click.Context, param: click.Parameter, python: str | None) -> None:
+    ctx.meta["remote_python"] = python
+
+
+remote_python_flag = click.option(
+    "--remote-python",
+    metavar="PATH",
+    expose_value=False,
+    callback=_note_python,
+    help="For host:path, the Python there that has hpcdispatch.",
+)
+
+
+def remote_python() -> str | None:
+    python: str | None = click.get_current_context().meta["remote_python"]
+    return python
+
+
+def run_argument(command: F) -> F:
+    """The verb gets it as `run_dir`, for `located`."""
+    argument = click.argument("run_dir", metavar="RUN", shell_complete=complete_folder)
+    return argument(remote_python_flag(command))
+
+
+def located(run_dir: str, profile: str | None = None) -> Location:
+    return locate(run_dir, remote_python(), profile)
+
+
 scheduler_flag = click.option(
     "--scheduler",
     type=SCHEDULERS,

@@ -3,7 +3,6 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
-from os.path import abspath
 from typing import Any
 
 from hpcdispatch.client.submit.run_files import RunFiles
@@ -25,6 +24,7 @@ class Parameters:
         outputs_of: Callable[[Point], list[str]],
     ) -> None:
         """`texts` are all those in which placeholders are filled."""
+        absolute = files.site.absolute
         verbatim, self._texts = not given["target"], texts
         self.table: Table | None = None
         self._sources: dict[str, str] = {}
@@ -35,20 +35,20 @@ class Parameters:
             self._claim("--params", {name for row in rows for name in row})
         axes = read_axes(given["grid"], verbatim=verbatim, tell=say)
         self._claim("--grid", axes)
-        self.patterns = [*map(FilePattern, given["files"])]
+        self.patterns = [FilePattern(pattern, files.site) for pattern in given["files"]]
         for pattern in self.patterns:
             self._claim(f"--files {pattern.text!r}", pattern.names)
         matches = [[*filter(pattern.row, files.matches(pattern))] for pattern in self.patterns]
         self.points = Points(self._crossed(rows, matches), axes)
         if matches:  # What this line has made before is no new file.
             made = {path for point in self.points for path in outputs_of(point)}
-            matches = [[p for p in paths if abspath(p) not in made] or paths for paths in matches]
+            matches = [[p for p in paths if absolute(p) not in made] or paths for paths in matches]
             self.points = Points(self._crossed(rows, matches), axes)
         #: The patterns that match what tasks of the run make, to be inputs.
         self.inputs = [
             pattern.text
             for pattern, paths in zip(self.patterns, matches, strict=True)
-            if any(files.makers(abspath(path)) for path in paths)
+            if any(files.makers(absolute(path)) for path in paths)
         ]
 
     def _crossed(self, rows: list[Point], matches: list[list[str]]) -> list[Point]:

@@ -12,8 +12,8 @@ import click
 
 from hpcdispatch.cli.output import ago
 from hpcdispatch.cli.tables import Columns, fitted_table, plain_table
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.views.terminal import printable, short_text
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import COUNTED
 from hpcdispatch.units import count_of, format_duration, format_hours, format_rate, format_size
 
@@ -33,7 +33,7 @@ _COLOURS = {
 Json = dict[str, Any]
 
 
-def render(status: Json, run: RunDirectory, *, shows_all: bool = False) -> str:
+def render(status: Json, run: Location, *, shows_all: bool = False) -> str:
     """With `shows_all` it lists every running task that the status has."""
     sections = [
         "\n".join(_overview(status)),
@@ -183,7 +183,7 @@ def _failures(status: Json) -> Iterator[str]:
         yield f"and {others:,} with other errors"
 
 
-def _next_step(status: Json, run: RunDirectory) -> str:
+def _next_step(status: Json, run: Location) -> str:
     match status["state"]:
         case "done":
             steps = [f"results {run}"]

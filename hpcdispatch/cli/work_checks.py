@@ -1,16 +1,20 @@
 """Mistakes in a command line's work, found before its run directory is made or touched."""
 
-import os
 import re
 from collections import Counter
-from pathlib import Path
 
 from hpcdispatch.cli.batch_script import array_script_in
 from hpcdispatch.cli.parameters import Parameters
 from hpcdispatch.client.submit.checks import check_fit
 from hpcdispatch.client.submit.row_options import filled, with_values
 from hpcdispatch.client.submit.run_files import RunFiles
-from hpcdispatch.client.submit.task_files import inputs_of, outputs_of, stamp_inputs, stdout_of
+from hpcdispatch.client.submit.task_files import (
+    files_of,
+    inputs_of,
+    outputs_of,
+    stamp_inputs,
+    stdout_of,
+)
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.records import Pool
@@ -19,6 +23,7 @@ from hpcdispatch.tasks.command import Command, CommandSpec, command_of, spec_of
 from hpcdispatch.tasks.function import AnyCallable, signature_of
 from hpcdispatch.tasks.grid import Points
 from hpcdispatch.tasks.placeholders import CORES, pattern_for
+from hpcdispatch.tasks.site import Site
 from hpcdispatch.units import count_of
 
 _MAX_LISTED = 20
@@ -39,7 +44,9 @@ def check_header(parameters: Parameters, function: AnyCallable) -> None:
         table.check_unused_header(say, is_list=is_list)
 
 
-def warn_of_likely_mistakes(command: CommandSpec, argv: list[str], parameters: Parameters) -> None:
+def warn_of_likely_mistakes(
+    site: Site, command: CommandSpec, argv: list[str], parameters: Parameters
+) -> None:
     """None is refused, since each may be intended."""
     if flag := min(_UNMISTAKABLY_OURS.intersection(argv), default=None):
         say(f"{flag} comes after --, so it goes to the program. Ours go before the --.")
@@ -47,7 +54,7 @@ def warn_of_likely_mistakes(command: CommandSpec, argv: list[str], parameters: P
         if not any(map(parameters.is_used, names)):
             say(f"The command uses no parameter. To pass one, write {{{names[0]}}}.")
         return
-    if script := array_script_in(command.text.split()[:3]):
+    if script := site.call(array_script_in, command.text.split()[:3]):
         say(f"{script} runs once. For the array in its header, use --batch-script {script}.")
     fields = (found["field"] for found in pattern_for((), True).finditer(command.text))
     if field := next((each for each in fields if each not in (None, CORES)), None):
@@ -60,9 +67,9 @@ def check_formats(function: AnyCallable, points: Points) -> None:
             spec_of(function).fill(point)
 
 
-def check_folders(function: AnyCallable, points: Points) -> None:
+def check_folders(site: Site, function: AnyCallable, points: Points) -> None:
     for spec, keywords in filter(None, (command_of(function, point) for point in points)):
-        if not Path(cwd := spec.fill(keywords).cwd).is_dir():
+        if not site.is_dir(cwd := spec.fill(keywords).cwd):
             raise UsageError(f"There is no folder {cwd} to start in. Make it, or fix --cwd.")
 
 
@@ -78,21 +85,23 @@ def check_sizes(name: str, options: TaskOptions, points: Points, pools: list[Poo
 def check_files(
     name: str, function: AnyCallable, options: TaskOptions, points: Points, files: RunFiles
 ) -> None:
-    printed = Counter(stdout_of(function, options, point) for point in points)
+    site = files.site
+    site.prefetch(files_of(site, function, options, point) for point in points)
+    printed = Counter(stdout_of(site, function, options, point) for point in points)
     if shared := next((path for path, count in printed.items() if path and count > 1), None):
         raise UsageError(
-            f"{printed[shared]:,} tasks would overwrite {os.path.relpath(shared)}. Put "
+            f"{printed[shared]:,} tasks would overwrite {site.relative(shared)}. Put "
             "placeholders into --stdout, so that each has a file of its own."
         )
     inputs: dict[str, None] = {}
     for point in points:
-        outputs = outputs_of(function, options, point)
-        paths = files.resolve(inputs_of(options, point), outputs.__contains__)
+        outputs = outputs_of(site, function, options, point)
+        paths = files.resolve(inputs_of(site, options, point), outputs.__contains__)
         inputs |= dict.fromkeys(path for path in paths if not files.is_made(path))
         files.plan(outputs)
-    if missing := [path for path in inputs if not Path(path).exists()]:
+    if missing := [path for path in inputs if not site.exists(path)]:
         raise UsageError(
             f"{name} lacks {count_of(len(missing), 'input')}. Fix the paths, or make the "
             "files:\n" + "\n".join(map(repr, missing[:_MAX_LISTED]))
         )
-    stamp_inputs(name, inputs)
+    stamp_inputs(site, name, inputs)

@@ -1,6 +1,5 @@
 """The flags that name the work, for `submit` and `script`."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.errors import UsageError
+from hpcdispatch.tasks.site import Site
 
 _WAYS = (
     "FILE.py:FUNCTION, `-- PROGRAM ARGUMENTS`, `--shell LINE`, `--commands FILE` or "
@@ -87,9 +87,9 @@ def check_one_way(given: Mapping[str, Any]) -> None:
         raise UsageError(f"--{own[0].replace('_', '-')} is for a command, not a function. Drop it.")
 
 
-def command_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+def command_keywords(site: Site, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a `Command`."""
-    paths = {name: given[name] and os.path.expanduser(given[name]) for name in _COMMAND_PATHS}  # noqa: PTH111
+    paths = {name: given[name] and site.expand_user(given[name]) for name in _COMMAND_PATHS}
     codes = (given["ok_codes"] or "0").replace(",", " ").split()
     if not (codes and all(code.isdecimal() and int(code) < 256 for code in codes)):
         raise UsageError(f"--ok-codes {given['ok_codes']!r} must be codes from 0 to 255, like 0,1.")

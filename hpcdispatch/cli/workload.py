@@ -10,15 +10,14 @@ import click
 from msgspec.structs import replace
 
 from hpcdispatch.cli import flags, work_checks
-from hpcdispatch.cli.batch_script import UserScript, say_how_packed
+from hpcdispatch.cli.batch_script import read_script
 from hpcdispatch.cli.parameters import Parameters
 from hpcdispatch.cli.target import load_target
 from hpcdispatch.cli.work_flags import check_one_way, command_keywords
 from hpcdispatch.client.client import Client
-from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.futures import tasks_of
 from hpcdispatch.client.moves import Move
-from hpcdispatch.client.profiles import Profile
+from hpcdispatch.client.profiles import profile_at
 from hpcdispatch.client.run_config import make_config, update_config
 from hpcdispatch.client.submit.checks import check_calls, check_programs
 from hpcdispatch.client.submit.row_options import (
@@ -32,7 +31,6 @@ from hpcdispatch.client.submit.stages import check_stages
 from hpcdispatch.client.submit.task_files import inputs_of, outputs_of
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import RunConfig
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Tasks
@@ -57,13 +55,13 @@ class Workload:
     def __init__(self, given: Mapping[str, Any]) -> None:
         check_one_way(given)
         self._given, self._job_flags = given, flags.given(given, flags.JOB_OPTIONS)
-        self.directory = RunDirectory(given["run_dir"])
-        self.directory.check_usable()
+        self.location = location = flags.located(given["run_dir"], given["profile"])
+        location.call(location.directory.check_usable)
+        self._site, self._is_new = location.site(), not location.call(location.directory.exists)
         reads_run = any(given[name] for name in ("after", "files", "inputs"))
-        is_there = reads_run and self.directory.exists()
-        self._state = Connection(self.directory).state if is_there else RunState()
-        self._files = RunFiles(self._state)
-        self._profile = Profile(given["profile"], given["scheduler"])
+        self._state = location.connect().state if reads_run and not self._is_new else RunState()
+        self._files = RunFiles(self._site, self._state)
+        self._profile = profile_at(location, given["profile"], given["scheduler"])
         self._function: AnyCallable
         if given["batch_script"] is not None:
             self._read_script()
@@ -80,35 +78,30 @@ class Workload:
     # Reading
 
     def _read_script(self) -> None:
-        given, base = self._given, self._profile.scheduler(self._job_flags)
-        script = UserScript(given["batch_script"], given["array"], base)
-        task_flags = flags.given(given, flags.TASK_OPTIONS)
-        options = self._profile.task_options(script.task_options() | task_flags)
-        self.scheduler, self._options = script.fit(base, self._job_flags, options)
-        self.config = make_config(self.directory, [self.scheduler], self._settings())
-        self._function = script.command(
-            [*given["target"], *given["argv"]], self.directory.path, **command_keywords(given)
-        )
-        self.points = script.points
-        say_how_packed(self.scheduler, self._options, len(self.points))
+        location, run = self.location, self.location.directory.path
+        read = location.call(read_script, self._given, self._profile, run)
+        self.scheduler, self._options, self._function, self.points = read
+        self.config = make_config(location, [self.scheduler], self._settings())
 
     def _read_work(self) -> None:
         given = self._given
         self._options = self._profile.task_options(flags.given(given, flags.TASK_OPTIONS))
         lines = read_commands(given["commands"]) if given["commands"] else []
         first = given["argv"] or given["shell"] or "".join(lines[:1])
-        command = Command(first, **command_keywords(given)) if first else None
+        command = Command(first, **command_keywords(self._site, given)) if first else None
         parameters = self._read_parameters(command)
         self._choose_jobs()
         self._function = command or self._load_function()
         work_checks.check_header(parameters, self._function)
         parameters.warn_of_misspellings()
         if command and not lines:
-            work_checks.warn_of_likely_mistakes(spec_of(command), given["argv"], parameters)
+            work_checks.warn_of_likely_mistakes(
+                self._site, spec_of(command), given["argv"], parameters
+            )
         if command and not parameters.names:
             name = "commands" if lines else spec_of(command).name
             self._options = changed(self._options, name=self._options.name or name)
-            self._function, words = spec_of(command).as_argument()
+            self._function, words = spec_of(command).as_argument(self._site.cwd)
             commands: list[object] = [*lines] or [words]
             self.points = Points([{"command": each} for each in commands])
 
@@ -116,11 +109,15 @@ class Workload:
         given, options, files = self._given, self._options, self._files
         spec = spec_of(command) if command else None
         for pattern in given["files"]:
-            files.check_declared(FilePattern(pattern).glob, spec)
+            files.check_declared(FilePattern(pattern, self._site).glob, spec)
         texts = [*texts_of(options), *(spec.texts if spec else ())]
-        parameters = Parameters(given, texts, files, partial(outputs_of, command, options))
+        parameters = Parameters(
+            given, texts, files, partial(outputs_of, self._site, command, options)
+        )
         self.points = parameters.points
-        for each in inputs_of(options, next(iter(self.points))) if self._state.table else ():
+        for each in (
+            inputs_of(self._site, options, next(iter(self.points))) if self._state.table else ()
+        ):
             if each.pattern:
                 files.check_declared(each.pattern, spec)
         if parameters.inputs:
@@ -146,12 +143,12 @@ class Workload:
             self.scheduler = scheduler_of(self.config.pools[0])
             say("Using the jobs that the run has, since this stage names no options for jobs.")
         else:
-            self.scheduler = self._profile.scheduler(self._job_flags)
-            self.config = make_config(self.directory, [self.scheduler], self._settings())
+            self.scheduler = self.location.call(self._profile.scheduler, self._job_flags)
+            self.config = make_config(self.location, [self.scheduler], self._settings())
 
     def _is_later_stage(self) -> bool:
         with suppress(UsageError):
-            inputs = inputs_of(self._options, next(iter(self.points)))
+            inputs = inputs_of(self._site, self._options, next(iter(self.points)))
             if any(map(self._files.makers, self._files.resolve(inputs, lambda path: False))):
                 return True
         return bool(self._given["after"])
@@ -160,8 +157,8 @@ class Workload:
         shared = {k: v for k, v in last.settings.items() if k not in _OF_ONE_LINE}
         own = {k: v for k, v in stored(self._settings()).items() if k in _OF_ONE_LINE}
         own |= flags.given(self._given, flags.RUN_OPTIONS)
-        move = Move(self.directory, last.pools)
-        return update_config(self.directory, replace(last, settings=shared), move, None, {}, own)
+        move = Move(self.location, last.pools)
+        return update_config(self.location, replace(last, settings=shared), move, None, {}, own)
 
     # Checking
 
@@ -175,13 +172,13 @@ class Workload:
         for stage in given["after"]:
             check_name(stage, {each.name for each in self._state.submissions.values()})
         check_calls(function, self.points, options)
-        if not self.directory.exists():
-            check_programs(function, self.points, options, pools)
+        if self._is_new:
+            check_programs(self._site, function, self.points, options, pools)
         work_checks.check_formats(function, self.points)
         work_checks.check_sizes(name, options, self.points, pools)
         makes_folders = options.outputs or given["stdout"] or given["stderr"]
-        if given["cwd"] and not (makes_folders or self.directory.exists()):
-            work_checks.check_folders(function, self.points)
+        if given["cwd"] and self._is_new and not makes_folders:
+            work_checks.check_folders(self._site, function, self.points)
         if options.inputs or options.outputs or given["stdout"]:
             work_checks.check_files(name, function, options, self.points, self._files)
         pickle_function(function)

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.futures import Results
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.submit.calls import Calls
 from hpcdispatch.client.submit.submitter import Submitter
 from hpcdispatch.client.submit.templates import CallOptions
 from hpcdispatch.client.views.console import Console, say
 from hpcdispatch.client.watcher import Watcher
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import JobState, RunConfig, Stopped
 from hpcdispatch.schedulers import limits_of
 from hpcdispatch.settings import TaskOptions
@@ -27,10 +26,11 @@ class Client:
     is_in_task = False
 
     def __init__(
-        self, directory: RunDirectory, *, progress: bool | None = None, starts_managers: bool = True
+        self, location: Location, *, progress: bool | None = None, starts_managers: bool = True
     ) -> None:
         self._console = Console(progress)
-        self.connection = Connection(directory.create())
+        location.call(location.directory.create)
+        self.connection = location.connect()
         self.watcher = Watcher(self.connection, self._console, starts_managers)
         self.state = self.connection.state
 
@@ -87,13 +87,19 @@ class Client:
         connection, pools = self.connection, self.state.current_pools
         if connection.is_disconnected:
             return
-        connection.close()
+        connection.hurry()
+        try:
+            connection.close()
+        except DispatchError as error:
+            say(str(error))
+            self.watcher.forget()
         is_busy = self.watcher.awaited and not self.state.is_paused
-        if is_busy and pools and all(limits_of(pool).is_loopback for pool in pools):
+        is_local = pools and all(limits_of(pool).is_loopback for pool in pools)
+        if is_busy and is_local and not connection.location.is_remote:
             advice = f"Run the same command again, or `hpcdispatch resume {connection}`."
-            error = DispatchError(f"The run was stopped with Ctrl-C. {advice}")
+            stop = DispatchError(f"The run was stopped with Ctrl-C. {advice}")
             with connection.lock:
-                connection.append(Stopped.by(error, connection.refresh().config_count))
+                connection.append(Stopped.by(stop, connection.refresh().config_count))
                 connection.sync()
             say(f"Stopping the local run. Finished results are kept. {advice}")
             self.watcher.wait_for_shutdown(timeout=20)
@@ -117,12 +123,15 @@ class Client:
 
 
 @contextmanager
-def open_client(directory: RunDirectory) -> Iterator[Client]:
+def open_client(location: Location) -> Iterator[Client]:
     """A client of a run that exists. It ends with the block, and awaits nothing beyond that."""
-    directory.check().check_private()
-    client = Client(directory)
+    location.check().check_private()
+    client = Client(location)
     try:
         yield client
+    except KeyboardInterrupt:
+        client.connection.hurry()
+        raise
     finally:
         client.watcher.forget()
         client.disconnect()

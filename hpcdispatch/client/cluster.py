@@ -6,11 +6,13 @@ import atexit
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
 from hpcdispatch.client.client import Client
+from hpcdispatch.client.local_connection import ManagerSupervisor
+from hpcdispatch.client.location import Location, local_only
 from hpcdispatch.client.profiles import resolve, usable_scheduler
 from hpcdispatch.client.run_config import check_settings, make_pools
 from hpcdispatch.client.views.console import say
@@ -52,15 +54,17 @@ class Cluster:
     ) -> None:
         if name := min(options.keys() - _SETTINGS, default=None):
             raise UsageTypeError(f"Cluster has no option {name!r}. {suggest(name, _SETTINGS)}")
+        local_only(run_dir, "A Cluster")
         self._directory = RunDirectory(run_dir)
         self._directory.check_usable()
-        scheduler, settings, _ = resolve(scheduler, {"backend": backend, **options})
+        location = Location(self._directory)
+        scheduler, settings, _ = resolve(location, scheduler, {"backend": backend, **options})
         defaults = {"idle_timeout": _IDLE_TIMEOUT} | stored(settings)
         self._settings = RunSettings(**defaults | {"manager": "here"})
         check_settings(self._settings)
         if checked("dashboard", switch, dashboard):
             check_dashboard(self._settings.backend)
-        self._scheduler = usable_scheduler(scheduler)
+        self._scheduler = usable_scheduler(location, scheduler)
         self._processes = checked("processes", optional(at_least(1)), processes)
         self._run_config = self._make_config()
         size = self._run_config.pools[0].size
@@ -68,7 +72,8 @@ class Cluster:
         workers = size.nodes * per_node
         self._scaled = Scaled(0, 0, workers, dashboard, str(Path.cwd()), _import_path())
         self._scaled = self._rescaled(jobs, jobs, "jobs")
-        self._client = Client(self._directory, progress=False)
+        self._client = Client(location, progress=False)
+        self._manager = cast(ManagerSupervisor, self._client.connection.manager)
         self._pid = os.getpid()
         self._engine: Any = None
         self._start()
@@ -104,7 +109,7 @@ class Cluster:
                 client.connection.append(self._scaled)
                 client.connection.sync()
                 client.watcher.subscribe(self._watch_manager, self._tell_failure)
-                client.connection.manager.ensure(for_work=True)
+                self._manager.ensure(for_work=True)
                 client.watcher.wake()
             client.watcher.wait_until(self._contact)
         except BaseException:
@@ -116,25 +121,25 @@ class Cluster:
         self.dashboard_link = contact.dashboard
         hosts, port = [host for host, _ in contact.addresses], contact.addresses[0][1]
         engine = load(contact.backend, "cluster")
-        credential = client.connection.manager.monitor.lease.credential
+        credential = self._manager.monitor.lease.credential
         self._engine = engine.ClusterConnection((outward(hosts), port), credential)
         self.scheduler_address: str = self._engine.address
         self.security = self._engine.security
 
     def _contact(self) -> HeadAddress | None:
-        monitor = self._client.connection.manager.monitor
+        monitor = self._manager.monitor
         is_ours = monitor.lease.number > self._earlier_lease
         return monitor.holder.contact if monitor.holder and is_ours else None
 
     def _watch_manager(self) -> None:
         """Raise if the manager has died. It is not replaced, since the head died with it."""
         client = self._client
-        monitor = client.connection.manager.monitor
+        monitor = self._manager.monitor
         if client.connection.is_closed or client.watcher.failure:
             return
         if monitor.lease.number == self._earlier_lease:
-            client.connection.manager.ensure(for_work=True)
-        elif client.connection.manager.is_absent() and client.connection.refresh().has_work:
+            self._manager.ensure(for_work=True)
+        elif self._manager.is_absent() and client.connection.refresh().has_work:
             raise DispatchError(
                 "The cluster has ended, since its manager died. Its jobs are leaving; make a new "
                 f"Cluster. Its log is {monitor.lease.log}.\n{read_tail(monitor.lease.log)}".strip()

@@ -4,6 +4,7 @@ import time
 from concurrent import futures
 
 from hpcdispatch.client.client import Client
+from hpcdispatch.client.local_connection import LocalConnection
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError, UsageError
@@ -32,7 +33,7 @@ def cancel(client: Client, selection: Selection) -> int:
     if everything:
         client.connection.manager.mark_cancelled(jobs)
         if not client.watcher.wait_for_shutdown(_MANAGER_TIMEOUT):
-            if client.connection.manager.monitor.silence > 0.9 * _MANAGER_TIMEOUT:
+            if client.connection.manager.silence > 0.9 * _MANAGER_TIMEOUT:
                 client.connection.manager.cancel_jobs()
             else:
                 client.watcher.wait_for_shutdown()
@@ -77,7 +78,7 @@ def _withdraw(client: Client, tasks: Tasks, submissions: int, everything: bool =
         client.connection.append(Withdrawn([], submissions, everything))
     client.connection.sync()
     if len(tasks) > _MANY:
-        client.connection.save_snapshot()
+        client.connection.call(LocalConnection.save_snapshot)
 
 
 def pause(client: Client) -> bool:

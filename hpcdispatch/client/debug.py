@@ -3,11 +3,14 @@
 import os
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import msgspec
 
 from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.moves import Move
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.stored_environment import (
@@ -19,7 +22,6 @@ from hpcdispatch.client.stored_environment import (
 from hpcdispatch.client.views.console import say
 from hpcdispatch.engines.messages import DebugRequest, Work
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Submission
 from hpcdispatch.journal.task import DONE, Status, Task, Tasks
 from hpcdispatch.processes import START_FOLDER, our_module
@@ -35,14 +37,35 @@ _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZ
 _ONE_RANK |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "0"}
 
 
-def debug(directory: RunDirectory, selection: Selection) -> int:
+def debug(location: Location, selection: Selection) -> int:
     """Returns 0 if the task has succeeded."""
-    directory.check_private()
-    connection = Connection(directory, with_unaccepted=True)
+    if location.is_remote:
+        from hpcdispatch.client.remote.debug import debug_remotely
+
+        status = debug_remotely(location, selection)
+    else:
+        with (
+            debugger_command(location, selection) as (argv, popen),
+            subprocess.Popen(argv, **popen) as child,
+        ):
+            while child.returncode is None:
+                with suppress(KeyboardInterrupt):  # That is for the task, or for its debugger.
+                    child.wait()
+        status = child.returncode
+    return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def debugger_command(
+    location: Location, selection: Selection
+) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """The command line that runs the task, and keywords for `Popen`."""
+    location.check_private()
+    connection = location.connect(with_unaccepted=True)
     task, state = _choose(connection, selection), connection.state
     submission = state.submissions[task.submission]
-    check_stored(directory, submission)
-    submission = Move(directory, state.current_pools).submission(submission)
+    check_stored(connection, submission)
+    submission = Move(location, state.current_pools).submission(submission)
     needed = state.table.with_keys(task.details.needs if task.details else ())
     if lacking := [each for each in needed if each.number < 0 or not each.has_result]:
         raise UsageError(
@@ -55,7 +78,7 @@ def debug(directory: RunDirectory, selection: Selection) -> int:
     attempt = (task.last_attempt and task.last_attempt.attempt) or task.next_attempt
     work = Work(attempt, submission.id, task.arguments, task.details, values)
     request = DebugRequest(
-        str(directory.path),
+        str(location.directory.path),
         submission,
         work,
         list(map(os.fsencode, environment.argv)),
@@ -64,16 +87,9 @@ def debug(directory: RunDirectory, selection: Selection) -> int:
     with tempfile.NamedTemporaryFile() as file:
         file.write(msgspec.msgpack.encode(request))
         file.flush()
-        with subprocess.Popen(
-            our_module("runner.debug", file.name),
-            cwd=START_FOLDER,
-            env=_variables(connection, submission, environment),
-            umask=environment.umask,
-        ) as child:
-            while child.returncode is None:
-                with suppress(KeyboardInterrupt):  # That is for the task, or for its debugger.
-                    child.wait()
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+        variables = _variables(connection, submission, environment)
+        popen = {"cwd": START_FOLDER, "env": variables, "umask": environment.umask}
+        yield our_module("runner.debug", file.name), popen
 
 
 def _choose(connection: Connection, selection: Selection) -> Task:
@@ -92,7 +108,7 @@ def _environment(connection: Connection, submission: Submission, task: Task) -> 
     differing = differences(connection, submission, Tasks.of(task.table, [task]))
     remark = f", which differ in {', '.join(differing)}" if differing else ""
     say(f"Its variables are no longer stored, so it gets yours{remark}.")
-    return stand_in_for(submission.code)
+    return stand_in_for(connection, submission.code)
 
 
 def _variables(

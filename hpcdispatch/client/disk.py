@@ -16,13 +16,13 @@ import msgspec
 
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.local_connection import LocalConnection
 from hpcdispatch.client.resume import without_given_up
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.size import size_on_disk
 from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import fresh_stat, list_names, remove_tree
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.erase import erase
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.state import ClientState
@@ -60,9 +60,7 @@ def forget(
         if not tasks:
             return tasks, Freed(0)
         if confirm:
-            unneeded = _Unneeded(connection, tasks)
-            paths = [*unneeded.of_forgotten_tasks(), *unneeded.blobs()]
-            confirm(tasks, sum(map(size_on_disk, paths)))
+            confirm(tasks, connection.call(_size_of_files, tasks.keys()))
             connection.refresh()
             _check_unneeded(connection, tasks)
         for chunk in tasks[::-1].chunks():  # Dependants first, or they would fail for want of it.
@@ -70,6 +68,12 @@ def forget(
         connection.close()
     client.watcher.wait_for_shutdown()
     return tasks, clean(client, is_thorough=False)
+
+
+def _size_of_files(connection: LocalConnection, keys: list[r.Key]) -> int:
+    """What forgetting these tasks would free."""
+    unneeded = _Unneeded(connection, connection.state.table.with_keys(keys))
+    return sum(map(size_on_disk, [*unneeded.of_forgotten_tasks(), *unneeded.blobs()]))
 
 
 def _check_unneeded(connection: Connection, tasks: Tasks) -> None:
@@ -89,8 +93,12 @@ def _check_unneeded(connection: Connection, tasks: Tasks) -> None:
 
 def clean(client: Client, *, is_thorough: bool = True, dry_run: bool = False) -> Freed:
     """Remove what forgotten tasks have left and, if `is_thorough`, all else that no row needs."""
-    with (connection := client.connection).lock:
-        directory, table = RunDirectory(connection.path), connection.state.table
+    return client.connection.call(_clean, is_thorough, dry_run)
+
+
+def _clean(connection: LocalConnection, is_thorough: bool, dry_run: bool) -> Freed:
+    with connection.lock:
+        directory, table = connection.directory, connection.state.table
         # Tasks with equal values share a file, which a live process may be about to use again.
         activity = _Activity(connection)
         obstacle, unneeded = activity.obstacle(), _Unneeded(connection)
@@ -116,8 +124,8 @@ def clean(client: Client, *, is_thorough: bool = True, dry_run: bool = False) ->
 class _Activity:
     """Whether any other process may be storing values in the run, or has since the first look."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._directory = connection, RunDirectory(connection.path)
+    def __init__(self, connection: LocalConnection) -> None:
+        self._connection, self._directory = connection, connection.directory
         self._first_seen: object = None
 
     def obstacle(self) -> str | None:
@@ -153,7 +161,7 @@ class _Unneeded:
             connection.state,
             connection.state.table,
         )
-        self._directory, self._attempts = RunDirectory(connection.path), connection.attempts()
+        self._directory, self._attempts = connection.directory, connection.attempts()
         self._doomed = TaskSet()
         self._doomed.update(doomed.numbers if doomed else ())
         #: Whether any folder stays only because a node still holds its task.
@@ -256,7 +264,7 @@ def _remove(path: Path) -> int:
 
 def _erase_forgotten(connection: Connection) -> int:
     """Values under 64 kB lie in the journals, results in two of them."""
-    state, directory = connection.state, RunDirectory(connection.path)
+    state, directory = connection.state, connection.directory
 
     def is_forgotten(key: r.Key) -> bool:
         return bool((task := state.table.get(key)) and task.facts.is_forgotten)

@@ -19,6 +19,7 @@ from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.futures import Sweep, TaskFuture, seconds_to_wait
 from hpcdispatch.client.graph import GraphFutures, Targets, TaskGraph
+from hpcdispatch.client.location import Name, local_only, locate
 from hpcdispatch.client.profiles import resolve, usable_scheduler
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.selection import Selection, TaskChoice
@@ -26,7 +27,6 @@ from hpcdispatch.client.slot_client import ChildTasks
 from hpcdispatch.client.submit.calls import After, Calls
 from hpcdispatch.client.views import notebook
 from hpcdispatch.client.views.console import say
-from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.task import Status, Tasks
@@ -49,6 +49,7 @@ _making_children = threading.Lock()
 class Dispatcher(Executor):
     """Runs calls in jobs, and keeps each result in `run_dir`. Calls made again pick up from there.
 
+    `run_dir` may be `host:path`, for a run on a cluster that is reached by ssh.
     `scheduler` may name a profile. Without one it takes the default profile, else the allocation
     that it runs in, else the batch system on PATH, else `Local`. It may also be a cluster
     object of Dask's; `address` names a cluster of Dask or Ray that is running.
@@ -57,28 +58,34 @@ class Dispatcher(Executor):
 
     def __init__(
         self,
-        run_dir: str | os.PathLike[str],
+        run_dir: Name,
         scheduler: Scheduler | str | Sequence[Scheduler | str] | None = None,
         *,
         address: str | None = None,
         initializer: Callable[[], object] | None = None,
         upload_files: Iterable[str | os.PathLike[str]] | None = None,
         progress: bool | None = None,
+        remote_python: str | None = None,
         **options: Any,
     ) -> None:
         if IN_FRESH_IMPORT in os.environ:
             raise UsageError("A Dispatcher is not made while a module is imported for comparison.")
-        self._directory = directory = RunDirectory(run_dir)
-        self._pid = os.getpid()
-        if (parent := task_runtime().as_parent) and directory.is_at(str(parent.directory.path)):
+        is_on_existing = address is not None or hasattr(scheduler, "scheduler_address")
+        if is_on_existing:
+            local_only(run_dir, "A Dispatcher on an existing cluster")
+        profile = scheduler if isinstance(scheduler, str) else None
+        self._location = location = locate(run_dir, remote_python, profile)
+        self._pid, directory = os.getpid(), location.directory
+        parent = None if location.is_remote else task_runtime().as_parent
+        if parent and directory.is_at(str(parent.directory.path)):
             self._client, self._calls = _for_children(parent, RunSettings(**options))
             return
-        if address is not None or hasattr(scheduler, "scheduler_address"):
+        if is_on_existing:
             scheduler, options = _on_existing(directory, scheduler, address, options)
-        scheduler, settings, task_options = resolve(scheduler, options)
+        scheduler, settings, task_options = resolve(location, scheduler, options)
         given = scheduler if isinstance(scheduler, list | tuple) and scheduler else [scheduler]
-        directory.check_usable()
-        config = make_config(directory, list(map(usable_scheduler, given)), settings)
+        location.call(directory.check_usable)
+        config = make_config(location, [usable_scheduler(location, s) for s in given], settings)
         if initializer is not None:
             if not callable(initializer):
                 raise UsageTypeError(f"initializer={initializer!r:.60} must be a function.")
@@ -90,7 +97,7 @@ class Dispatcher(Executor):
                 raise UsageError(f"upload_files has {path}, which does not exist. Check the path.")
             if [each.name for each in paths].count(path.name) > 1:
                 raise UsageError(f"upload_files has {path.name} twice. Give their folder instead.")
-        self._client = client = Client(directory, progress=progress)
+        self._client = client = Client(location, progress=progress)
         client.watcher.outlasts_pause = True
         setup = SlotSetup(initializer, client.connection.upload(paths) if paths else None)
         self._calls = client.calls(config, task_options, setup)
@@ -138,8 +145,8 @@ class Dispatcher(Executor):
     def add_pool(self, scheduler: Scheduler | str) -> None:
         """Let the run's tasks, waiting ones too, also go to such jobs."""
         self._calls.check_open()
-        settings = self._calls.submitter.settings
-        config = make_config(self._directory, [usable_scheduler(scheduler)], settings)
+        location, settings = self._location, self._calls.submitter.settings
+        config = make_config(location, [usable_scheduler(location, scheduler)], settings)
         self._calls.submitter.add_pools(config.pools)
 
     def joblib(self) -> Any:
@@ -257,10 +264,10 @@ class Dispatcher(Executor):
             say(str(failure))
 
     def __repr__(self) -> str:
-        return f"Dispatcher({str(self._directory.path)!r})"
+        return f"Dispatcher({str(self._location.id)!r})"
 
     def _repr_html_(self) -> str:
-        return notebook.status_html(repr(self), read_status(self._directory, None))
+        return notebook.status_html(repr(self), self._location.status())
 
 
 def calls_of(dispatcher: Dispatcher) -> Calls:

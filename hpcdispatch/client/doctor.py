@@ -1,10 +1,10 @@
 """`doctor`: a real run of one task, whose traces show how far a job gets."""
 
 import math
+import os
 import shutil
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +13,8 @@ from typing import Any
 
 from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
+from hpcdispatch.client.location import Location, locate, remote_name
+from hpcdispatch.client.remote.protocol import Greeting
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.errors import DispatchError, UsageError
@@ -50,6 +52,33 @@ def _time(seconds: float) -> str:
     return format_duration(seconds) if math.isfinite(seconds) else "no limit"
 
 
+def scratch_run(folder: str, remote_python: str | None, profile: str | None) -> Location:
+    """A place in that folder for a run of one task."""
+    name, remote = f"hpcdispatch-doctor-{os.urandom(4).hex()}", remote_name(folder)
+    scratch = f"{remote.host}:{Path(remote.path, name)}" if remote else Path(folder, name)
+    location = locate(scratch, remote_python, profile)
+    location.call(_check_writable, location.directory.path.parent)
+    return location
+
+
+def _check_writable(folder: Path) -> None:
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UsageError(f"{folder} is no folder that you can write to. Make it, or name another.")
+
+
+def check_connection(location: Location) -> Iterator[Finding]:
+    """Making the location has already logged in, and compared the versions."""
+    if remote := location.directory.remote:
+        began = time.monotonic()
+        host, milliseconds = location.call(socket.gethostname), 1000 * (time.monotonic() - began)
+        yield (
+            "ok",
+            f"ssh reaches {remote.host}, at {host}. A round trip takes {milliseconds:.0f} ms.",
+        )
+        version, python, executable = location.call(Greeting.own)
+        yield "ok", f"It has hpcdispatch {version} on Python {python}, as here, in {executable}."
+
+
 class _CheckFailed(Exception):
     pass
 
@@ -62,18 +91,18 @@ class Doctor:
         self._needs_to_submit = settings.manager == "job"
         self._settings = settings
 
-    def run(self, folder: str, timeout: float) -> Iterator[Finding]:
+    def run(self, location: Location, timeout: float) -> Iterator[Finding]:
+        """`location` is where it may make a run."""
+        self._call, self._directory = call, directory = location.call, location.directory
         try:
-            self._scheduler.check_available()
+            call(self._scheduler.check_available)
         except UsageError as error:
             yield "FAIL", str(error)
             return
-        scratch = tempfile.mkdtemp(prefix="hpcdispatch-doctor-", dir=folder)
-        self._directory = directory = RunDirectory(scratch)
         self._deadline, self._timeout = time.monotonic() + timeout, timeout
-        self._client, has_passed = Client(directory, progress=False), True
+        self._client, has_passed = Client(location, progress=False), True
         try:
-            config = make_config(directory, [self._scheduler], self._settings)
+            config = make_config(location, [self._scheduler], self._settings)
             calls = self._client.calls(config, TaskOptions())
             self._future = calls.submit(probe, (config.pools[0], directory.path), {})
             self._client.connection.close()
@@ -87,7 +116,7 @@ class Doctor:
             control.cancel(self._client, Selection())
             self._client.disconnect()
             if has_passed:
-                shutil.rmtree(directory.path, ignore_errors=True)
+                call(shutil.rmtree, directory.path, ignore_errors=True)
         if not has_passed:
             yield "note", f"The job's script and logs are in {directory}, which you may delete."
 
@@ -104,20 +133,22 @@ class Doctor:
 
     def _examine(self) -> Iterator[Finding]:
         """The findings of each step. Raises _CheckFailed at the first that does not work."""
-        directory, future = self._directory, self._future
+        directory, future, call = self._directory, self._future, self._call
         if not self._comes_true(lambda: self._job.id, within=SUBMIT_TIMEOUT):
             why = self._client.watcher.failure or "See above."
             raise _CheckFailed(f"The scheduler does not accept the job. {why}")
         yield "ok", f"The scheduler accepts the header, as job {self._job.id}."
 
         folder = directory.job(self._job.name)
-        self._comes_true(lambda: has_appeared(folder.log) or "will not start" in self._job.reason)
-        if self._job.state is JobState.PENDING and not has_appeared(folder.log):
+        self._comes_true(
+            lambda: call(has_appeared, folder.log) or "will not start" in self._job.reason
+        )
+        if self._job.state is JobState.PENDING and not call(has_appeared, folder.log):
             raise _CheckFailed(
                 f"The job does not start: {self._job.reason or 'it waits in the queue'}. Ask for "
                 "less, or another queue; or, if the queue is only busy, give a longer --timeout."
             )
-        if is_absent(folder.log):
+        if call(is_absent, folder.log):
             raise _CheckFailed(
                 f"The job wrote nothing into {directory.path.parent} ({self._job.reason}), so "
                 "its node most likely does not see that folder. Keep runs on a file system "
@@ -125,7 +156,7 @@ class Doctor:
             )
         yield "ok", "The job starts, and its node sees the run directory."
 
-        if not self._comes_true(lambda: folder.listing().nodes) or (
+        if not self._comes_true(lambda: call(folder.listing).nodes) or (
             self._comes_true(future.done) and "cannot be loaded" in self._log()
         ):
             raise _CheckFailed(
@@ -142,7 +173,7 @@ class Doctor:
         found = future.result()
         place = f"on {found['host']}, in {found['python']}"
         yield "ok", f"The node reaches the head: a task ran {place}."
-        for line in job_log_tail(self._directory, self._job).splitlines():
+        for line in self._call(job_log_tail, self._directory, self._job).splitlines():
             if line.startswith(_WARNING):
                 yield "note", f"The job's log says: {line.removeprefix(_WARNING)}"
         if self._scheduler.is_batch:
@@ -187,6 +218,6 @@ class Doctor:
         )
 
     def _log(self) -> str:
-        tail = job_log_tail(self._directory, self._job)
+        tail = self._call(job_log_tail, self._directory, self._job)
         waited = "" if self._future.done() else f"Waited {format_duration(self._timeout)}. "
         return waited + (f"The job's log ends:\n{tail}" if tail else "The job's log is empty.")

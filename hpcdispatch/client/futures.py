@@ -108,7 +108,7 @@ class TaskFuture(futures.Future[Any], Promise):
     def __init__(self, results: Results, task: Task) -> None:
         futures.Future.__init__(self)
         Promise.__init__(
-            self, task.key, results.connection.state.first_keys, results.connection.path
+            self, task.key, results.connection.state.first_keys, results.connection.location.id
         )
         self._results, self._task = results, task
         self._progress: dict[str, Any] = {}
@@ -198,7 +198,7 @@ class Sweep(Sequence[Any], Promise):
     """The results of a parameter sweep in grid order. Reading one waits for it."""
 
     def __init__(self, results: Results, tasks: Tasks) -> None:
-        self._results, self._tasks, self._run_dir = results, tasks, results.connection.path
+        self._results, self._tasks, self._run_dir = results, tasks, results.connection.location.id
         self._first_keys = results.connection.state.first_keys
 
     @cached_property

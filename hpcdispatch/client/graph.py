@@ -4,13 +4,12 @@ import graphlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
-from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.futures import TaskFuture
 from hpcdispatch.client.submit.run_files import RunFiles
 from hpcdispatch.client.submit.task_files import (
-    Input,
+    files_of,
     inputs_of,
     outputs_of,
     stamp_inputs,
@@ -22,6 +21,7 @@ from hpcdispatch.options import changed
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.function import AnyCallable, name_arguments, parameters_of
 from hpcdispatch.tasks.params.patterns import FileTree
+from hpcdispatch.tasks.site import Input, Site
 from hpcdispatch.tasks.values import Promise, promises_in
 
 
@@ -103,7 +103,8 @@ class TaskGraph:
 class GraphPlan:
     """The nodes that the targets need, each after its dependencies. Making one checks them."""
 
-    def __init__(self, graph: TaskGraph, targets: Targets, shared: TaskOptions) -> None:
+    def __init__(self, graph: TaskGraph, targets: Targets, shared: TaskOptions, site: Site) -> None:
+        self._site = site
         if not isinstance(graph, TaskGraph):
             raise UsageTypeError(f"run_graph takes a TaskGraph, not a {type(graph).__name__}.")
         if isinstance(targets, str | GraphNode):
@@ -134,20 +135,25 @@ class GraphPlan:
                 new.append(node)
         return new
 
+    def _prefetch(self) -> None:
+        site = self._site
+        site.prefetch(files_of(site, n.fn, self.options[n], _params(n)) for n in self._needs)
+
     def _link_files(self, graph: TaskGraph) -> None:
         """Put each node after those that make its inputs, except any that depend on it."""
+        self._prefetch()
         place = {node: index for index, node in enumerate(graph._nodes.values())}
         makers: defaultdict[str, list[GraphNode]] = defaultdict(list)
         within: defaultdict[str, list[GraphNode]] = defaultdict(list)
         for node, options in self.options.items():
-            for path in outputs_of(node.fn, options, _params(node)):
+            for path in outputs_of(self._site, node.fn, options, _params(node)):
                 makers[path].append(node)
                 for folder in with_folders(path)[1:]:
                     within[folder].append(node)
-        todo, tree = sorted(self._needs, key=place.__getitem__), FileTree(makers)
+        todo, tree = sorted(self._needs, key=place.__getitem__), FileTree(self._site, makers)
         for node in todo:
             options = self.options[node]
-            for each in inputs_of(options, _params(node)) if options.inputs else ():
+            for each in inputs_of(self._site, options, _params(node)) if options.inputs else ():
                 matches = tree.matches(each.pattern, makers.__contains__) if each.pattern else []
                 needed = []
                 for path in (each.path, *matches):
@@ -204,10 +210,13 @@ class GraphPlan:
 
     def check_inputs(self, files: RunFiles) -> None:
         """Refuse missing inputs."""
+        self._prefetch()
         for node, inputs in self._unmade_inputs.items():
             paths = files.resolve(inputs, is_later=lambda path: False)
-            missing = (path for path in paths if not (Path(path).exists() or files.is_made(path)))
-            stamp_inputs(repr(node.name), missing)
+            missing = (
+                path for path in paths if not (self._site.exists(path) or files.is_made(path))
+            )
+            stamp_inputs(self._site, repr(node.name), missing)
 
 
 def _params(node: GraphNode) -> dict[str, Any]:

@@ -87,6 +87,11 @@ def run_learners(
         raise UsageError("run_learners needs adaptive. Run: pip install 'hpcdispatch[adaptive]'")
     if not isinstance(dispatcher, Dispatcher):
         raise UsageTypeError(f"run_learners takes a Dispatcher first, not {dispatcher!r:.60}.")
+    if calls_of(dispatcher).results.connection.location.is_remote:
+        raise UsageError(
+            "run_learners works only where the run lies, since it reads the files that its tasks "
+            "save. Run the script on the cluster."
+        )
     goal = checked("goal", _goal, goal)
     interval = checked("save_interval", parse_period, save_interval)
     frame_format = (

@@ -1,10 +1,10 @@
 """Following a project that was moved or copied, with its run directory inside or beside it."""
 
 import os
-from pathlib import Path
 
 from msgspec.structs import replace
 
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.directory import RunDirectory
@@ -15,9 +15,10 @@ from hpcdispatch.tasks.code.modules import SavedModules
 class Move:
     """Maps a project's folders to those that now lie at the same place, seen from the run."""
 
-    def __init__(self, directory: RunDirectory, pools: list[Pool]) -> None:
+    def __init__(self, location: Location, pools: list[Pool]) -> None:
         """`pools` are the current ones, whose scripts tell where the run was."""
-        self._directory = directory
+        self._location, self._site = location, location.site()
+        self._directory = directory = location.directory
         self._old_run = next((pool.run_dir for pool in pools if pool.run_dir), str(directory.path))
         self._folders: dict[str, str] = {}
 
@@ -33,22 +34,22 @@ class Move:
 
     def folder(self, old: str) -> str:
         """Where jobs start. To be asked after the submissions."""
-        if old in self._folders or Path(old).is_dir():
+        if old in self._folders or self._site.is_dir(old):
             return self._folders.get(old, old)
         return self._counterpart(old) or str(self._directory.path)
 
     def _counterpart(self, old: str) -> str | None:
         new = os.path.normpath(self._directory.path / os.path.relpath(old, self._old_run))
-        return new if new != old and Path(new).exists() else None
+        return new if new != old and self._site.exists(new) else None
 
     def _find_project(self, code: Code) -> str:
         old, new = code.directory, self._counterpart(code.directory)
-        is_left = Path(old).is_dir()
+        is_left = self._site.is_dir(old)
         if is_left and not new:
             return old
         # The run may have moved alone, so it takes a file of the project to know the new folder.
-        saved = SavedModules(self._directory.fetch(code.modules)).sources.values()
-        files = (each.file for each in saved if each.file.startswith(f"{old}/"))
+        saved = self._location.call(_files_of_modules, self._directory, code)
+        files = (file for file in saved if file.startswith(f"{old}/"))
         if new and any(map(self._counterpart, files)):
             say(f"The run has moved with its project, so tasks run in {new} and not in {old}.")
             return new
@@ -59,6 +60,10 @@ class Move:
             )
         say(f"The run has moved, but tasks still run in {old}. To change that, submit again.")
         return old
+
+
+def _files_of_modules(directory: RunDirectory, code: Code) -> list[str]:
+    return [each.file for each in SavedModules(directory.fetch(code.modules)).sources.values()]
 
 
 def moved_details(details: Details | None, old: str, new: str) -> Details | None:

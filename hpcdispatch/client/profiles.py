@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from hpcdispatch.client.jobqueue_options import adopt_options
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.option_names import JOB_KEYS, RUN_KEYS, TASK_KEYS
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError, UsageTypeError, suggest
@@ -38,6 +39,7 @@ _FROM_JOBQUEUE = ("jobqueue:slurm", "jobqueue:pbs")
 
 
 class _Layer(NamedTuple):
+    name: str
     origin: str
     values: dict[str, Any]
 
@@ -45,9 +47,11 @@ class _Layer(NamedTuple):
 class Profile:
     """A named set of options, merged from the user's file and the project's."""
 
-    def __init__(self, name: str | None, scheduler: str | None = None) -> None:
+    def __init__(
+        self, name: str | None, scheduler: str | None = None, beneath: Sequence[_Layer] = ()
+    ) -> None:
         """Without a name it is `default`, unless that is for another scheduler than the given."""
-        self._layers = _find_layers(name)
+        self._layers = _find_layers(name, beneath)
         kinds = (layer.values.get("scheduler") for layer in reversed(self._layers))
         self._own_kind: str | None = next(filter(None, kinds), None)
         self._kind = scheduler or self._own_kind
@@ -74,7 +78,7 @@ class Profile:
         self, kind: type[SomeOptions], keys: set[str], given: Mapping[str, Any]
     ) -> SomeOptions:
         options = restored(kind, {})
-        for origin, values in self._layers:
+        for _, origin, values in self._layers:
             layer = {k.removeprefix("task_"): v for k, v in values.items() if k in keys}
             try:
                 options = overlaid(options, layer)
@@ -83,42 +87,67 @@ class Profile:
         return changed(options, **given)
 
 
+def profile_at(location: Location, name: str | None, scheduler: str | None = None) -> Profile:
+    """The profile on the run's machine, laid over those of this one that are meant for there."""
+    own = []
+    if remote := location.directory.remote:
+        own = _remote_layers(name, remote.host) if name else _remote_layers(remote.host, "default")
+    return location.call(Profile, name, scheduler, own)
+
+
+def remote_python_for(host: str, name: str | None) -> str | None:
+    """From this machine's profiles: that of this name, else the host's, else the default."""
+    layers = _remote_layers(*filter(None, [name]), host, "default")
+    return layers[-1].values["remote_python"] if layers else None
+
+
+def _remote_layers(*names: str) -> list[_Layer]:
+    """Those that have `remote_python`. The first name's come last, and so outrank the others."""
+    files = {path: _read(path) for path in _profile_files()}
+    return [
+        layer
+        for name in reversed(dict.fromkeys(names))
+        for path, tables in files.items()
+        if name in tables and "remote_python" in (layer := _layer(path, name, tables[name])).values
+    ]
+
+
 def resolve(
-    scheduler: T, options: Mapping[str, Any]
+    location: Location, scheduler: T, options: Mapping[str, Any]
 ) -> tuple[T | Scheduler, RunSettings, TaskOptions]:
     """The scheduler, settings and task options. For a name or None, a profile supplies them."""
     settings = RunSettings(**options)
     if scheduler is not None and not isinstance(scheduler, str):
         return scheduler, settings, TaskOptions()
-    profile = Profile(scheduler)
-    return profile.scheduler({}), profile.settings(options), profile.task_options({})
+    profile = profile_at(location, scheduler)
+    return location.call(profile.scheduler, {}), profile.settings(options), profile.task_options({})
 
 
-def usable_scheduler(scheduler: object) -> Scheduler:
+def usable_scheduler(location: Location, scheduler: object) -> Scheduler:
     if isinstance(scheduler, str):
-        scheduler = Profile(scheduler).scheduler({})
+        scheduler = location.call(profile_at(location, scheduler).scheduler, {})
     if not isinstance(scheduler, Scheduler):
         raise UsageTypeError(
             f"{scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
             "profile's name."
         )
-    scheduler.check_available()
+    location.call(scheduler.check_available)
     return scheduler
 
 
-def _find_layers(name: str | None) -> list[_Layer]:
+def _find_layers(name: str | None, beneath: Sequence[_Layer]) -> list[_Layer]:
     if name in _FROM_JOBQUEUE:
-        return [_from_jobqueue(name.partition(":")[2])]
+        return [*beneath, _from_jobqueue(name.partition(":")[2])]
     files = {path: _read(path) for path in _profile_files()}
     wanted = name or "default"
     layers = [_layer(path, wanted, each[wanted]) for path, each in files.items() if wanted in each]
-    if name is not None and not layers:
+    if name is not None and not any(each.name == name for each in (*beneath, *layers)):
         known = {*_FROM_JOBQUEUE, *(each for tables in files.values() for each in tables)}
         raise UsageError(
             f"There is no profile {name!r} in {_user_file()}, or in an {_PROJECT_FILE} in this "
             f"folder or above. {suggest(name, known)}"
         )
-    return layers
+    return [*beneath, *layers]
 
 
 def _user_file() -> Path:
@@ -155,7 +184,7 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
 
 def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
     origin = f"the profile {name!r} of {path}"
-    known = {"scheduler", *JOB_KEYS, *RUN_KEYS, *TASK_KEYS}
+    known = {"scheduler", "remote_python", *JOB_KEYS, *RUN_KEYS, *TASK_KEYS}
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if (key := min(values.keys() - known, default=None)) is not None:
         raise UsageError(f"In {origin}, {key!r} is no option. {suggest(key, known)}")
@@ -165,7 +194,7 @@ def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
             raise UsageError(f"In {origin}, {kind!r} is no scheduler. {suggest(kind, BY_NAME)}")
     if isinstance(template := values.get("template"), str) and "\n" not in template:
         values["template"] = path.parent / user_path(template)
-    return _Layer(origin, values)
+    return _Layer(name, origin, values)
 
 
 def _from_jobqueue(kind: str) -> _Layer:
@@ -183,4 +212,4 @@ def _from_jobqueue(kind: str) -> _Layer:
     values, refused = adopt_options(kind, values) if values else ({}, [])
     if left_behind := [*left_behind, *refused]:
         say(f"From {origin}, these cannot be carried over: {', '.join(left_behind)}.")
-    return _Layer(origin, {"scheduler": kind, **values})
+    return _Layer(kind, origin, {"scheduler": kind, **values})

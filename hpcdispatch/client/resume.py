@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcdispatch.client.client import Client
+from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.moves import Move, moved_details
 from hpcdispatch.client.run_config import update_config
 from hpcdispatch.client.selection import Selection
@@ -23,7 +24,7 @@ from hpcdispatch.client.submit.task_files import is_taken_over
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.directory import Blobs, RunDirectory
+from hpcdispatch.journal.directory import Blobs
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks, TaskSet
 from hpcdispatch.options import changed, restored, stored
@@ -53,21 +54,21 @@ def resume(
     if force and not selection:
         raise UsageError("--force redoes chosen tasks. Add --task, --name or --status.")
     with (connection := client.connection).lock:
-        state, directory = connection.refresh(), RunDirectory(connection.path)
+        state, location = connection.refresh(), connection.location
         chosen = selection.tasks(connection)
         if force:
-            tasks, outdated = _to_redo(state, chosen)
+            tasks, outdated = _to_redo(connection, chosen)
         else:
-            tasks = _unfinished(state, chosen, selection)
+            tasks = _unfinished(connection, chosen, selection)
         if not (state.config and (tasks or (state.is_paused and not selection))):
             return tasks[:0]
         submissions = {id_: state.submissions[id_] for id_ in tasks.submissions()}
         may_lack_variables = force or selection.is_narrow
         for each in submissions.values():
-            check_stored(directory, each, None if may_lack_variables else each.code.environment)
-        move = Move(directory, state.config.pools)
+            check_stored(connection, each, None if may_lack_variables else each.code.environment)
+        move = Move(location, state.config.pools)
         submissions = {id_: move.submission(each) for id_, each in submissions.items()}
-        config = update_config(directory, state.config, move, scheduler, job_options, settings)
+        config = update_config(location, state.config, move, scheduler, job_options, settings)
         options = {
             id_: changed(restored(TaskOptions, each.options), **task_options)
             for id_, each in submissions.items()
@@ -104,9 +105,9 @@ def resume(
         return tasks
 
 
-def _unfinished(state: RunState, chosen: Tasks, selection: Selection) -> Tasks:
+def _unfinished(connection: Connection, chosen: Tasks, selection: Selection) -> Tasks:
     """The chosen tasks that can go on, and those that have failed for want of them."""
-    table, tasks = state.table, chosen.with_status(*_UNFINISHED)
+    state, table, tasks = connection.state, chosen.table, chosen.with_status(*_UNFINISHED)
     if not selection.is_narrow:
         tasks = without_given_up(state, tasks)
     if selection and table.links.with_dependencies:
@@ -114,7 +115,7 @@ def _unfinished(state: RunState, chosen: Tasks, selection: Selection) -> Tasks:
         tasks = _union(tasks, without_given_up(state, failed_with.with_status(*_UNFINISHED)))
     if selection and table.children:  # A child runs only while its parent does.
         tasks = _union(tasks, Tasks.of(table, _ended_ancestors(tasks)))
-    return _without_superseded(state, tasks, _ended(tasks))
+    return _without_superseded(connection, tasks, _ended(tasks))
 
 
 def _ended_ancestors(tasks: Tasks) -> Iterator[Task]:
@@ -125,10 +126,10 @@ def _ended_ancestors(tasks: Tasks) -> Iterator[Task]:
             parent = tasks.table.parent_of(parent)
 
 
-def _to_redo(state: RunState, chosen: Tasks) -> tuple[Tasks, Tasks]:
+def _to_redo(connection: Connection, chosen: Tasks) -> tuple[Tasks, Tasks]:
     """Those to run again, and those to replace: also the dependants that were given up."""
-    table, tasks = state.table, chosen.with_status(*_UNFINISHED, DONE)
-    tasks = _without_superseded(state, tasks, tasks)
+    state, table, tasks = connection.state, chosen.table, chosen.with_status(*_UNFINISHED, DONE)
+    tasks = _without_superseded(connection, tasks, tasks)
     if not table.links.with_dependencies:
         return tasks, tasks
     dependants = table.with_keys(table.links.with_dependants(tasks.keys()))
@@ -177,20 +178,20 @@ def _ended(tasks: Tasks) -> Tasks:
     return tasks.with_status(Status.FAILED, Status.CANCELLED)
 
 
-def _without_superseded(state: RunState, tasks: Tasks, doubtful: Tasks) -> Tasks:
+def _without_superseded(connection: Connection, tasks: Tasks, doubtful: Tasks) -> Tasks:
     with_details = doubtful.with_facts(lambda facts: not facts.is_plain)
-    if not (superseded := {task for task in with_details if _would_overwrite(state, task)}):
+    if not (superseded := {task for task in with_details if _would_overwrite(connection, task)}):
         return tasks
     say(
         f"Skipping {count_of(len(superseded), 'task')} whose outputs later tasks have "
         "made. To run such a task all the same, submit it again."
     )
-    return Tasks.of(state.table, (task for task in tasks if task not in superseded))
+    return Tasks.of(tasks.table, (task for task in tasks if task not in superseded))
 
 
-def _would_overwrite(state: RunState, task: Task) -> bool:
+def _would_overwrite(connection: Connection, task: Task) -> bool:
     outputs = task.details.outputs if task.details else []
-    return any(is_taken_over(state, task, path) for path in outputs)
+    return any(is_taken_over(connection.site, connection.state, task, path) for path in outputs)
 
 
 def _failed_by_itself(task: Task) -> bool:

@@ -1,7 +1,6 @@
 """A run, seen from any process on any host."""
 
 import io
-import os
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -10,6 +9,7 @@ from hpcdispatch.client.client import open_client
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.debug import debug
 from hpcdispatch.client.futures import seconds_to_wait
+from hpcdispatch.client.location import Location, Name, locate
 from hpcdispatch.client.option_names import split_options
 from hpcdispatch.client.resume import resume
 from hpcdispatch.client.selection import Selection, StatusChoice, TaskChoice
@@ -26,27 +26,24 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import COUNTED, running_task
 from hpcdispatch.journal.task import OPEN
 from hpcdispatch.settings import FIXED_ON_RESUME
-from hpcdispatch.tasks import checkpoints
 from hpcdispatch.units import Duration
 
 
 class Run:
-    """A run, from any process. Reading never waits.
+    """A run, from any process: a folder, or `host:path`. Reading never waits for tasks.
 
     `name`, `status` and `task` choose tasks. `task` is an id, parameters as text or as a dict, a
     future, or a list of such.
     """
 
-    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
-        self._directory = RunDirectory(run_dir).check()
+    def __init__(self, run_dir: Name, *, remote_python: str | None = None) -> None:
+        self._location = locate(run_dir, remote_python).check()
 
     def status(
         self, name: str | None = None, *, status: StatusChoice = None, task: TaskChoice = None
     ) -> dict[str, Any]:
         """What `hpcdispatch status --json` prints."""
-        selection = Selection(name, status, task)
-        chosen = _summarize(self._read(), selection) if selection.is_narrow else None
-        return read_status(self._directory, name, chosen)
+        return status_of(self._location, Selection(name, status, task))
 
     def results(
         self,
@@ -61,7 +58,7 @@ class Run:
     ) -> list[dict[str, Any]]:
         """A row for each task, unfinished ones too, by default in the order of submission."""
         query = Query(columns, where, sort, limit)
-        return list(Rows(self._directory, Selection(name, status, task), query))
+        return list(Rows(self._location, Selection(name, status, task), query))
 
     def to_dataframe(
         self,
@@ -75,13 +72,13 @@ class Run:
         limit: int | None = None,
     ) -> Any:
         query = Query(columns, where, sort, limit)
-        return to_dataframe(Rows(self._directory, Selection(name, status, task), query).blocks())
+        return to_dataframe(Rows(self._location, Selection(name, status, task), query).blocks())
 
     def logs(
         self, name: str | None = None, *, status: StatusChoice = None, task: TaskChoice = None
     ) -> str:
         """The attempts, own output and errors of the chosen tasks, running ones too."""
-        self._directory.check_private()
+        self._location.check_private()
         logs = TaskLogs(connection := self._read(), (text := io.StringIO()).write)
         for each in Selection(name, status, task).tasks(connection):
             logs.print(each)
@@ -93,10 +90,9 @@ class Run:
 
     def checkpoint(self, task: TaskChoice) -> Any:
         """The state that one task has saved last, or None if it has saved none."""
-        self._directory.check_private()
+        self._location.check_private()
         chosen = Selection(task=task).one(connection := self._read())
-        paths = checkpoints.found_in(self._directory.task(chosen.key))
-        return Outcomes(connection).checkpoint(chosen, paths)
+        return Outcomes(connection).checkpoint(chosen)
 
     def wait(
         self,
@@ -108,7 +104,7 @@ class Run:
     ) -> dict[str, Any]:
         """Wait for the tasks to settle, keeping a manager alive meanwhile. Returns the status."""
         seconds, selection = seconds_to_wait(timeout), Selection(name, status, task)
-        with open_client(self._directory) as client:
+        with open_client(self._location) as client:
             control.wait(client, selection, seconds)
         return self.status(name)
 
@@ -123,7 +119,7 @@ class Run:
     ) -> None:
         """Retry failed tasks, undo a cancel, or go on after a stop; with `force`, redo the chosen
         tasks. `options` are named as in a profile. Returns once a job is queued."""
-        with open_client(self._directory) as client:
+        with open_client(self._location) as client:
             split = split_options(options, "resume", FIXED_ON_RESUME)
             resume(client, Selection(name, status, task), force=force, **split)
             client.detach()
@@ -140,12 +136,12 @@ class Run:
 
         `resume` skips those that were chosen by `status` or `task`. `failed` is that status.
         """
-        with open_client(self._directory) as client:
+        with open_client(self._location) as client:
             control.cancel_and_leave(client, Selection(name, "failed" if failed else status, task))
 
     def pause(self) -> None:
         """Have running tasks save, and give the jobs back. Returns when those have gone."""
-        with open_client(self._directory) as client:
+        with open_client(self._location) as client:
             control.pause(client)
 
     def debug(
@@ -153,27 +149,27 @@ class Run:
     ) -> bool:
         """Run one task in this terminal, by default the first that failed, and open the debugger
         where it raises. Returns whether it has succeeded."""
-        return debug(self._directory, Selection(name, status, task)) == 0
+        return debug(self._location, Selection(name, status, task)) == 0
 
     def clean(self) -> int:
         """Remove what no row needs. Returns how many bytes that has freed."""
-        with open_client(self._directory) as client:
+        with open_client(self._location) as client:
             return _told(disk.clean(client))
 
     def forget(
         self, name: str | None = None, *, status: StatusChoice = None, task: TaskChoice = None
     ) -> int:
         """Remove the chosen tasks with their values, without asking. Returns how many they were."""
-        with open_client(self._directory) as client:
+        with open_client(self._location) as client:
             tasks, freed = disk.forget(client, Selection(name, status, task))
         _told(freed)
         return len(tasks)
 
     def _read(self) -> Connection:
-        return Connection(self._directory, with_unaccepted=True)
+        return self._location.connect(with_unaccepted=True)
 
     def __repr__(self) -> str:
-        return f"Run({str(self._directory.path)!r})"
+        return f"Run({str(self._location.id)!r})"
 
     def _repr_html_(self) -> str:
         return notebook.status_html(repr(self), self.status())
@@ -183,6 +179,17 @@ def _told(freed: disk.Freed) -> int:
     if freed.held_back:
         say(freed.held_back)
     return freed.size
+
+
+def status_of(location: Location, selection: Selection) -> dict[str, Any]:
+    if selection.is_narrow:
+        return location.call(_narrow_status, location.directory, selection)
+    return location.status(selection.name)
+
+
+def _narrow_status(directory: RunDirectory, selection: Selection) -> dict[str, Any]:
+    chosen = _summarize(Location(directory).connect(with_unaccepted=True), selection)
+    return read_status(directory, selection.name, chosen)
 
 
 def _summarize(connection: Connection, selection: Selection) -> Chosen:

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.moves import Move
 from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_installed
@@ -39,10 +40,17 @@ _OF_AN_ACTIVATION = re.compile("CONDA_.*|VIRTUAL_ENV|EBROOT.*")
 
 
 def make_config(
-    directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings
+    location: Location, schedulers: list[Scheduler], settings: RunSettings
+) -> RunConfig:
+    cwd = Path(location.site().cwd)
+    return location.call(_make_config, location.directory, schedulers, settings, cwd)
+
+
+def _make_config(
+    directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings, cwd: Path
 ) -> RunConfig:
     check_settings(settings)
-    pools = (p for each in schedulers for p in make_pools(each, directory, settings, Path.cwd()))
+    pools = (p for each in schedulers for p in make_pools(each, directory, settings, cwd))
     return RunConfig(stored(settings), merge_pools(pools))
 
 
@@ -95,7 +103,7 @@ def check_live_jobs(run: str, state: RunState, config: RunConfig) -> None:
 
 
 def update_config(
-    directory: RunDirectory,
+    location: Location,
     last: RunConfig,
     move: Move,
     kind: str | None,
@@ -103,6 +111,19 @@ def update_config(
     new_settings: Mapping[str, Any],
 ) -> RunConfig:
     """The last configuration with changes. Each pool takes those of the options that it knows."""
+    folders = {pool.directory: move.folder(pool.directory) for pool in last.pools}
+    changes = kind, job_options, new_settings
+    return location.call(_update_config, location.directory, last, folders, *changes)
+
+
+def _update_config(
+    directory: RunDirectory,
+    last: RunConfig,
+    folders: Mapping[str, str],
+    kind: str | None,
+    job_options: Mapping[str, Any],
+    new_settings: Mapping[str, Any],
+) -> RunConfig:
     settings = changed(restored(RunSettings, last.settings), **new_settings)
     check_settings(settings)
     olds = join_hosts(last.pools) if kind or job_options else last.pools
@@ -116,7 +137,7 @@ def update_config(
         options = {k: v for k, v in job_options.items() if k in own or k not in known}
         scheduler = changed(scheduler, **options)
         scheduler.check_available()
-        folder = move.folder(old.directory)
+        folder = folders[old.directory]
         new = make_pools(scheduler, directory, settings, Path(folder))
         if not is_reshaped and folder == old.directory and _script_still_serves(old, directory):
             new = [replace(old, options=new[0].options, is_loopback=new[0].is_loopback)]

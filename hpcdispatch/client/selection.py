@@ -17,7 +17,6 @@ from hpcdispatch.client.views.conditions import (
 from hpcdispatch.client.views.entries import in_blocks
 from hpcdispatch.client.views.named_columns import NamedColumns
 from hpcdispatch.errors import UsageError, UsageTypeError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import STATUS_WORDS
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks, TaskSet
 from hpcdispatch.options import checked, list_of, one_of, optional
@@ -47,6 +46,14 @@ class Selection:
         self.statuses = checked("status", optional(list_of(one_of(*STATUS_WORDS))), status)
         is_one = isinstance(task, str | Promise | Mapping) or not isinstance(task, Iterable)
         self._items: list[Any] | None = None if task is None else [task] if is_one else [*task]  # type: ignore[misc]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For the run's own machine, where a future is no more than its keys."""
+        items = self._items and [
+            Promise(promised_by(each), {}, run_of(each)) if isinstance(each, Promise) else each
+            for each in self._items
+        ]
+        return {**vars(self), "_items": items}
 
     @property
     def is_narrow(self) -> bool:
@@ -96,7 +103,7 @@ def _with_statuses(tasks: Tasks, words: list[str], old: bool) -> Tasks:
 
 def _matching(connection: Connection, tasks: Tasks, item: object) -> list[int]:
     if isinstance(item, Promise):
-        if run_of(item) != connection.path:
+        if run_of(item) != connection.location.id:
             raise UsageError(f"{item!r} is not of the run {connection}. Give one of its own.")
         keys = promised_by(item)
         return _among(tasks, tasks.table.index.find_all(keys if isinstance(keys, list) else [keys]))
@@ -151,7 +158,7 @@ def _with_id(tasks: Tasks, digits: str) -> list[int]:
 
 
 def _with_params(connection: Connection, tasks: Tasks, alternatives: Alternatives) -> list[int]:
-    RunDirectory(connection.path).check_private()
+    connection.location.check_private()
     columns, names = NamedColumns(connection, tasks), [*dict.fromkeys(columns_in(alternatives))]
     columns.check_parameters(names)
     found: list[int] = []

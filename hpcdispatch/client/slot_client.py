@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Callable
 
 from hpcdispatch.client.client import Client
-from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.futures import Results
+from hpcdispatch.client.local_connection import LocalConnection
 from hpcdispatch.client.submit.calls import Calls
 from hpcdispatch.client.submit.children import ChildSubmitter
 from hpcdispatch.client.submit.templates import CallOptions
@@ -43,7 +43,7 @@ class _SlotWatcher(Watcher):
         return self._connection.manager.is_followed()
 
     def _ensure_manager(self) -> None:
-        self._connection.manager.monitor.refresh()
+        self._connection.manager.look()
 
     def _check_stop(self) -> None:
         self._state.notices.clear()  # They are for the user's own client.
@@ -56,7 +56,7 @@ class SlotClient(Client):
 
     def __init__(self, parent: Parent) -> None:
         self._console = Console(progress=False)
-        self.connection = Connection(parent.directory, job=parent.job)
+        self.connection = LocalConnection(parent.directory, job=parent.job)
         self.watcher = _SlotWatcher(self.connection, self._console, starts_managers=False)
         self.state = self.connection.state
         parent.note_journal(parent.directory.clients[self.connection.register()] / "journal")

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.errors import UsageError
-from hpcdispatch.file_io import is_absent
-from hpcdispatch.journal.directory import BadBlobError, RunDirectory
+from hpcdispatch.journal.directory import BadBlobError
 from hpcdispatch.journal.records import Blob, Code, Stored, Submission, place_of
 from hpcdispatch.journal.task import Tasks
 from hpcdispatch.tasks.reads import Kind, decode_reads, variable_value
@@ -22,10 +21,11 @@ from hpcdispatch.tasks.variables import Environment, is_compared
 _PARTS = ("function", "modules", "initializer", "module_state", "later_state")
 
 
-def check_stored(directory: RunDirectory, submission: Submission, *more: Stored | None) -> None:
+def check_stored(connection: Connection, submission: Submission, *more: Stored | None) -> None:
     """Its files may be purged, and code with a secret is deleted with the variables."""
     for value in (*(getattr(submission.code, part) for part in _PARTS), *more):
-        if isinstance(value, Blob) and is_absent(path := directory.file_of(value)):
+        path = connection.directory.file_of(value) if isinstance(value, Blob) else None
+        if path and connection.site.is_absent(str(path)):
             raise UsageError(
                 f"The tasks of {submission.name} cannot be resumed, since {path} is gone. Submit "
                 "the same work again; its finished results are reused, unless it has --force."
@@ -43,8 +43,9 @@ def stored_environment(connection: Connection, code: Code) -> Environment | None
     return None
 
 
-def stand_in_for(code: Code) -> Environment:
-    return Environment.current()._replace(argv=list(map(os.fsdecode, code.argv or [b""])))
+def stand_in_for(connection: Connection, code: Code) -> Environment:
+    argv = list(map(os.fsdecode, code.argv or [b""]))
+    return connection.site.environment()._replace(argv=argv)
 
 
 def differences(connection: Connection, submission: Submission, tasks: Tasks) -> list[str]:
@@ -57,10 +58,9 @@ def differences(connection: Connection, submission: Submission, tasks: Tasks) ->
             seen |= {
                 (os.fsdecode(r.name), r.value or b"") for r in reads if r.kind is Kind.VARIABLE
             }
-    names = {
-        n for n, value in seen if is_compared(n) and variable_value(os.environ.get(n)) != value
-    }
-    names.update(name for name in submission.code.credentials if name not in os.environ)
+    ours = connection.site.environment().variables
+    names = {n for n, value in seen if is_compared(n) and variable_value(ours.get(n)) != value}
+    names.update(name for name in submission.code.credentials if name not in ours)
     lacks_argv = submission.code.environment and submission.code.argv is None
     return [f"${name}" for name in sorted(names)] + ["sys.argv"] * bool(lacks_argv)
 
@@ -80,7 +80,7 @@ def with_own_environment(connection: Connection, old: Submission, tasks: Tasks) 
                 f"yours differ in {', '.join(differing)}. Set them as they were, or submit again."
             )
         code = replace(code, environment=None, environment_changes=None)
-        changes["environment"] = store(stand_in_for(code).dump())
+        changes["environment"] = store(stand_in_for(connection, code).dump())
     for part in (*_PARTS, "environment", "environment_changes"):
         if isinstance(value := getattr(code, part), Blob) and value.span:
             changes[part] = store(bytes(fetch(value)))

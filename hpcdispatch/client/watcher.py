@@ -46,6 +46,7 @@ class Watcher:
         self._active_at, self._ensure_due = time.monotonic(), Every(0.2)
         self._thread: threading.Thread | None = None
         self._alarm = threading.Event()
+        connection.on_news = self._alarm.set
         self.unsubscribe()
         self._state.table.take_changes()
         self._state.notices.clear()
@@ -64,7 +65,7 @@ class Watcher:
             check_live_jobs(str(connection), connection.refresh(), config)
             connection.append(self._state.numbered(config))
             self.has_configured, self.failure = True, None
-            connection.manager.monitor.refresh()
+            connection.manager.look()
             connection.manager.reset_starts()
 
     def follow(self, tasks: Tasks) -> None:
@@ -75,7 +76,7 @@ class Watcher:
                 self.awaited.update(tasks.with_status(OPEN).numbers)
             self._followed += len(self.awaited) - before
             if self.awaited and not before:
-                self._connection.sync()
+                self._connection.sync(may_lag=True)
                 with suppress(DispatchError):  # The thread meets it again, and passes it on.
                     self._ensure_manager()
             self.wake()
@@ -118,8 +119,7 @@ class Watcher:
         manager = self._connection.manager
         with self._lock:
             state = self._connection.refresh()
-            manager.monitor.refresh()
-            self._shutdown_since = since = manager.monitor.lease.number
+            self._shutdown_since = since = manager.look()
             self._active_at = time.monotonic()
             self.wake()
 
@@ -183,13 +183,12 @@ class Watcher:
         connection, failure = self._connection, None
         try:
             self._before_poll()
-            connection.sync()
             # While a manager is at work, folders are seldom listed. `ensure` finds its successor.
             is_awaited = self._shutdown_since is not None or self._polls < self._awaited_poll
             is_steady = not is_awaited and self._is_manager_followed()
             self._ensure_due.period = LISTING_PERIOD if is_steady else 0.2
             is_due = self._ensure_due(time.monotonic())
-            connection.refresh(
+            connection.poll(
                 new_clients=is_due or not is_steady,
                 new_managers=not is_steady,
                 of_slots=self.follows_slots,

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from io import FileIO
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from xxhash import xxh3_128
 
@@ -62,13 +62,25 @@ class Blobs(Protocol):
     def unpickle(self, value: Stored, latency: float = 0) -> Any: ...
 
 
+class RemoteName(NamedTuple):
+    """What the user of another machine has typed for a path."""
+
+    host: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.path}"
+
+
 class RunDirectory:
     """The paths of one run, and its stored values."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], remote: RemoteName | None = None) -> None:
+        """With `remote`, the path was resolved on that host, and is of use only there."""
         if not isinstance(path, str | os.PathLike):
             raise UsageTypeError(f'A folder for the run comes first, as in ("run", {path!r:.80}).')
-        self.path = retried(user_path(path).resolve)()
+        self.path = Path(path) if remote else retried(user_path(path).resolve)()
+        self.remote = remote
         self.clients = NumberedFolders(self.path / "clients")
         self.leases = NumberedFolders(self.path / "leases")
         self.jobs = self.path / "jobs"
@@ -89,8 +101,13 @@ class RunDirectory:
         self.summary = self.path / "summary.json"
         self.snapshot = self.path / "snapshot"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunDirectory, (self.path, self.remote)
+
     def __str__(self) -> str:
-        """The path as one would type it in a shell here."""
+        """The path as the user would type it in a shell."""
+        if self.remote:
+            return shlex.quote(str(self.remote))
         try:
             return shlex.quote(str(self.path.relative_to(Path.cwd())))
         except (ValueError, FileNotFoundError):
@@ -153,7 +170,8 @@ class RunDirectory:
         if status.st_uid != os.geteuid():
             problem, remedy = "belongs to another user", "make a copy of your own with `cp -r`"
         elif status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-            problem, remedy = "is writable by other users", f"run `chmod 700 {self}`"
+            path = shlex.quote(str(self.path)) if self.remote else self
+            problem, remedy = "is writable by other users", f"run `chmod 700 {path}`"
         else:
             return
         raise UsageError(
@@ -227,15 +245,20 @@ class RunDirectory:
         checked_at, now = self._checked_blobs.get(blob.name), time.monotonic()
         if checked_at and now - checked_at < _TRUSTED_FOR:
             return blob
-        if not checked_at or is_absent(self.blobs / blob.name):
-            try:
-                self._read_blob(blob)
-                with suppress(OSError):  # For `clean`, which spares what was stored just now.
-                    os.utime(self.blobs / blob.name)
-            except BadBlobError:
-                write_whole(self.blobs / blob.name, *parts)
+        if (not checked_at or is_absent(self.blobs / blob.name)) and not self.keep_blob(blob):
+            write_whole(self.blobs / blob.name, *parts)
         self._checked_blobs[blob.name] = now
         return blob
+
+    def keep_blob(self, blob: Blob) -> bool:
+        """Whether it is there and whole. If so, `clean` spares it as if it was stored just now."""
+        try:
+            self._read_blob(blob)
+        except BadBlobError:
+            return False
+        with suppress(OSError):
+            os.utime(self.blobs / blob.name)
+        return True
 
     def fetch(self, value: Stored, latency: float = 0) -> Buffer:
         """The inverse of `store`. It waits out `latency` for another host's write to show."""

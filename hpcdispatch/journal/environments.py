@@ -11,12 +11,12 @@ from hpcdispatch.journal.replay import Replay
 from hpcdispatch.journal.task import Status
 from hpcdispatch.retries import retried
 
-_NAME = "environment"
+PRIVATE_FILE = "environment"
 
 
 @retried
 def store_environment(directory: RunDirectory, client: int, data: bytes) -> Blob:
-    path = directory.clients[client] / _NAME
+    path = directory.clients[client] / PRIVATE_FILE
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
         offset = file.tell()
         file.write(data)
@@ -41,7 +41,7 @@ class EnvironmentCleaner:
             return
         for number in candidates - self._needed():
             with suppress(OSError):
-                (self._replay.directory.clients[number] / _NAME).unlink(missing_ok=True)
+                (self._replay.directory.clients[number] / PRIVATE_FILE).unlink(missing_ok=True)
                 self._removed.add(number)
 
     def _needed(self) -> set[int]:

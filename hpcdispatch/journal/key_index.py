@@ -34,6 +34,13 @@ class KeyIndex:
         self._size, self._lock = 8, threading.Lock()
         self._last_found: tuple[list[Key], Sequence[int]] = [], []
 
+    def __getstate__(self) -> tuple[bytearray, Slots | None, int]:
+        return self.keys, self._slots, self._size
+
+    def __setstate__(self, state: tuple[bytearray, Slots | None, int]) -> None:
+        KeyIndex.__init__(self)
+        self.keys, self._slots, self._size = state
+
     def slots(self) -> Slots:
         """The table, which is built anew from the keys if it has been dropped."""
         with self._lock:

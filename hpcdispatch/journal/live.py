@@ -8,7 +8,7 @@ import math
 import os
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -90,11 +90,24 @@ class LiveWriter:
                 self._written = data
 
 
+def read_live_files(folder: Path, kind: str) -> dict[Path, bytes | None]:
+    """The data in each of a job's files of one kind, unless that cannot be read just now."""
+    found = dict.fromkeys(folder / name for name in list_names(folder) if name.endswith(f".{kind}"))
+    for path in found:
+        with suppress(OSError):
+            found[path] = unframed(read_whole(path)) or unframed(read_whole(path))
+    return found
+
+
 class LiveReader:
     """Reads those files, each at most twice a second."""
 
-    def __init__(self, directory: RunDirectory) -> None:
-        self._directory = directory
+    def __init__(
+        self,
+        directory: RunDirectory,
+        read_files: Callable[[Path, str], dict[Path, bytes | None]] = read_live_files,
+    ) -> None:
+        self._directory, self._read_files = directory, read_files
         self._values: dict[Path, dict[Key, Any]] = {}
         self._jobs: dict[tuple[str, str], tuple[float, dict[Key, Any]]] = {}
 
@@ -112,13 +125,10 @@ class LiveReader:
     def _read(self, job: str, kind: str, value_type: Any) -> dict[Key, Any]:
         read_at, values = self._jobs.get((job, kind), (-math.inf, {}))
         if time.monotonic() - read_at >= _SHORTEST_PERIOD:
-            folder, values = self._directory.job(job).path, {}
-            for path in (folder / name for name in list_names(folder) if name.endswith(f".{kind}")):
-                with suppress(OSError):
-                    if data := unframed(read_whole(path)) or unframed(read_whole(path)):
-                        self._values[path] = msgspec.msgpack.decode(
-                            data, type=dict[Key, value_type]
-                        )
+            values = {}
+            for path, data in self._read_files(self._directory.job(job).path, kind).items():
+                if data:
+                    self._values[path] = msgspec.msgpack.decode(data, type=dict[Key, value_type])
                 values |= self._values.get(path, {})
             self._jobs[job, kind] = time.monotonic(), values
         return values

@@ -1,6 +1,7 @@
 """Append-only journal files."""
 
 import functools
+import itertools
 import os
 import struct
 import sys
@@ -32,13 +33,22 @@ def _checksum_seed(path: Path) -> int:
     return crc32(f"{path.parent.name}/{path.name}".encode())
 
 
+def framer(path: Path) -> Callable[[Record], bytes]:
+    """Gives a record's bytes in that journal."""
+    seed, encode = _checksum_seed(path), msgspec.msgpack.Encoder().encode
+
+    def frame(record: Record) -> bytes:
+        body = encode(record)
+        return _HEADER.pack(_MARKER, len(body), crc32(body, seed)) + body
+
+    return frame
+
+
 class JournalWriter:
     """Appends records. Several processes may share a file if they are on one host."""
 
     def __init__(self, path: Path, *, is_shared: bool = False) -> None:
-        self.path = path
-        self._seed = _checksum_seed(path)
-        self._encode = msgspec.msgpack.Encoder().encode
+        self.path, self._frame = path, framer(path)
         self._fd = retried(self._open)(os.O_APPEND)
         self._entry_synced = self._has_failed = False
         #: What a sole writer has appended since its last sync, and where that begins.
@@ -56,10 +66,6 @@ class JournalWriter:
         while written < len(data):
             written += self._write(data[written:])
         return framed
-
-    def _frame(self, record: Record) -> bytes:
-        body = self._encode(record)
-        return _HEADER.pack(_MARKER, len(body), crc32(body, self._seed)) + body
 
     @retried
     def _write(self, data: bytes) -> int:
@@ -130,20 +136,24 @@ class JournalReader(Generic[R]):
 
     def read(self, limit: int | None = None) -> Iterable[R]:
         """The new records in the file, or in its first `limit` bytes."""
+        return itertools.chain.from_iterable(self.read_in_parts(limit))
+
+    def read_in_parts(self, limit: int | None = None) -> Iterator[list[R]]:
+        """The same, some at a time. After each part, `offset` and `gaps` tell what is left."""
         for start, end in self.gaps[:]:
             data, _ = read_part(self.path, start, end - start)
             self.gaps.remove((start, end))
             records, scanned = self._scan(data, start)
             if start + scanned < end:
                 self.gaps.append((start + scanned, end))
-            yield from records
+            yield records
         self.tail, end = b"", sys.maxsize if limit is None else limit
         while (wanted := min(_READ_SIZE + len(self.tail), end - self.position)) > 0:
             data, length = read_part(self.path, self.position, wanted)
             self.is_missing, end = length is None, min(end, length or 0)
             if not data:
                 return
-            yield from self.feed(data)
+            yield self.feed(data)
 
     def feed(self, data: bytes) -> list[R]:
         """The new records in the file's next bytes, however those came here."""

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from zlib import crc32
 
 import msgspec
@@ -95,6 +95,17 @@ class Pager(Generic[E]):
         self._cached_bytes, self._limit = 0, _CACHE_BYTES
         self._last_used: tuple[int, list[E]] = 0, []
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._entries_in, self.pages, self.count, self._unplaced, [*self._records.values()]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """A copy has no cache, and reads its pages by its own means."""
+        entries_in, pages, count, unplaced, records = state
+        Pager.__init__(self, entries_in)
+        self.restore(pages)
+        self.count, self._unplaced = count, unplaced
+        self._records = {id(each[0]): each for each in records}
 
     @property
     def is_all_placed(self) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.file_io import list_names
 from hpcdispatch.interrupts import deferred_interrupt
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.directory import BadBlobError, RunDirectory
+from hpcdispatch.journal.directory import BadBlobError, Blobs, RunDirectory
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.log import FrameReader, JournalReader
 from hpcdispatch.journal.pages import Frame, Page
@@ -29,62 +29,24 @@ _MAX_NAMED = 3
 _LONG_REPLAY = 50_000
 
 
-class Replay:
-    """Keeps a `RunState` up to date. It starts from the snapshot, and a refresh reads only the
-    journals that still grow."""
+class Cursor(NamedTuple):
+    """How far a journal has been read, and which ranges before that were unreadable."""
+
+    offset: int = 0
+    gaps: tuple[tuple[int, int], ...] = ()
+
+
+class StateKeeper:
+    """Holds a `RunState`, and refuses its use once it can no longer be trusted."""
+
+    state: RunState
 
     def __init__(self, directory: RunDirectory) -> None:
         self.directory = directory
-        self._complete: set[FrameReader] = set()
-        self._is_foreign: dict[str, bool] = {}
-        #: The jobs that `_here` shows as ended, which no journal does.
-        self._foreign_jobs: set[str] = set()
-        #: From `find_losses`: a sentence for each, and the round of each result that is gone.
-        self._losses: list[str] = []
+        #: The round of each result that is gone.
         self.lost_results: dict[r.Key, int] = {}
-        #: The client whose journal this process writes, and hands to `take_own`.
-        self.own_client = 0
-        self._has_read_unknown_job = self._has_lost_results = False
         #: Why the state is of no more use, if it is.
         self._failure: DispatchError | None = None
-        self._start_from(read_snapshot(directory, self._apply) or RunState())
-        if self.has_passed_a_seal():
-            self._start_from(RunState())
-
-    def _start_from(self, state: RunState) -> None:
-        self.state = state
-        state.table.additions.read = state.table.endings.read = self._read_page
-        self._clients: dict[int, FrameReader] = {}
-        self._leases: dict[int, FrameReader] = {}
-        for name, length in lengths_read(state.table).items():
-            readers = self._clients if name.startswith("clients") else self._leases
-            readers[int(name.split("/")[1])] = self._reader(name, length)
-        self._client_numbers: list[int] = []
-        self._lease_numbers: list[int] = []
-        self._snapshot_entries = self._entries
-
-    def _reader(self, name: str, offset: int) -> FrameReader:
-        kind = r.ClientRecord if name.startswith("clients") else r.ManagerRecord
-        return FrameReader(self.directory.path / name, kind, offset)
-
-    @classmethod
-    def read(cls, directory: RunDirectory) -> Replay:
-        """The run as it stands."""
-        replay = cls(directory)
-        replay.read_clients()
-        replay.read_managers()
-        if replay._entries - replay._snapshot_entries > _LONG_REPLAY:
-            replay.save_readers_snapshot()
-        return replay
-
-    def refresh(
-        self, *, new_clients: bool = True, new_managers: bool = True, of_slots: bool = True
-    ) -> Replay:
-        """Read the known journals, slots' too, and look for new ones, unless told not to."""
-        with self.changing():
-            self.read_clients(lists_folder=new_clients, of_slots=of_slots)
-            self.read_managers(lists_folder=new_managers)
-        return self
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -105,6 +67,90 @@ class Replay:
     def check(self) -> None:
         if self._failure:
             raise self._failure
+
+    def _take(self, client: int, frames: Iterable[Frame]) -> None:
+        """Apply the records of a client or, for zero, of a manager."""
+        pager = self.state.table.additions if client else self.state.table.endings
+        for frame in frames:
+            self._apply(self.state, client, frame.record)
+            pager.place(frame)
+
+    def _apply(self, state: RunState, client: int, record: r.Record) -> None:
+        if client:
+            state.apply_client(client, cast(r.ClientRecord, record))
+        else:
+            state.apply_manager(cast(r.ManagerRecord, record))
+
+    def _reader(self, name: str, offset: int) -> FrameReader:
+        kind = r.ClientRecord if name.startswith("clients") else r.ManagerRecord
+        return FrameReader(self.directory.path / name, kind, offset)
+
+    def _records_in(self, page: Page, blobs: Blobs) -> list[r.Record]:
+        try:
+            data = bytes(blobs.fetch(page.blob, self.state.file_latency))
+        except BadBlobError:
+            self._failure = DispatchError(
+                f"{self.directory.path / page.journal} was damaged or removed after it had been "
+                f"read, between bytes {page.offset} and {page.end}. Run the same command again: "
+                "it reads every other copy, and redoes only what is lost."
+            )
+            self._discard_snapshot()
+            raise self._failure from None
+        return [frame.record for frame in self._reader(page.journal, page.offset).feed(data)]
+
+    def _discard_snapshot(self) -> None:
+        raise NotImplementedError
+
+
+class Replay(StateKeeper):
+    """Keeps a `RunState` up to date. It starts from the snapshot, and a refresh reads only the
+    journals that still grow."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        super().__init__(directory)
+        self._complete: set[FrameReader] = set()
+        self._is_foreign: dict[str, bool] = {}
+        #: The jobs that `_here` shows as ended, which no journal does.
+        self._foreign_jobs: set[str] = set()
+        #: A sentence for each loss that `find_losses` has found.
+        self._losses: list[str] = []
+        #: The client whose journal this process writes, and hands to `take_own`.
+        self.own_client = 0
+        self._has_read_unknown_job = self._has_lost_results = False
+        self._start_from(read_snapshot(directory, self._apply) or RunState())
+        if self.has_passed_a_seal():
+            self._start_from(RunState())
+
+    def _start_from(self, state: RunState) -> None:
+        self.state = state
+        state.table.additions.read = state.table.endings.read = self._read_page
+        self._clients: dict[int, FrameReader] = {}
+        self._leases: dict[int, FrameReader] = {}
+        for name, length in lengths_read(state.table).items():
+            readers = self._clients if name.startswith("clients") else self._leases
+            readers[int(name.split("/")[1])] = self._reader(name, length)
+        self._client_numbers: list[int] = []
+        self._lease_numbers: list[int] = []
+        self._snapshot_entries = self._entries
+
+    @classmethod
+    def read(cls, directory: RunDirectory) -> Replay:
+        """The run as it stands."""
+        replay = cls(directory)
+        replay.read_clients()
+        replay.read_managers()
+        if replay._entries - replay._snapshot_entries > _LONG_REPLAY:
+            replay.save_readers_snapshot()
+        return replay
+
+    def refresh(
+        self, *, new_clients: bool = True, new_managers: bool = True, of_slots: bool = True
+    ) -> Replay:
+        """Read the known journals, slots' too, and look for new ones, unless told not to."""
+        with self.changing():
+            self.read_clients(lists_folder=new_clients, of_slots=of_slots)
+            self.read_managers(lists_folder=new_managers)
+        return self
 
     def read_clients(self, *, lists_folder: bool = True, of_slots: bool = True) -> None:
         if lists_folder:
@@ -162,19 +208,10 @@ class Replay:
     def is_reading_lease(self, number: int) -> bool:
         return self._lease_numbers[-1:] == [number]
 
-    def _take(self, client: int, frames: Iterable[Frame]) -> None:
-        """Apply the records of a client or, for zero, of a manager."""
-        pager = self.state.table.additions if client else self.state.table.endings
-        for frame in frames:
-            self._apply(self.state, client, frame.record)
-            pager.place(frame)
-
     def _apply(self, state: RunState, client: int, record: r.Record) -> None:
-        record = self._here(state, record) if type(record) is r.Job else record
-        if client:
-            state.apply_client(client, cast(r.ClientRecord, record))
-        else:
-            state.apply_manager(cast(r.ManagerRecord, record))
+        super()._apply(
+            state, client, self._here(state, record) if type(record) is r.Job else record
+        )
 
     def _here(self, state: RunState, job: r.Job) -> r.Job:
         """The job as this run has it. A copy of a live run must leave the original's jobs alone."""
@@ -189,21 +226,39 @@ class Replay:
         reason = f"it belongs to {pool.run_dir}, of which this is a copy"
         return replace(job, state=r.JobState.ENDED, reason=reason, gone=True, end=r.JobEnd.OUTSIDE)
 
+    # For a copy of the state
+
+    def cursors(self) -> dict[str, Cursor]:
+        readers = *self._clients.values(), *self._leases.values()
+        return {each.name: Cursor(each.offset, tuple(each.gaps)) for each in readers}
+
+    def records_after(
+        self, cursors: dict[str, Cursor], skipped: Container[int]
+    ) -> Iterator[tuple[int, list[r.Record]]]:
+        """What it has applied beyond the cursors, read again: some records at a time, with their
+        client or zero. The cursors move on with each."""
+        clients = (item for item in self._clients.items() if item[0] not in skipped)
+        for client, own in (*clients, *((0, each) for each in self._leases.values())):
+            start, gaps = cursors.get(own.name, Cursor())
+            if own.offset <= start and not gaps:
+                continue
+            (reader := self._reader(own.name, start)).gaps = [*gaps]
+            for frames in reader.read_in_parts(own.offset):
+                cursors[own.name] = Cursor(reader.offset, tuple(reader.gaps))
+                records = (frame.record for frame in frames)
+                yield (
+                    client,
+                    [self._here(self.state, e) if type(e) is r.Job else e for e in records],
+                )
+
     # Pages and the snapshot
 
     def _read_page(self, page: Page) -> list[r.Record]:
-        try:
-            data = bytes(self.directory.fetch(page.blob, self.state.file_latency))
-        except BadBlobError:
-            with suppress(OSError):
-                self.directory.snapshot.unlink()
-            self._failure = DispatchError(
-                f"{self.directory.path / page.journal} was damaged or removed after it had been "
-                f"read, between bytes {page.offset} and {page.end}. Run the same command again: "
-                "it reads every other copy, and redoes only what is lost."
-            )
-            raise self._failure from None
-        return [frame.record for frame in self._reader(page.journal, page.offset).feed(data)]
+        return self._records_in(page, self.directory)
+
+    def _discard_snapshot(self) -> None:
+        with suppress(OSError):
+            self.directory.snapshot.unlink()
 
     def has_passed_a_seal(self) -> bool:
         """Whether the state has records that a manager wrote after it was superseded."""

@@ -51,7 +51,7 @@ class TaskTable:
         self.running: dict[Key, str] = {}
         #: When each of them was first seen, among the times of some that have ended.
         self.running_since: dict[Key, float] = {}
-        self.links = Links(self.additions, submissions, lambda key: self[key].is_replaced)
+        self.links = Links(self.additions, submissions, self._is_replaced)
         #: For a task that has submitted others, those submissions.
         self.children: dict[Key, list[SubmissionId]] = {}
         #: For a task, the older ones that must end before it starts, each with its round.
@@ -67,6 +67,9 @@ class TaskTable:
         if (number := self.index.find(key)) < 0:
             raise KeyError(key)
         return Task(self, number)
+
+    def _is_replaced(self, key: Key) -> bool:
+        return self[key].is_replaced
 
     def __contains__(self, key: Key) -> bool:
         return self.index.find(key) >= 0

@@ -16,6 +16,7 @@ from hpcdispatch.options import (
     Option,
     Options,
     at_least,
+    declared,
     environment,
     list_of,
     optional,
@@ -39,6 +40,8 @@ from hpcdispatch.version import __version__
 
 #: The run's settings that job scripts carry.
 FOR_RUNNERS = ("backend", "log_interval", "takeover_after", "file_latency")
+#: Parses an option that names a program.
+PROGRAM = optional(command_words)
 
 
 def _shell_lines(value: object) -> str:
@@ -64,7 +67,7 @@ class Scheduler(Options):
     max_jobs = Option(at_least(1), 10, "The most jobs queued or running at once.")
     setup = Option(list_of(_shell_lines), (), "A shell line to run first on each node.", "setup")
     env = Option(environment, (), "An environment variable for jobs, as NAME=value.", "env")
-    python = Option(optional(command_words), None, "The jobs' Python; this one by default.")
+    python = Option(PROGRAM, None, "The jobs' Python; this one by default.")
     template = Option(optional(script.template_text), None, "A Jinja2 file for the job script.")
     poll_interval = Option(parse_period, "60s", "How often the queue is asked about jobs.")
 
@@ -85,6 +88,17 @@ class Scheduler(Options):
     is_loopback: ClassVar[bool] = False
     #: Whether its jobs, unless set up otherwise, find the programs that the submitter finds.
     shares_programs: ClassVar[bool] = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        programs = (k for k, option in declared(type(self)).items() if option.parse is PROGRAM)
+        if typed := {name: options[name] for name in programs if name in options}:
+            self._typed = typed
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Programs are looked up anew, since ~ and ./ mean something else on another machine."""
+        self._given = state["_given"]
+        self._update(state.get("_typed", {}))
 
     def job_script(self, runner_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text of a job's script, with `runner_kwargs` laid over the runner's settings."""

@@ -14,9 +14,8 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job
 from hpcdispatch.options import Option, at_least, line, list_of, optional, stored
 from hpcdispatch.resources import Size
-from hpcdispatch.schedulers.base import Scheduler
+from hpcdispatch.schedulers.base import PROGRAM, Scheduler
 from hpcdispatch.schedulers.queue import Report
-from hpcdispatch.schedulers.script import command_words
 from hpcdispatch.schedulers.user_script import ScriptDialect
 
 #: For a header of which only the settings are wanted.
@@ -61,9 +60,7 @@ class BatchScheduler(Scheduler):
     skip_directives = Option(
         list_of(line), (), "A line to leave out of the header, such as --mem.", "skip-directive"
     )
-    command_prefix = Option(
-        optional(command_words), None, "Words to put before each scheduler command."
-    )
+    command_prefix = Option(PROGRAM, None, "Words to put before each scheduler command.")
 
     order, is_batch = 5, True
     submit_command: ClassVar[str]

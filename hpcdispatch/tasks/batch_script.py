@@ -57,8 +57,8 @@ class ScriptSpec(CommandSpec):
     def keywords(self) -> dict[str, Any]:
         return asdict(self)
 
-    def identity(self) -> tuple[object, ...]:
-        return "script", *super().identity()
+    def identity(self, directory: str) -> tuple[object, ...]:
+        return "script", *super().identity(directory)
 
     def program(self, keywords: Mapping[str, object]) -> str | None:
         return None

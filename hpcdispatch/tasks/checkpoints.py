@@ -23,12 +23,19 @@ def found_in(folder: Path) -> list[Path]:
     return sorted((folder / name for name in names), reverse=True)
 
 
+def read_checkpoint(path: Path) -> bytes:
+    return retried(path.read_bytes)()
+
+
 def load_newest(
-    paths: list[Path], default: Any, load: Callable[[bytes], Any] = pickle.loads
+    paths: list[Path],
+    default: Any,
+    load: Callable[[bytes], Any] = pickle.loads,
+    read: Callable[[Path], bytes] = read_checkpoint,
 ) -> tuple[bytes | None, Any]:
     """The digest and the state of the first that is whole."""
     for path in paths:
-        content = retried(path.read_bytes)()
+        content = read(path)
         checksum, data = content[:16], content[16:]
         if digest(data) == checksum:
             return checksum, load(data)

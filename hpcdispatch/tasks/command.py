@@ -220,19 +220,19 @@ class CommandSpec:
         if not program or "PATH" in self.env:
             return None
         cwd = placeholders.fill(self.paths.get("cwd", ""))
-        return str(Path(cwd, program).absolute()) if cwd and "/" in program else program
+        return os.path.join(cwd, program) if cwd and "/" in program else program  # noqa: PTH118
 
     def code(self) -> dict[str, bytes]:
         """Digests of what it rests on beyond its identity, by the names that a user is told."""
         return {}
 
-    def identity(self) -> tuple[object, ...]:
-        return "command", self.cmd, str(Path.cwd()), self.paths, self.env
+    def identity(self, directory: str) -> tuple[object, ...]:
+        return "command", self.cmd, directory, self.paths, self.env
 
-    def as_argument(self) -> tuple[Callable[..., CommandResult], str | list[str]]:
+    def as_argument(self, directory: str) -> tuple[Callable[..., CommandResult], str | list[str]]:
         """The same call as one of `run_as_it_is`, so that many commands can share a function."""
         options = self.keywords()
-        options["cwd"] = str(Path(options.get("cwd", "")).absolute())
+        options["cwd"] = str(Path(directory, options.get("cwd", "")))
         cmd = options.pop("cmd")
         return functools.partial(run_as_it_is, **options), cmd
 

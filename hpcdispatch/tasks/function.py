@@ -2,13 +2,11 @@
 
 import functools
 import inspect
-import os
 import reprlib
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from types import CoroutineType
 from typing import Any, NamedTuple
 
@@ -109,8 +107,14 @@ class Function:
     """A user's function. Its method `call` makes each task's key."""
 
     def __init__(
-        self, function: AnyCallable, pickled: bytes, version: str | None, setup: SlotSetup
+        self,
+        function: AnyCallable,
+        pickled: bytes,
+        version: str | None,
+        setup: SlotSetup,
+        directory: str,
     ) -> None:
+        """Its tasks start in `directory`."""
         self._setup = setup
         self.name = function_name(function)
         spec, _ = command_of(function, {"command": "true"}) or (None, None)
@@ -119,7 +123,7 @@ class Function:
         self.pickled = pickled
         self._version = version
         self._snapshots: list[GlobalsSnapshot] = []
-        encoder = Encoder()
+        encoder = Encoder(directory=directory)
         try:
             self._identity = digest(encoder.encode((function, version)))
             self._own_code = encoder.own_code
@@ -224,7 +228,7 @@ class Function:
         uncompared: Collection[Any],
     ) -> SavedFunction:
         """Store its code. The last two arguments are the user's code among a call's arguments."""
-        (initializer, uploads), start = self._setup, states.start
+        (initializer, uploads), start, site = self._setup, states.start, states.site
         roots = [self.callable, initializer, *self._own_code, *compared]
         fingerprint = reach = Fingerprint(roots, states)
         if uncompared:
@@ -234,7 +238,7 @@ class Function:
             inherited = start.submission.fingerprint.get(name) if start else None
             fingerprint.add(name, inherited or digest(Encoder(lenient=True).encode(initializer)))
         if isinstance(self.callable, Command):
-            for name, value in spec_of(self.callable).code().items():
+            for name, value in site.call(spec_of(self.callable).code).items():
                 fingerprint.add(name, value)
         if uploads:
             fingerprint.add("upload_files", uploads.encode())
@@ -253,9 +257,9 @@ class Function:
         texts = spec_of(self.callable).texts if isinstance(self.callable, Command) else []
         code = Code(
             function=store("function", self.pickled),
-            modules=blobs.store_blob(states.modules.save(reach.modules)),
-            directory=str(Path.cwd()),
-            path=own_import_path(),
+            modules=blobs.store_blob(states.modules.save(reach.modules, site.counterpart)),
+            directory=site.cwd,
+            path=[each and site.counterpart(each) for each in own_import_path()],
             python=python_version(),
             uploads=uploads,
             process_settings=blobs.store(dump_settings()),
@@ -265,7 +269,7 @@ class Function:
             may_submit=reach.may_submit(),
             credentials=[
                 name
-                for name in sorted(filter(is_credential, os.environ))
+                for name in sorted(filter(is_credential, site.environment().variables))
                 if reach.names(name) or any(name in text for text in texts)
             ],
         )

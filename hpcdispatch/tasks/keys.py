@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -67,9 +67,10 @@ def encode_call(
 class Encoder:
     """Encodes one value. Equal values give equal bytes, in any process."""
 
-    def __init__(self, *, lenient: bool = False) -> None:
-        """If `lenient`, an object that has no state to tell, like a lock, counts by its type."""
-        self._lenient = lenient
+    def __init__(self, *, lenient: bool = False, directory: str | None = None) -> None:
+        """If `lenient`, an object that has no state to tell, like a lock, counts by its type.
+        `directory` is where a command runs, if that is not here."""
+        self._lenient, self._directory = lenient, directory
         #: The user's functions, classes and modules that the value holds.
         self.own_code: list[Any] = []
         self._objects: dict[int, tuple[object, bytes]] = {}
@@ -145,7 +146,7 @@ class Encoder:
             case Keyed():
                 return "keyed", value.identity
             case Command():
-                return spec_of(value).identity()
+                return spec_of(value).identity(self._directory or str(Path.cwd()))
             case ModuleType():
                 return "module", value.__name__
             case MappingProxyType():

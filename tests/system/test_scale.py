@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+from hpcdispatch.client.location import locate
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.rows import Rows
 from hpcdispatch.interrupts import deferred_interrupt
@@ -180,7 +181,7 @@ def test_the_large_results_of_gangs_are_exported_one_at_a_time():
     with hd.Dispatcher("run", hd.Local(cores=2)) as d:
         list(d.options(ranks=2).map(bytes, range(10**6, 10**6 + 8)))
     tracemalloc.start()
-    lengths = [len(row["result"][1]) for row in Rows(RunDirectory("run"), Selection())]
+    lengths = [len(row["result"][1]) for row in Rows(locate("run"), Selection())]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert lengths == list(range(10**6, 10**6 + 8))

@@ -20,6 +20,7 @@ from hpcdispatch.adapters.hydra.trial import Trial, TrialRunner, code_reads_numb
 from hpcdispatch.adapters.wrapper import Wrapper
 from hpcdispatch.client.dispatcher import Dispatcher, calls_of
 from hpcdispatch.client.futures import TaskFuture, task_of
+from hpcdispatch.client.location import local_only
 from hpcdispatch.client.option_names import split_options
 from hpcdispatch.client.profiles import Profile
 from hpcdispatch.errors import CodeChangedError, DispatchError
@@ -115,6 +116,7 @@ def _open(options: Mapping[str, Any]) -> tuple[Dispatcher, TaskOptions]:
     plain: Any = OmegaConf.to_container(OmegaConf.create({**options}), resolve=True)
     given = {key: value for key, value in plain.items() if value is not None}
     run_dir, name = given.pop("run_dir", None), given.pop("profile", None)
+    local_only(run_dir, "Hydra's launcher")
     of_the_sweep = {key: given.pop(key) for key in OF_THE_SWEEP if key in given}
     split = split_options(given, "hydra.launcher")
     profile = Profile(name, split["scheduler"])

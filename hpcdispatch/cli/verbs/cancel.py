@@ -5,7 +5,6 @@ from hpcdispatch.client import control
 from hpcdispatch.client.client import open_client
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.units import count_of
 
 
@@ -31,7 +30,7 @@ def command(
     hpcdispatch cancel run --failed
     """
     selection = Selection(name, [*(status or ()), "failed"] if failed else status, task)
-    with open_client(RunDirectory(run_dir)) as client:
+    with open_client(flags.located(run_dir)) as client:
         count = control.cancel_and_leave(client, selection)
     undo = " To undo that, give `resume` the same --task." if task and count else ""
     say(f"{count_of(count, 'task')} cancelled.{undo}")

@@ -4,7 +4,6 @@ from hpcdispatch.cli import flags
 from hpcdispatch.client import disk
 from hpcdispatch.client.client import open_client
 from hpcdispatch.client.views.console import say
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.units import format_size
 
 
@@ -17,7 +16,7 @@ def command(run_dir: str, dry_run: bool) -> None:
     Every result stays, and so do the files in a task's own folder and what unfinished tasks have
     saved. To remove results, see `forget`.
     """
-    with open_client(RunDirectory(run_dir)) as client:
+    with open_client(flags.located(run_dir)) as client:
         size, held_back = disk.clean(client, dry_run=dry_run)
     if size:
         say(f"{format_size(size)} {'would be' if dry_run else 'is'} freed.")

@@ -6,7 +6,6 @@ import click
 from hpcdispatch.cli import flags
 from hpcdispatch.client.debug import debug
 from hpcdispatch.client.selection import Selection
-from hpcdispatch.journal.directory import RunDirectory
 
 
 @click.command("debug")
@@ -22,4 +21,4 @@ def command(run_dir: str, **chosen: Any) -> None:
     \b
     hpcdispatch debug run --task T=2.2,L=16
     """
-    sys.exit(debug(RunDirectory(run_dir).check(), Selection(**chosen)))
+    sys.exit(debug(flags.located(run_dir).check(), Selection(**chosen)))

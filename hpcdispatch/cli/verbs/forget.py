@@ -11,7 +11,6 @@ from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.terminal import printable
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import OPEN, Tasks
 from hpcdispatch.units import count_of, format_size
@@ -38,7 +37,7 @@ def command(run_dir: str, yes: bool, **chosen: Any) -> None:
         if not (yes or _agrees()):
             raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
 
-    with open_client(RunDirectory(run_dir)) as client:
+    with open_client(flags.located(run_dir)) as client:
         tasks, (size, held_back) = disk.forget(client, Selection(**chosen), confirm)
     freed = f", and {format_size(size)} freed" if size else ""
     say(f"{count_of(len(tasks), 'task')} forgotten{freed}. {held_back or ''}".strip())

@@ -14,10 +14,11 @@ from hpcdispatch.units import format_size
 
 @click.command("list")
 @click.argument("folder", default=".", shell_complete=flags.complete_folder)
+@flags.remote_python_flag
 @click.option("--json", "as_json", is_flag=True, help="Print the status of each as JSON.")
 def command(folder: str, as_json: bool) -> None:
     """Show the runs in FOLDER, and up to three levels down. The most recently active come first."""
-    runs = list_runs(folder)
+    runs = list_runs(folder, remote_python=flags.remote_python())
     if as_json:
         click.echo(json.dumps(runs, indent=2))
     elif runs:

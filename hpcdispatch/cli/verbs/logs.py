@@ -1,4 +1,3 @@
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -9,13 +8,11 @@ from pathlib import Path
 import click
 
 from hpcdispatch.cli import flags
-from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
-from hpcdispatch.client.views.status import read_status
 from hpcdispatch.client.views.task_logs import TaskLogs
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Job
 from hpcdispatch.journal.stats import gist_of
 from hpcdispatch.journal.task import Status, Task, Tasks
@@ -24,7 +21,7 @@ from hpcdispatch.schedulers import job_logs
 from hpcdispatch.timers import Every
 from hpcdispatch.units import count_of
 
-_FOLLOW_PERIOD = 0.5
+_FOLLOW_PERIOD, _BYTES_AT_ONCE = 0.5, 2**22
 
 
 @click.command("logs")
@@ -56,7 +53,7 @@ def command(
         raise UsageError("--job shows all the tasks of one job. Drop --failed, --status or --task.")
     if shows_all and not failed:
         raise UsageError("--all is for --failed. Add that, or drop it.")
-    logs = _Logs(RunDirectory(run_dir).check(), name)
+    logs = _Logs(flags.located(run_dir).check(), name)
     show: Callable[[], bool]
     if {*(selection.statuses or ())} == {"failed"} and not task:
         show = logs.of_every_failure if shows_all else logs.of_each_error
@@ -68,7 +65,7 @@ def command(
     while show() and goes_on:
         time.sleep(_FOLLOW_PERIOD)
         if check_run(time.monotonic()):
-            goes_on = read_status(logs.directory, name)["state"] == "running"
+            goes_on = logs.location.status(name)["state"] == "running"
         logs.connection.refresh()
     if selection.is_narrow and not logs.tasks.printed:
         say("No task has failed." if failed and not task else "No task has that status.")
@@ -83,8 +80,8 @@ def _jobs_of(tasks: Tasks) -> set[str | None]:
 class _Logs:
     """Prints logs. Each `of_` view prints what is new, and returns whether more may come."""
 
-    def __init__(self, directory: RunDirectory, name: str | None) -> None:
-        self.directory, self.connection = directory, Connection(directory, with_unaccepted=True)
+    def __init__(self, location: Location, name: str | None) -> None:
+        self.location, self.connection = location, location.connect(with_unaccepted=True)
         self._state, self._name = self.connection.state, name
         check_name(name, {each.name for each in self._state.submissions.values()})
         self.tasks = TaskLogs(
@@ -97,7 +94,7 @@ class _Logs:
         return self._name in (None, self._state.submissions[task.submission].name)
 
     def of_tasks(self, tasks: Tasks) -> Callable[[], bool]:
-        self.directory.check_private()
+        self.location.check_private()
 
         def show() -> bool:
             nonlocal tasks
@@ -110,7 +107,7 @@ class _Logs:
         return show
 
     def of_every_failure(self) -> bool:
-        self.directory.check_private()
+        self.location.check_private()
         changes = self._state.table.take_changes().with_status(Status.FAILED)
         failed = changes if self.tasks.printed else self._state.table.select(Status.FAILED)
         for task in filter(self._is_named, failed):
@@ -118,7 +115,7 @@ class _Logs:
         return True
 
     def of_each_error(self) -> bool:
-        self.directory.check_private()
+        self.location.check_private()
         table, is_first = self._state.table, not self._errors
         for group in (groups := table.failures.largest(self._name)):
             if (error := (group.name, gist_of(group.error))) not in self._errors:
@@ -140,27 +137,43 @@ class _Logs:
             return [j for j in jobs if self._name is None or j.name in used or not j.settled]
 
         def show() -> bool:
-            for job in chosen():
-                self._print_job(job)
+            self._print_jobs(chosen())
             return not job_id or not all(job.settled for job in chosen())
 
         used = _jobs_of(self._state.table.named(self._name)) if self._name and not job_id else ()
         if job_id and not chosen():
             raise UsageError(
-                f"The run has no job {job_id}. `hpcdispatch status {self.directory}` lists them."
+                f"The run has no job {job_id}. `hpcdispatch status {self.location}` lists them."
             )
         return show
 
-    def _print_job(self, job: Job) -> None:
-        heading = f"job {job.id}: {job.reason or job.state.value}"
-        for path in job_logs(self.directory, job):
-            if path not in self._offsets and path.name == "log":
-                self.tasks.print_heading(heading)
-            offset = self._offsets.setdefault(path, 0)
-            with suppress(FileNotFoundError), path.open("rb") as log:
-                if log.seek(0, 2) > offset:
-                    self.tasks.print_heading(heading)
-                    log.seek(offset)
-                    shutil.copyfileobj(log, sys.stdout.buffer)
-                    self._offsets[path] = log.tell()
+    def _print_jobs(self, jobs: list[Job]) -> None:
+        directory, offsets = self.location.directory, self._offsets
+        headings = {
+            path: f"job {job.id}: {job.reason or job.state.value}"
+            for job in jobs
+            for path in job_logs(directory, job)
+        }
+        paths = [*headings]
+        while paths:
+            parts = self.location.call(_read_on, [(path, offsets.get(path, 0)) for path in paths])
+            for path, data in zip(paths, parts, strict=False):
+                if data or (path not in offsets and path.name == "log"):
+                    self.tasks.print_heading(headings[path])
+                    sys.stdout.buffer.write(data)
                     sys.stdout.buffer.flush()
+                offsets[path] = offsets.get(path, 0) + len(data)
+            paths = paths[len(parts) - (sum(map(len, parts)) == _BYTES_AT_ONCE) :]
+
+
+def _read_on(places: list[tuple[Path, int]]) -> list[bytes]:
+    """What each file has beyond its offset, until that is `_BYTES_AT_ONCE` in all."""
+    parts, left = list[bytes](), _BYTES_AT_ONCE
+    for path, offset in places:
+        parts.append(b"")
+        with suppress(FileNotFoundError), path.open("rb") as log:
+            log.seek(offset)
+            parts[-1] = log.read(left)
+        if not (left := left - len(parts[-1])):
+            break
+    return parts

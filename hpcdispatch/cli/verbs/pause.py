@@ -4,7 +4,6 @@ from hpcdispatch.cli import flags
 from hpcdispatch.client import control
 from hpcdispatch.client.client import open_client
 from hpcdispatch.client.views.console import say
-from hpcdispatch.journal.directory import RunDirectory
 
 
 @click.command("pause")
@@ -15,9 +14,9 @@ def command(run_dir: str) -> None:
     Tasks are warned as at the walltime, and have as long to save or to finish. One that does
     neither starts again on `resume`.
     """
-    with open_client(directory := RunDirectory(run_dir)) as client:
+    with open_client(location := flags.located(run_dir)) as client:
         is_paused = control.pause(client)
     if is_paused:
-        say(f"The run is paused, and has no jobs. `hpcdispatch resume {directory}` goes on.")
+        say(f"The run is paused, and has no jobs. `hpcdispatch resume {location}` goes on.")
     else:
         say("The run has ended or stopped, so there is nothing to pause.")

@@ -2,11 +2,10 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.output import output_file
-from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.provenance import describe_code
 from hpcdispatch.client.views.report import render_report
-from hpcdispatch.client.views.status import read_status
 from hpcdispatch.journal.directory import RunDirectory
 
 
@@ -19,12 +18,16 @@ def command(run_dir: str, output: str) -> None:
     \b
     hpcdispatch report run -o report.html
     """
-    directory = RunDirectory(run_dir).check()
-    connection, status = Connection(directory, with_unaccepted=True), read_status(directory, None)
-    tasks = connection.state.table.named(None)
-    code = describe_code(connection)
-    page = render_report(directory.path.name, connection.state, tasks, status, code)
+    location = flags.located(run_dir).check()
+    page = location.call(_render, location.directory)
     with output_file(output) as file:
         file.write(page.encode(errors="backslashreplace"))
     if output != "-":
         say(f"Open {output} in a browser.")
+
+
+def _render(directory: RunDirectory) -> str:
+    location = Location(directory)
+    connection, status = location.connect(with_unaccepted=True), location.status()
+    tasks, code = connection.state.table.named(None), describe_code(connection)
+    return render_report(directory.path.name, connection.state, tasks, status, code)

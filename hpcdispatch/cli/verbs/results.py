@@ -10,7 +10,6 @@ from hpcdispatch.cli.output import output_file
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.rows import Query, Rows
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.directory import RunDirectory
 
 _BY_SUFFIX = {
     ".csv": "csv",
@@ -67,7 +66,7 @@ def command(
     if form == "parquet" and output == "-" and sys.stdout.isatty():
         raise UsageError("Parquet is not for a terminal. Add -o results.parquet.")
     rows = Rows(
-        RunDirectory(run_dir).check(), Selection(name, status, task), Query(**query), old=old
+        flags.located(run_dir).check(), Selection(name, status, task), Query(**query), old=old
     )
     with output_file(output) as file:
         WRITERS[form](rows, file)

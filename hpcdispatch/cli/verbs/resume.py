@@ -8,9 +8,7 @@ from hpcdispatch.client.client import open_client
 from hpcdispatch.client.resume import resume
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
-from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.settings import FIXED_ON_RESUME
 from hpcdispatch.units import count_of
 
@@ -49,7 +47,7 @@ def command(
     hpcdispatch resume run --walltime 8h
     hpcdispatch resume run --task T=2.2,L=16 --force
     """
-    with open_client(directory := RunDirectory(run_dir)) as client:
+    with open_client(location := flags.located(run_dir)) as client:
         tasks = resume(
             client,
             selection := Selection(name, status, task),
@@ -65,7 +63,7 @@ def command(
         client.finish()
     if selection.is_narrow and not force:
         return say("Those tasks have finished. Add --force to redo them.")
-    if (now := read_status(directory, name))["reason"]:
+    if (now := location.status(name))["reason"]:
         raise DispatchError(now["reason"])
     if cancelled := now["tasks"]["cancelled"]:
         say(f"Skipping {count_of(cancelled, 'cancelled task')}. For those, add --status cancelled.")

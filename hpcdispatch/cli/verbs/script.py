@@ -28,7 +28,7 @@ def command(**given: Any) -> None:
         raise UsageError(
             "A script is for a batch system. Add --scheduler slurm or --scheduler pbs."
         )
-    client = Client(work.directory, progress=False, starts_managers=False)
+    client = Client(work.location, progress=False, starts_managers=False)
     work.store(client)
     waiting, own = client.state.table.totals[Status.OPEN], len(client.watcher.awaited)
     client.watcher.forget()
@@ -42,5 +42,5 @@ def command(**given: Any) -> None:
     if waiting > own:
         say(
             f"{waiting - own:,} of those were stored earlier. To run only the new ones, run "
-            f"`hpcdispatch cancel {work.directory}`, and then this line again."
+            f"`hpcdispatch cancel {work.location}`, and then this line again."
         )

@@ -9,9 +9,7 @@ import click
 
 from hpcdispatch.cli import flags
 from hpcdispatch.cli.status_text import Json, render
-from hpcdispatch.client.views.status import read_status
 from hpcdispatch.client.views.terminal import open_console
-from hpcdispatch.journal.directory import RunDirectory
 
 _WATCH_PERIOD = 2
 
@@ -28,13 +26,14 @@ def command(run_dir: str, name: str | None, as_json: bool, watch: bool, **chosen
     hpcdispatch status run --watch
     hpcdispatch status run --status running
     """
-    directory, is_narrow = RunDirectory(run_dir).check(), any(chosen.values())
-    read: Callable[[], Json] = functools.partial(read_status, directory, name)
+    location, is_narrow = flags.located(run_dir).check(), any(chosen.values())
+    read: Callable[[], Json] = functools.partial(location.status, name)
     if is_narrow:
-        from hpcdispatch.client.run import Run  # Only then, since it is slow to import.
+        from hpcdispatch.client.run import status_of  # Only then, since it is slow to import.
+        from hpcdispatch.client.selection import Selection
 
-        read = functools.partial(Run(run_dir).status, name, **chosen)
-    show = functools.partial(render, run=directory, shows_all=is_narrow)
+        read = functools.partial(status_of, location, Selection(name, **chosen))
+    show = functools.partial(render, run=location, shows_all=is_narrow)
     if watch and not as_json and sys.stdout.isatty():
         _draw(map(show, _until_ended(read)))
         return

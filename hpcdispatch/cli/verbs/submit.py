@@ -37,6 +37,6 @@ def command(detach: bool, dry_run: bool, **given: Any) -> None:
         if first := work.first_command():
             say(f"The first would run: {first}")
         return
-    work.scheduler.check_available()
-    client = Client(work.directory)
+    work.location.call(work.scheduler.check_available)
+    client = Client(work.location)
     follow(client, work.store(client), detach=detach)

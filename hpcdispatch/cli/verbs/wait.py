@@ -11,9 +11,7 @@ from hpcdispatch.client.client import open_client
 from hpcdispatch.client.resume import without_given_up
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
-from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.options import checked, optional
 from hpcdispatch.units import count_of, parse_interval
 
@@ -41,13 +39,13 @@ def command(
     seconds = checked("--timeout", optional(parse_interval), timeout)
     deadline = None if seconds is None else time.monotonic() + seconds
     selection = Selection(name, status, task)
-    with open_client(directory := RunDirectory(run_dir)) as client:
+    with open_client(location := flags.located(run_dir)) as client:
         try:
             while True:
                 tasks = control.wait(client, selection, deadline and deadline - time.monotonic())
                 if selection.is_narrow:
                     break
-                if (now := read_status(directory, name))["state"] == "stopped":
+                if (now := location.status(name))["state"] == "stopped":
                     raise DispatchError(now["reason"])
                 if now["state"] != "running":
                     wanted = without_given_up(client.state, tasks) or tasks

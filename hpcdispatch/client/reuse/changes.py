@@ -18,14 +18,15 @@ from hpcdispatch.journal.records import (
     Verdict,
     place_of,
 )
-from hpcdispatch.journal.task import DONE, OPEN, Facts, Task
+from hpcdispatch.journal.task import DONE, OPEN, Facts, Task, Tasks
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, differences
 from hpcdispatch.tasks.inputs.checker import Change, ReadChecker
-from hpcdispatch.tasks.reads import Kind, Reads, decode_reads
+from hpcdispatch.tasks.reads import Kind, Read, Reads, decode_reads
 from hpcdispatch.tasks.variables import is_credential
 
 #: For each file, the task of each client that wrote it, or None if several did.
 Writers = dict[bytes, dict[int, Task | None]]
+_MAX_AHEAD = 2000
 
 
 class ChangeFinder:
@@ -34,16 +35,19 @@ class ChangeFinder:
     def __init__(self, connection: Connection, pools: Callable[[], list[Pool]]) -> None:
         """`pools` gives those that this client asks for."""
         self._connection, self._state, self._pools = connection, connection.state, pools
-        self.attempts = connection.attempts()
+        self._site, self.attempts = connection.site, connection.attempts()
         self._fingerprints: dict[bytes, Fingerprint] = {}
         self._of_code: dict[tuple[bytes, bytes], list[str]] = {}
         self._written: dict[bytes, Writers] = {}
+        self._names_written: dict[bytes, frozenset[bytes]] = {}
         self._written_in_part: dict[object, list[bytes]] = {}
         self.clear_cache()
 
-    def clear_cache(self) -> None:
-        """Forget what was seen of the files. Between calls, each is checked once."""
+    def clear_cache(self, *, looks_ahead: bool = False) -> None:
+        """Forget what was seen of the files. Between calls, each is checked once. If it
+        `looks_ahead`, a task's reads are checked together with those of the tasks after it."""
         self._checker: ReadChecker | None = None
+        self._ahead = int(looks_ahead)
         self._of_facts: dict[object, bool] = {}
         self._of_reads: dict[object, list[Change]] = {}
         self._of_options: dict[tuple[SubmissionId, int, str | None], list[Change]] = {}
@@ -86,6 +90,8 @@ class ChangeFinder:
         has_result = task.outcome and task.outcome.verdict is Verdict.DONE
         parts = [*(task.reads or ())] if has_result else []
         parts += self.attempts.reads(task)
+        if self._ahead and not all(_place(part, old) in self._of_reads for part in parts):
+            self._look_ahead(task, parts, old)
         found = [*found, *(change for part in parts for change in self._in(part, old))]
         if task.status is OPEN and self.attempts.is_held(task):  # It may yet read these.
             found += (
@@ -96,7 +102,7 @@ class ChangeFinder:
         if task.status is OPEN and task.key in self._state.table.children:
             found += self._in_running_descendants(task)
         for path in self.being_remade(task):
-            what = f"the file {os.path.relpath(path)} (a task is to make it again)"
+            what = f"the file {self._site.relative(path)} (a task is to make it again)"
             found.append(Change.of(what, task.key, path))
         return [*found, *self._overwritten(task, old)]
 
@@ -106,10 +112,10 @@ class ChangeFinder:
             theirs = self._state.submissions.get(other.submission)
             if theirs and task.key in theirs.ancestors:
                 origin = theirs.code.directory
-                checker = ReadChecker(origin, os.environ, str(self._connection.path))
+                checker = ReadChecker(origin, str(self._connection.directory.path))
                 seen = (r for part in self.attempts.reads(other) for r in self._decode(part).seen)
-                files = (read for read in seen if read.kind in (Kind.FILE, Kind.CODE))
-                yield from filter(None, (checker.change_in(r, origin, frozenset) for r in files))
+                files = [read for read in seen if read.kind in (Kind.FILE, Kind.CODE)]
+                yield from self._site.call(checker.changes_in, [files], origin, ())[0]
 
     def is_none_for(self, facts: Facts, new: Submission) -> bool:
         """Whether nothing has changed for any finished task with these facts, whatever its job."""
@@ -169,21 +175,39 @@ class ChangeFinder:
                     yield Change.of(name, was[name], [each[name] for each in candidates])
 
     def _in(self, part: Stored, old: Submission) -> list[Change]:
-        origin = old.code.directory
-        place = origin, old.lineage, place_of(part)
-        if place not in self._of_reads:
-            if self._checker is None:
-                run = str(self._connection.path)
-                self._checker = ReadChecker(os.getcwd(), os.environ, run)  # noqa: PTH109
-            try:
-                changes = [
-                    self._checker.change_in(read, origin, lambda: self._written_by(old.lineage))
-                    for read in decode_reads(self._connection.blobs.fetch(part)).seen
-                ]
-            except BadBlobError:
-                changes = [Change.of("what it read (the record of that is damaged)", place, None)]
-            self._of_reads[place] = list(filter(None, changes))
-        return self._of_reads[place]
+        if _place(part, old) not in self._of_reads:
+            self._check([part], old)
+        return self._of_reads[_place(part, old)]
+
+    def _look_ahead(self, task: Task, parts: list[Stored], old: Submission) -> None:
+        """A rerun meets tasks in their order. Each look goes twice as far as the last."""
+        table, self._ahead = self._state.table, min(2 * self._ahead, _MAX_AHEAD)
+        numbers = range(task.number, min(task.number + self._ahead, len(table.statuses)))
+        ids = {
+            e.id
+            for e in self._state.lineages[old.lineage]
+            if e.code.directory == old.code.directory
+        }
+        alike = Tasks(table, numbers).with_facts(lambda f: f.has_reads and f.submission in ids)
+        self._check([*parts, *(part for each in alike for part in each.reads or ())], old)
+
+    def _check(self, parts: list[Stored], old: Submission) -> None:
+        """Compare these records of reads, all from submissions like that, with the site."""
+        seen: dict[object, list[Read]] = {}
+        for part in parts:
+            if (place := _place(part, old)) not in self._of_reads and place not in seen:
+                try:
+                    seen[place] = decode_reads(self._connection.blobs.fetch(part)).seen
+                except BadBlobError:
+                    what = "what it read (the record of that is damaged)"
+                    self._of_reads[place] = [Change.of(what, place, None)]
+        if self._checker is None:
+            self._checker = ReadChecker(self._site.cwd, str(self._connection.directory.path))
+        check, lists, origin = self._checker.changes_in, [*seen.values()], old.code.directory
+        found = self._site.call(check, lists, origin, ())
+        if any(found) and (written := self._names_written_by(old.lineage)):
+            found = self._site.call(check, lists, origin, written)
+        self._of_reads.update(zip(seen, found, strict=True))
 
     def _decode(self, part: Stored) -> Reads:
         try:
@@ -197,6 +221,11 @@ class ChangeFinder:
                 self._written_in_part[place_of(part)] = self._decode(part).written
         return {name for part in parts for name in self._written_in_part[place_of(part)]}
 
+    def _names_written_by(self, lineage: bytes) -> frozenset[bytes]:
+        if lineage not in self._names_written:
+            self._names_written[lineage] = frozenset(self._written_by(lineage))
+        return self._names_written[lineage]
+
     def _written_by(self, lineage: bytes) -> Writers:
         """The files that any task of one function wrote. They are not inputs of its other tasks."""
         if lineage not in self._written:
@@ -209,6 +238,10 @@ class ChangeFinder:
                     by_client, client = writers.setdefault(name, {}), task.submission[0]
                     by_client[client] = None if client in by_client else task
         return self._written[lineage]
+
+
+def _place(part: Stored, old: Submission) -> object:
+    return old.code.directory, old.lineage, place_of(part)
 
 
 def _may_correct(new: Submission, old: Submission) -> bool:

@@ -18,6 +18,7 @@ from hpcdispatch.client.graph import GraphFutures, GraphPlan, Targets, TaskGraph
 from hpcdispatch.client.submit.checks import check_calls
 from hpcdispatch.client.submit.row_options import for_parameters, texts_of
 from hpcdispatch.client.submit.submitter import Submitter
+from hpcdispatch.client.submit.task_files import files_of
 from hpcdispatch.client.submit.templates import CallOptions, Prepared, TaskTemplate
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.records import InputProgress, Key, size_of
@@ -28,9 +29,10 @@ from hpcdispatch.resources import Demand
 from hpcdispatch.schedulers import limits_of
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command, spec_of
-from hpcdispatch.tasks.function import AnyCallable, Args, shared
+from hpcdispatch.tasks.function import AnyCallable, Args, name_arguments, shared
 from hpcdispatch.tasks.grid import Grid, points
 from hpcdispatch.tasks.placeholders import names_in
+from hpcdispatch.tasks.site import Site
 from hpcdispatch.tasks.values import Promise
 
 T = TypeVar("T")
@@ -60,6 +62,7 @@ class Calls:
     def __init__(self, submitter: Submitter, results: Results, call_options: CallOptions) -> None:
         self.submitter, self.results, self.call_options = submitter, results, call_options
         self._connection, self._watcher = results.connection, results.watcher
+        self._site = results.connection.site
 
     def with_options(self, after: After = (), /, **options: Any) -> Calls:
         after = after.values() if isinstance(after, GraphFutures) else after
@@ -87,7 +90,7 @@ class Calls:
             call_options = call_options.extended(options)
         if isinstance(fn, Command):
             self.submitter.check_programs(fn, [kwargs], options)
-            fn, kwargs, options = _as_shared_function(fn, args, kwargs, options)
+            fn, kwargs, options = _as_shared_function(self._site, fn, args, kwargs, options)
         return self._submit(self.submitter.template(fn, options), call_options, args, kwargs)
 
     def submitting(self, fn: AnyCallable) -> Callable[[Args, dict[str, Any]], TaskFuture]:
@@ -101,12 +104,24 @@ class Calls:
     ) -> TaskFuture:
         with self._connection.mutex:
             self.submitter.begin_batch(is_single=True)
+        self._prefetch(template, call_options, [(args, kwargs)])
         prepared = self.submitter.prepare(template, call_options, args, kwargs)
         with self._connection.mutex:
             key = self.submitter.add(*prepared)
             self.submitter.flush()
             self.submitter.order.end_batch()
             return self.results.future(self._connection.state.table[key])
+
+    def _prefetch(
+        self,
+        template: TaskTemplate,
+        call_options: CallOptions,
+        calls: Iterable[tuple[Args, dict[str, Any]]],
+    ) -> None:
+        function, options = template.function, call_options.options
+        if call_options.has_details or function.has_stdout:
+            params = (name_arguments(function.parameters, *call) for call in calls)
+            self._site.prefetch(files_of(self._site, function.callable, options, p) for p in params)
 
     def capacity(self) -> int:
         """How many such tasks the run's pools hold at once, when they have all their jobs."""
@@ -115,7 +130,9 @@ class Calls:
 
     def run_graph(self, graph: TaskGraph, targets: Targets, keep_going: bool) -> GraphFutures:
         self._check_open_for_many()
-        plan, submitter = GraphPlan(graph, targets, self.call_options.options), self.submitter
+        submitter = self.submitter
+        self._site.clear_cache()
+        plan = GraphPlan(graph, targets, self.call_options.options, self._site)
         halt_group = "" if keep_going else os.urandom(8).hex()
         templates: dict[tuple[int, str], TaskTemplate] = {}
         options = plan.options
@@ -128,7 +145,9 @@ class Calls:
                 if isinstance(fn, Command):
                     if plan.is_root(node):
                         submitter.check_programs(fn, [kwargs], common)
-                    fn, kwargs, common = _as_shared_function(fn, node.args, kwargs, common)
+                    fn, kwargs, common = _as_shared_function(
+                        self._site, fn, node.args, kwargs, common
+                    )
                 if (like := (id(fn), repr(common))) not in templates or fn is not node.fn:
                     templates[like] = submitter.template(fn, common, halt_group=halt_group)
             except UsageError as error:
@@ -168,8 +187,12 @@ class Calls:
             kind = UsageError if isinstance(buffersize, int) else UsageTypeError
             raise kind(f"buffersize={buffersize!r} must be None, or a whole number above 0.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        template = self._open_template(fn, self.call_options.options)
+        is_repeatable = all(map(_is_repeatable, iterables))
+        is_lazy = bool(buffersize) or not is_repeatable
+        template = self._open_template(fn, self.call_options.options, is_lazy=is_lazy)
         prepare, call_options = self.submitter.prepare, self.call_options
+        if not is_lazy:
+            self._prefetch(template, call_options, ((a, {}) for a in zip(*iterables, strict=False)))
 
         def prepared() -> Iterator[Prepared]:
             for args in zip(*iterables, strict=False):
@@ -177,7 +200,6 @@ class Calls:
 
         # What is in memory anyway is checked whole, so that a bad item submits nothing.
         if not buffersize and any(map(self._is_checked_whole, iterables)):
-            is_repeatable = all(map(_is_repeatable, iterables))
             keys = self._add_all(self._checked(prepared, is_repeatable=is_repeatable))
         else:
             keys = self._add_all(prepared())
@@ -211,6 +233,7 @@ class Calls:
         call_options = self.call_options.extended(options)
         check_calls(fn, rows, options)
         self.submitter.check_programs(fn, rows, options)
+        self._prefetch(template, call_options, (((), row) for row in rows))
         prepare, blobs = self.submitter.prepare, self._connection.blobs
         # Placeholders need the values themselves.
         is_filled = template.function.is_command or names_in(texts_of(options), constants)
@@ -247,10 +270,12 @@ class Calls:
         if self.call_options.options.key is not None:
             raise UsageError("options(key=...) names one task, so use it with submit only.")
 
-    def _open_template(self, fn: AnyCallable, options: TaskOptions) -> TaskTemplate:
+    def _open_template(
+        self, fn: AnyCallable, options: TaskOptions, *, is_lazy: bool = False
+    ) -> TaskTemplate:
         self._check_open_for_many()
         template = self.submitter.template(fn, options, renew=True)
-        self.submitter.begin_batch()
+        self.submitter.begin_batch(is_lazy=is_lazy)
         return template
 
     def _add_all(self, calls: Iterable[Prepared]) -> Iterator[Key]:
@@ -301,11 +326,11 @@ def _is_repeatable(iterable: object) -> bool:
 
 
 def _as_shared_function(
-    command: Command, args: tuple[Any, ...], kwargs: dict[str, Any], options: TaskOptions
+    site: Site, command: Command, args: Args, kwargs: dict[str, Any], options: TaskOptions
 ) -> tuple[AnyCallable, dict[str, Any], TaskOptions]:
     """The call as one of a function that commands without keywords share, to be batched."""
     check_calls(command, [kwargs], options)
     if args or kwargs:
         return command, kwargs, options
-    function, text = spec_of(command).as_argument()
+    function, text = spec_of(command).as_argument(site.cwd)
     return function, {"command": text}, changed(options, name=options.name or spec_of(command).name)

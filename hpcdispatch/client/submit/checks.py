@@ -15,6 +15,7 @@ from hpcdispatch.schedulers import scheduler_of
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import Command, command_of, spec_of
 from hpcdispatch.tasks.function import AnyCallable, function_name, signature_of
+from hpcdispatch.tasks.site import Site
 from hpcdispatch.tasks.values import Promise
 
 Points = Iterable[Mapping[str, Any]]
@@ -68,14 +69,34 @@ def _check_keywords(function: AnyCallable, names: Collection[str], until: str | 
         raise UsageError(f"{shown} cannot be called: {error}. Add it to the parameters.") from None
 
 
+def _is_set_up(options: TaskOptions, pools: list[Pool], search_path: str) -> bool:
+    """Whether jobs may find more than the site's own Python and that variable lead to."""
+    return any(
+        each.setup or each.template or each.python or search_path in each.env | options.env
+        for each in map(scheduler_of, pools)
+    )
+
+
+def check_packages(
+    name: str, missing: Collection[str], options: TaskOptions, pools: list[Pool]
+) -> None:
+    """Refuse code that needs packages which only the client's machine has."""
+    if missing and not _is_set_up(options, pools, "PYTHONPATH"):
+        raise UsageError(
+            f"{name} needs {', '.join(sorted(missing))}, which the cluster's Python lacks, and "
+            "installed packages do not travel. Install that there with pip, name another Python "
+            "with remote_python, or have the jobs' `setup` provide it."
+        )
+
+
 def check_programs(
-    function: AnyCallable, points: Points, options: TaskOptions, pools: list[Pool]
+    site: Site, function: AnyCallable, points: Points, options: TaskOptions, pools: list[Pool]
 ) -> None:
     """Refuse a command whose program is missing, unless jobs are set up to find others."""
-    for each in map(scheduler_of, pools):
-        is_set_up = each.setup or each.template or each.python or "PATH" in each.env | options.env
-        if is_set_up or not each.shares_programs:
-            return
+    if _is_set_up(options, pools, "PATH") or not all(
+        scheduler_of(p).shares_programs for p in pools
+    ):
+        return
     programs: set[str | None] = set()
     for point in points:
         if not (found := command_of(function, point)):
@@ -83,10 +104,15 @@ def check_programs(
         if any(isinstance(value, Promise) for value in point.values()):
             continue
         programs.add(found[0].program(found[1]))
-    for program in sorted(filter(None, programs)):
-        if shutil.which(program) or program in _words_of_bash():
+    site.call(_check_found, sorted(filter(None, programs)), site.cwd)
+
+
+def _check_found(programs: list[str], cwd: str) -> None:
+    for program in programs:
+        path = Path(cwd, program)
+        if shutil.which(path if "/" in program else program) or program in _words_of_bash():
             continue
-        if Path(program).is_file():
+        if path.is_file():
             remedy = f"Run `chmod +x {program}`." if "/" in program else f"Write ./{program}."
         elif " " in program:
             remedy = "Give each argument as a word of its own, or use a line for the shell."

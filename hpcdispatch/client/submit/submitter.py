@@ -1,7 +1,6 @@
 """Turning calls into journal records, and recognising the calls of an earlier run."""
 
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -14,7 +13,7 @@ from hpcdispatch.client.reuse.changes import ChangeFinder
 from hpcdispatch.client.reuse.guard import ReuseGuard
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
-from hpcdispatch.client.submit.checks import Points, check_fit, check_programs, fits
+from hpcdispatch.client.submit.checks import Points, check_fit, check_packages, check_programs, fits
 from hpcdispatch.client.submit.origin import current_origin, storable_argv
 from hpcdispatch.client.submit.repeats import CallCounts
 from hpcdispatch.client.submit.row_options import filled, rounded_up, with_values
@@ -82,7 +81,7 @@ class Submitter:
         if connection.state.scaled:
             raise UsageError(f"{connection} is a Cluster's folder. Give tasks another.")
         self._connection, self._watcher, self._state = connection, watcher, connection.state
-        self.config, self._setup = config, setup
+        self.config, self._setup, self._site = config, setup, connection.site
         self.settings = restored(RunSettings, config.settings)
         self._reset()
         self._states: ModuleStates | None = None
@@ -145,7 +144,7 @@ class Submitter:
         if process_state != self._process_state:
             self._process_state, self._last = process_state, None
             self._templates.clear()
-        place = options, halt_group, os.getcwd()  # noqa: PTH109
+        place = options, halt_group, self._site.cwd
         if self._last and not renew:
             last_place, snapshot, template = self._last
             if place == last_place and snapshot.matches(fn) and template.function.is_current():
@@ -156,7 +155,7 @@ class Submitter:
         if renew or like not in self._templates or not self._templates[like].function.is_current():
             unfilled = options.unfilled
             options = restored(TaskOptions, {"max_retries": self.settings.max_retries, **shared})
-            function = Function(fn, pickled, options.version, self._setup)
+            function = Function(fn, pickled, options.version, self._setup, self._site.cwd)
             check_fit(options.name or function.name, options, self.config.pools)
             if "gpus" not in unfilled:
                 self._warn_of_unused_gpus(options)
@@ -182,12 +181,12 @@ class Submitter:
     def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
         """Refuse a missing program, unless an unfinished task may yet build it."""
         if not (self._state.table.totals[Status.OPEN] or self._new_keys):
-            check_programs(fn, points, options, self.config.pools)
+            check_programs(self._site, fn, points, options, self.config.pools)
 
     def keys_of(self, promises: Iterable[Promise]) -> list[Key]:
         keys: list[Key] = []
         for promise in promises:
-            if run_of(promise) not in (None, self._connection.path):
+            if run_of(promise) not in (None, self._connection.location.id):
                 raise UsageError(
                     f"A future of the run {run_of(promise)} cannot be a dependency in "
                     f"{self._connection}. Pass its .result(), or submit both to one run."
@@ -222,15 +221,15 @@ class Submitter:
         check_stages(template.name, call_options.stages)
         if call_options.has_placeholders:
             template = self._variant(template, call_options.options, params)
-        outputs = outputs_of(function.callable, call_options.options, params)
+        outputs = outputs_of(self._site, function.callable, call_options.options, params)
         if call_options.has_details or call.promises or outputs:
             details = call.details = Details(label, call_options.node, self.keys_of(call.promises))
             details.outputs = outputs
-            if inputs := inputs_of(call_options.options, params):
+            if inputs := inputs_of(self._site, call_options.options, params):
                 with self._connection.lock:
                     details.inputs = self.order.inputs_for(self.task_for(call), inputs, outputs)
                     given = [path for path in details.inputs if not self.order.files.is_made(path)]
-                details.stamp = stamp_inputs(call_options.node or template.name, given)
+                details.stamp = stamp_inputs(self._site, call_options.node or template.name, given)
             self.order.files.plan(outputs)
         return template, call_options, call
 
@@ -269,10 +268,12 @@ class Submitter:
             if is_same_function and task.arguments == call.arguments:
                 call.key = key
 
-    def begin_batch(self, *, is_single: bool = False) -> None:
-        """Prepare for the calls of one `submit`, `map`, sweep or graph."""
+    def begin_batch(self, *, is_single: bool = False, is_lazy: bool = False) -> None:
+        """Prepare for the calls of one `submit`, `map`, sweep or graph. If it `is_lazy`, the user's
+        code runs between them, and may change files."""
         self.order.end_batch()
-        self._changes.clear_cache()
+        self._site.clear_cache()
+        self._changes.clear_cache(looks_ahead=self._site.is_remote and not (is_single or is_lazy))
         if not is_single:
             with self._connection.lock:
                 self._connection.refresh()
@@ -445,7 +446,7 @@ class Submitter:
         is_forced = call_options.options.force and task.status is not OPEN
         if is_forced or call_options.has_other_stages(task):
             return True
-        return bool(details and is_outdated(self._state, task, details))
+        return bool(details and is_outdated(self._site, self._state, task, details))
 
     def draft(self, template: TaskTemplate, call: Call, call_options: CallOptions) -> Submission:
         """The submission that the call belongs to. Making one compares its code."""
@@ -467,11 +468,14 @@ class Submitter:
     ) -> Submission:
         connection, function = self._connection, template.function
         if not self._states:  # Slots import under the same variables as its fresh import does.
-            self._states = ModuleStates(OwnModules(), say)
+            self._states = ModuleStates(OwnModules(), say, self._site)
             self._base_environment = self._base_environment or template.environment
         blobs = connection.blobs
         code, fingerprint, private = function.save(blobs, self._states, compared, uncompared)
-        digests, versions = fingerprint.digests(), fingerprint.versions()
+        digests, versions = fingerprint.digests(), fingerprint.installation.versions
+        if not self._setup.uploads:
+            missing = fingerprint.installation.missing
+            check_packages(template.name, missing, template.options, self.config.pools)
         variables = template.environment.variables
         draft = Submission(
             id=_UNWRITTEN,
@@ -494,7 +498,7 @@ class Submitter:
         return draft
 
     def _environment(self) -> Environment:
-        return Environment.current()
+        return self._site.environment()
 
     def _place(self, draft: Submission) -> None:
         """Fit a new submission into the run."""

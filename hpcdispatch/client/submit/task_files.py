@@ -5,46 +5,42 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.file_io import is_absent
 from hpcdispatch.journal.records import Details
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Status, Task
-from hpcdispatch.options import user_path
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.command import command_of, placeholders_for
-from hpcdispatch.tasks.inputs.declared import stamp
 from hpcdispatch.tasks.placeholders import CORES, Placeholders, names_in
+from hpcdispatch.tasks.site import CallFiles, Input, Site
 from hpcdispatch.tasks.values import Promise
 
 
-class Input(NamedTuple):
-    path: str
-    #: The same for glob, if it was written with a wildcard. A parameter's value holds none.
-    pattern: str | None
-
-
-def inputs_of(options: TaskOptions, params: Mapping[str, Any]) -> list[Input]:
+def inputs_of(site: Site, options: TaskOptions, params: Mapping[str, Any]) -> list[Input]:
     placeholders, found = Placeholders(params, as_text=_as_part_of_path), []
     for text in options.inputs:
-        path, pattern = _absolute(placeholders.fill(text)), None
+        path, pattern = _absolute(site, placeholders.fill(text)), None
         if glob.has_magic(placeholders.fill(text, lambda value: "")):
-            pattern = str(user_path(placeholders.fill(text, glob.escape)))
-            pattern = os.path.normpath(Path(glob.escape(str(Path.cwd())), pattern))
+            pattern = site.expand_user(placeholders.fill(text, glob.escape))
+            pattern = os.path.normpath(Path(glob.escape(site.cwd), pattern))
         found.append(Input(path, pattern))
     return found
 
 
-def outputs_of(fn: object, options: TaskOptions, params: Mapping[str, Any]) -> list[str]:
+def outputs_of(
+    site: Site, fn: object, options: TaskOptions, params: Mapping[str, Any]
+) -> list[str]:
     """Those that are listed, and a command's `stdout`."""
     placeholders = Placeholders(params, as_text=_as_part_of_path)
-    paths = [_absolute(placeholders.fill(text)) for text in options.outputs]
-    return [*dict.fromkeys([*paths, *filter(None, [stdout_of(fn, options, params)])])]
+    paths = [_absolute(site, placeholders.fill(text)) for text in options.outputs]
+    return [*dict.fromkeys([*paths, *filter(None, [stdout_of(site, fn, options, params)])])]
 
 
-def stdout_of(fn: object, options: TaskOptions, params: Mapping[str, Any]) -> str | None:
+def stdout_of(
+    site: Site, fn: object, options: TaskOptions, params: Mapping[str, Any]
+) -> str | None:
     """The file to which a command prints, if that is known before it runs."""
     spec, keywords = command_of(fn, params) or (None, params)
     if not (spec and "stdout" in spec.paths):
@@ -55,7 +51,7 @@ def stdout_of(fn: object, options: TaskOptions, params: Mapping[str, Any]) -> st
     if names_in(spec.paths.values(), unknown):
         return None
     _, streams = spec.fill_paths(placeholders_for(keywords, options.cores))
-    path = os.path.abspath(streams["stdout"])
+    path = site.absolute(str(streams["stdout"]))
     return None if path.startswith("/dev/") else path
 
 
@@ -65,13 +61,17 @@ def _as_part_of_path(value: object) -> str:
     return str(value)
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+def _absolute(site: Site, path: str) -> str:
+    return site.absolute(site.expand_user(path))
 
 
-def stamp_inputs(name: str, paths: Iterable[str]) -> bytes:
+def files_of(site: Site, fn: object, options: TaskOptions, params: Mapping[str, Any]) -> CallFiles:
+    return inputs_of(site, options, params), outputs_of(site, fn, options, params)
+
+
+def stamp_inputs(site: Site, name: str, paths: Iterable[str]) -> bytes:
     try:
-        return stamp(paths)
+        return site.stamp(paths)
     except OSError as error:
         raise UsageError(
             f"The input {error.filename} of {name} cannot be read: {error.strerror}. Fix its "
@@ -88,9 +88,9 @@ def with_folders(path: str) -> list[str]:
     return found
 
 
-def is_outdated(state: RunState, task: Task, details: Details) -> bool:
+def is_outdated(site: Site, state: RunState, task: Task, details: Details) -> bool:
     old = task.details or Details()
-    if old.inputs and details.inputs and not _are_same(state, task, details.inputs):
+    if old.inputs and details.inputs and not _are_same(site, state, task, details.inputs):
         return True
     known = {*old.makers, *task.dependencies}
     makers = (state.table.get(key) for key in details.makers if key not in known)
@@ -100,14 +100,14 @@ def is_outdated(state: RunState, task: Task, details: Details) -> bool:
     if not (task.has_result and task.outcome):
         is_comparable = old.stamp and details.stamp and bool(old.makers) == bool(details.makers)
         return bool(is_comparable and old.stamp != details.stamp)
-    if any(_is_lost(state, task, path) for path in details.outputs):
+    if any(_is_lost(site, state, task, path) for path in details.outputs):
         return True
     with suppress(OSError):
-        return bool(details.inputs) and task.outcome.stamp != stamp(details.inputs)
+        return bool(details.inputs) and task.outcome.stamp != site.stamp(details.inputs)
     return True
 
 
-def _are_same(state: RunState, task: Task, inputs: list[str]) -> bool:
+def _are_same(site: Site, state: RunState, task: Task, inputs: list[str]) -> bool:
     """Whether the task has these inputs, also if their project has moved."""
     old = task.details.inputs if task.details else []
     if old == inputs or len(old) != len(inputs):
@@ -115,18 +115,17 @@ def _are_same(state: RunState, task: Task, inputs: list[str]) -> bool:
     before = state.submissions[task.submission].code.directory
     pairs = zip(old, inputs, strict=True)
     return all(
-        was == now or os.path.relpath(was, before) == os.path.relpath(now) for was, now in pairs
+        was == now or os.path.relpath(was, before) == site.relative(now) for was, now in pairs
     )
 
 
-def _is_lost(state: RunState, task: Task, output: str) -> bool:
-    return is_taken_over(state, task, output) or is_absent(Path(output))
+def _is_lost(site: Site, state: RunState, task: Task, output: str) -> bool:
+    return is_taken_over(site, state, task, output) or site.is_absent(output)
 
 
-def is_taken_over(state: RunState, task: Task, output: str) -> bool:
+def is_taken_over(site: Site, state: RunState, task: Task, output: str) -> bool:
     """Whether the file has been made again, by a later task that does not build on this one."""
     if not (newest := state.table.newest_maker(output)) or newest.submission <= task.submission:
         return False
-    return Path(output).is_file() and newest.key not in state.table.links.with_dependants(
-        [task.key]
-    )
+    dependants = state.table.links.with_dependants
+    return site.is_file(output) and newest.key not in dependants([task.key])

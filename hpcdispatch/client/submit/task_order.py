@@ -1,21 +1,20 @@
 """Keeping older work from overwriting newer, and later stages from reading too soon."""
 
-import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.submit.run_files import RunFiles
-from hpcdispatch.client.submit.task_files import Input, with_folders
+from hpcdispatch.client.submit.task_files import with_folders
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.journal.records import Code, Key, Ordered, Submission, SubmissionId, Withdrawn
 from hpcdispatch.journal.task import OPEN, Task
 from hpcdispatch.tasks.keys import Encoder
+from hpcdispatch.tasks.site import Input
 from hpcdispatch.units import count_of
 
 Earlier = list[tuple[Key, int]]
@@ -35,6 +34,7 @@ class TaskOrder:
 
     def __init__(self, connection: Connection, ancestors: Container[Key] = ()) -> None:
         self._connection, self._state, self._ancestors = connection, connection.state, ancestors
+        self._site = connection.site
         #: Submissions that were there before this script or cell began.
         self._before = set(self._state.submissions)
         self._commands: dict[str, defaultdict[bytes, list[Task]]] = {}
@@ -49,7 +49,7 @@ class TaskOrder:
     def _reset(self) -> None:
         #: The keys of the batch, as far as they are known.
         self.batch: set[Key] = set()
-        self.files = RunFiles(self._state, self._ancestors)
+        self.files = RunFiles(self._site, self._state, self._ancestors)
         self._outputs: dict[str, Key] = {}
         self._writers: dict[tuple[str, int | None], Earlier] = {}
         self._withdrawn: dict[Key, str] = {}
@@ -60,7 +60,7 @@ class TaskOrder:
         if not (self.batch or self.files.is_used or self._waiting):
             return
         if self._withdrawn:
-            example = os.path.relpath(next(iter(self._withdrawn.values())))
+            example = self._site.relative(next(iter(self._withdrawn.values())))
             say(
                 f"Withdrew {count_of(len(self._withdrawn), 'older task')} that had not finished, "
                 f"since newer ones have the same outputs, such as {example}."
@@ -140,7 +140,7 @@ class TaskOrder:
                 for task in self._state.table.makers_of(path)
                 if task.status is OPEN and task.key not in self.batch
                 if task.submission[0] != peer and task.key not in self._ancestors
-                if task.submission in self._before or not Path(path).is_dir()
+                if task.submission in self._before or not self._site.is_dir(path)
             ]
         return self._writers[path, peer]
 

@@ -4,8 +4,8 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
 from hpcdispatch.client.views import notebook
@@ -29,6 +29,7 @@ class TerminalBar:
 
     #: The line that is on the screen, if any is.
     shown: ClassVar[str] = ""
+    is_hidden: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._console = open_console(sys.stderr)
@@ -42,8 +43,9 @@ class TerminalBar:
         with self._console.capture() as capture:
             self._console.print(line, end="", width=self._console.width - 1)
         with _writing:
-            TerminalBar.shown = capture.get().rstrip("\n")
-            _write(_CLEAR_LINE + TerminalBar.shown)
+            if not TerminalBar.is_hidden:
+                TerminalBar.shown = capture.get().rstrip("\n")
+                _write(_CLEAR_LINE + TerminalBar.shown)
 
     def close(self) -> None:
         with _writing:
@@ -68,6 +70,18 @@ class CellBar:
 
     def close(self) -> None:
         pass
+
+
+@contextmanager
+def without_bar() -> Iterator[None]:
+    """Leave the terminal's last line to another program's prompt."""
+    with _writing:
+        _write(TerminalBar.shown and _CLEAR_LINE)
+        TerminalBar.shown, TerminalBar.is_hidden = "", True
+    try:
+        yield
+    finally:
+        TerminalBar.is_hidden = False
 
 
 def say(message: str) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hpcdispatch.client.location import Name, locate
 from hpcdispatch.client.views.status import read_status
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.directory import RunDirectory
@@ -15,9 +16,19 @@ from hpcdispatch.options import user_path
 _DEPTH = 3
 
 
-def list_runs(folder: str | os.PathLike[str] = ".") -> list[dict[str, Any]]:
-    """The `status` of each run there, with its path as `run`, the most recently active first."""
-    if not (path := user_path(folder)).is_dir():
+def list_runs(folder: Name = ".", *, remote_python: str | None = None) -> list[dict[str, Any]]:
+    """The `status` of each run there, with its name as `run`, the most recently active first."""
+    location = locate(folder, remote_python)
+    remote, path = location.directory.remote, location.directory.path
+    runs = location.call(_list_runs, path if remote else user_path(folder))
+    if remote:
+        for run in runs:
+            run["run"] = f"{remote.host}:{Path(remote.path, Path(run['run']).relative_to(path))}"
+    return runs
+
+
+def _list_runs(path: Path) -> list[dict[str, Any]]:
+    if not path.is_dir():
         raise UsageError(f"There is no folder {path}. Check the path.")
     runs = [{"run": str(each), **_status_of(each)} for each in _runs_in(path, _DEPTH)]
     return sorted(runs, key=lambda run: -(run.get("last_activity") or 0))

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Container, Mapping
 from concurrent.futures import CancelledError
 from contextlib import redirect_stdout, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 from hpcdispatch import errors
@@ -17,7 +16,7 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.journal.pages import Addition
 from hpcdispatch.journal.records import Arguments, Outcome, Stored, SubmissionId, Verdict
 from hpcdispatch.journal.task import DONE, Status, Task, Tasks
-from hpcdispatch.tasks.checkpoints import load_newest
+from hpcdispatch.tasks.checkpoints import found_in, load_newest, read_checkpoint
 from hpcdispatch.tasks.code.modules import SavedModules
 from hpcdispatch.tasks.command import CommandResult
 from hpcdispatch.tasks.function import name_arguments
@@ -47,7 +46,11 @@ class Outcomes:
 
     def __init__(self, connection: Connection, latency: float = 0) -> None:
         self._blobs, self._state, self._latency = connection.blobs, connection.state, latency
-        self._mutex, self._live = connection.mutex, connection.live
+        self._mutex, self._live, self._location = (
+            connection.mutex,
+            connection.live,
+            connection.location,
+        )
         unpickle = functools.partial(self._blobs.unpickle, latency=latency)
         self._sources = Sources(unpickle, lambda key: f"<task {key.hex()[:10]}>")
 
@@ -134,11 +137,13 @@ class Outcomes:
         )
         return found and dict(found)
 
-    def checkpoint(self, task: Task, paths: list[Path]) -> Any:
+    def checkpoint(self, task: Task) -> Any:
         def load_state(data: bytes) -> Any:
             return self._load(task, lambda data, _: pickle.loads(data), data)
 
-        return load_newest(paths, None, load_state)[1]
+        call = self._location.call
+        paths = call(found_in, self._location.directory.task(task.key))
+        return load_newest(paths, None, load_state, lambda path: call(read_checkpoint, path))[1]
 
     def member(self, task: Task, outline: Outline, path: str) -> Any:
         return self._load(task, lambda *_: outline.member_at(path), None)

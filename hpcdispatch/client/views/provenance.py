@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import datetime, timezone
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
@@ -23,7 +24,7 @@ class Provenance:
     """Makes the cells of those columns."""
 
     def __init__(self, connection: Connection, outcomes: Outcomes) -> None:
-        self._state, self._outcomes, self._run = connection.state, outcomes, connection.path
+        self._state, self._outcomes, self._run = connection.state, outcomes, connection.location
 
     def cells(self, column: str, entries: Entries) -> list[Any]:
         make: Callable[[Entries], list[Any]] = getattr(self, f"_{column}")
@@ -64,12 +65,13 @@ class Provenance:
 
     @cached_property
     def _folders(self) -> set[str]:
-        return set(list_names(self._run / "tasks"))
+        return set(self._run.call(list_names, self._run.directory.tasks))
 
     def _dir(self, entries: Entries) -> list[str | None]:
-        names = (name if name in self._folders else None for name in self._task(entries))
-        folders = (name and self._run / "tasks" / name / "files" for name in names)
-        return [str(each) if each and each.is_dir() else None for each in folders]
+        names, tasks = self._task(entries), self._run.directory.tasks
+        known = self._folders.intersection(names)
+        found = self._run.call(_with_files, tasks, known) if known else {}
+        return list(map(found.get, names))
 
     @cached_property
     def _codes(self) -> dict[SubmissionId, str]:
@@ -85,6 +87,10 @@ class Provenance:
                 entries.tasks, entries.outcomes, entries.statuses, strict=True
             )
         ]
+
+
+def _with_files(tasks: Path, names: set[str]) -> dict[str, str]:
+    return {name: str(each) for name in names if (each := tasks / name / "files").is_dir()}
 
 
 def as_timestamp(at: float) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hpcdispatch.client.connection import Connection
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.columns import Block, ByColumn, Row, joined
 from hpcdispatch.client.views.conditions import (
@@ -23,7 +23,6 @@ from hpcdispatch.client.views.order import Order
 from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.client.views.provenance import counts_by_submission
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.records import Submission, SubmissionId
 from hpcdispatch.journal.task import Tasks
 from hpcdispatch.options import at_least, checked, list_of, optional, text
@@ -50,7 +49,7 @@ class Rows:
 
     def __init__(
         self,
-        run: RunDirectory,
+        run: Location,
         selection: Selection,
         query: Query = Query(),
         *,
@@ -60,7 +59,7 @@ class Rows:
         tests, keys = read_where(query.where), _listed("sort", query.sort)
         limit = checked("limit", optional(at_least(0)), query.limit)
         columns = _listed("columns", query.columns)
-        self._connection = connection = Connection(run, with_unaccepted=True)
+        self._connection = connection = run.connect(with_unaccepted=True)
         self._outcomes, tasks = Outcomes(connection), selection.tasks(connection, old=old)
         used = [connection.state.submissions[id_] for id_ in tasks.submissions()]
         self._traits, self._named = _distinct_traits(used), NamedColumns(connection, tasks)

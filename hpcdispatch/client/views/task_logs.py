@@ -100,7 +100,8 @@ class TaskLogs:
             of_rank = f", rank {rank}" if rank else ""
             self._print_more(task, of_rank, printed)
             for file in printed.files:
-                self._print_more(task, f"{of_rank}, in {os.fsdecode(file)}", printed_to(file))
+                in_file = self._connection.location.call(printed_to, file)
+                self._print_more(task, f"{of_rank}, in {os.fsdecode(file)}", in_file)
 
     def _print_more(self, task: Task, source: str, printed: Printed) -> None:
         lengths = self._lengths[task.key]

@@ -49,6 +49,7 @@ from hpcdispatch.tasks.inputs.tracker import ReadTracker
 from hpcdispatch.tasks.keys import bound_values, digest
 from hpcdispatch.tasks.parent import Inheritance
 from hpcdispatch.tasks.process_settings import apply_settings
+from hpcdispatch.tasks.site import Site
 from hpcdispatch.tasks.values import load_code
 from hpcdispatch.tasks.variables import INHERITED, THREAD_SETTINGS, Environment, travelling
 
@@ -135,7 +136,8 @@ class Loader:
             os.environ.update({name: threads for name in THREAD_SETTINGS if name not in os.environ})
         saved = import_as_submitted(code, self._fetch, self._directory, self._directory.cache)
         self.tracker.saved = dict(saved.sources.values())
-        self._states = ModuleStates(OwnModules(saved.sources), lambda m: print(m, file=sys.stderr))
+        modules = OwnModules(saved.sources)
+        self._states = ModuleStates(modules, lambda m: print(m, file=sys.stderr), Site())
         submitted: dict[str, Any] = {}
         changes = self._change_modules(code, submitted, later=False)
         start = SlotStart(submission, changes.patches, changes.caches)

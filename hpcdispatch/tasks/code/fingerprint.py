@@ -6,7 +6,6 @@ import functools
 import itertools
 import operator
 import os
-import platform
 import re
 import sys
 from collections import defaultdict
@@ -15,12 +14,11 @@ from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
-from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.code import bytecode
 from hpcdispatch.tasks.code.contents import ContentEncoder
 from hpcdispatch.tasks.code.fresh_import import FreshImport, Place
 from hpcdispatch.tasks.code.module_state import ModuleStates, patches_since, value_at
-from hpcdispatch.tasks.code.modules import extension_file, is_users, is_users_code, package_with
+from hpcdispatch.tasks.code.modules import is_users, is_users_code
 from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.snapshot import Global
 from hpcdispatch.tasks.code.statements import statements_reached, strings_of
@@ -65,8 +63,9 @@ class Fingerprint:
         #: For a child: the globals that it reaches, and that a slot has from its start.
         self.of_slot: list[Global] = []
         self._set_up_patches: dict[Place, list[Patch]] = {}
-        #: Whether it reaches a value that is compared by what made it.
-        self.tracks_imports = False
+        #: Whether it reaches a value that is compared by what made it, or that imports make from
+        #: other files and variables than they did here.
+        self.tracks_imports = states.site.is_remote
         #: For a name whose digest may differ though nothing has changed, the reason.
         self.caveats: dict[str, str] = {}
         self._states, self._start = states, states.start
@@ -90,6 +89,9 @@ class Fingerprint:
         self._traverse()
         self._add_module_state()
         self._add_process_state()
+        self.installation = states.site.installation(self.modules, states.modules)
+        for module, content in self.installation.extensions.items():
+            self._parts[f"the extension {module}"].add(content)
 
     def _traverse(self) -> None:
         while self._todo:
@@ -142,11 +144,8 @@ class Fingerprint:
             self._record(name, value)
         if self._uses(_USES_ARGV):
             self._record("sys.argv", sys.argv[1:])
-        for module in self.modules:
-            if (file := extension_file(module)) and (status := reads.status_of(file)):
-                content = reads.content(reads.Kind.FILE, file, status)
-                self._parts[f"the extension {module}"].add(content)
-            if module in self._read and self._uses({"getattr"}, or_else=self._computes_attributes):
+        if self._uses({"getattr"}, or_else=self._computes_attributes):
+            for module in self.modules & self._read.keys():
                 source = self._states.modules.source(module)
                 self._record(f"{module}.*", source and source.compile())
 
@@ -161,11 +160,6 @@ class Fingerprint:
     def digests(self) -> dict[str, bytes]:
         # Lambdas and redefined functions can share a name.
         return {name: _joined(parts) for name, parts in self._parts.items()} | self._added
-
-    def versions(self) -> dict[str, str]:
-        packages = filter(None, map(package_with, sorted(self.modules)))
-        installed = {each.name: each.version for each in packages if not each.is_local}
-        return {"Python": platform.python_version(), **installed}
 
     def named_variables(self) -> list[str]:
         named = self._strings if self._uses(_USES_VARIABLES) else ()

@@ -38,6 +38,7 @@ from hpcdispatch.tasks.patches import (
     spell,
 )
 from hpcdispatch.tasks.reads import Read
+from hpcdispatch.tasks.site import Site
 from hpcdispatch.tasks.variables import is_compared, is_credential
 
 #: Functions whose answer differs from one process to the next, and from one host to the next.
@@ -67,8 +68,8 @@ class ModuleChanges(NamedTuple):
 class ModuleStates:
     """Compares a client's modules with a fresh import of them."""
 
-    def __init__(self, modules: OwnModules, tell: Callable[[str], None]) -> None:
-        self.modules, self._tell = modules, tell
+    def __init__(self, modules: OwnModules, tell: Callable[[str], None], site: Site) -> None:
+        self.modules, self.site, self._tell = modules, site, tell
         #: In a slot, whose tasks submit children: how it started.
         self.start: SlotStart | None = None
         #: As they are for slots' imports, whatever the script sets later.
@@ -252,7 +253,8 @@ class ModuleStates:
         caches: list[str],
     ) -> list[Buffer]:
         """The pickled changes, or nothing if a slot has nothing to do."""
-        modules, import_reads = modules_of([*places, *patches]), fresh.reads
+        modules = modules_of([*places, *patches])
+        import_reads = [] if self.site.is_remote else fresh.reads  # There, it reads other files.
         # One module's import may change another, as a plugin fills a registry.
         if not (patches or import_reads or script or (fresh.outlines and len(modules) > 1)):
             return []
@@ -350,8 +352,8 @@ def _small_pickle(value: object, limit: int) -> bytes | None:
 
 
 def _have_changed(reads: list[Read]) -> bool:
-    checker = ReadChecker(os.getcwd(), os.environ)  # noqa: PTH109
-    return any(checker.change_in(read, os.getcwd(), frozenset) for read in reads)  # noqa: PTH109
+    here = str(Path.cwd())
+    return any(ReadChecker(here).changes_in([reads], here, ()))
 
 
 class _Script:

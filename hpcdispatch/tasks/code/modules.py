@@ -9,7 +9,7 @@ import site
 import sys
 import sysconfig
 import tokenize
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
@@ -122,7 +122,7 @@ def package_with(module: str | None) -> Package | None:
     """The installed package that has a module, whether or not that has been imported."""
     if not module or module.partition(".")[0] in sys.stdlib_module_names:
         return None
-    return _package_at(_find(module))
+    return _package_at(find_module(module))
 
 
 def _package_at(spec: ModuleSpec | None) -> Package | None:
@@ -133,7 +133,7 @@ def _package_at(spec: ModuleSpec | None) -> Package | None:
 
 def extension_file(module: str | None) -> str | None:
     """The file of a compiled module of the user's."""
-    spec = _find(module) if module and module != "__main__" else None
+    spec = find_module(module) if module and module != "__main__" else None
     if spec and spec.origin and spec.origin.endswith(tuple(EXTENSION_SUFFIXES)):
         return spec.origin if not is_installed(spec.origin) or _is_local(spec) else None
     return None
@@ -181,7 +181,7 @@ def adopt_import_path(path: Sequence[str]) -> None:
     sys.path[:] = *path[:place], *sys.path[1:], *path[place + 1 :]
 
 
-def _find(name: str) -> ModuleSpec | None:
+def find_module(name: str) -> ModuleSpec | None:
     """Where a module is, without importing it or its packages."""
     if spec := _spec_of(sys.modules.get(name)):
         return spec
@@ -189,7 +189,7 @@ def _find(name: str) -> ModuleSpec | None:
     with suppress(ImportError, ValueError, KeyError):
         if not package:
             return importlib.util.find_spec(name)
-        if (outer := _find(package)) and outer.submodule_search_locations:
+        if (outer := find_module(package)) and outer.submodule_search_locations:
             return PathFinder.find_spec(name, list(outer.submodule_search_locations))
     return None
 
@@ -206,7 +206,7 @@ class OwnModules:
         """A module's source if it is the user's own, whether or not it has been imported."""
         if name in self._saved:
             return self._saved[name]
-        spec = _find(name) if name != "__main__" else None
+        spec = find_module(name) if name != "__main__" else None
         if not (spec and spec.origin and _is_users_source(spec)):
             return None
         load = _spec_of(sys.modules.get(name))
@@ -233,16 +233,22 @@ class OwnModules:
     def loaded(self) -> list[str]:
         return [name for name in list(sys.modules) if is_own(name) and name != "__main__"]
 
-    def save(self, imported_later: Iterable[str]) -> bytes:
-        """The sources of the loaded modules, and of all that they or these names would import."""
+    def save(self, imported_later: Iterable[str], place: Callable[[str], str] = str) -> bytes:
+        """The sources of the loaded modules, and of all that they or these names would import.
+        `place` gives the `__file__` that each is to have."""
         todo = {*self.loaded(), *imported_later}
         seen, sources = set(todo), {**self._saved}
         while todo:
             if (name := todo.pop()) not in self._saved and (source := self.source(name)):
-                sources[name] = source
-                todo |= self._read[name][2] - seen
+                sources[name] = source._replace(file=place(source.file))
+                todo |= {*self._read[name][2], *_packages_above(name)} - seen
                 seen |= todo
         return msgspec.msgpack.encode(sources, order="sorted")
+
+
+def _packages_above(name: str) -> Iterator[str]:
+    while name := name.rpartition(".")[0]:
+        yield name
 
 
 def script_source() -> Source:
@@ -271,15 +277,17 @@ class SavedModules(MetaPathFinder):
 
     def __init__(self, saved: bytes | memoryview) -> None:
         self.sources: Mapping[str, Source] = msgspec.msgpack.decode(saved, type=dict[str, Source])
+        self._packages = {each for name in self.sources for each in _packages_above(name)}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not (source := self.sources.get(name)):
-            return None
-        return importlib.util.spec_from_file_location(
-            name, source.file, loader=_SavedLoader(name, source)
-        )
+        if source := self.sources.get(name):
+            loader = _SavedLoader(name, source)
+            return importlib.util.spec_from_file_location(name, source.file, loader=loader)
+        if name in self._packages and not PathFinder.find_spec(name, path):
+            return ModuleSpec(name, None, is_package=True)  # A folder that only the submitter has.
+        return None
 
 
 class _SavedLoader(SourceFileLoader):

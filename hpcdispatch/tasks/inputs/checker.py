@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -31,22 +31,25 @@ class Change(NamedTuple):
 class ReadChecker:
     """Compares recorded reads with today's state. It checks each file, folder and program once."""
 
-    def __init__(self, directory: str, environ: Mapping[str, str], run: str = "\0") -> None:
+    def __init__(self, directory: str, run: str = "\0") -> None:
         """The `run` directory is no part of a folder that holds it."""
-        self._directory, self._environ, self._run = directory, environ, run
+        self._directory, self._run = directory, run
         self._statuses: dict[str, FileStat | None] = {}
         self._contents: dict[tuple[Kind, str], bytes] = {}
         self._listings: dict[str, set[str]] = {}
         self._found: dict[tuple[Kind, str], str | None] = {}
 
-    def change_in(
-        self, read: Read, origin: str, written: Callable[[], Collection[bytes]]
-    ) -> Change | None:
-        """How a read differs now. `origin` is where the task was submitted, and `written` gives the
-        files that tasks of its function wrote."""
+    def changes_in(
+        self, lists: Iterable[list[Read]], origin: str, written: Collection[bytes]
+    ) -> list[list[Change]]:
+        """How each list of reads differs now. `origin` is where the tasks were submitted, and
+        `written` are the files that tasks of their function wrote."""
+        return [[*filter(None, (self._change_in(r, origin, written) for r in e))] for e in lists]
+
+    def _change_in(self, read: Read, origin: str, written: Collection[bytes]) -> Change | None:
         name = os.fsdecode(read.name)
         if read.kind is Kind.VARIABLE:
-            now = reads.variable_value(self._environ.get(name))
+            now = reads.variable_value(os.environ.get(name))
             return Change.of(f"the variable {name}", read.value, now) if now != read.value else None
         if read.kind in reads.SEARCHED:
             return self._looked_up(read, name)
@@ -58,8 +61,8 @@ class ReadChecker:
                     return self._names(read, directory, names, written)
             elif status := self._status(path):
                 change = self._file(read, f"the file {name}", path, status)
-                return change if change and read.name not in written() else None
-            elif read.value == reads.ABSENT and os.path.isdir(path) and read.name not in written():
+                return change if change and read.name not in written else None
+            elif read.value == reads.ABSENT and os.path.isdir(path) and read.name not in written:
                 return Change.of(f"the folder {name}", read.value, True)
         return None
 
@@ -89,9 +92,7 @@ class ReadChecker:
 
     def _looked_up(self, read: Read, name: str) -> Change | None:
         if (kind := read.kind, name) not in self._found:
-            self._found[kind, name] = reads.find(
-                kind, name, self._environ.get(reads.SEARCHED[kind])
-            )
+            self._found[kind, name] = reads.find(kind, name, os.environ.get(reads.SEARCHED[kind]))
         what, path = f"the {kind.value} {name}", self._found[kind, name]
         if path == "" and read.value != reads.SYSTEM:
             return Change.of(what, read.value, reads.SYSTEM)
@@ -104,11 +105,11 @@ class ReadChecker:
         return self._listings[path]
 
     def _names(
-        self, read: Read, directory: str, paths: set[str], written: Callable[[], Collection[bytes]]
+        self, read: Read, directory: str, paths: set[str], written: Collection[bytes]
     ) -> Change | None:
         now = {reads.relative(path, directory) for path in paths}
         differing = now.symmetric_difference(filter(None, (read.value or b"").split(b"\0")))
-        if not (differing := differing and differing.difference(written())):
+        if not (differing := differing and differing.difference(written)):
             return None
         name = os.fsdecode(read.name)
         what = f"the files in {name}/" if read.kind is Kind.FOLDER else f"the matches of {name}"

@@ -4,13 +4,12 @@ import functools
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from xxhash import xxh3_128
 
-from hpcdispatch.errors import UsageError
-from hpcdispatch.file_io import fresh_stat
+from hpcdispatch.file_io import fresh_stat, is_absent
 from hpcdispatch.retries import is_transient, retried
 
 #: A larger file is told by its size and time, since reading it would load the login node.
@@ -19,24 +18,31 @@ _HASHED_UP_TO = 32 * 2**20
 _SETTLED_AFTER = 2e9
 
 
-def stamp(paths: Iterable[str]) -> bytes:
-    """A digest of these files and folders. Raises OSError for one that is missing."""
-    return retried(_stamp, for_task=True)(list(paths))
+def contents_of(path: str) -> bytes:
+    """The name and a digest of a file, or of each in a folder. Raises OSError if it is missing."""
+    return retried(_contents_of, for_task=True)(Path(path))
 
 
-def _stamp(paths: list[str]) -> bytes:
+def stamp(paths: Iterable[str], contents: Callable[[str], bytes] = contents_of) -> bytes:
+    """A digest of these files and folders."""
     total = xxh3_128()
-    for path in map(Path, paths):
-        for file in _files_in(path):
-            status = fresh_stat(file)
-            total.update(b"%b\0" % os.fsencode(file.relative_to(path)))
-            if status.st_size > _HASHED_UP_TO or not file.is_file():
-                total.update(b"%d %d\0" % (status.st_size, status.st_mtime_ns))
-            elif time.time_ns() - status.st_ctime_ns < _SETTLED_AFTER:
-                total.update(_content.__wrapped__(file, 0, 0))
-            else:
-                total.update(_content(file, status.st_size, status.st_ctime_ns))
+    for path in paths:
+        total.update(contents(path))
     return total.digest()
+
+
+def _contents_of(path: Path) -> bytes:
+    found = bytearray()
+    for file in _files_in(path):
+        status = fresh_stat(file)
+        found += b"%b\0" % os.fsencode(file.relative_to(path))
+        if status.st_size > _HASHED_UP_TO or not file.is_file():
+            found += b"%d %d\0" % (status.st_size, status.st_mtime_ns)
+        elif time.time_ns() - status.st_ctime_ns < _SETTLED_AFTER:
+            found += _content.__wrapped__(file, 0, 0)
+        else:
+            found += _content(file, status.st_size, status.st_ctime_ns)
+    return bytes(found)
 
 
 def _files_in(path: Path) -> Iterator[Path]:
@@ -61,20 +67,16 @@ def _content(file: Path, size: int, changed_at: int) -> bytes:
     return xxh3_128(file.read_bytes()).digest()
 
 
-def upload(paths: list[Path], uploads: Path) -> str:
-    """Copy them into a folder that is named by their content. Returns that name."""
+def name_of_upload(paths: list[Path]) -> str:
+    """The folder for their copies is named by their content."""
+    names = b"\0".join(os.fsencode(path.name) for path in paths)
+    return xxh3_128(names + stamp(map(str, paths))).hexdigest()
+
+
+def finish_upload(draft: Path, folder: Path) -> None:
     try:
-        names = b"\0".join(os.fsencode(path.name) for path in paths)
-        name = xxh3_128(names + stamp(map(str, paths))).hexdigest()
-        if not (uploads / name).exists():
-            draft = uploads / f".{os.urandom(6).hex()}"
-            draft.mkdir(parents=True)
-            for path in paths:
-                (shutil.copytree if path.is_dir() else shutil.copy)(path, draft / path.name)
-            try:
-                draft.rename(uploads / name)
-            except OSError:  # Another client was quicker.
-                shutil.rmtree(draft)
-    except OSError as error:
-        raise UsageError(f"upload_files cannot be copied: {error}. Check the paths.") from None
-    return name
+        draft.rename(folder)
+    except OSError:
+        if is_absent(folder):
+            raise
+        shutil.rmtree(draft, ignore_errors=True)  # Another client was quicker.

@@ -7,33 +7,27 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from hpcdispatch.errors import UsageError
-from hpcdispatch.file_io import list_names
-from hpcdispatch.options import checked, text
 from hpcdispatch.tasks.params.literals import PARAMETER_NAME
+from hpcdispatch.tasks.site import Site
 
 _TOKEN = re.compile(rf"\{{({PARAMETER_NAME})\}}|(?<![^/])\*\*/|\[!?.[^\]/]*\]|.", re.DOTALL)
 
 
-def files(pattern: str | os.PathLike[str]) -> list[dict[str, str]]:
-    """A dict for each file or folder that matches, in sorted order, for `parameter_sweep`.
-
-    Each `{name}` stands for a part of a name, and gives that text: `files("reads/{id}_R1.fq")`.
-    """
-    wanted = FilePattern(checked("pattern", text, pattern))
-    return wanted.rows(filter(os.path.exists, FileTree().matches(wanted.glob)))
+def matching_rows(pattern: str) -> list[dict[str, str]]:
+    """See `hpcdispatch.files`."""
+    wanted = FilePattern(pattern, site := Site())
+    return wanted.rows(filter(site.exists, FileTree(site).matches(wanted.glob)))
 
 
 class FilePattern:
     """A glob pattern with names in braces."""
 
-    def __init__(self, pattern: str) -> None:
-        self.text = pattern
+    def __init__(self, pattern: str, site: Site) -> None:
+        self.text, self._site = pattern, site
         self._wants_folders = pattern.endswith("/")
-        path = os.path.normpath(os.path.expanduser(pattern))
+        path = os.path.normpath(site.expand_user(pattern))
         self.glob = re.sub(rf"\{{{PARAMETER_NAME}\}}", "?*", path)
         self.names = [*dict.fromkeys(filter(None, _TOKEN.findall(path)))]
         if not self.names or "{" in self.glob:
@@ -55,23 +49,25 @@ class FilePattern:
         return wildcards.get(token[0]) or re.escape(token[0])
 
     def row(self, path: str) -> dict[str, str] | None:
-        found = (
-            None if self._wants_folders and os.path.isfile(path) else self._regex.fullmatch(path)
-        )
+        if self._wants_folders and self._site.is_file(path):
+            return None
+        found = self._regex.fullmatch(path)
         return found and dict(zip(self.names, found.groups(), strict=True))
 
     def rows(self, paths: Iterable[str]) -> list[dict[str, str]]:
         """Paths that differ only where the pattern has a wildcard give one row."""
         distinct = {tuple(row.values()): row for row in filter(None, map(self.row, paths))}
         if not distinct:
-            raise UsageError(f"No file matches {self.text!r} in {os.getcwd()}. Check the pattern.")
+            folder = self._site.cwd
+            raise UsageError(f"No file matches {self.text!r} in {folder}. Check the pattern.")
         return list(distinct.values())
 
 
 class FileTree:
     """The names on disk, and those of files that tasks are to make. A folder is listed once."""
 
-    def __init__(self, expected: Iterable[str] = ()) -> None:
+    def __init__(self, site: Site, expected: Iterable[str] = ()) -> None:
+        self._site = site
         self._expected: defaultdict[str, set[str]] = defaultdict(set)
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
         self.expect(expected)
@@ -104,7 +100,7 @@ class FileTree:
         return sorted({*self._walk("/" if pattern.startswith("/") else "", parts, stop_at)})
 
     def _walk(self, path: str, parts: list[str], stop_at: Callable[[str], bool]) -> Iterator[str]:
-        if not parts or (path and stop_at(os.path.abspath(path))):
+        if not parts or (path and stop_at(self._site.absolute(path))):
             yield path
         elif parts[0] == "**":
             yield from self._walk(path, parts[1:], stop_at)
@@ -115,14 +111,14 @@ class FileTree:
                 yield from self._walk(inner, parts[1:], stop_at)
 
     def _is_folder(self, path: str) -> bool:
-        is_expected = bool(self._expected.get(os.path.abspath(path)))
-        return is_expected or (os.path.isdir(path) and not os.path.islink(path))
+        is_expected = bool(self._expected.get(self._site.absolute(path)))
+        return is_expected or (self._site.is_dir(path) and not self._site.is_link(path))
 
     def _inside(self, folder: str, pattern: str) -> list[str]:
         if not glob.has_magic(pattern):
             return [os.path.join(folder, pattern)]
         literals = re.split(r"[*?]|\[.*\]|\[", pattern)
-        forwards, backwards = self._listing(os.path.abspath(folder))
+        forwards, backwards = self._listing(self._site.absolute(folder))
         by_start, by_end = _span(forwards, literals[0]), _span(backwards, literals[-1][::-1])
         names = (
             map(forwards.__getitem__, by_start)
@@ -136,9 +132,7 @@ class FileTree:
     def _listing(self, folder: str) -> tuple[list[str], list[str]]:
         """Its names in order, and the same spelled backwards, to be searched by either end."""
         if folder not in self._listings:
-            names = {*self._expected[folder]}
-            with suppress(PermissionError):  # As in the shell.
-                names.update(list_names(Path(folder)))
+            names = {*self._expected[folder], *self._site.names_in(folder)}
             self._listings[folder] = sorted(names), sorted(name[::-1] for name in names)
         return self._listings[folder]
 

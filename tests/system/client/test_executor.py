@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -18,14 +17,14 @@ from helpers import finished, job_ids, script, squares, status, wait_for
 
 
 @pytest.fixture
-def d():
-    with hd.Dispatcher("run", hd.Local(cores=2)) as dispatcher:
+def d(run):
+    with hd.Dispatcher(run, hd.Local(cores=2)) as dispatcher:
         yield dispatcher
         work.open_gate()
 
 
 @pytest.mark.quick
-def test_futures_work_with_the_standard_library(d):
+def test_futures_work_with_the_standard_library(d, run):
     assert isinstance(d, cf.Executor)
     slow, quick = d.submit(work.gated, 3), d.submit(work.square, i=4)
     called = threading.Event()
@@ -47,16 +46,16 @@ def test_futures_work_with_the_standard_library(d):
         return await asyncio.get_running_loop().run_in_executor(d, pow, 2, 10)
 
     assert asyncio.run(from_asyncio()) == 1024
-    assert len(job_ids()) == 1
+    assert len(job_ids(run=run)) == 1
 
 
-def test_a_waiting_future_can_be_cancelled_and_a_running_one_cannot(d):
+def test_a_waiting_future_can_be_cancelled_and_a_running_one_cannot(d, run):
     futures = [d.submit(work.gated, i) for i in range(3)]
     wait_for(lambda: futures[0].running() and futures[1].running())
     assert [future.cancel() for future in futures] == [False, False, True]
     assert futures[2].cancelled()
     assert cf.wait(futures, timeout=0).done == {futures[2]}
-    wait_for(lambda: status()["tasks"]["cancelled"] == 1)
+    wait_for(lambda: status(run)["tasks"]["cancelled"] == 1)
     work.open_gate()
     d.shutdown()
     assert sorted(work.noted("start")) == [0, 1]
@@ -85,11 +84,11 @@ def test_cancel_by_name_ends_running_tasks_and_spares_the_others(d):
     assert 1 not in work.noted("end")
 
 
-def test_map_starts_work_while_it_reads_a_generator(d):
+def test_map_starts_work_while_it_reads_a_generator(d, run):
     def inputs():
         yield from (0, 1)
         wait_for(lambda: len(work.noted("end")) == 2)
-        assert status()["state"] == "running"
+        assert status(run)["state"] == "running"
         yield 2
 
     assert list(d.map(work.square, inputs())) == squares(3)
@@ -104,7 +103,7 @@ def test_buffersize_makes_map_lazy(d):
     assert next(inputs) == 8
 
 
-def test_a_sweep_is_a_sequence_in_grid_order(d):
+def test_a_sweep_is_a_sequence_in_grid_order(d, run):
     def measure(T, L, label="x"):
         return {"energy": T * L, "L": -L} if L else [][0]
 
@@ -121,17 +120,17 @@ def test_a_sweep_is_a_sequence_in_grid_order(d):
     with pytest.raises(IndexError):
         list(listed)
     assert list(listed.to_dataframe()["status"]) == ["done", "failed"]
-    assert len(hd.Run("run").to_dataframe()) == 8
+    assert len(hd.Run(run).to_dataframe()) == 8
 
 
 @pytest.mark.quick
-def test_retries_are_counted_for_each_task(capsys):
+def test_retries_are_counted_for_each_task(capsys, run):
     def flaky(i, succeeds_at):
         work.note("start", i)
         assert hd.current_task().attempt >= succeeds_at
         return i
 
-    with hd.Dispatcher("run", hd.Local(), max_retries=1) as d:
+    with hd.Dispatcher(run, hd.Local(), max_retries=1) as d:
         futures = [d.submit(flaky, 0, 1), d.submit(flaky, 1, 2)]
         futures.append(d.options(max_retries=2).submit(flaky, 2, 2))
     assert [type(future.exception()) for future in futures] == [
@@ -143,48 +142,51 @@ def test_retries_are_counted_for_each_task(capsys):
     assert "1 task failed" in capsys.readouterr().err
 
 
-def test_leaving_after_an_exception_waits_and_says_so():
-    client = script("""
-import hpcdispatch as hd, work
+def test_leaving_after_an_exception_waits_and_says_so(run):
+    client = script(
+        """
+import sys, hpcdispatch as hd, work
 try:
-    with hd.Dispatcher("run", hd.Local()) as d:
+    with hd.Dispatcher(sys.argv[1], hd.Local()) as d:
         future = d.submit(work.gated, 3)
         raise KeyError("mine")
 except KeyError:
     print(future.result(timeout=0))
-""")
+""",
+        run,
+    )
     assert any("After KeyError('mine'), still waiting for 1 task" in said for said in client.stderr)
     work.open_gate()
     assert finished(client).stdout == "9\n"
 
 
-def test_a_stop_is_raised_even_if_no_result_is_read():
+def test_a_stop_is_raised_even_if_no_result_is_read(run):
     scheduler = hd.Local(python="/nowhere/python")
     with (
         pytest.raises(hd.MaxRestartsReachedError, match="/nowhere/python: No such file"),
-        hd.Dispatcher("run", scheduler, max_failed_jobs=0) as d,
+        hd.Dispatcher(run, scheduler, max_failed_jobs=0) as d,
     ):
         d.submit(abs, 1)
 
 
-def test_a_dispatcher_goes_on_after_a_stop_and_no_wait_hangs():
+def test_a_dispatcher_goes_on_after_a_stop_and_no_wait_hangs(run):
     retried = cf.Future()
 
     def fix_and_retry(_):
-        Path("licence").touch()
+        work.open_gate()
         retried.set_result(d.submit(abs, -2))
         sys.exit()
 
-    with hd.Dispatcher("run", hd.Local(setup="cat licence"), max_failed_jobs=0) as d:
+    with hd.Dispatcher(run, hd.Local(setup="cat gate"), max_failed_jobs=0) as d:
         sweep = d.parameter_sweep(work.square, {"i": [3]})
         d.submit(abs, -1).add_done_callback(fix_and_retry)
         assert retried.result().result() == 2
         assert sweep[0] == 9
 
 
-def test_the_progress_bar_counts_to_the_end_and_logging_is_left_alone(capsys):
+def test_the_progress_bar_counts_to_the_end_and_logging_is_left_alone(capsys, run):
     handlers = logging.getLogger().handlers[:]
-    with hd.Dispatcher("run", hd.Local(), progress=True) as d:
+    with hd.Dispatcher(run, hd.Local(), progress=True) as d:
         list(d.map(abs, range(7)))
     assert "7/7" in capsys.readouterr().err
     assert logging.getLogger().handlers == handlers
@@ -212,8 +214,8 @@ def test_the_default_is_the_batch_system_on_path(own_slurm, capsys):
     assert "Using SLURM" in capsys.readouterr().err
 
 
-def test_a_view_has_all_the_dispatchers_methods():
-    with hd.Dispatcher("run", hd.Local(cores=1)).options(name="mine") as view:
+def test_a_view_has_all_the_dispatchers_methods(run):
+    with hd.Dispatcher(run, hd.Local(cores=1)).options(name="mine") as view:
         future = view.submit(abs, -1)
         assert [each.key for each in view.futures("mine")] == [future.key]
     assert future.done()
@@ -233,6 +235,6 @@ def test_a_view_has_all_the_dispatchers_methods():
         (lambda d: hd.Local(template="{{ cores + 'x' }}\n").job_script(), "template has an error"),
     ],
 )
-def test_a_mistake_is_named(d, mistake, words):
-    with pytest.raises(ValueError, match=words):
+def test_a_mistake_is_named(mistake, words):
+    with hd.Dispatcher("run", hd.Local()) as d, pytest.raises(ValueError, match=words):
         mistake(d)

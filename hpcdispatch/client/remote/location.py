@@ -1,0 +1,78 @@
+"""A run at `host:path`."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpcdispatch.client.location import Location, P, T
+from hpcdispatch.client.profiles import remote_python_for
+from hpcdispatch.client.remote.link import open_link
+from hpcdispatch.journal.directory import RemoteName, RunDirectory
+from hpcdispatch.options import checked, line, optional, user_path
+
+if TYPE_CHECKING:
+    from hpcdispatch.client.connection import Connection
+    from hpcdispatch.client.remote.channel import Channel
+    from hpcdispatch.tasks.site import Site
+
+#: Those of this process, so that it reads what it has written by any of them.
+_channels: weakref.WeakKeyDictionary[Channel, Path] = weakref.WeakKeyDictionary()
+
+
+class RemoteLocation(Location):
+    is_remote = True
+
+    def __init__(self, name: RemoteName, python: str | None, profile: str | None) -> None:
+        given = checked("remote_python", optional(line), python)
+        python = given or checked(
+            "remote_python", optional(line), remote_python_for(name.host, profile)
+        )
+        self.link = open_link(name.host, python, is_any_python=not given)
+        self.folder = "/"
+        path, self.folder = self.call(_resolve, name.path)
+        super().__init__(RunDirectory(path, name))
+
+    def send(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if self.link.failure:  # Only the user's own next request gets here, so it may ask again.
+            self.link = open_link(self.link.host, self.link.python, is_any_python=False)
+        return self.link.send(self.folder, function, *args, **kwargs)
+
+    def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        reply = self.send(function, *args, **kwargs)
+        try:
+            return reply.result()
+        finally:
+            reply.cancel()
+
+    def site(self) -> Site:
+        from hpcdispatch.client.remote.site import RemoteSite
+
+        return RemoteSite(self.call, self.link.host, self.folder)
+
+    def connect(self, *, with_unaccepted: bool = False) -> Connection:
+        from hpcdispatch.client.remote.channel import Channel
+        from hpcdispatch.client.remote.connection import RemoteConnection
+
+        self._finish_writes()
+        _channels[channel := Channel(self)] = self.id
+        return RemoteConnection(self, channel, with_unaccepted=with_unaccepted)
+
+    def status(self, name: str | None = None) -> dict[str, Any]:
+        self._finish_writes()
+        return super().status(name)
+
+    def _finish_writes(self) -> None:
+        for channel, run in [*_channels.items()]:
+            if run == self.id:
+                channel.finish_writes()
+
+
+def _resolve(name: str) -> tuple[Path, str]:
+    """The run's path, and the folder that holds it. A link to scratch space counts where it is."""
+    path = Path(os.path.normpath(Path.home() / user_path(name)))
+    return RunDirectory(path).path, str(path.parent.resolve())
