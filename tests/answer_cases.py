@@ -20,6 +20,8 @@ class Case:
     options: str = ""
     #: What the task gives, where the direct call would give something else.
     wanted: str = ""
+    #: Whether the direct call gives another answer in each process.
+    is_of_the_process: bool = False
 
 
 NEW = "a new task"
@@ -119,6 +121,7 @@ MODULE_STATE = {
         "L = list({*'abcdefghijk'})\ndef f(): return L",
         "labels.L",
         "labels.L[0] = <<1|2>>",
+        is_of_the_process=True,
     ),
     "a configuration that is made on first use": module(
         "lazy",

@@ -208,10 +208,10 @@ def cluster(request, can_make_hosts, folder, monkeypatch):
 
 @pytest.fixture
 def slurm_cluster_by_ssh(can_make_hosts, folder, monkeypatch):
-    """The same with the whole test bed: two login nodes, Slurm, and cached views."""
+    """The same with the whole test bed: two login nodes, Slurm, and caches of 5 s."""
     files, home = laptop.make_folders(folder)
     with (
-        private_hosts.private_hosts(files, at=home, nodes=2) as hosts,
+        private_hosts.private_hosts(files, at=home, nodes=2, cache=5) as hosts,
         laptop.connected(folder, monkeypatch, hosts.all, hosts.all[1:3]) as cluster,
     ):
         cluster.hosts = hosts

@@ -37,7 +37,7 @@ class Cluster:
 
     def shell(self, line):
         """What a line prints there, in the folder that holds the run."""
-        argv = ["ssh", private_ssh.ALIAS, shlex.join(["bash", "-lc", f"cd project; {line}"])]
+        argv = ["ssh", private_ssh.ALIAS, shlex.join(["bash", "-lc", f"cd ~/project; {line}"])]
         done = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         assert done.returncode == 0, done.stderr
         return done.stdout

@@ -29,6 +29,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def unwritable(run: object, error: OSError) -> DispatchError:
+    return DispatchError(
+        f"The run {run} cannot be written: {error.strerror}.{limits_behind(error)} "
+        "Free some space or quota, then run the same command again."
+    )
+
+
 class Supervisor(Protocol):
     """See `ManagerSupervisor`."""
 
@@ -111,7 +118,7 @@ class Connection(ABC):
                     self._end_journal()
                     self._has_journal = False
             except OSError as error:
-                raise self._unwritable(error) from None
+                raise unwritable(self.location, error) from None
             self.written_at = time.monotonic()
 
     def _losses_among(self, records: Iterable[r.ClientRecord]) -> list[r.Lost]:
@@ -132,12 +139,6 @@ class Connection(ABC):
     @abstractmethod
     def _end_journal(self) -> None:
         """Write the last record, and sync."""
-
-    def _unwritable(self, error: OSError) -> DispatchError:
-        return DispatchError(
-            f"The run {self} cannot be written: {error.strerror}.{limits_behind(error)} "
-            "Free some space or quota, then run the same command again."
-        )
 
     @abstractmethod
     def sync(self, *, may_lag: bool = False) -> None:
@@ -190,7 +191,7 @@ class Connection(ABC):
             try:
                 self._private_blobs[data] = self._store_private(self.register(), data)
             except OSError as error:
-                raise self._unwritable(error) from None
+                raise unwritable(self.location, error) from None
         return self._private_blobs[data]
 
     @abstractmethod

@@ -60,7 +60,7 @@ class ScriptSpec(CommandSpec):
     def identity(self, directory: str) -> tuple[object, ...]:
         return "script", *super().identity(directory)
 
-    def program(self, keywords: Mapping[str, object]) -> str | None:
+    def program(self, keywords: Mapping[str, object], directory: str) -> str | None:
         return None
 
     def code(self) -> dict[str, bytes]:

@@ -209,7 +209,7 @@ class CommandSpec:
         name = Path(next((word for word in words if "=" not in word), "")).name
         return name if re.fullmatch(r"[\w.+-]+", name) else "command"
 
-    def program(self, keywords: Mapping[str, object]) -> str | None:
+    def program(self, keywords: Mapping[str, object], directory: str) -> str | None:
         """The program that it begins with, if that can be told without running it."""
         placeholders = placeholders_for(keywords, 1)
         if isinstance(self.cmd, str):
@@ -220,7 +220,7 @@ class CommandSpec:
         if not program or "PATH" in self.env:
             return None
         cwd = placeholders.fill(self.paths.get("cwd", ""))
-        return os.path.join(cwd, program) if cwd and "/" in program else program  # noqa: PTH118
+        return str(Path(directory, cwd, program)) if cwd and "/" in program else program
 
     def code(self) -> dict[str, bytes]:
         """Digests of what it rests on beyond its identity, by the names that a user is told."""

@@ -5,7 +5,7 @@ import statistics
 import sys
 from collections import defaultdict
 
-from benchmarks import adapters, files, footprint, many_jobs, many_nodes, mishaps, speed
+from benchmarks import adapters, files, footprint, many_jobs, many_nodes, mishaps, remote, speed
 from benchmarks.tools import CORES, PEERS, TOOLS
 from benchmarks.trial import measure
 
@@ -139,6 +139,19 @@ class Benchmark:
         levels = 1 if self.options.tiny else 8
         self.table("Recursion", {b: (adapters.recursion, b, levels) for b in self.backends})
 
+    def remote(self):
+        trials = {
+            f"{backend}, {title}": (trial, backend, self.sized(100_000))
+            for backend in self.backends
+            for title, trial in (
+                ("laptop", remote.from_laptop),
+                ("login node", remote.from_login_node),
+            )
+        }
+        self.table("100,000 tasks out and back", trials)
+        trials = {"": (remote.status, self.backends[0], self.sized(1_000_000))}
+        self.table("Status of a million tasks, over ssh", trials, runs=1)
+
     def footprint(self):
         backend, million, seconds = self.backends[0], self.sized(1_000_000), 3 * self.seconds
         trials = {f"{b}, {million:,}": (footprint.large_run, b, million) for b in self.backends}
@@ -195,7 +208,7 @@ class Benchmark:
 
 PARTS = (
     *("rates", "start", "short", "watched", "cluster", "mixed", "array", "graphs", "commands"),
-    *("adapters", "footprint", "reopen", "files", "mishaps", "nodes", "jobs"),
+    *("adapters", "remote", "footprint", "reopen", "files", "mishaps", "nodes", "jobs"),
 )
 
 if __name__ == "__main__":

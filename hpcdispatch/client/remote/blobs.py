@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import os
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
@@ -22,8 +24,8 @@ from hpcdispatch.retries import retried
 
 T = TypeVar("T")
 
-#: The most that one call carries of a file, and so the most that a lost connection costs.
-CHUNK = 2**22
+#: A file goes in parts of this size, so that a lost connection costs little of it.
+CHUNK = 2**21
 #: A smaller value is sent without asking whether the run has it, which would take longer.
 _ASKED_FROM = 2**20
 #: `clean` spares the values of a client that has written within a day.
@@ -48,11 +50,14 @@ class _Cache:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="hpcdispatch-")
         self.directory = RunDirectory(Path(self._folder.name, "run"))
+        #: For each file, where its fetched parts begin. Reading ahead stops at the next.
+        self.starts: defaultdict[str, list[int]] = defaultdict(list)
         self._size, self._limit = 0, _CACHE_SHARE * shutil.disk_usage(self._folder.name).free
 
     def make_room(self) -> None:
         if self._size > self._limit:
             self._size = 0
+            self.starts.clear()
             shutil.rmtree(self.directory.path, ignore_errors=True)
 
     def put(self, blob: Blob, offset: int, data: Buffer) -> None:
@@ -142,8 +147,12 @@ class RemoteBlobs:
         with suppress(BadBlobError, FileNotFoundError):
             return read(cache.directory)
         if blob.span:
-            length = max(length or 0, self._read_ahead)
-            self._read_ahead = min(2 * self._read_ahead, CHUNK)
+            starts = cache.starts[blob.name]
+            place = bisect.bisect(starts, offset)
+            known = starts[place : place + 1]
+            starts.insert(place, offset)
+            ahead = min([self._read_ahead, *(start - offset for start in known)])
+            length, self._read_ahead = max(length or 0, ahead), min(2 * self._read_ahead, CHUNK)
         self._channel.finish_writes()
         while True:
             cache.make_room()

@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from hpcdispatch.client.connection import unwritable
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.file_io import Buffer, write_at
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 Write = tuple[Callable[..., object], tuple[Any, ...]]
 
 #: A writer waits while so many bytes have yet to be sent.
-_MAX_QUEUED = 2**24
+_MAX_QUEUED = 2**21
 #: How long a user who is leaving waits for a connection that seems to work.
 _GOODBYE_SECONDS = 5
 
@@ -103,7 +104,8 @@ class Channel:
     def _end_batch(self, batch: Future[None], asked: int) -> None:
         with self._lock:
             self._batch, self._done = None, asked
-            self._failure = self._failure or batch.exception()  # A cancel comes after a failure.
+            error = self._failure or batch.exception()  # A cancel comes only after a failure.
+            self._failure = unwritable(self._run, error) if isinstance(error, OSError) else error
             if self._queued and not self._failure:
                 self._send_batch()
             self._has_written.notify_all()

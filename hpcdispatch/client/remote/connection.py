@@ -76,10 +76,7 @@ class RemoteConnection(Connection):
 
     def check(self) -> None:
         super().check()
-        try:
-            self._channel.check()
-        except OSError as error:
-            raise self._unwritable(error) from None
+        self._channel.check()
 
     def call(
         self,

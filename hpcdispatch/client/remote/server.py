@@ -54,6 +54,8 @@ def serve() -> NoReturn:
     os.dup2(2, 1)
     sys.stderr = replies
     os.environ["PATH"] = ":".join(dict.fromkeys(os.environ.get("PATH", os.defpath).split(":")))
+    # As at a prompt. Below that, each `bash -c` would take itself for sshd's, and read ~/.bashrc.
+    os.environ["SHLVL"] = "1"
     threading.Thread(target=replies.beat, daemon=True).start()
     while len(header := requests.read(HEADER.size)) == HEADER.size:
         _, length = HEADER.unpack(header)

@@ -97,14 +97,14 @@ def check_programs(
         scheduler_of(p).shares_programs for p in pools
     ):
         return
-    programs: set[str | None] = set()
+    programs, cwd = set[str | None](), site.cwd
     for point in points:
         if not (found := command_of(function, point)):
             return
         if any(isinstance(value, Promise) for value in point.values()):
             continue
-        programs.add(found[0].program(found[1]))
-    site.call(_check_found, sorted(filter(None, programs)), site.cwd)
+        programs.add(found[0].program(found[1], cwd))
+    site.call(_check_found, sorted(filter(None, programs)), cwd)
 
 
 def _check_found(programs: list[str], cwd: str) -> None:

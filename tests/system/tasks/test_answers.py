@@ -42,7 +42,7 @@ for title, entry in pending.items():
     if not isinstance(entry, str):
         future, is_reused, direct = entry
         got = future.exception() or future.result()
-        wanted = repr(direct()) if RUN == "run" else None
+        wanted = repr(direct()) if RUN == "run" or title in OF_THE_PROCESS else None
         pending[title] = {"is_reused": is_reused, "got": repr(got), "wanted": wanted}
 print(json.dumps(pending))
 """
@@ -56,7 +56,12 @@ def write_project(cases, is_edited, is_written=lambda name: True):
     """Every file is written again, so each has been touched."""
     shutil.rmtree("site-packages", ignore_errors=True)
     Path("deleted.txt").unlink(missing_ok=True)
-    lines = [OPENING, *(case.script for case in cases.values())]
+    of_the_process = [title for title, case in cases.items() if case.is_of_the_process]
+    lines = [
+        OPENING,
+        f"OF_THE_PROCESS = {of_the_process}",
+        *(case.script for case in cases.values()),
+    ]
     lines.append("with open_run() if RUN else contextlib.nullcontext() as d:")
     for title, case in cases.items():
         wanted = f"lambda: {case.wanted}" if case.wanted else None
@@ -104,12 +109,12 @@ class ProjectHere:
 
 
 class ProjectOverSsh:
-    """The laptop's data and variables never change, and the direct calls are made on the cluster."""
+    """The laptop's data and variables never change. Direct calls are made on the cluster."""
 
     def __init__(self, cases, cluster, monkeypatch):
         self.cases = {t: replace(c, **ON_A_CLUSTER.get(t, {})) for t, c in cases.items()}
         self._cluster, self._monkeypatch = cluster, monkeypatch
-        cluster.export(PATH=f"{cluster.home}/project/bin:{os.environ['PATH']}")
+        cluster.export(PATH=f"{cluster.home}/project/bin:{Path(sys.executable).parent}:/bin")
         write_project(self.cases, is_edited=False)
 
     def write(self, is_edited):
@@ -132,10 +137,10 @@ class ProjectOverSsh:
     def run(self, policy):
         laptops = dict.fromkeys(variables_of(self.cases, False), "the laptop's")
         found = run_script(self._is_edited, **laptops, RUN=RUN, ON=policy)
-        return {
-            title: each if isinstance(each, str) else each | {"wanted": self._wanted[title]}
-            for title, each in found.items()
-        }
+        for title, each in found.items():
+            if not isinstance(each, str):
+                each["wanted"] = each["wanted"] or self._wanted[title]
+        return found
 
 
 def check_answers(found):
