@@ -81,7 +81,7 @@ class Workload:
         location, run = self.location, self.location.directory.path
         read = location.call(read_script, self._given, self._profile, run)
         self.scheduler, self._options, self._function, self.points = read
-        self.config = make_config(location, [self.scheduler], self._settings())
+        self.config = make_config(location, [self.scheduler], self._settings(), is_used=False)
 
     def _read_work(self) -> None:
         given = self._given
@@ -144,7 +144,9 @@ class Workload:
             say("Using the jobs that the run has, since this stage names no options for jobs.")
         else:
             self.scheduler = self.location.call(self._profile.scheduler, self._job_flags)
-            self.config = make_config(self.location, [self.scheduler], self._settings())
+            self.config = make_config(
+                self.location, [self.scheduler], self._settings(), is_used=False
+            )
 
     def _is_later_stage(self) -> bool:
         with suppress(UsageError):

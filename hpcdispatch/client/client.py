@@ -29,8 +29,7 @@ class Client:
         self, location: Location, *, progress: bool | None = None, starts_managers: bool = True
     ) -> None:
         self._console = Console(progress)
-        location.call(location.directory.create)
-        self.connection = location.connect()
+        self.connection = location.create()
         self.watcher = Watcher(self.connection, self._console, starts_managers)
         self.state = self.connection.state
 

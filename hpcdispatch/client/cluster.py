@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.local_connection import ManagerSupervisor
 from hpcdispatch.client.location import Location, local_only
-from hpcdispatch.client.profiles import resolve, usable_scheduler
+from hpcdispatch.client.profiles import as_scheduler, resolve
 from hpcdispatch.client.run_config import check_settings, make_pools
 from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_dashboard, load
@@ -64,7 +64,8 @@ class Cluster:
         check_settings(self._settings)
         if checked("dashboard", switch, dashboard):
             check_dashboard(self._settings.backend)
-        self._scheduler = usable_scheduler(location, scheduler)
+        self._scheduler = as_scheduler(location, scheduler)
+        self._scheduler.check_available()
         self._processes = checked("processes", optional(at_least(1)), processes)
         self._run_config = self._make_config()
         size = self._run_config.pools[0].size

@@ -20,7 +20,7 @@ from hpcdispatch.client.client import Client
 from hpcdispatch.client.futures import Sweep, TaskFuture, seconds_to_wait
 from hpcdispatch.client.graph import GraphFutures, Targets, TaskGraph
 from hpcdispatch.client.location import Name, local_only, locate
-from hpcdispatch.client.profiles import resolve, usable_scheduler
+from hpcdispatch.client.profiles import as_scheduler, resolve
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.client.selection import Selection, TaskChoice
 from hpcdispatch.client.slot_client import ChildTasks
@@ -84,8 +84,7 @@ class Dispatcher(Executor):
             scheduler, options = _on_existing(directory, scheduler, address, options)
         scheduler, settings, task_options = resolve(location, scheduler, options)
         given = scheduler if isinstance(scheduler, list | tuple) and scheduler else [scheduler]
-        location.call(directory.check_usable)
-        config = make_config(location, [usable_scheduler(location, s) for s in given], settings)
+        config = make_config(location, [as_scheduler(location, each) for each in given], settings)
         if initializer is not None:
             if not callable(initializer):
                 raise UsageTypeError(f"initializer={initializer!r:.60} must be a function.")
@@ -146,7 +145,7 @@ class Dispatcher(Executor):
         """Let the run's tasks, waiting ones too, also go to such jobs."""
         self._calls.check_open()
         location, settings = self._location, self._calls.submitter.settings
-        config = make_config(location, [usable_scheduler(location, scheduler)], settings)
+        config = make_config(location, [as_scheduler(location, scheduler)], settings)
         self._calls.submitter.add_pools(config.pools)
 
     def joblib(self) -> Any:

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Concatenate
 
@@ -107,7 +108,7 @@ class LocalConnection(Connection):
 
     # Follow
 
-    def refresh(self) -> RunState:
+    def refresh(self, *, may_lag: bool = False) -> RunState:
         return self._replay.refresh().state
 
     def poll(self, *, new_clients: bool, new_managers: bool, of_slots: bool) -> None:
@@ -181,6 +182,11 @@ class ManagerSupervisor:
             where = f" on {holder.process.host}" if holder else ""
             limit = format_duration(self.monitor.silence_limit(self._state.file_latency))
             say(f"The manager{where} has gone silent. Another takes over after {limit} of that.")
+
+    def start_early(self) -> None:
+        """`ensure` for new work, before the first poll. That meets any error again."""
+        with suppress(DispatchError):
+            self.ensure(for_work=True)
 
     def is_followed(self) -> bool:
         """Whether the last look found a manager at work, whose journal is being read. It touches

@@ -77,6 +77,11 @@ class Location:
 
         return LocalConnection(self.directory, with_unaccepted=with_unaccepted)
 
+    def create(self) -> Connection:
+        """Make the run unless it exists, and connect to it."""
+        self.directory.create()
+        return self.connect()
+
     def check(self) -> Location:
         self.call(self.directory.check)
         return self

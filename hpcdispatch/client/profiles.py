@@ -123,7 +123,7 @@ def resolve(
     return location.call(profile.scheduler, {}), profile.settings(options), profile.task_options({})
 
 
-def usable_scheduler(location: Location, scheduler: object) -> Scheduler:
+def as_scheduler(location: Location, scheduler: object) -> Scheduler:
     if isinstance(scheduler, str):
         scheduler = location.call(profile_at(location, scheduler).scheduler, {})
     if not isinstance(scheduler, Scheduler):
@@ -131,7 +131,6 @@ def usable_scheduler(location: Location, scheduler: object) -> Scheduler:
             f"{scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
             "profile's name."
         )
-    location.call(scheduler.check_available)
     return scheduler
 
 

@@ -40,15 +40,23 @@ _OF_AN_ACTIVATION = re.compile("CONDA_.*|VIRTUAL_ENV|EBROOT.*")
 
 
 def make_config(
-    location: Location, schedulers: list[Scheduler], settings: RunSettings
+    location: Location, schedulers: list[Scheduler], settings: RunSettings, *, is_used: bool = True
 ) -> RunConfig:
+    """Unless it `is_used` at once, the schedulers need not be available."""
     cwd = Path(location.site().cwd)
-    return location.call(_make_config, location.directory, schedulers, settings, cwd)
+    return location.call(_make_config, location.directory, schedulers, settings, cwd, is_used)
 
 
 def _make_config(
-    directory: RunDirectory, schedulers: list[Scheduler], settings: RunSettings, cwd: Path
+    directory: RunDirectory,
+    schedulers: list[Scheduler],
+    settings: RunSettings,
+    cwd: Path,
+    is_used: bool,
 ) -> RunConfig:
+    directory.check_usable()
+    for each in schedulers if is_used else ():
+        each.check_available()
     check_settings(settings)
     pools = (p for each in schedulers for p in make_pools(each, directory, settings, cwd))
     return RunConfig(stored(settings), merge_pools(pools))

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.run_config import check_live_jobs
@@ -62,7 +61,7 @@ class Watcher:
         """Say how the waiting work is to be done, which also lifts a stop."""
         connection = self._connection
         with self._lock:
-            check_live_jobs(str(connection), connection.refresh(), config)
+            check_live_jobs(str(connection), connection.refresh(may_lag=True), config)
             connection.append(self._state.numbered(config))
             self.has_configured, self.failure = True, None
             connection.manager.look()
@@ -77,8 +76,8 @@ class Watcher:
             self._followed += len(self.awaited) - before
             if self.awaited and not before:
                 self._connection.sync(may_lag=True)
-                with suppress(DispatchError):  # The thread meets it again, and passes it on.
-                    self._ensure_manager()
+                if self._starts_managers:
+                    self._connection.manager.start_early()
             self.wake()
 
     def awaited_tasks(self) -> Tasks:

@@ -11,6 +11,7 @@ import math
 import os
 import stat
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -44,6 +45,7 @@ from hpcdispatch.tasks.inputs.declared import finish_upload
 if TYPE_CHECKING:
     from hpcdispatch.client.remote.location import RemoteLocation
 
+_MOMENT = 0.5
 #: For each run, the last client number that this process has taken.
 _last_numbers: dict[Path, int] = {}
 _claiming = threading.Lock()
@@ -65,14 +67,19 @@ class RemoteConnection(Connection):
         super().__init__(location, self._replica)
         blobs.before_storing, blobs.likely = self.register, self.state.table.argument_files
         self.live = LiveReader(directory, functools.partial(channel.call, read_live_files))
-        self.manager, self.lost_code = _RemoteSupervisor(self._ask), copy.lost_code
+        self.manager, self.lost_code = _RemoteSupervisor(self._ask, self._tell), copy.lost_code
         self._own_numbers: set[int] = set()
         self._length = self._private_length = 0
+        self._refreshed_at = time.time()
         self._news: Future[News | None] | None = None
         self._sends_cursors = self._asks_if_read = False
 
     def _ask(self, function: Callable[..., T], *args: Any) -> T:
         return cast(T, self._channel.call(in_session, self._handle, function, *args))
+
+    def _tell(self, function: Callable[..., object], *args: Any) -> None:
+        """Have it called after the writes so far, and do not wait."""
+        self._channel.write(in_session, self._handle, function, *args)
 
     def check(self) -> None:
         super().check()
@@ -136,15 +143,17 @@ class RemoteConnection(Connection):
 
     # Follow
 
-    def refresh(self) -> RunState:
+    def refresh(self, *, may_lag: bool = False) -> RunState:
         with self.mutex:
-            self._channel.finish_writes()
+            if may_lag and time.time() - self._refreshed_at < _MOMENT:
+                return self.state
             if self._news:
                 self._take_news()
             view = None
             while not view:
                 self._request_news({}, None)
                 view = self._take_news()
+            self._refreshed_at = time.time()  # The monotonic clock stops while a laptop sleeps.
             return self.state
 
     def poll(self, *, new_clients: bool, new_managers: bool, of_slots: bool) -> None:
@@ -153,7 +162,7 @@ class RemoteConnection(Connection):
             raise view.failure
         if not (self._news or self.is_disconnected):
             flags = {"new_clients": new_clients, "new_managers": new_managers, "of_slots": of_slots}
-            self._request_news(flags, self.manager.take_wish(is_due=new_managers))
+            self._request_news(flags, self.manager.take_wish())
 
     def _request_news(self, flags: dict[str, bool], ensure: dict[str, Any] | None) -> None:
         cursors, manager = self._replica.cursors if self._sends_cursors else None, self.manager
@@ -226,16 +235,16 @@ def _make_folder(path: Path) -> None:
 class _RemoteSupervisor:
     """Answers from the last news, and has the next poll pass on what it is asked to do."""
 
-    def __init__(self, ask: Callable[..., Any]) -> None:
-        self._ask, self.view = ask, ManagerView()
+    def __init__(self, ask: Callable[..., Any], tell: Callable[..., None]) -> None:
+        self._ask, self._tell, self.view = ask, tell, ManagerView()
         self.shutdown_since: int | None = None
         self._wish: dict[str, Any] | None = None
-        self._is_wish_new = self._resets_starts = False
+        self._resets_starts = False
 
-    def take_wish(self, *, is_due: bool) -> dict[str, Any] | None:
-        """The keywords for `ensure`. They are repeated, as they may overtake the tasks' records."""
-        is_new, self._is_wish_new = self._is_wish_new, False
-        return self._wish if is_new or is_due else None
+    def take_wish(self) -> dict[str, Any] | None:
+        """The keywords of a call of `ensure` that has yet to be passed on."""
+        wish, self._wish = self._wish, None
+        return wish
 
     def take_reset(self) -> bool:
         resets, self._resets_starts = self._resets_starts, False
@@ -255,7 +264,11 @@ class _RemoteSupervisor:
 
     def ensure(self, *, for_work: bool, for_jobs_since: int | None = None) -> None:
         self._wish = {"for_work": for_work, "for_jobs_since": for_jobs_since}
-        self._is_wish_new, self.shutdown_since = True, for_jobs_since
+        self.shutdown_since = for_jobs_since
+
+    def start_early(self) -> None:
+        if not self.view.is_followed:
+            self._tell(Session.start_early)
 
     def is_followed(self) -> bool:
         return self.view.is_followed

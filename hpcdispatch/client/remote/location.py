@@ -62,6 +62,14 @@ class RemoteLocation(Location):
         _channels[channel := Channel(self)] = self.id
         return RemoteConnection(self, channel, with_unaccepted=with_unaccepted)
 
+    def create(self) -> Connection:
+        created = self.send(self.directory.create)
+        try:
+            return self.connect()
+        finally:
+            if created.done():
+                created.result()  # Its error is the first.
+
     def status(self, name: str | None = None) -> dict[str, Any]:
         self._finish_writes()
         return super().status(name)

@@ -151,6 +151,9 @@ class Session(LocalConnection):
             return error
         return None
 
+    def start_early(self) -> None:
+        self.manager.start_early()
+
     def mark_cancelled(self, jobs: list[r.Job]) -> None:
         self.manager.mark_cancelled(jobs)
 

@@ -41,7 +41,7 @@ class ReuseGuard:
         """
         if new.lineage in self._checked:
             return
-        self._connection.refresh()
+        self._connection.refresh(may_lag=True)
         lineage = {each.id: each for each in self._state.lineages[new.lineage]}
         directories = {each.code.directory for each in lineage.values()}
         if "command" in new.traits and directories and new.code.directory not in directories:
