@@ -44,6 +44,14 @@ def test_the_readmes_examples(own_slurm):
     assert status()["tasks"]["done"] == 45
 
 
+def test_the_page_for_laptops(slurm_cluster_by_ssh):
+    commands, program, *_ = blocks("docs/laptop.md")
+    Path("work.py").write_text(blocks("README.md")[1])
+    Path("sweep.py").write_text(program)
+    assert "{'energy': -64.0}" in bash(f"{commands}python sweep.py").stdout
+    assert "-48.0" in Path("results.csv").read_text()
+
+
 def test_the_first_run(own_slurm):
     _, profile, doctor, function, submit, look, fix = blocks("docs/first-run.md")
     Path("hpcdispatch.toml").write_text(profile)

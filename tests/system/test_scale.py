@@ -231,7 +231,7 @@ def test_a_column_or_a_type_that_only_late_rows_have_is_exported():
     [
         ("rates start short cluster mixed", 6),
         ("array graphs commands adapters footprint reopen", 12),
-        ("files mishaps nodes jobs", 6),
+        ("remote files mishaps nodes jobs", 8),
     ],
 )
 def test_the_benchmark_still_runs(own_slurm, monkeypatch, parts, tables):
