@@ -709,8 +709,7 @@ TABLES = {
     "no change": NO_CHANGE,
 }
 
-#: What differs for a run that is reached by ssh, where files and the umask are the cluster's.
+#: What differs for a run that is reached by ssh, where the umask is the cluster's.
 ON_A_CLUSTER = {
-    "a file that is read on import": {"named": "the file loaded.json"},
     "the umask": {"wanted": "0o022"},
 }

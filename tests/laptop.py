@@ -79,3 +79,4 @@ def forget_connections():
     """As a new process would."""
     for each in link._links.values():
         each.close()
+    link._refusals.clear()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
+from hpcdispatch.client.location import check_own_file
 from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import replacing
 from hpcdispatch.options import user_path
@@ -26,6 +27,7 @@ def output_file(name: str) -> Iterator[BinaryIO]:
         yield sys.stdout.buffer
         sys.stdout.flush()
         return
+    check_own_file("-o", name)
     path = user_path(name)
     with ExitStack() as stack:
         try:

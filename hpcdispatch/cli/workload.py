@@ -16,6 +16,7 @@ from hpcdispatch.cli.target import load_target
 from hpcdispatch.cli.work_flags import check_one_way, command_keywords
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.futures import tasks_of
+from hpcdispatch.client.location import check_own_file
 from hpcdispatch.client.moves import Move
 from hpcdispatch.client.profiles import profile_at
 from hpcdispatch.client.run_config import make_config, update_config
@@ -54,6 +55,8 @@ class Workload:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         check_one_way(given)
+        for flag in ("params", "commands"):
+            check_own_file(f"--{flag}", given[flag])
         self._given, self._job_flags = given, flags.given(given, flags.JOB_OPTIONS)
         self.location = location = flags.located(given["run_dir"], given["profile"])
         location.call(location.directory.check_usable)
@@ -79,6 +82,7 @@ class Workload:
 
     def _read_script(self) -> None:
         location, run = self.location, self.location.directory.path
+        self._site.check_not_left_behind(self._given["batch_script"])
         read = location.call(read_script, self._given, self._profile, run)
         self.scheduler, self._options, self._function, self.points = read
         self.config = make_config(location, [self.scheduler], self._settings(), is_used=False)

@@ -128,7 +128,7 @@ def open_client(location: Location) -> Iterator[Client]:
     client = Client(location)
     try:
         yield client
-    except KeyboardInterrupt:
+    except BaseException:
         client.connection.hurry()
         raise
     finally:

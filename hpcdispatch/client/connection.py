@@ -164,14 +164,18 @@ class Connection(ABC):
     def _tidy_up(self) -> None:
         """Do what no manager may be left to do, once this client has gone."""
 
+    def wait_for_room(self) -> None:  # noqa: B027
+        """Wait while much has yet to reach another machine. `append` does so too."""
+
     def hurry(self) -> None:  # noqa: B027
         """The user is leaving, so wait no more than a moment for another machine."""
 
     # Follow
 
     @abstractmethod
-    def refresh(self, *, may_lag: bool = False) -> RunState:
-        """Bring the state up to date. If it `may_lag`, a moment ago may do."""
+    def refresh(self, *, may_lag: bool = False, timeout: float | None = None) -> RunState:
+        """Bring the state up to date. If it `may_lag`, a moment ago may do. Another machine is
+        waited for only until the time-out."""
 
     @abstractmethod
     def poll(self, *, new_clients: bool, new_managers: bool, of_slots: bool) -> None:

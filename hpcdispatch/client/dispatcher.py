@@ -74,7 +74,7 @@ class Dispatcher(Executor):
         if is_on_existing:
             local_only(run_dir, "A Dispatcher on an existing cluster")
         profile = scheduler if isinstance(scheduler, str) else None
-        self._location = location = locate(run_dir, remote_python, profile)
+        self._location = location = locate(run_dir, remote_python, profile, submits=True)
         self._pid, directory = os.getpid(), location.directory
         parent = None if location.is_remote else task_runtime().as_parent
         if parent and directory.is_at(str(parent.directory.path)):
@@ -167,7 +167,8 @@ class Dispatcher(Executor):
 
     def wait(self, name: str | None = None, timeout: Duration | None = None) -> None:
         """Wait until the run's tasks, or those of one name, have settled, well or not."""
-        seconds, tasks = seconds_to_wait(timeout), self._follow(name, Status.OPEN)
+        seconds = seconds_to_wait(timeout)
+        tasks = self._follow(name, Status.OPEN, timeout=seconds)
         left = len(tasks)
 
         def have_settled() -> bool:
@@ -178,10 +179,10 @@ class Dispatcher(Executor):
 
         self._calls.results.wait_until(have_settled, seconds)
 
-    def _follow(self, name: str | None, *statuses: Status) -> Tasks:
+    def _follow(self, name: str | None, *statuses: Status, timeout: float | None = None) -> Tasks:
         """Await the run's tasks, leaving its pools and settings as they are."""
         with (connection := self._client.connection).lock:
-            connection.refresh()
+            connection.refresh(timeout=timeout)
             tasks = self._calls.submitter.tasks(name, *statuses)
             if tasks.with_status(Status.OPEN) and not connection.is_closed:
                 connection.register()

@@ -56,6 +56,8 @@ def scratch_run(folder: str, remote_python: str | None, profile: str | None) -> 
     """A place in that folder for a run of one task."""
     name, remote = f"hpcdispatch-doctor-{os.urandom(4).hex()}", remote_name(folder)
     scratch = f"{remote.host}:{Path(remote.path, name)}" if remote else Path(folder, name)
+    if not (remote or "/" in folder or Path(folder).exists()):
+        raise UsageError(f"There is no folder {folder}. Make it or, for a host, write {folder}:")
     location = locate(scratch, remote_python, profile)
     location.call(_check_writable, location.directory.path.parent)
     return location

@@ -108,7 +108,7 @@ class LocalConnection(Connection):
 
     # Follow
 
-    def refresh(self, *, may_lag: bool = False) -> RunState:
+    def refresh(self, *, may_lag: bool = False, timeout: float | None = None) -> RunState:
         return self._replay.refresh().state
 
     def poll(self, *, new_clients: bool, new_managers: bool, of_slots: bool) -> None:

@@ -30,13 +30,27 @@ def remote_name(name: object) -> RemoteName | None:
     return RemoteName(*found.groups()) if found and not os.path.isdir(found[0]) else None  # noqa: PTH112
 
 
-def locate(name: Name, remote_python: str | None = None, profile: str | None = None) -> Location:
-    """For `host:path` it connects, unless this process has already."""
+def locate(
+    name: Name,
+    remote_python: str | None = None,
+    profile: str | None = None,
+    *,
+    submits: bool = False,
+) -> Location:
+    """For `host:path` it connects, unless this process has already. If it `submits`, the Python
+    there becomes that of the jobs, so no other's connection will do."""
     if remote := remote_name(name):
         from hpcdispatch.client.remote.location import RemoteLocation
 
-        return RemoteLocation(remote, remote_python, profile)
+        return RemoteLocation(remote, remote_python, profile, submits=submits)
     return Location(RunDirectory(name))
+
+
+def check_own_file(flag: str, name: str | None) -> None:
+    if name and (remote := remote_name(name)) and "/" in remote.path:
+        raise UsageError(
+            f"{flag} takes a file of this machine, and {remote} is on another. Copy it with scp."
+        )
 
 
 def local_only(name: object, what: str) -> None:

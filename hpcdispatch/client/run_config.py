@@ -55,6 +55,7 @@ def _make_config(
     is_used: bool,
 ) -> RunConfig:
     directory.check_usable()
+    schedulers = [each.on_this_machine() for each in schedulers] if directory.remote else schedulers
     for each in schedulers if is_used else ():
         each.check_available()
     check_settings(settings)

@@ -16,6 +16,7 @@ from hpcdispatch.options import (
     Option,
     Options,
     at_least,
+    changed,
     declared,
     environment,
     list_of,
@@ -95,10 +96,9 @@ class Scheduler(Options):
         if typed := {name: options[name] for name in programs if name in options}:
             self._typed = typed
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Programs are looked up anew, since ~ and ./ mean something else on another machine."""
-        self._given = state["_given"]
-        self._update(state.get("_typed", {}))
+    def on_this_machine(self) -> Scheduler:
+        """For one that was made on another, where ~ and ./ in its programs meant something else."""
+        return changed(self, **vars(self).get("_typed", {}))
 
     def job_script(self, runner_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text of a job's script, with `runner_kwargs` laid over the runner's settings."""

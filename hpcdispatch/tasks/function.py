@@ -242,6 +242,7 @@ class Function:
                 fingerprint.add(name, value)
         if uploads:
             fingerprint.add("upload_files", uploads.encode())
+        site.check_imports(reach.fresh.reads)
         self._watch(reach)
         state = states.dump(
             reach.places, reach.patches, reach.fresh, reach.script_globals, reach.script_caches

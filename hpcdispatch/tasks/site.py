@@ -14,6 +14,7 @@ from hpcdispatch.retries import is_transient, retried
 from hpcdispatch.tasks.code.installation import Installation, installation_of
 from hpcdispatch.tasks.code.modules import OwnModules
 from hpcdispatch.tasks.inputs.declared import contents_of, stamp
+from hpcdispatch.tasks.reads import Read
 from hpcdispatch.tasks.variables import Environment
 
 P = ParamSpec("P")
@@ -45,6 +46,15 @@ class Site:
     def installation(self, names: Collection[str], own: OwnModules) -> Installation:
         """What it has of the modules that some code uses."""
         return installation_of(names)
+
+    def check_imports(self, reads: Iterable[Read]) -> None:
+        """Refuse code whose import read files here that would give it other values there."""
+
+    def check_not_left_behind(self, path: str) -> None:
+        """Refuse a file that only the client's own machine has."""
+
+    def note_variables(self, names: Iterable[str]) -> None:
+        """Tell of those of them that only the client's own machine has."""
 
     # Paths
 

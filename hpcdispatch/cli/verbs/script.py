@@ -35,9 +35,10 @@ def command(**given: Any) -> None:
     client.disconnect()
     click.echo(work.config.pools[0].script, nl=False)
     submit = work.scheduler.submit_command
+    there = f" on {remote.host}" if (remote := work.location.directory.remote) else ""
     say(
-        f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}. Put any "
-        f"flags for {submit} into its header, or they will hold for the first job only."
+        f"{count_of(waiting, 'task')} to run. Save this script, and give it to {submit}{there}. "
+        f"Put any flags for {submit} into its header, or they will hold for the first job only."
     )
     if waiting > own:
         say(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import os
 import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,12 +21,14 @@ from hpcdispatch.file_io import Buffer, is_absent, sync_directory
 from hpcdispatch.journal import pickles
 from hpcdispatch.journal.directory import INLINE_LIMIT, BadBlobError, RunDirectory, digest_of
 from hpcdispatch.journal.records import Blob, Stored
+from hpcdispatch.journal.task_table import TaskTable
 from hpcdispatch.retries import retried
 
 T = TypeVar("T")
 
 #: A file goes in parts of this size, so that a lost connection costs little of it.
 CHUNK = 2**21
+_MAX_AHEAD = CHUNK // INLINE_LIMIT
 #: A smaller value is sent without asking whether the run has it, which would take longer.
 _ASKED_FROM = 2**20
 #: `clean` spares the values of a client that has written within a day.
@@ -82,8 +85,11 @@ class RemoteBlobs:
     def __init__(self, channel: Channel, directory: RunDirectory, run: Path) -> None:
         self._channel, self._directory, self._run = channel, directory, run
         self.before_storing: Callable[[], object] = lambda: None
-        #: The names of blobs that the run is likely to have.
-        self.likely: Container[str] = ()
+        #: It tells which blobs the run is likely to have, and which may be read next.
+        self.table = TaskTable({})
+        self._task_numbers: dict[str, int] = {}
+        self._indexed = 0
+        self._files_ahead = 0
         self._stored_at: dict[str, float] = {}
         #: How much of a journal to fetch at the next miss. Values are mostly read in order.
         self._read_ahead = INLINE_LIMIT
@@ -97,7 +103,7 @@ class RemoteBlobs:
         self.before_storing()
         blob, size, now = Blob(digest_of(*parts)), sum(map(len, parts)), time.time()
         if now - self._stored_at.get(blob.name, 0) > _TRUSTED_FOR:
-            may_have = size >= _ASKED_FROM or blob.name in self.likely
+            may_have = size >= _ASKED_FROM or blob.name in self.table.argument_files
             if not (may_have and self._channel.call(self._directory.keep_blob, blob)):
                 self._send(blob, parts, size)
             with suppress(DispatchError):  # For the rows that show it.
@@ -154,6 +160,9 @@ class RemoteBlobs:
             ahead = min([self._read_ahead, *(start - offset for start in known)])
             length, self._read_ahead = max(length or 0, ahead), min(2 * self._read_ahead, CHUNK)
         self._channel.finish_writes()
+        if length is None and self._download_with_next(cache, blob):
+            with suppress(BadBlobError):
+                return read(cache.directory)
         while True:
             cache.make_room()
             is_found = self._download(cache, blob, offset, length)
@@ -165,6 +174,24 @@ class RemoteBlobs:
                     f"The stored value {self._directory.file_of(blob)} is {problem}."
                 )
             time.sleep(1)
+
+    def _download_with_next(self, cache: _Cache, blob: Blob) -> bool:
+        """Get a smaller result together with those of the next tasks: more of them each time."""
+        files, numbers = self.table.result_files, self._task_numbers
+        if blob.name not in numbers:
+            known, self._indexed = self._indexed, len(files)
+            numbers.update((n, t) for t, n in [*itertools.islice(files.items(), known, None)])
+        count, self._files_ahead = self._files_ahead, min(2 * self._files_ahead + 1, _MAX_AHEAD)
+        if not count or (number := numbers.get(blob.name)) is None:
+            return False
+        names = filter(None, map(files.get, range(number + 1, number + 1 + count)))
+        later = (Blob(name) for name in dict.fromkeys(names) if name != blob.name)
+        wanted = [blob, *(each for each in later if not cache.directory.file_of(each).exists())]
+        found = self._channel.call(_read_small, [*map(self._directory.file_of, wanted)])
+        cache.make_room()
+        for each, data in zip(wanted, found, strict=False):
+            cache.put(each, 0, data)
+        return bool(found)
 
     def _download(self, cache: _Cache, blob: Blob, offset: int, length: int | None) -> bool:
         """Returns whether the run has the file."""
@@ -196,6 +223,17 @@ def _read(path: Path, offset: int, length: int) -> bytes | None:
         file.seek(offset)
         return file.read(length)
     return None
+
+
+def _read_small(paths: list[Path]) -> list[bytes]:
+    """As many of the first files as are whole within one chunk."""
+    found, left = [], CHUNK
+    for path in paths:
+        if not (data := _read(path, 0, left + 1)) or len(data) > left:
+            break
+        found.append(data)
+        left -= len(data)
+    return found
 
 
 @retried

@@ -53,9 +53,11 @@ class Channel:
         finally:
             reply.cancel()
 
-    def wait(self, reply: Future[Any]) -> None:
-        while not wait([reply], 0.2).done:
+    def wait(self, reply: Future[Any], until: float = math.inf) -> bool:
+        """Returns whether it has come."""
+        while not wait([reply], 0.2).done and time.monotonic() < until:
             self._check_deadline()
+        return reply.done()
 
     def hurry(self) -> None:
         self.deadline = time.monotonic() + _GOODBYE_SECONDS * (not self._link.is_lost)

@@ -12,7 +12,6 @@ import os
 import stat
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -30,9 +29,9 @@ from hpcdispatch.client.remote.session import (
     News,
     Poll,
     Session,
-    end_session,
     in_session,
 )
+from hpcdispatch.client.remote.site import RemoteSite
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.attempts import Attempts, CheckpointReads, Held
 from hpcdispatch.journal.environments import PRIVATE_FILE
@@ -53,19 +52,18 @@ _claiming = threading.Lock()
 
 class RemoteConnection(Connection):
     manager: _RemoteSupervisor
+    site: RemoteSite
 
     def __init__(
         self, location: RemoteLocation, channel: Channel, *, with_unaccepted: bool
     ) -> None:
         directory, self._channel = location.directory, channel
         self._handle = Handle(os.urandom(8), directory, with_unaccepted, 0)
-        end = functools.partial(end_session, self._handle.token)
-        weakref.finalize(self, location.link.send_later, end)
         copy = self._ask(Session.copy)
         self.blobs = blobs = RemoteBlobs(channel, directory, location.id)
         self._replica = Replica(directory, copy, blobs, channel)
         super().__init__(location, self._replica)
-        blobs.before_storing, blobs.likely = self.register, self.state.table.argument_files
+        blobs.before_storing, blobs.table = self.register, self.state.table
         self.live = LiveReader(directory, functools.partial(channel.call, read_live_files))
         self.manager, self.lost_code = _RemoteSupervisor(self._ask, self._tell), copy.lost_code
         self._own_numbers: set[int] = set()
@@ -111,13 +109,16 @@ class RemoteConnection(Connection):
         self._write((r.Opened(process),))
 
     def _write(self, records: tuple[r.ClientRecord, ...]) -> None:
-        self._channel.wait_for_room()
+        self.wait_for_room()
         with self._replica.changing():
             data = b"".join(map(self._frame, records))
             if data:
                 self._channel.write_at(self._journal, self._length, data)
                 self._length += len(data)
                 self._replica.take_own(self.number, records)
+
+    def wait_for_room(self) -> None:
+        self._channel.wait_for_room()
 
     def _end_journal(self) -> None:
         self._write((r.Disconnected(),))
@@ -143,18 +144,22 @@ class RemoteConnection(Connection):
 
     # Follow
 
-    def refresh(self, *, may_lag: bool = False) -> RunState:
+    def refresh(self, *, may_lag: bool = False, timeout: float | None = None) -> RunState:
         with self.mutex:
             if may_lag and time.time() - self._refreshed_at < _MOMENT:
                 return self.state
-            if self._news:
-                self._take_news()
-            view = None
-            while not view:
-                self._request_news({}, None)
-                view = self._take_news()
-            self._refreshed_at = time.time()  # The monotonic clock stops while a laptop sleeps.
-            return self.state
+            deadline = math.inf if timeout is None else time.monotonic() + max(timeout, _MOMENT)
+            is_ours = False  # An earlier poll's answer may be too old.
+            while True:
+                if not self._news:
+                    self._request_news({}, None)
+                    is_ours = True
+                assert self._news
+                if not self._channel.wait(self._news, until=deadline):
+                    return self.state
+                if self._take_news() and is_ours:
+                    self._refreshed_at = time.time()  # Monotonic time stops while a laptop sleeps.
+                    return self.state
 
     def poll(self, *, new_clients: bool, new_managers: bool, of_slots: bool) -> None:
         self.check()
@@ -205,6 +210,12 @@ class RemoteConnection(Connection):
             self._channel.write_at(path, offset, data)
         return r.Blob(str(path.relative_to(self.directory.path)), (offset, len(data), crc32(data)))
 
+    def upload(self, paths: list[Path]) -> str:
+        name = super().upload(paths)
+        folder = self.directory.uploads / name
+        self.site.note_copies({path: folder / path.name for path in paths if path.is_dir()})
+        return name
+
     def _copy(self, paths: list[Path], folder: Path) -> None:
         channel, draft = self._channel, folder.with_name(f".{os.urandom(6).hex()}")
         channel.write(_make_folder, draft)
@@ -218,6 +229,7 @@ class RemoteConnection(Connection):
                 for offset in range(0, status.st_size or 1, CHUNK):
                     channel.wait_for_room()
                     channel.write_at(copy, offset, file.read(CHUNK), mode)
+        self.sync()  # A repeat of earlier writes must still find the draft.
         channel.write(finish_upload, draft, folder)
         self.sync()
 

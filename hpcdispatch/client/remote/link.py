@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import pickle
 import threading
@@ -17,6 +18,7 @@ from hpcdispatch.client.remote.protocol import Kind
 from hpcdispatch.client.remote.ssh import (
     DeniedError,
     LostError,
+    SilentError,
     Ssh,
     StartError,
     UnreachableError,
@@ -30,9 +32,9 @@ from hpcdispatch.units import format_duration
 T = TypeVar("T")
 
 _LONGEST_PAUSE, _REMINDER_PERIOD, _GIVE_UP_AFTER = 60, 600, 86400
-#: Tries in a row that were no plain failure of the network, and that brought no reply.
-_MAX_DOUBTFUL = 5
-_SLOW_CALL = 60
+#: In a row: tries that fail otherwise than for the network, and connections that bring no reply.
+_MAX_FAILED_STARTS, _MAX_FRUITLESS = 5, 20
+_SLOW_CALL, _PAUSE_AFTER_REFUSAL = 60, 30
 
 
 class _Call(NamedTuple):
@@ -52,13 +54,16 @@ class Link:
         #: Those with no reply yet, and how many of them this connection has taken.
         self._calls: deque[_Call] = deque()
         self._sent = 0
-        self._late_calls: deque[Callable[[], object]] = deque()
-        self._tries = self._doubtful = 0
+        self._is_writing = False
+        #: Whether it may go through another ssh's connection, by ControlMaster.
+        self._may_share = True
+        self._fruitless = 0
         self._waiting_since, self._pid = time.monotonic(), os.getpid()
         self._ssh = Ssh(host, python, prompts=None if can_prompt() else 0)
         self.greeting = self._ssh.start()
         atexit.register(self.close)
-        threading.Thread(target=self._run, name="hpcdispatch-ssh", daemon=True).start()
+        for work in (self._run, self._write):  # Some Pythons start no thread during their exit.
+            threading.Thread(target=work, name="hpcdispatch-ssh", daemon=True).start()
 
     def send(
         self, folder: str, function: Callable[..., T], /, *args: Any, **kwargs: Any
@@ -78,10 +83,6 @@ class Link:
             self._calls.append(call := _Call(request, Future()))
             self._changed.notify_all()
         return call.reply
-
-    def send_later(self, function: Callable[[], object]) -> None:
-        """For a finalizer, which may run while this thread holds the lock."""
-        self._late_calls.append(function)
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -105,6 +106,8 @@ class Link:
             while True:
                 self._reconnect(self._exchange())
         except Exception as error:
+            if isinstance(error, DeniedError):
+                _note_refusal(self.host, error)
             self._fail(
                 DispatchError(
                     f"The connection to {self.host} is lost, and is not tried again. The run goes "
@@ -113,31 +116,35 @@ class Link:
             )
 
     def _exchange(self) -> str:
-        """Send calls and take replies until the connection is lost. Returns why."""
-        self._sent, self.is_lost = 0, False
-        writer = threading.Thread(target=self._write, name="hpcdispatch-ssh", daemon=True)
-        writer.start()
+        """Take replies until the connection is lost. Returns why."""
+        with self._changed:
+            self.is_lost = False
+            self._changed.notify_all()
         try:
             while True:
                 self._take(*self._ssh.receive())
         except LostError as why:
             return str(why)
         finally:
-            with self._changed:
-                self.is_lost = True
-                self._changed.notify_all()
+            self.is_lost = True
             self._ssh.end()
-            writer.join()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._is_writing)
+                self._sent = 0
             self._ssh.close()
 
     def _write(self) -> None:
-        with suppress(OSError):  # The reader notices too.
-            while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self.is_lost or self._sent < len(self._calls))
-                    if self.is_lost:
-                        return
-                    call, self._sent = self._calls[self._sent], self._sent + 1
+        while True:
+            with self._changed:
+                self._is_writing = False
+                self._changed.notify_all()
+                self._changed.wait_for(
+                    lambda: self.failure or (self._sent < len(self._calls) and not self.is_lost)
+                )
+                if self.failure:
+                    return
+                call, self._sent, self._is_writing = self._calls[self._sent], self._sent + 1, True
+            with suppress(OSError):  # The reader notices too.
                 self._ssh.send(Kind.CALL, call.request)
 
     def _take(self, kind: int, data: bytearray) -> None:
@@ -145,8 +152,6 @@ class Link:
             if text := data.decode().removeprefix("hpcdispatch: ").strip():
                 say(text)
         elif kind == Kind.HEARTBEAT:
-            while self._late_calls:
-                self.send("/", self._late_calls.popleft())
             if self._calls and (waited := time.monotonic() - self._waiting_since) > _SLOW_CALL:
                 self._waiting_since = time.monotonic() + _REMINDER_PERIOD
                 say(
@@ -157,7 +162,7 @@ class Link:
             value = pickle.loads(data)
             with self._changed:
                 reply, self._sent = self._calls.popleft().reply, self._sent - 1
-                self._waiting_since, self._tries, self._doubtful = time.monotonic(), 0, 0
+                self._waiting_since, self._fruitless = time.monotonic(), 0
             with suppress(InvalidStateError):
                 if kind == Kind.VALUE:
                     reply.set_result(value)
@@ -171,19 +176,25 @@ class Link:
     def _reconnect(self, why: str) -> None:
         """Only a failure of the network is tried without end. A refused login never is."""
         self._wait_for_call()
-        self._doubt(LostError(f"It was lost {_MAX_DOUBTFUL} times with no reply, as {why}."))
+        self._fruitless += 1
+        if self._fruitless > _MAX_FRUITLESS:
+            raise LostError(f"It was lost {_MAX_FRUITLESS} times with no reply: {why}.")
         say(f"Lost the connection to {self.host}: {why}. The run goes on. Trying again.")
         began, is_reminder_due = time.monotonic(), Every(_REMINDER_PERIOD)
         is_reminder_due(began)
+        pause, failed_starts = min(self._fruitless, 5), 0
         while True:
-            time.sleep(min(2 ** min(self._tries, 10), _LONGEST_PAUSE))
-            self._tries += 1
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
             self._wait_for_call()
             try:
                 self._log_in()
                 break
             except StartError as error:
-                self._doubt(error)
+                # A shared connection may have died unnoticed, and then all that use it hang.
+                self._may_share = self._may_share and not isinstance(error, SilentError)
+                if (failed_starts := failed_starts + 1) == _MAX_FAILED_STARTS:
+                    raise
             except UnreachableError as error:
                 if time.monotonic() - began > _GIVE_UP_AFTER:
                     raise
@@ -200,11 +211,6 @@ class Link:
             if self._is_closed:
                 raise LostError
 
-    def _doubt(self, error: Exception) -> None:
-        self._doubtful += 1
-        if self._doubtful > _MAX_DOUBTFUL:
-            raise error
-
     def _log_in(self) -> None:
         """First with no prompt, so that nobody is asked while the network is down."""
         try:
@@ -219,11 +225,19 @@ class Link:
                 raise StartError(str(error)) from None
 
     def _start(self, *, prompts: int) -> None:
-        self._ssh = Ssh(self.host, self.python, prompts=prompts)
+        self._ssh = Ssh(self.host, self.python, prompts=prompts, may_share=self._may_share)
         self._ssh.start()
 
 
+class _Refusal(NamedTuple):
+    error: DeniedError
+    at: float
+    #: For how many seconds no other login is tried. It doubles with each refusal in a row.
+    pause: float
+
+
 _links: dict[tuple[int, str, str | None], Link] = {}
+_refusals: dict[str, _Refusal] = {}
 _opening = threading.Lock()
 
 
@@ -237,5 +251,24 @@ def open_link(host: str, python: str | None, *, is_any_python: bool) -> Link:
         }
         link = usable.get(python) or (is_any_python and next(iter(usable.values()), None))
         if not link:
-            link = _links[os.getpid(), host, python] = Link(host, python)
+            link = _links[os.getpid(), host, python] = _new_link(host, python)
         return link
+
+
+def _new_link(host: str, python: str | None) -> Link:
+    """A script that catches errors in a loop must not lock its account either."""
+    if (last := _refusals.get(host)) and (left := last.at + last.pause - time.time()) > 0:
+        left_words = format_duration(math.ceil(left))
+        raise DeniedError(f"This process tries no other login for {left_words}. {last.error}")
+    try:
+        link = Link(host, python)
+    except DeniedError as error:
+        _note_refusal(host, error)
+        raise
+    _refusals.pop(host, None)
+    return link
+
+
+def _note_refusal(host: str, error: DeniedError) -> None:
+    pause = 2 * last.pause if (last := _refusals.get(host)) else _PAUSE_AFTER_REFUSAL
+    _refusals[host] = _Refusal(error, time.time(), pause)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from hpcdispatch.client.location import Location, P, T
 from hpcdispatch.client.profiles import remote_python_for
 from hpcdispatch.client.remote.link import open_link
+from hpcdispatch.client.views.console import say
 from hpcdispatch.journal.directory import RemoteName, RunDirectory
 from hpcdispatch.options import checked, line, optional, user_path
 
@@ -27,12 +28,12 @@ _channels: weakref.WeakKeyDictionary[Channel, Path] = weakref.WeakKeyDictionary(
 class RemoteLocation(Location):
     is_remote = True
 
-    def __init__(self, name: RemoteName, python: str | None, profile: str | None) -> None:
-        given = checked("remote_python", optional(line), python)
-        python = given or checked(
-            "remote_python", optional(line), remote_python_for(name.host, profile)
-        )
-        self.link = open_link(name.host, python, is_any_python=not given)
+    def __init__(
+        self, name: RemoteName, python: str | None, profile: str | None, *, submits: bool
+    ) -> None:
+        python = python or remote_python_for(name.host, profile)
+        python = checked("remote_python", optional(line), python)
+        self.link = open_link(name.host, python, is_any_python=not (python or submits))
         self.folder = "/"
         path, self.folder = self.call(_resolve, name.path)
         super().__init__(RunDirectory(path, name))
@@ -63,7 +64,7 @@ class RemoteLocation(Location):
         return RemoteConnection(self, channel, with_unaccepted=with_unaccepted)
 
     def create(self) -> Connection:
-        created = self.send(self.directory.create)
+        created = self.send(_create, self.directory)
         try:
             return self.connect()
         finally:
@@ -78,6 +79,13 @@ class RemoteLocation(Location):
         for channel, run in [*_channels.items()]:
             if run == self.id:
                 channel.finish_writes()
+
+
+def _create(directory: RunDirectory) -> None:
+    is_new = not directory.path.parent.exists()
+    directory.create()
+    if is_new:  # It may be a typing error.
+        say(f"Making the folder {directory.path.parent}, in which the tasks start.")
 
 
 def _resolve(name: str) -> tuple[Path, str]:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from hpcdispatch.client.remote.blobs import no_room
 from hpcdispatch.client.remote.channel import Channel
@@ -25,10 +26,8 @@ class Replica(StateKeeper):
         super().__init__(directory)
         self.state, self.cursors, self.lost_results = copy.state, copy.cursors, copy.lost_results
         self._blobs, self._channel, self._frame = blobs, channel, framer(Path(OF_CLIENTS))
-        self._files = {name: tempfile.TemporaryFile() for name in (OF_CLIENTS, OF_MANAGERS)}  # noqa: SIM115
-        self._readers = {name: self._reader(name, 0) for name in self._files}
-        for file in self._files.values():
-            weakref.finalize(self, file.close).atexit = False  # A Dispatcher leaves at exit.
+        self._files: dict[str, IO[bytes]] = {}
+        self._readers = {name: self._reader(name, 0) for name in (OF_CLIENTS, OF_MANAGERS)}
         self.state.table.additions.read = self.state.table.endings.read = self._read_page
 
     def take_own(self, client: int, records: Sequence[r.ClientRecord]) -> None:
@@ -47,6 +46,9 @@ class Replica(StateKeeper):
 
     def _keep(self, name: str, data: bytes) -> None:
         try:
+            if name not in self._files:
+                self._files[name] = file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, file.close).atexit = False  # A Dispatcher leaves at exit.
             self._files[name].write(data)
             self._files[name].flush()
         except OSError as error:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 #: The client keeps the records that it gets in two journals of its own, by these names.
 OF_CLIENTS, OF_MANAGERS = "clients/copy/journal", "leases/copy/journal"
-_MAX_NEWS_BYTES = 2**23
+_MAX_NEWS_BYTES, _IDLE_SESSIONS = 2**22, 2
 
 
 class Handle(NamedTuple):
@@ -78,7 +78,7 @@ class Session(LocalConnection):
     """It only reads. Its client's journal is written by the client's `Channel`."""
 
     def __init__(self, handle: Handle) -> None:
-        super().__init__(handle.directory, with_unaccepted=handle.with_unaccepted)
+        super().__init__(handle.directory.check(), with_unaccepted=handle.with_unaccepted)
         self._cursors: dict[str, Cursor] | None = None
         self._told_of: set[int] = set()
         self._attempt_files = AttemptFiles(self.state, self.directory)
@@ -104,6 +104,7 @@ class Session(LocalConnection):
         return function(self, *args, **kwargs)
 
     def tidy_up(self) -> None:
+        self.is_disconnected = True
         self.refresh()
         self._tidy_up()
 
@@ -182,12 +183,11 @@ _sessions: dict[bytes, Session] = {}
 
 
 def in_session(handle: Handle, function: Callable[..., T], *args: Any) -> T:
-    if handle.token not in _sessions:
-        _sessions[handle.token] = Session(handle)
-    session = _sessions[handle.token]
+    session = _sessions.pop(handle.token) if handle.token in _sessions else Session(handle)
+    _sessions[handle.token] = session
     session.number = handle.client
+    # Each holds a run's state, and a reader never says when it has finished.
+    idle = [token for token, each in _sessions.items() if not each.number or each.is_disconnected]
+    for token in idle[:-_IDLE_SESSIONS]:
+        del _sessions[token]
     return function(session, *args)
-
-
-def end_session(token: bytes) -> None:
-    _sessions.pop(token, None)

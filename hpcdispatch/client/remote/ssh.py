@@ -19,14 +19,14 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.units import format_duration
 
 _SILENCE_LIMIT = 6 * HEARTBEAT_PERIOD
-_TELL_AFTER, _START_TIMEOUT = 30, 120
+_TELL_AFTER, _LOGIN_TIMEOUT, _START_TIMEOUT = 30, 40, 120
 _LOGGED_IN = "hpcdispatch: logged in"
 _DENIED = re.compile(
     "Permission denied|[Aa]uthentication fail|Host key verification failed|No more authentication"
 )
 _UNREACHABLE = re.compile(
     "Could not resolve|connect to host|[Tt]imed out|Timeout, server|Broken pipe|open failed"
-    "|Connection (closed|reset)|kex_exchange_identification|forwarding failed"
+    "|Connection reset|kex_exchange_identification|forwarding failed"
 )
 
 
@@ -40,6 +40,10 @@ class UnreachableError(UsageError):
 
 class StartError(UsageError):
     """Any other failure to start."""
+
+
+class SilentError(StartError):
+    """Nothing has happened for too long."""
 
 
 class LostError(Exception):
@@ -71,7 +75,9 @@ def _start_script(python: str | None) -> bytes:
 
 
 class Ssh:
-    def __init__(self, host: str, python: str | None, *, prompts: int | None) -> None:
+    def __init__(
+        self, host: str, python: str | None, *, prompts: int | None, may_share: bool = True
+    ) -> None:
         """`prompts` is how often it may ask for a password. None leaves that to ssh."""
         self._host, self._python, self._may_prompt = host, python, prompts != 0
         self._unread, self._shown = b"", 0
@@ -79,6 +85,7 @@ class Ssh:
         # Most clients' configurations would send the locale along.
         variables = {k: v for k, v in os.environ.items() if not re.fullmatch("LANG|LC_.*", k)}
         options = ["RemoteCommand=none", "ServerAliveInterval=15"]
+        options += [] if may_share else ["ControlPath=none"]
         if prompts == 0:
             options += ["BatchMode=yes", "ConnectTimeout=20"]
             # A jump host's ssh gets none of these options.
@@ -130,10 +137,10 @@ class Ssh:
             now = time.monotonic()
             if self._may_prompt and not self._show_errors():
                 since = now  # The user may take any time to answer.
-            if now - since > _START_TIMEOUT:
-                waited = format_duration(_START_TIMEOUT)
-                raise StartError(
-                    f"hpcdispatch has not started on {self._host} in {waited}. "
+            timeout = _START_TIMEOUT if _LOGGED_IN in self._said() else _LOGIN_TIMEOUT
+            if now - since > timeout:
+                raise SilentError(
+                    f"hpcdispatch has not started on {self._host} in {format_duration(timeout)}. "
                     f"See whether `ssh {self._host} bash -lc true` hangs.{self._last_words()}"
                 )
             if now - began > _TELL_AFTER and not has_told:
@@ -185,7 +192,9 @@ class Ssh:
     def _not_started(self, words: str) -> str:
         if "There is no command 'serve'" in words:
             problem = f"The hpcdispatch on {self._host} is too old to work over ssh."
-        elif self._process.returncode in (126, 127) or "No module named hpcdispatch" in words:
+        elif self._python and self._process.returncode in (126, 127):
+            problem = f"{self._host} has no program {self._python}."
+        elif self._process.returncode == 127 or "No module named hpcdispatch" in words:
             where = f"in {self._python}" if self._python else "on PATH"
             problem = f"{self._host} has no hpcdispatch {where}."
         else:

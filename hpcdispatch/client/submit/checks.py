@@ -1,9 +1,11 @@
 """Refusing, before anything is submitted, work that could only fail."""
 
 import functools
+import itertools
+import re
 import shutil
 import subprocess
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +106,21 @@ def check_programs(
         if any(isinstance(value, Promise) for value in point.values()):
             continue
         programs.add(found[0].program(found[1], cwd))
-    site.call(_check_found, sorted(filter(None, programs)), cwd)
+    try:
+        site.call(_check_found, names := sorted(filter(None, programs)), cwd)
+    except UsageError:
+        for name in names:
+            site.check_not_left_behind(site.relative(name))
+        raise
+
+
+def variables_in_commands(function: AnyCallable, points: Points) -> Iterator[str]:
+    """Those that their lines for bash name."""
+    for point in itertools.islice(points, 1) if isinstance(function, Command) else points:
+        if not (found := command_of(function, point)):
+            return
+        if isinstance(line := found[0].cmd, str):
+            yield from {*re.findall(r"\$\{?(\w+)", line)} - found[0].env.keys()
 
 
 def _check_found(programs: list[str], cwd: str) -> None:

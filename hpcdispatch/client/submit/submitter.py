@@ -13,7 +13,14 @@ from hpcdispatch.client.reuse.changes import ChangeFinder
 from hpcdispatch.client.reuse.guard import ReuseGuard
 from hpcdispatch.client.run_config import check_live_jobs
 from hpcdispatch.client.submit.buffer import TaskBuffer
-from hpcdispatch.client.submit.checks import Points, check_fit, check_packages, check_programs, fits
+from hpcdispatch.client.submit.checks import (
+    Points,
+    check_fit,
+    check_packages,
+    check_programs,
+    fits,
+    variables_in_commands,
+)
 from hpcdispatch.client.submit.origin import current_origin, storable_argv
 from hpcdispatch.client.submit.repeats import CallCounts
 from hpcdispatch.client.submit.row_options import filled, rounded_up, with_values
@@ -180,8 +187,13 @@ class Submitter:
 
     def check_programs(self, fn: AnyCallable, points: Points, options: TaskOptions) -> None:
         """Refuse a missing program, unless an unfinished task may yet build it."""
+        self._note_variables(variables_in_commands(fn, points), options)
         if not (self._state.table.totals[Status.OPEN] or self._new_keys):
             check_programs(self._site, fn, points, options, self.config.pools)
+
+    def _note_variables(self, names: Iterable[str], options: TaskOptions) -> None:
+        given = {*options.env, *(n for p in self.config.pools for n in p.options.get("env", ()))}
+        self._site.note_variables(name for name in names if name not in given)
 
     def keys_of(self, promises: Iterable[Promise]) -> list[Key]:
         keys: list[Key] = []
@@ -476,6 +488,7 @@ class Submitter:
         if not self._setup.uploads:
             missing = fingerprint.installation.missing
             check_packages(template.name, missing, template.options, self.config.pools)
+        self._note_variables(code.named_variables, template.options)
         variables = template.environment.variables
         draft = Submission(
             id=_UNWRITTEN,
@@ -529,6 +542,7 @@ class Submitter:
     def flush(self) -> None:
         with self._connection.mutex:
             if self._unwritten:
+                self._connection.wait_for_room()
                 with deferred_interrupt():
                     self._write_tasks(self._unwritten.take())
 

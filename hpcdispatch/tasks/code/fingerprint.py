@@ -65,7 +65,7 @@ class Fingerprint:
         self._set_up_patches: dict[Place, list[Patch]] = {}
         #: Whether it reaches a value that is compared by what made it, or that imports make from
         #: other files and variables than they did here.
-        self.tracks_imports = states.site.is_remote
+        self.tracks_imports = False
         #: For a name whose digest may differ though nothing has changed, the reason.
         self.caveats: dict[str, str] = {}
         self._states, self._start = states, states.start
@@ -89,6 +89,9 @@ class Fingerprint:
         self._traverse()
         self._add_module_state()
         self._add_process_state()
+        self.tracks_imports |= states.site.is_remote and bool(
+            self.fresh.outlines or self.fresh.failed
+        )
         self.installation = states.site.installation(self.modules, states.modules)
         for module, content in self.installation.extensions.items():
             self._parts[f"the extension {module}"].add(content)
@@ -359,6 +362,7 @@ class Fingerprint:
         if is_registered and (held := self._states.changed_result(value)):
             self._visit_data(f"{module}.{name}()", held[0])
             self.changed_results[module, name] = functools.partial(operator.getitem, held, 0)
+        value = self._states.at_site(module, name, value) if is_place else value
         if (is_place and self._states.describes_machine(module, name)) or (
             self._visit_data(f"{module}.{name}", value) and is_place
         ):

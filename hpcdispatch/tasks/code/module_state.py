@@ -11,7 +11,7 @@ import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PosixPath
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ _OF_THE_PROCESS = {"getpid", "getppid", "time", "time_ns", "monotonic", "perf_co
 _OF_THE_PROCESS |= {"now", "utcnow", "today", "ctime", "mkdtemp", "uuid1", "uuid4", "token_hex"}
 _OF_THE_HOST = {"gethostname", "getfqdn", "node", "uname", "cpu_count", "sched_getaffinity"}
 _OF_THE_HOST |= {"gettempdir", "get_terminal_size", "isatty", "is_available", "device_count"}
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _MAX_BACKUP_BYTES = 2**20
 
 
@@ -102,8 +103,11 @@ class ModuleStates:
         return (function(),) if takes_none and self._is_result_changed(function.__name__) else None
 
     def describes_machine(self, module: str, name: str) -> bool:
-        """Whether the import makes it from the host, the process, the clock or a credential."""
+        """Whether the import makes it from the host, the process, the clock or a credential.
+        For a remote site, any variable describes this machine."""
         value, text = vars(sys.modules[module])[name], self.top_level(module)
+        if text and self.site.is_remote and _mention(text.making(name)[0], "environ", "getenv"):
+            return True
         if not text or not (isinstance(value, IMMUTABLE) or type(value).__name__ == "device"):
             return False
         statements = text.making(name)[0]
@@ -112,6 +116,14 @@ class ModuleStates:
         variables = {each for each in strings_of(statements) if each.isupper()}
         is_read = is_called(statements, {"read", "read_text", "getenv", "get"})
         return not all(map(is_compared, variables)) or (is_read and is_credential(name))
+
+    def at_site(self, module: str, name: str, value: object) -> object:
+        """A global as the import at the site makes it, which has another `__file__`."""
+        is_path = self.site.is_remote and type(value) in (str, PosixPath)
+        text = self.top_level(module) if is_path else None
+        if text and _mention(text.making(name)[0], "__file__"):
+            return type(value)(self.site.counterpart(str(value)))  # type: ignore[call-arg]
+        return value
 
     def _is_assigned(self, module: str, name: str) -> bool:
         """Whether the script or another module assigns to it."""
@@ -254,7 +266,9 @@ class ModuleStates:
     ) -> list[Buffer]:
         """The pickled changes, or nothing if a slot has nothing to do."""
         modules = modules_of([*places, *patches])
-        import_reads = [] if self.site.is_remote else fresh.reads  # There, it reads other files.
+        import_reads = fresh.reads
+        if self.site.is_remote:  # A backup could hold this machine's variables.
+            import_reads = []
         # One module's import may change another, as a plugin fills a registry.
         if not (patches or import_reads or script or (fresh.outlines and len(modules) > 1)):
             return []
@@ -279,6 +293,13 @@ class ModuleStates:
                 f"cannot be sent to other nodes: {error}. Make that object in the module itself, "
                 "inside the function, or in an `initializer`."
             ) from None
+
+
+def _mention(statements: list[ast.stmt], *names: str) -> bool:
+    """Whether they do so as they run, and not only in a function that they define."""
+    running = (each for each in statements if not isinstance(each, _DEFINITIONS))
+    nodes = (node for each in running for node in ast.walk(each))
+    return any(getattr(node, "attr", getattr(node, "id", "")) in names for node in nodes)
 
 
 def value_at(place: Place) -> Any:

@@ -1,7 +1,10 @@
 """The lid closes, and the network comes and goes."""
 
 import concurrent.futures as cf
+import gc
 import random
+import signal
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -9,11 +12,14 @@ import psutil
 import pytest
 
 import hpcdispatch as hd
+from hpcdispatch.client.location import locate
+from hpcdispatch.client.remote.link import Link
+from hpcdispatch.client.remote.session import Session
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalReader
 
 import work
-from helpers import finished, hear, squares, start_cli, wait_for, wait_to_hear
+from helpers import finished, hear, script, squares, start_cli, wait_for, wait_to_hear
 from laptop import RUN
 
 
@@ -150,3 +156,88 @@ def test_a_full_disk_there_is_named_and_leaves_no_task_without_its_values(cluste
     ):
         d.submit(len, random.Random(0).randbytes(3 * 2**20)).result()
     assert hd.Run("hpc:small/run").status()["tasks"]["total"] == 0
+
+
+def test_every_write_bears_repeating(cluster, monkeypatch):
+    """As after a cut that loses only the reply."""
+    send = Link.send
+
+    def twice(link, folder, function, *args, **kwargs):
+        if Session.news not in args:  # Its reply is lost only with its session.
+            send(link, folder, function, *args, **kwargs)
+        return send(link, folder, function, *args, **kwargs)
+
+    monkeypatch.setattr(Link, "send", twice)
+    Path("tool.py").write_text("K = 'c'")
+    large = random.Random(0).randbytes(7 * 2**20)
+    with hd.Dispatcher(RUN, hd.Local(), upload_files=["tool.py"]) as d:
+        assert d.submit(bytes.swapcase, large).result() == large.swapcase()
+        assert d.submit(eval, "__import__('tool').K").result() == "c"
+    assert len(records_of_clients(cluster)) == 1
+
+
+def test_time_outs_and_ctrl_c_hold_while_the_network_is_down(cluster):
+    source = """
+import concurrent.futures as cf, sys, hpcdispatch as hd, work
+with hd.Dispatcher("hpc:project/run", hd.Local()) as d:
+    d.submit(work.gated, 1)
+    while not work.Path("down").exists():
+        work.time.sleep(0.05)
+    try:
+        d.wait(timeout=1)
+    except cf.TimeoutError:
+        print("timed out", file=sys.stderr, flush=True)
+    d.map(len, (bytes(60_000) for _ in range(10**6)))
+"""
+    client = script(source)
+    wait_for(lambda: work.noted("start"))
+    waiter = start_cli(f"wait {RUN} --timeout 10s")
+    journal = cluster.files / "project/run/clients/000002/journal"
+    wait_for(lambda: journal.exists() and b"Closed" in journal.read_bytes())
+    with cluster.network.down():
+        Path("down").touch()
+        hear(client, "timed out")
+        finished(waiter, expect=124)
+        wait_for(lambda: psutil.Process(client.pid).cpu_percent(0.5) < 20)  # Its queue is full.
+        client.send_signal(signal.SIGINT)
+        assert "Leaving without an answer" in finished(client, expect=-signal.SIGINT).stderr
+    work.open_gate()
+
+
+def test_a_loop_of_the_users_own_does_not_repeat_a_refused_login(cluster):
+    (cluster.network.folder / "key.pub").write_text("")
+    for _ in range(5):
+        with pytest.raises(ValueError, match="has not let ssh log in"):
+            hd.Run(RUN)
+    assert cluster.network.connections <= 1
+
+
+def test_reading_again_and_again_leaves_few_sessions_there(cluster):
+    hd.Dispatcher(RUN, hd.Local()).shutdown()
+    run, before = hd.Run(RUN), psutil.Process().num_fds()
+    gc.disable()
+    try:
+        for _ in range(20):
+            run.results()
+        assert psutil.Process().num_fds() < before + 5
+    finally:
+        gc.enable()
+    count = "len(__import__('hpcdispatch.client.remote.session', fromlist=['_'])._sessions)"
+    assert locate(RUN).call(eval, count) < 5
+
+
+def test_a_shared_connection_that_has_gone_silent_is_bypassed(cluster):
+    config = cluster.network.client_config
+    config.write_text(f"ControlPath {config.parent}/shared\n{config.read_text()}")
+    with subprocess.Popen(["ssh", "-M", "-N", "hpc"]) as master:
+        try:
+            wait_for((config.parent / "shared").exists)
+            with hd.Dispatcher(RUN, hd.Local()) as d:
+                future = d.submit(work.gated, 3)
+                wait_for(lambda: work.noted("start"))
+                assert cluster.network.connections == 1
+                cluster.network.freeze()
+                work.open_gate()
+                assert future.result(timeout=110) == 9
+        finally:
+            master.kill()

@@ -35,6 +35,18 @@ def test_a_colon_alone_makes_no_host(name):
     assert Path(name, "hpcdispatch-format").exists()
 
 
+def test_a_path_on_the_wrong_machine_is_named_as_such(cluster):
+    Path("local.sh").write_text("#!/bin/sh")
+    submit = f"submit {RUN} --scheduler local"
+    assert "scp local.sh hpc:" in here(f"{submit} -- ./local.sh", expect=2).stderr
+    assert "scp local.sh hpc:" in here(f"{submit} --batch-script local.sh", expect=2).stderr
+    said = here(f"{submit} --params hpc:project/p.csv -- echo", expect=2).stderr
+    assert "--params takes a file of this machine" in said
+    assert "write hpc:" in here("doctor hpc", expect=2).stderr
+    said = cli("submit hpc:project/new/run --scheduler local -- true").stderr
+    assert f"Making the folder {cluster.home}/project/new" in said
+
+
 def test_a_host_is_no_option_and_a_path_is_no_code(cluster):
     with pytest.raises(ValueError, match="begins with a dash"):
         hd.Run("-oProxyCommand=touch owned:run")
@@ -44,7 +56,7 @@ def test_a_host_is_no_option_and_a_path_is_no_code(cluster):
     folder = "a b; touch $(touch owned) `touch owned` '\"!"
     with hd.Dispatcher(f"hpc:{folder}/run", hd.Local()) as d:
         assert d.submit(os.getcwd).result() == f"{cluster.home}/{folder}"
-    with pytest.raises(ValueError, match="has no hpcdispatch in"):
+    with pytest.raises(ValueError, match="has no program"):
         hd.Run(RUN, remote_python="-x; touch ~/owned; $(touch ~/owned)")
     assert [*cluster.home.parent.rglob("owned")] == []
 

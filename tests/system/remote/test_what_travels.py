@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import hpcdispatch as hd
+from hpcdispatch.client.remote.link import Link
+from hpcdispatch.client.remote.session import Session
 
 from answer_cases import EXTENSION
 from helpers import cli, finished, needs, script
@@ -120,18 +122,16 @@ def test_inputs_outputs_and_programs_are_the_clusters(cluster):
     Path("here-only").write_text("#!/bin/sh")
     Path("here-only").chmod(0o755)
     assert (
-        "project/here-only' that can be run"
+        "here-only is here, and not on hpc"
         in cli("submit hpc:project/new --scheduler local -- ./here-only", 2).stderr
     )
 
 
 def test_many_tasks_with_files_take_few_round_trips(cluster, monkeypatch):
-    from hpcdispatch.client.remote.location import RemoteLocation
-
     for i in range(300):
         cluster.write(f"in/{i}/a.txt", str(i))
-    calls, call = [], RemoteLocation.call
-    monkeypatch.setattr(RemoteLocation, "call", lambda *a, **k: calls.append(a) or call(*a, **k))
+    calls, send = [], Link.send
+    monkeypatch.setattr(Link, "send", lambda *a, **k: calls.append(a) or send(*a, **k))
 
     def copy(i):
         Path(f"in/{i}/b").write_text(Path(f"in/{i}/a.txt").read_text())
@@ -142,7 +142,7 @@ def test_many_tasks_with_files_take_few_round_trips(cluster, monkeypatch):
             sweep = view.parameter_sweep(copy, {"i": range(300)})
             are_done = [future.done() for future in sweep.futures]
     assert all(are_done)
-    assert len(calls) < 60
+    assert len([call for call in calls if Session.news not in call]) < 100
 
 
 def test_the_clusters_profiles_and_python_paths_apply(cluster):
@@ -191,7 +191,8 @@ def test_what_cannot_work_there_is_refused_by_name(cluster):
 
 
 def test_a_login_node_and_a_laptop_share_results(cluster):
-    source = "def f(x): return open('k').read() * x"
+    source = "from pathlib import Path\nK = Path(__file__).parent / 'k'\n"
+    source += "def f(x): return K.read_text() * x"
     cluster.write("model.py", source)
     cluster.write("k", "a")
     Path("model.py").write_text(source)
@@ -210,3 +211,77 @@ def test_joblib_and_children_work_from_a_laptop(cluster):
     with hd.Dispatcher(RUN, hd.Local(cores=2)) as d:
         assert Parallel(-1, d.joblib())(delayed(pow)(i, 2) for i in range(5)) == [0, 1, 4, 9, 16]
         assert d.submit(total, 4).result() == 6
+
+
+def test_a_file_that_an_import_reads_must_be_the_same_there(cluster):
+    Path("conf.py").write_text("A = open('cfg').read()\ndef f(): return A")
+    Path("cfg").write_text("5")
+    line = f"submit {RUN} conf.py:f --scheduler local"
+    assert "read cfg as they are imported, and hpc has no such file" in cli(line, expect=2).stderr
+    cluster.write("cfg", "7")
+    assert "read cfg as they are imported, and it differs on hpc" in cli(line, expect=2).stderr
+    cluster.write("cfg", "5")
+    cli(line)
+    assert [row["result"] for row in hd.Run(RUN).results()] == ["5"]
+
+
+def test_an_uploaded_package_has_its_data(cluster):
+    Path("phys").mkdir()
+    Path("phys/table").write_text("42")
+    Path("phys/__init__.py").write_text(
+        "from pathlib import Path\nT = (Path(__file__).parent / 'table').read_text()\n"
+        "def f(): return T"
+    )
+    source = """
+import hpcdispatch as hd, phys
+with hd.Dispatcher("hpc:project/run", hd.Local(), upload_files=["phys"]) as d:
+    print(d.submit(phys.f).result())
+"""
+    assert finished(script(source)).stdout == "42\n"
+
+
+def test_a_variable_that_stays_behind_is_named_and_is_no_change(cluster, monkeypatch):
+    Path("scaled.py").write_text("import os\nK = int(os.getenv('SCALE', 1))\ndef f(): return K")
+    line = f"submit {RUN} scaled.py:f --scheduler local"
+    assert "SCALE" not in cli(line).stderr
+    monkeypatch.setenv("SCALE", "50")
+    said = cli(line).stderr
+    assert "$SCALE is set only on this machine" in said and "1 finished task reused" in said
+    echo = f"submit {RUN} --scheduler local --shell 'echo $SCALE $HOME'"
+    assert cli(echo).stderr.count("is set only on this machine") == 1
+    assert (
+        "only on this machine"
+        not in cli(f"{echo} --name given --env SCALE=50 --on-code-change rerun").stderr
+    )
+
+
+def test_another_modules_import_is_nothing_that_a_task_rests_on(cluster):
+    Path("scaled.py").write_text("import os\nK = os.getenv('SCALE')\ndef f(): return K")
+    source = """
+import hpcdispatch as hd, scaled
+with hd.Dispatcher("hpc:project/run", hd.Local(cores=1), on_code_change="rerun") as d:
+    print(d.submit(scaled.f).result())
+    print(d.submit(lambda: 1).done())
+"""
+    assert finished(script(source)).stdout == "None\nFalse\n"
+    cluster.export(SCALE=3)
+    assert finished(script(source)).stdout == "3\nTrue\n"
+
+
+def test_each_profile_gets_its_own_python(cluster):
+    for name in "cpu", "gpu":
+        cluster.write(name, f'#!/bin/sh\nKIND={name} exec {sys.executable} "$@"')
+        with Path("hpcdispatch.toml").open("a") as file:
+            file.write(f'[{name}]\nscheduler = "local"\nremote_python = "project/{name}"\n')
+    for name, scheduler in ("cpu", "cpu"), ("gpu", "gpu"), (None, hd.Local()):
+        with hd.Dispatcher(f"hpc:project/run-{name}", scheduler) as d:
+            assert d.submit(os.getenv, "KIND").result() == name
+
+
+def test_many_results_in_files_of_their_own_take_few_round_trips(cluster, monkeypatch):
+    with hd.Dispatcher(RUN, hd.Local()) as d:
+        sweep = d.parameter_sweep(lambda i: bytes([i]) * 80_000, {"i": range(100)})
+    calls, send = [], Link.send
+    monkeypatch.setattr(Link, "send", lambda *a, **k: calls.append(a) or send(*a, **k))
+    assert list(sweep) == [bytes([i]) * 80_000 for i in range(100)]
+    assert len(calls) < 15

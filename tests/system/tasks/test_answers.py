@@ -123,7 +123,10 @@ class ProjectOverSsh:
 
         def is_code(path):
             is_module = path.suffix == ".py" and (len(path.parts) == 1 or str(path) in imported)
-            return is_module or path.suffix == ".c" or path.parts[0] == "site-packages"
+            is_imported = path.name in ("loaded.json", "mapped.bin", ".netrc")
+            return (
+                is_module or is_imported or path.suffix == ".c" or path.parts[0] == "site-packages"
+            )
 
         write_project(self.cases, is_edited, is_code)
         with self._monkeypatch.context() as patch:
