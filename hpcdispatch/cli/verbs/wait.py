@@ -1,6 +1,9 @@
+import signal
 import sys
 import time
+from collections.abc import Iterator
 from concurrent import futures
+from contextlib import contextmanager
 
 import click
 
@@ -8,6 +11,7 @@ from hpcdispatch.cli import flags
 from hpcdispatch.cli.summary import conclude
 from hpcdispatch.client import control
 from hpcdispatch.client.client import open_client
+from hpcdispatch.client.location import remote_name
 from hpcdispatch.client.resume import without_given_up
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
@@ -15,7 +19,7 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.options import checked, optional
 from hpcdispatch.units import count_of, parse_interval
 
-_INPUT_PERIOD = 2
+_INPUT_PERIOD, _GRACE, _LONGEST_ALARM = 2, 15, 10**7
 
 
 @click.command("wait")
@@ -39,8 +43,11 @@ def command(
     seconds = checked("--timeout", optional(parse_interval), timeout)
     deadline = None if seconds is None else time.monotonic() + seconds
     selection = Selection(name, status, task)
-    with open_client(location := flags.located(run_dir)) as client:
-        try:
+    try:
+        with (
+            _time_limit(seconds if remote_name(run_dir) else None),
+            open_client(location := flags.located(run_dir)) as client,
+        ):
             while True:
                 tasks = control.wait(client, selection, deadline and deadline - time.monotonic())
                 if selection.is_narrow:
@@ -56,7 +63,29 @@ def command(
                 if deadline and time.monotonic() > deadline:
                     raise futures.TimeoutError
                 time.sleep(_INPUT_PERIOD)  # A map has yet to read all its input.
-        except futures.TimeoutError:
-            say(f"The tasks have not ended within {timeout}. The run goes on.")
-            sys.exit(124)
-        conclude(client, tasks, retry="`resume`")
+            conclude(client, tasks, retry="`resume`")
+    except (futures.TimeoutError, _OverdueError):
+        say(f"The tasks have not ended within {timeout}. The run goes on.")
+        sys.exit(124)
+
+
+class _OverdueError(BaseException):
+    """No handler of other errors takes it."""
+
+
+@contextmanager
+def _time_limit(seconds: float | None) -> Iterator[None]:
+    """End the block soon after that, also if it waits for a connection that is lost."""
+
+    def interrupt(*_: object) -> None:
+        raise _OverdueError
+
+    if seconds is None or seconds > _LONGEST_ALARM:
+        yield
+        return
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds + _GRACE)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -105,8 +105,10 @@ class RemoteConnection(Connection):
         self._own_numbers.add(number)
         self._handle = self._handle._replace(client=number)
         self._journal = self.directory.clients[number] / "journal"
-        self._frame, self._length, self._private_length = framer(self._journal), 0, 0
-        self._write((r.Opened(process),))
+        self._frame, self._private_length = framer(self._journal), 0
+        self._length = len(self._frame(first := r.Opened(process)))  # The claim has written it.
+        with self._replica.changing():
+            self._replica.take_own(number, [first])
 
     def _write(self, records: tuple[r.ClientRecord, ...]) -> None:
         self.wait_for_room()

@@ -19,6 +19,7 @@ from hpcdispatch.options import checked, line, optional, user_path
 if TYPE_CHECKING:
     from hpcdispatch.client.connection import Connection
     from hpcdispatch.client.remote.channel import Channel
+    from hpcdispatch.client.remote.connection import RemoteConnection
     from hpcdispatch.tasks.site import Site
 
 #: Those of this process, so that it reads what it has written by any of them.
@@ -55,7 +56,7 @@ class RemoteLocation(Location):
 
         return RemoteSite(self.call, self.link.host, self.folder)
 
-    def connect(self, *, with_unaccepted: bool = False) -> Connection:
+    def connect(self, *, with_unaccepted: bool = False) -> RemoteConnection:
         from hpcdispatch.client.remote.channel import Channel
         from hpcdispatch.client.remote.connection import RemoteConnection
 
@@ -64,12 +65,18 @@ class RemoteLocation(Location):
         return RemoteConnection(self, channel, with_unaccepted=with_unaccepted)
 
     def create(self) -> Connection:
+        """Its calls go out together, since each would take a round trip."""
+        from hpcdispatch.tasks.variables import Environment
+
         created = self.send(_create, self.directory)
+        environment = self.send(Environment.current)
         try:
-            return self.connect()
+            connection = self.connect()
         finally:
             if created.done():
                 created.result()  # Its error is the first.
+        connection.site.login_environment = environment.result()
+        return connection
 
     def status(self, name: str | None = None) -> dict[str, Any]:
         self._finish_writes()

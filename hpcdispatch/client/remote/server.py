@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
@@ -57,6 +58,7 @@ def serve() -> NoReturn:
     # As at a prompt. Below that, each `bash -c` would take itself for sshd's, and read ~/.bashrc.
     os.environ["SHLVL"] = "1"
     threading.Thread(target=replies.beat, daemon=True).start()
+    import_module(f"{__package__}.location")  # For the first call, which is on its way.
     while len(header := requests.read(HEADER.size)) == HEADER.size:
         _, length = HEADER.unpack(header)
         if len(request := requests.read(length)) == length:

@@ -63,11 +63,11 @@ class RemoteSite(_CachedSite):
         return value
 
     @cached_property
-    def _environment(self) -> Environment:
+    def login_environment(self) -> Environment:
         return self.call(Environment.current)
 
     def environment(self) -> Environment:
-        return self._environment._replace(argv=[*sys.argv])
+        return self.login_environment._replace(argv=[*sys.argv])
 
     def installation(self, names: Collection[str], own: OwnModules) -> Installation:
         path = [each and self.counterpart(each) for each in own_import_path()]
@@ -103,7 +103,7 @@ class RemoteSite(_CachedSite):
 
     def note_variables(self, names: Iterable[str]) -> None:
         ours = {name for name in names if name in os.environ and is_compared(name)}
-        for name in sorted(ours - self._told_of - self._environment.variables.keys()):
+        for name in sorted(ours - self._told_of - self.login_environment.variables.keys()):
             self._told_of.add(name)
             say(
                 f"${name} is set only on this machine, and tasks get the variables of "

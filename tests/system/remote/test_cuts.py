@@ -19,7 +19,7 @@ from hpcdispatch.journal import records as r
 from hpcdispatch.journal.log import JournalReader
 
 import work
-from helpers import finished, hear, script, squares, start_cli, wait_for, wait_to_hear
+from helpers import cli, finished, hear, script, squares, start_cli, wait_for, wait_to_hear
 from laptop import RUN
 
 
@@ -187,7 +187,8 @@ with hd.Dispatcher("hpc:project/run", hd.Local()) as d:
         d.wait(timeout=1)
     except cf.TimeoutError:
         print("timed out", file=sys.stderr, flush=True)
-    d.map(len, (bytes(60_000) for _ in range(10**6)))
+    while True:
+        d.submit(len, bytes(60_000))
 """
     client = script(source)
     wait_for(lambda: work.noted("start"))
@@ -202,6 +203,15 @@ with hd.Dispatcher("hpc:project/run", hd.Local()) as d:
         client.send_signal(signal.SIGINT)
         assert "Leaving without an answer" in finished(client, expect=-signal.SIGINT).stderr
     work.open_gate()
+
+
+def test_a_wait_has_its_time_out_also_if_it_is_cut_off_as_it_begins(cluster):
+    hd.Dispatcher(RUN, hd.Local()).shutdown()
+    before = cluster.network.bytes_moved
+    cli(f"status {RUN}")
+    cut = cluster.network.bytes_moved - before - 500  # Among its first calls.
+    cluster.network.order(cuts=[0, 0, cut, *[0] * 100])
+    assert "Lost the connection" in cli(f"wait {RUN} --timeout 1s", expect=124).stderr
 
 
 def test_a_loop_of_the_users_own_does_not_repeat_a_refused_login(cluster):
