@@ -188,7 +188,7 @@ with hd.Dispatcher("hpc:project/run", hd.Local()) as d:
     except cf.TimeoutError:
         print("timed out", file=sys.stderr, flush=True)
     while True:
-        d.submit(len, bytes(60_000))
+        d.submit(work.gated, 1, bytes(60_000))
 """
     client = script(source)
     wait_for(lambda: work.noted("start"))
