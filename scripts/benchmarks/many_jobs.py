@@ -17,6 +17,7 @@ import msgspec
 import psutil
 
 import hpcdispatch as hd
+from hpcdispatch.client.location import Location
 from hpcdispatch.client.run_config import make_config
 from hpcdispatch.engines.messages import WAKE, Reply, Request
 from hpcdispatch.interpreter import allow_many_files, collect_rarely
@@ -164,7 +165,8 @@ def _add_tasks(directory, jobs, count):
     )
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     submission = r.Submission((1, 0), "f", r.Code(b"", b"", "", [], ""), {}, [], b"", {}, b"")
-    journal.append(make_config(directory, [pool], RunSettings()), submission)
+    config = make_config(Location(directory), [pool], RunSettings(), is_used=False)
+    journal.append(config, submission)
     for _ in range(count // 2000 + 1):
         keys = [os.urandom(r.KEY_BYTES) for _ in range(2000)]
         journal.append(r.Added((1, 0), 0, keys, [bytes(20)] * len(keys)))

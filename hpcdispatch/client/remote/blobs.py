@@ -30,7 +30,7 @@ T = TypeVar("T")
 CHUNK = 2**21
 _MAX_AHEAD = CHUNK // INLINE_LIMIT
 #: A smaller value is sent without asking whether the run has it, which would take longer.
-_ASKED_FROM = 2**20
+_ASKED_FROM = 2**18
 #: `clean` spares the values of a client that has written within a day.
 _TRUSTED_FOR = 3600
 #: The share of the free temporary space that the cache may take, before it is emptied.
@@ -53,14 +53,14 @@ class _Cache:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="hpcdispatch-")
         self.directory = RunDirectory(Path(self._folder.name, "run"))
-        #: For each file, where its fetched parts begin. Reading ahead stops at the next.
-        self.starts: defaultdict[str, list[int]] = defaultdict(list)
+        #: For each journal, the start and the end of each part that has come, in order.
+        self._parts: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         self._size, self._limit = 0, _CACHE_SHARE * shutil.disk_usage(self._folder.name).free
 
     def make_room(self) -> None:
         if self._size > self._limit:
             self._size = 0
-            self.starts.clear()
+            self._parts.clear()
             shutil.rmtree(self.directory.path, ignore_errors=True)
 
     def put(self, blob: Blob, offset: int, data: Buffer) -> None:
@@ -72,6 +72,17 @@ class _Cache:
                 self._size += file.write(data)
         except OSError as error:
             raise no_room(error) from None
+        if blob.span:
+            bisect.insort(self._parts[blob.name], (offset, offset + len(data)))
+
+    def holes(self, blob: Blob, start: int, end: int) -> list[tuple[int, int]]:
+        """The offset and the length of each part of that range which has not come."""
+        found = []
+        for begins, ends in [*self._parts[blob.name], (end, end)]:
+            if start < min(begins, end):
+                found.append((start, min(begins, end) - start))
+            start = max(start, ends)
+        return found
 
 
 @functools.cache
@@ -152,19 +163,18 @@ class RemoteBlobs:
         cache, deadline = _cache_of(self._run), time.monotonic() + latency
         with suppress(BadBlobError, FileNotFoundError):
             return read(cache.directory)
-        if blob.span:
-            starts = cache.starts[blob.name]
-            place = bisect.bisect(starts, offset)
-            known = starts[place : place + 1]
-            starts.insert(place, offset)
-            ahead = min([self._read_ahead, *(start - offset for start in known)])
-            length, self._read_ahead = max(length or 0, ahead), min(2 * self._read_ahead, CHUNK)
         self._channel.finish_writes()
-        if length is None and self._download_with_next(cache, blob):
-            with suppress(BadBlobError):
-                return read(cache.directory)
+        cache.make_room()
+        if blob.span:
+            end = offset + max(length or 0, self._read_ahead)
+            self._read_ahead = min(2 * self._read_ahead, CHUNK)
+            for hole in cache.holes(blob, offset, end):
+                self._download(cache, blob, *hole)
+        elif length is None:
+            self._download_with_next(cache, blob)
+        with suppress(BadBlobError, FileNotFoundError):
+            return read(cache.directory)
         while True:
-            cache.make_room()
             is_found = self._download(cache, blob, offset, length)
             with suppress(BadBlobError, FileNotFoundError):
                 return read(cache.directory)
@@ -175,7 +185,7 @@ class RemoteBlobs:
                 )
             time.sleep(1)
 
-    def _download_with_next(self, cache: _Cache, blob: Blob) -> bool:
+    def _download_with_next(self, cache: _Cache, blob: Blob) -> None:
         """Get a smaller result together with those of the next tasks: more of them each time."""
         files, numbers = self.table.result_files, self._task_numbers
         if blob.name not in numbers:
@@ -183,15 +193,13 @@ class RemoteBlobs:
             numbers.update((n, t) for t, n in [*itertools.islice(files.items(), known, None)])
         count, self._files_ahead = self._files_ahead, min(2 * self._files_ahead + 1, _MAX_AHEAD)
         if not count or (number := numbers.get(blob.name)) is None:
-            return False
+            return
         names = filter(None, map(files.get, range(number + 1, number + 1 + count)))
         later = (Blob(name) for name in dict.fromkeys(names) if name != blob.name)
         wanted = [blob, *(each for each in later if not cache.directory.file_of(each).exists())]
         found = self._channel.call(_read_small, [*map(self._directory.file_of, wanted)])
-        cache.make_room()
         for each, data in zip(wanted, found, strict=False):
             cache.put(each, 0, data)
-        return bool(found)
 
     def _download(self, cache: _Cache, blob: Blob, offset: int, length: int | None) -> bool:
         """Returns whether the run has the file."""

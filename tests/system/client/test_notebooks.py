@@ -53,7 +53,8 @@ def test_interrupts_restarts_and_cells_run_again_lose_and_repeat_nothing(kernel)
     assert "2 done, 2 waiting" in kernel.run("sweep")
     assert "<strong>running</strong>" in kernel.run("d")
 
-    kernel.client.execute("work.note('waiting', 0); list(sweep)")
+    # By default the kernel aborts a cell that arrives just after an error.
+    kernel.client.execute("work.note('waiting', 0); list(sweep)", stop_on_error=False)
     wait_for(lambda: work.noted("waiting"))
     kernel.manager.interrupt_kernel()
     assert kernel.client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"

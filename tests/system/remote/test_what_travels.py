@@ -60,11 +60,15 @@ def test_a_variable_that_an_import_reads_is_compared_there(cluster, monkeypatch)
 
 
 def test_each_large_value_crosses_once_and_a_result_only_when_it_is_read(cluster):
-    size, network = 3_000_000, cluster.network
+    size, network = 6_000_000, cluster.network
     large = random.Random(0).randbytes(size)
 
+    totals = [0]
+
     def moved():
-        return round(network.bytes_moved / size)
+        """Since the last look, in such values. The modules of this process are a small part."""
+        totals.append(network.bytes_moved)
+        return round((totals[-1] - totals[-2]) / size)
 
     def noise(seed, count):
         return random.Random(seed).randbytes(count)
@@ -76,20 +80,20 @@ def test_each_large_value_crosses_once_and_a_result_only_when_it_is_read(cluster
         assert moved() == 1
         one, many = (
             d.submit(noise, 1, size),
-            d.parameter_sweep(noise, {"seed": range(100)}, count=30_000),
+            d.parameter_sweep(noise, {"seed": range(100)}, count=60_000),
         )
         d.wait()
-        assert moved() == 1
+        assert moved() == 0
         assert one.result() == noise(1, size)
-        assert moved() == 2
-        assert list(many) == [noise(seed, 30_000) for seed in range(100)]
-        assert moved() == 3
+        assert moved() == 1
+        assert list(many) == [noise(seed, 60_000) for seed in range(100)]
+        assert moved() == 1
     assert len(hd.Run(RUN).results()) == 107
-    assert moved() == 3
+    assert moved() == 0
     forget_connections()
     with hd.Dispatcher(RUN, hd.Local()) as d:
         assert d.submit(bytes.isascii, large).result() is False
-    assert moved() == 3
+    assert moved() == 0
 
 
 def test_inputs_outputs_and_programs_are_the_clusters(cluster):
