@@ -19,7 +19,7 @@ from hpcdispatch.journal.records import HIDDEN, Arguments, Code, Details, Key, S
 from hpcdispatch.tasks import values
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, python_version
 from hpcdispatch.tasks.code.module_state import ModuleStates
-from hpcdispatch.tasks.code.modules import origin_of, own_import_path
+from hpcdispatch.tasks.code.modules import origin_of
 from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.snapshot import GlobalsSnapshot
 from hpcdispatch.tasks.command import Command, command_of, spec_of
@@ -260,7 +260,7 @@ class Function:
             function=store("function", self.pickled),
             modules=blobs.store_blob(states.modules.save(reach.modules, site.counterpart)),
             directory=site.cwd,
-            path=[each and site.counterpart(each) for each in own_import_path()],
+            path=site.import_path(),
             python=python_version(),
             uploads=uploads,
             process_settings=blobs.store(dump_settings()),

@@ -12,7 +12,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 from hpcdispatch.file_io import is_absent, list_names
 from hpcdispatch.retries import is_transient, retried
 from hpcdispatch.tasks.code.installation import Installation, installation_of
-from hpcdispatch.tasks.code.modules import OwnModules
+from hpcdispatch.tasks.code.modules import OwnModules, own_import_path
 from hpcdispatch.tasks.inputs.declared import contents_of, stamp
 from hpcdispatch.tasks.reads import Read
 from hpcdispatch.tasks.variables import Environment
@@ -66,6 +66,10 @@ class Site:
         """What an absolute path of the client's own stands for there."""
         return path
 
+    def import_path(self) -> list[str]:
+        """The client's `own_import_path`, for tasks."""
+        return [each and self.counterpart(each) for each in own_import_path()]
+
     def expand_user(self, path: str) -> str:
         if not path.startswith("~"):
             return path
@@ -112,10 +116,13 @@ class Site:
         """Forget what was seen of the files, if anything is remembered."""
 
 
+_stat = retried(os.stat, for_task=True)
+
+
 def _mode_of(path: str) -> int:
     """Zero if there is no such file."""
     try:
-        return retried(os.stat, for_task=True)(path).st_mode
+        return _stat(path).st_mode
     except (OSError, ValueError) as error:
         if is_transient(error):
             raise

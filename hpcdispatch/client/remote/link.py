@@ -49,7 +49,7 @@ class Link:
         self.host, self.python = host, python
         #: Why it has given up, if it has.
         self.failure: DispatchError | None = None
-        self.is_lost = self._is_closed = False
+        self.is_lost = False
         self._changed = threading.Condition()
         #: Those with no reply yet, and how many of them this connection has taken.
         self._calls: deque[_Call] = deque()
@@ -60,7 +60,7 @@ class Link:
         self._fruitless = 0
         self._waiting_since, self._pid = time.monotonic(), os.getpid()
         self._ssh = Ssh(host, python, prompts=None if can_prompt() else 0)
-        self.greeting = self._ssh.start()
+        self._ssh.start()
         atexit.register(self.close)
         for work in (self._run, self._write):  # Some Pythons start no thread during their exit.
             threading.Thread(target=work, name="hpcdispatch-ssh", daemon=True).start()
@@ -86,7 +86,6 @@ class Link:
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self._is_closed = True
             self._fail(DispatchError(f"The connection to {self.host} has been closed."))
             self._ssh.end()
 
@@ -207,8 +206,8 @@ class Link:
         """An idle client has no reason to ask for a password."""
         with self._changed:
             self._calls = deque(call for call in self._calls if not call.reply.cancelled())
-            self._changed.wait_for(lambda: self._calls or self._is_closed)
-            if self._is_closed:
+            self._changed.wait_for(lambda: self._calls or self.failure)
+            if self.failure:
                 raise LostError
 
     def _log_in(self) -> None:

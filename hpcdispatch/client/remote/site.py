@@ -16,7 +16,7 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.code.installation import Installation
-from hpcdispatch.tasks.code.modules import OwnModules, own_import_path
+from hpcdispatch.tasks.code.modules import OwnModules
 from hpcdispatch.tasks.params.patterns import FileTree
 from hpcdispatch.tasks.reads import Kind, Read
 from hpcdispatch.tasks.site import CallFiles, P, Site, T
@@ -70,8 +70,7 @@ class RemoteSite(_CachedSite):
         return self.login_environment._replace(argv=[*sys.argv])
 
     def installation(self, names: Collection[str], own: OwnModules) -> Installation:
-        path = [each and self.counterpart(each) for each in own_import_path()]
-        return self._packages.installation(names, own, path)
+        return self._packages.installation(names, own, self.import_path())
 
     def check_imports(self, reads: Iterable[Read]) -> None:
         """A task gets the script's changes to its modules, and else what the import there makes."""

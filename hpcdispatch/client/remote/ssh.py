@@ -117,7 +117,7 @@ class Ssh:
 
     # Starting
 
-    def start(self) -> Greeting:
+    def start(self) -> None:
         """Wait until the far end serves, and check that it suits this one."""
         try:
             with suppress(OSError):
@@ -128,7 +128,6 @@ class Ssh:
         except BaseException:
             self.close()
             raise
-        return greeting
 
     def _wait_for_greeting(self) -> Greeting:
         began = since = time.monotonic()
