@@ -486,8 +486,10 @@ class Leaving(Record):
     """The runner starts no more tasks."""
 
     cause: Cause
-    #: For whoever reads the journal. The job's log says the same.
+    #: The job's log says the same.
     detail: str = ""
+    #: The submission whose code it cannot load, if that is the cause.
+    unloadable: SubmissionId | None = None
 
 
 class Left(Record):

@@ -16,7 +16,7 @@ from hpcdispatch.events import event_log
 from hpcdispatch.file_io import length_of, private_scratch, read_part
 from hpcdispatch.journal.live import OUTPUT, PROGRESS, LiveWriter
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left
+from hpcdispatch.journal.records import Cause, Heartbeat, Leaving, Left, SubmissionId
 from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.exchange import ExchangeServer
 from hpcdispatch.runner.output import GATHER_SECONDS, TaskOutput, log
@@ -109,8 +109,8 @@ class Runner:
         self._handle_warnings(now)
         self._receive(now)
         self._slots.step(now)
-        if self._slots.fault:
-            self._begin_leaving(Cause.BROKEN, self._slots.fault)
+        if fault := self._slots.fault:
+            self._begin_leaving(Cause.BROKEN, fault.message, fault.unloadable)
         is_trickling = self._output.pump()
         self._publish(now)
         if self._exchange.held and now >= self._reply_due():
@@ -174,13 +174,15 @@ class Runner:
                 if signal.SIGTERM in self._signals.reached_steps:
                     self._journal.append(Leaving(Cause.PREEMPTED))
 
-    def _begin_leaving(self, cause: Cause, detail: str = "") -> None:
+    def _begin_leaving(
+        self, cause: Cause, detail: str = "", unloadable: SubmissionId | None = None
+    ) -> None:
         signalled, now = cause in (Cause.WARNED, Cause.TERMINATED), self._now()
         if self._leaving and not signalled:
             return
         self._slots.close(now, signalled=signalled)
         if not self._leaving:
-            self._leaving = Leaving(cause, detail)
+            self._leaving = Leaving(cause, detail, unloadable)
             self._warn_tasks_at = now + SPREAD * signalled
             log(f"hpcdispatch: {detail}\n".encode() if detail else b"")
             self._events.info("runner leaving", cause=cause.value, detail=detail)

@@ -30,7 +30,7 @@ class Report(NamedTuple):
     #: It will not start unless someone acts.
     is_stuck: bool = False
     is_suspended: bool = False
-    #: It waits since none of the nodes that it may have is up.
+    #: It waits, or was ended, since none of the nodes that it may have is up.
     lacks_nodes: bool = False
     #: Where it runs or ran, if that is one host.
     host: str = ""

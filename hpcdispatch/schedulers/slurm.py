@@ -354,7 +354,8 @@ def _state_of(state: str, reason: str) -> Report:
         # Old versions give the first for any death by a signal, however long the job ran.
         if reason.startswith(("JobLaunchFailure", "RaisedSignal")):
             reason = "killed by a signal"
-        return Report(JobState.ENDED, f"{state} ({reason})" if reason else state, _ENDS[state])
+        ended = Report(JobState.ENDED, f"{state} ({reason})" if reason else state, _ENDS[state])
+        return ended._replace(lacks_nodes=reason == "BadConstraints")
     if state in _WAITING:
         is_stuck = bool(_STUCK.search(reason + state))
         lacks_nodes = reason.startswith(("ReqNodeNotAvail", "Nodes required"))

@@ -66,7 +66,15 @@ class ManagerCore:
             )
         )
         self._exits = JobExitHandler(
-            recorder, tracker, outcomes, admission, hosts, self._scaler.needed_pools, now, scope
+            recorder,
+            tracker,
+            outcomes,
+            admission,
+            hosts,
+            assignments.failure_limits,
+            self._scaler.needed_pools,
+            now,
+            scope,
         )
         self._links, self._clients = LinkMonitor(recorder, tracker), ClientMonitor(recorder, now)
         queued = (job for job in tracker if job.record.id)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from hpcdispatch.engines.messages import Work
-from hpcdispatch.journal.records import Outcome, Submission
+from hpcdispatch.journal.records import Outcome, Submission, SubmissionId
 
 
 class SlotSettings(Struct):
@@ -56,6 +56,8 @@ class Broken(Struct, array_like=True, tag=True):
     """The slot cannot go on, through no fault of any task."""
 
     message: str
+    #: The submission whose code it cannot load, if that is why.
+    unloadable: SubmissionId | None = None
 
 
 class Exhausted(Struct, array_like=True, tag=True):

@@ -97,7 +97,7 @@ class SlotPool:
         #: A task that starts before this has the whole job, near enough.
         self.early_until = math.inf
         #: Why this node cannot run tasks, once that is known.
-        self.fault: str | None = None
+        self.fault: Broken | None = None
         self._binder, self._size = binder, binder.size.cores
         self._memory = NodeMemory()
         #: Tasks that met an exhausted slot, and run again in a new one.
@@ -240,7 +240,7 @@ class SlotPool:
         for number, slot in list(self._slots.items()):
             status = slot.child.reap()
             if isinstance(last_word := self._listen(slot, now), Broken):
-                self.fault = last_word.message
+                self.fault = last_word
                 self.close(now, signalled=False)
                 self._slots.pop(number).kill()
             elif last_word:
@@ -377,8 +377,8 @@ class SlotPool:
         elif slot.is_busy and self._is_open:
             self._deaths_while_loading += 1
             if self._deaths_while_loading >= _MAX_DEATHS_WHILE_LOADING * self._size:
-                self.fault = f"Slots keep ending with {how} while they load the code."
-                self.fault += limits_behind(how)
+                message = f"Task processes keep ending with {how} while they load the code."
+                self.fault = Broken(message + limits_behind(how))
         slot.kill()
         self.has_news = True
 

@@ -31,6 +31,7 @@ from hpcdispatch.journal.records import (
     Outcome,
     Stored,
     Submission,
+    SubmissionId,
     Verdict,
     storable,
 )
@@ -169,12 +170,13 @@ class SlotProcess:
             self._load_error = f"{error} Submit the same work again, which stores it anew."
             return
         except DispatchError as error:
-            self._give_up(f"{submission.name} cannot be loaded. {error}")
+            self._give_up(f"{submission.name} cannot be loaded. {error}", submission.id)
         except BaseException as error:
             self._leave_if_exhausted(trace := _format_traceback(error))
             if is_transient(error):  # An import met it, so it takes another process.
                 raise
-            self._give_up(f"{submission.name} cannot be loaded:\n{trace}{limits_behind(trace)}")
+            why = f"{submission.name} cannot be loaded:\n{trace}{limits_behind(trace)}"
+            self._give_up(why, submission.id)
         self._memory.reset(after_task=False)
         self._cpu.take_children(may_look=True)
         # A command's words are looked at as it starts, and its other keywords name nothing.
@@ -327,8 +329,8 @@ class SlotProcess:
             f"The run directory cannot be written: {error}.{limits_behind(error)} {advice}"
         )
 
-    def _give_up(self, message: str) -> NoReturn:
-        self._tell(Broken(storable(message)))
+    def _give_up(self, message: str, unloadable: SubmissionId | None = None) -> NoReturn:
+        self._tell(Broken(storable(message), unloadable))
         os._exit(1)
 
 

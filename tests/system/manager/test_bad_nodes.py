@@ -63,3 +63,23 @@ def test_a_task_that_fails_everywhere_is_retried_on_another_node_and_then_fails(
     assert (status()["tasks"]["failed"], status()["bad_hosts"]) == (1, [])
     logs = here("logs run --failed").stdout
     assert (logs.count(" on n1"), logs.count(" on n2")) == (1, 1)
+
+
+PICKY = "import os\nif 'HPCDISPATCH_JOB' in os.environ: import not_on_the_nodes\ndef f(i): pass"
+
+
+def test_an_import_that_fails_on_every_node_is_quoted_when_the_run_stops(own_slurm):
+    Path("picky.py").write_text(PICKY)
+    flags = whole_nodes(own_slurm, max_jobs=4, max_failed_jobs=1)
+    cli(f"submit run picky.py:f --grid i=0:99 {flags}", expect=1)
+    assert "No module named 'not_on_the_nodes'" in status()["reason"]
+
+
+def test_an_import_that_fails_on_every_node_stops_only_its_own_tasks(own_slurm):
+    Path("picky.py").write_text(PICKY)
+    flags = whole_nodes(own_slurm, max_jobs=1)
+    here(f"script run WORK:square --grid i=0:3 {flags}")
+    said = cli(f"submit run picky.py:f --grid i=0:9 {flags}", expect=1).stderr
+    assert results()[:4] == [0, 1, 4, 9]
+    assert "No module named 'not_on_the_nodes'" in said
+    assert (status()["tasks"]["waiting"], status()["bad_hosts"]) == (10, [])

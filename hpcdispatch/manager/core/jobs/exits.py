@@ -10,6 +10,7 @@ from hpcdispatch.manager.core.jobs.tracker import JobTracker
 from hpcdispatch.manager.core.messages import ReadLog
 from hpcdispatch.manager.core.recorder import Recorder
 from hpcdispatch.manager.core.tasks.admission import Admission
+from hpcdispatch.manager.core.tasks.failure_limits import FailureLimits
 from hpcdispatch.manager.core.tasks.hosts import HostMonitor
 from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.manager.core.tasks.outcomes import OutcomeHandler
@@ -36,6 +37,7 @@ class JobExitHandler:
         outcomes: OutcomeHandler,
         admission: Admission,
         hosts: HostMonitor,
+        limits: FailureLimits,
         needed_pools: Callable[[], set[str]],
         now: float,
         scope: str | None,
@@ -45,7 +47,7 @@ class JobExitHandler:
         self.logs: dict[str, str] = {}
         self._recorder, self._state, self._tracker = recorder, recorder.state, tracker
         self._outcomes, self._admission, self._needed_pools = outcomes, admission, needed_pools
-        self._breaker = tracker.throttle.breaker
+        self._breaker, self._limits = tracker.throttle.breaker, limits
         self._hosts, self._stepped_at, self._scope = hosts, now, scope
 
     def step(self, now: float) -> None:
@@ -96,6 +98,10 @@ class JobExitHandler:
 
     def _check_node(self, job: TrackedJob, node: Node, now: float) -> None:
         ended_at = node.ended_at or job.ended_at
+        if not job.has_bad_code and self._limits.blames_code(node):
+            job.note_bad_code()
+            self._hosts.forget_failed_starts()
+            self._breaker.note_progress(job.pool, of_probe=True)
         if job.is_live and not node.ended_at:
             is_here = node.hello and node.hello.process.scope == self._scope
             latency = 0 if is_here else self._state.file_latency

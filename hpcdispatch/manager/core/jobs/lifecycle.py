@@ -85,7 +85,7 @@ class TrackedJob:
         self.misfit = ""
         #: The host of each node, even of one whose runner never started.
         self.hosts: dict[str, str] = {}
-        self.was_turned_away = False
+        self.was_turned_away = self.has_bad_code = False
         #: As the queue last said. A limit of zero is unknown.
         self.time_limit, self._hint = 0.0, ""
         self._exit_status: int | None = None
@@ -148,7 +148,8 @@ class TrackedJob:
     @property
     def failed_hosts(self) -> list[str]:
         """Once it has ended: the hosts on which it failed by itself before it could run tasks."""
-        if self.was_cancelled or self.record.end in (JobEnd.PREEMPTED, JobEnd.OUTSIDE):
+        is_ended_from_outside = self.record.end in (JobEnd.PREEMPTED, JobEnd.OUTSIDE)
+        if self.was_cancelled or is_ended_from_outside or self.has_bad_code:
             return []
         causes = {index: node.cause for index, node in self.nodes.items() if node.hello}
         return [h for i, h in self.hosts.items() if causes.get(i, Cause.BROKEN) is Cause.BROKEN]
@@ -304,6 +305,14 @@ class TrackedJob:
 
     def note_bisection(self) -> None:
         self.was_bisection = True
+
+    def note_bad_code(self) -> None:
+        """It ends for code that loads nowhere, which is no fault of its pool or its hosts."""
+        self.has_bad_code = self.is_excused = True
+
+    def excuse(self) -> None:
+        """Its end is not to count against its pool."""
+        self.is_excused = True
 
     # Ending
 

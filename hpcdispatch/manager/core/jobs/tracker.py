@@ -205,7 +205,12 @@ class JobTracker:
             return
         for record in polled:
             job, report = self.jobs.get(record.name), answer.get(record.id or "")
-            if not (job and report and job.observe_report(report, began, now)):
+            if not (job and report):
+                continue
+            if record.avoids and report.lacks_nodes and report.state is JobState.ENDED:
+                self._avoidance_failed_at = now
+                job.excuse()
+            if not job.observe_report(report, began, now):
                 continue
             if report.is_suspended:
                 waits = "Its tasks wait for it; cancel that job to have them run elsewhere."

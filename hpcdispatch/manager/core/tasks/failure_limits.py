@@ -1,4 +1,4 @@
-"""Stopping a name whose tasks fail: by `max_failures`, or else if it seems to have a typo."""
+"""Stopping a name whose tasks fail: by `max_failures`, or for a typo or an import that fails."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -9,11 +9,14 @@ from hpcdispatch.journal.records import NameStopped, Outcome, Submission, Submis
 from hpcdispatch.journal.stats import gist_of
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task
 from hpcdispatch.manager.core.recorder import Recorder
+from hpcdispatch.manager.core.tasks.nodes import Node
 from hpcdispatch.manager.core.tasks.ready import ReadyQueues
 from hpcdispatch.units import count_of
 
 #: Of the first failures, so many must be alike. Then a sample of the rest is tried.
 _FIRST, _ALIKE = 12, 9
+#: Code is at fault, and not a node, once it has failed to load on so many hosts or in so many jobs.
+_LOAD_HOSTS, _LOAD_JOBS = 2, 3
 
 
 @dataclass(eq=False)
@@ -25,6 +28,8 @@ class Trial:
     given: int = 0
     errors: list[str] = field(default_factory=list)
     hosts: set[str] = field(default_factory=set)
+    #: The jobs in which its code could not be loaded, and their hosts.
+    failed_loads: dict[str, str] = field(default_factory=dict)
     samples: list[Task] = field(default_factory=list)
     #: How many tasks the samples were drawn from.
     population: int = 0
@@ -66,11 +71,30 @@ class FailureLimits:
                 trial.errors.append(outcome.error or "")
                 self._failing.add(trial.name)
 
+    def blames_code(self, node: Node) -> bool:
+        """Whether the node has left for a fault of the code that it loaded, whose name then stops.
+
+        With no other work to protect, it stays a failed job, and so is the breaker's matter.
+        """
+        if not (node.load_failure and (trial := self.trials.get(node.load_failure[0]))):
+            return False
+        if trial.name in self._state.stopped_names:
+            return True
+        trial.failed_loads[node.job] = node.host
+        hosts = sorted({*trial.failed_loads.values()})
+        is_proven = len(hosts) >= _LOAD_HOSTS or len(trial.failed_loads) >= _LOAD_JOBS
+        others = self._submissions.keys() - {trial.name} - self._state.stopped_names.keys()
+        if is_blamed := is_proven and any(self._total(name, OPEN) for name in others):
+            self._stop(
+                trial.name, f"its code does not load on {', '.join(hosts)}", node.load_failure[1]
+            )
+        return is_blamed
+
     def step(self) -> None:
         if self._config_count != self._state.config_count:
             self._config_count, self._failing = self._state.config_count, set()
             for trial in self._by_name.values():
-                trial.errors, trial.samples, trial.hosts = [], [], set()
+                trial.errors, trial.samples, trial.hosts, trial.failed_loads = [], [], set(), {}
         if self._seen < len(self._state.submissions):
             for submission in itertools.islice(self._state.submissions.values(), self._seen, None):
                 self._add(submission)
@@ -142,10 +166,11 @@ class FailureLimits:
     def _total(self, name: str, status: Status) -> int:
         return sum(self._state.table.counts[each.id, status] for each in self._submissions[name])
 
-    def _stop(self, name: str, why: str, error: str, remedy: str) -> None:
+    def _stop(self, name: str, why: str, error: str, override: str = "") -> None:
+        otherwise = override and f" To run them anyway, {override}."
         message = (
-            f"{name} was stopped, since {why}:\n{error}\nIts other tasks wait. Fix the cause and "
-            f"submit again or, to run them all the same, {remedy}."
+            f"{name} was stopped, since {why}:\n{error.rstrip()}\nIts other tasks wait. Fix the "
+            f"cause and submit again.{otherwise}"
         )
         self._recorder.record(NameStopped(self._state.config_count, name, message))
         first_line = error.partition("\n")[0]  # The whole follows when the run stops.

@@ -164,6 +164,12 @@ class HostMonitor:
             self._hosts[name].failed_pool = pool
             self._set(name, HostState.SUSPECT, f"a job failed there ({reason})")
 
+    def forget_failed_starts(self) -> None:
+        """Jobs have turned out to fail for the code that they loaded."""
+        for name in sorted(self._watched):
+            if self._hosts[name].failed_pool and self._state_of(name) is HostState.SUSPECT:
+                self._acquit(name)
+
     def readmit_all(self) -> None:
         names = ", ".join(self._state.bad_hosts)
         self._recorder.tell(f"No job gets another host, so tasks go to {names} again.")

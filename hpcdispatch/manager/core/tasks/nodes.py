@@ -35,6 +35,8 @@ class Node:
         self.idle: set[Key] = set()
         #: Why its runner starts no more tasks.
         self.cause: Cause | None = None
+        #: The submission whose code it cannot load, and the error.
+        self.load_failure: tuple[r.SubmissionId, str] | None = None
         self.has_taken = self.has_left = False
         self.left_at: float | None = None
         self._batches: dict[int, list[Key]] = {}
@@ -137,8 +139,10 @@ class Node:
                 (self.idle.add if is_idle else self.idle.discard)(key)
             case r.Hello():
                 self.hello = record
-            case r.Leaving(cause):
+            case r.Leaving(cause, detail, unloadable):
                 self.cause = cause
+                if unloadable:
+                    self.load_failure = unloadable, detail
             case r.Left(at):
                 self.has_left, self.left_at = True, at
                 self.end(now)
