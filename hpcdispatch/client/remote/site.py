@@ -56,11 +56,34 @@ class RemoteSite(_CachedSite):
         self._call, self._host, self._packages = call, host, RemotePackages(call, host)
         #: The client's folders that stand for some of the cluster's. The first that fits counts.
         self._counterparts = {Path.cwd(): Path(folder)}
+        self._own_folder = Path.cwd()
+        self._cwds = {str(self._own_folder): folder}
         self._told_of: set[str] = set()
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         value: T = self._call(function, *args, **kwargs)
         return value
+
+    @property
+    def cwd(self) -> str:
+        """Tasks follow the client into a subfolder."""
+        if (here := os.getcwd()) not in self._cwds:  # noqa: PTH109  It is asked for each call.
+            self._cwds[here] = self._subfolder(Path(here))
+        return self._cwds[here]
+
+    def _subfolder(self, here: Path) -> str:
+        if not here.is_relative_to(self._own_folder):
+            raise UsageError(
+                f"The current folder is now {here}, outside {self._own_folder}, which stands for "
+                f"{self._host}:{self._folder}. Change back, or make the Dispatcher in this folder."
+            )
+        there = str(self._folder / here.relative_to(self._own_folder))
+        if not self.call(os.path.isdir, there):
+            raise UsageError(
+                f"Tasks would start in {there}, and {self._host} has no such folder. Make it "
+                f"there, or submit from {self._own_folder}."
+            )
+        return there
 
     @cached_property
     def login_environment(self) -> Environment:

@@ -289,3 +289,20 @@ def test_many_results_in_files_of_their_own_take_few_round_trips(cluster, monkey
     monkeypatch.setattr(Link, "send", lambda *a, **k: calls.append(a) or send(*a, **k))
     assert list(sweep) == [bytes([i]) * 80_000 for i in range(100)]
     assert len(calls) < 15
+
+
+def test_tasks_follow_the_script_into_a_subfolder(cluster, monkeypatch):
+    for case in ("a", "b"):
+        Path(case).mkdir()
+        cluster.write(f"{case}/input", case)
+    Path("only-here").mkdir()
+    top, read = Path.cwd(), lambda: Path("input").read_text()
+    with hd.Dispatcher(RUN, hd.Local()) as d:
+        for case in ("a", "b"):
+            monkeypatch.chdir(top / case)
+            assert d.submit(read).result() == case
+        for folder in (top / "only-here", top.parent):
+            monkeypatch.chdir(folder)
+            with pytest.raises(ValueError, match=r"has no such folder|outside"):
+                d.submit(read)
+        monkeypatch.chdir(top)
