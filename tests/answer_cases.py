@@ -466,6 +466,11 @@ FILES = {
         {"v1/versioned.py": "print(1)", "v2/versioned.py": "print(2)"},
         variables={"PYTHONPATH": "v<<1|2>>"},
     ),
+    "a folder of many files": shell(
+        "grep -rh . crowd",
+        "crowd/",
+        {f"crowd/{n}": "" for n in range(300)} | {"crowd/k": "<<1|22>>"},
+    ),
     "a name that a script fills in": shell(
         "python fills.py 7",
         "conf/in_7.txt",

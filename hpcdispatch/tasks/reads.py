@@ -28,6 +28,8 @@ ABSENT, SYSTEM = b"", b"system"
 #: A slot reads a larger file only if it has the time, since the task may need little of it.
 ALWAYS_HASHED = 32 * 2**20
 MAX_SCRIPT_BYTES = 2**20
+#: A larger folder is not looked through, to spare the file system.
+MAX_IN_TREE = 20_000
 
 _SYSTEM = re.compile(
     r"/(proc|sys|etc|boot|dev(?!/shm)|run(?!/media)|var/(run|cache|log|spool)"
@@ -40,6 +42,8 @@ _NOT_DATA = re.compile(
     r"|[/._-](credentials|secrets?|password|api[_-]?key)(\.(txt|json|toml|ya?ml|ini))?$"
     r"|[/._-]token(\.txt)?$|(/|(api|access|auth|refresh)[_-])token\.(json|toml|ya?ml|ini)$"
 )
+#: Editors and NFS leave such files about.
+_HIDDEN = re.compile(r"/\.[^/]*$|~$")
 
 #: pip starts a Python script with `sh` if Python's path is too long for the first line.
 SHELL_SHEBANG = re.compile(r"#!.*[/ ](ba|z|k|da|t?c)?sh(?![^ \n])(?!\n'''exec)")
@@ -58,6 +62,8 @@ class Kind(str, Enum):
     #: The file of a Python module that a command looked up on PYTHONPATH.
     MODULE = "module"
     FOLDER = "folder"
+    #: A folder of many files, which count by their names, sizes and times.
+    TREE = "tree"
     #: A pattern of `glob`.
     MATCHES = "matches"
     VARIABLE = "variable"
@@ -74,7 +80,7 @@ class Read(msgspec.Struct, array_like=True, frozen=True, gc=False):
     kind: Kind
     #: A path within the directory of the submission is relative to it.
     name: bytes
-    #: A digest or, for a folder or a pattern, the names. None for a file that was too large.
+    #: A digest or, for a folder or a pattern, the names. None for what was too large.
     value: bytes | None
     status: FileStat | None = None
 
@@ -184,9 +190,33 @@ def names_in(kind: Kind, path: str, run: str) -> set[str]:
             found = [f"{path}/{name}" for name in retried(os.listdir, for_task=True)(path)]
         except OSError:
             found = []
-    # Editors and NFS leave hidden files about.
-    paths = (os.path.normpath(each) for each in found if not re.search(r"/\.[^/]*$|~$", each))
+    paths = (os.path.normpath(each) for each in found if not _HIDDEN.search(each))
     return {each for each in paths if is_data(each) and not f"{each}/".startswith(f"{run}/")}
+
+
+def files_under(folder: str, limit: int) -> list[str] | None:
+    """The files under a folder, or None if there are too many, without listing them all."""
+    files: list[str] = []
+    folders = [folder]
+    for parent in folders:
+        with suppress(OSError), os.scandir(parent) as entries:
+            for entry in entries:
+                (folders if entry.is_dir(follow_symlinks=False) else files).append(entry.path)
+                if max(len(files), len(folders)) > limit:
+                    return None
+    return sorted(files)
+
+
+def tree_digest(folder: str) -> bytes | None:
+    """Of the names, sizes and times of the data under a folder. None if there is too much."""
+    if (files := files_under(folder, MAX_IN_TREE)) is None:
+        return None
+    total = xxh3_128()
+    for file in files:
+        name = file.removeprefix(folder)
+        if not _HIDDEN.search(name) and is_data(file) and (status := status_of(file)):
+            total.update(b"%b\0%d %d\0" % (os.fsencode(name), *status[:2]))
+    return total.digest()
 
 
 def relative(path: str, directory: str) -> bytes:

@@ -37,6 +37,7 @@ class ReadChecker:
         self._statuses: dict[str, FileStat | None] = {}
         self._contents: dict[tuple[Kind, str], bytes] = {}
         self._listings: dict[str, set[str]] = {}
+        self._trees: dict[str, bytes | None] = {}
         self._found: dict[tuple[Kind, str], str | None] = {}
 
     def changes_in(
@@ -59,6 +60,9 @@ class ReadChecker:
             if read.kind in (Kind.FOLDER, Kind.MATCHES):
                 if names := self._listing(read.kind, path):
                     return self._names(read, directory, names, written)
+            elif read.kind is Kind.TREE:
+                if os.path.isdir(path):
+                    return self._tree(read, name, path)
             elif status := self._status(path):
                 change = self._file(read, f"the file {name}", path, status)
                 return change if change and read.name not in written else None
@@ -89,6 +93,17 @@ class ReadChecker:
                     self._contents[read.kind, path] = reads.content(read.kind, path, status)
                 now = self._contents[read.kind, path]
         return Change.of(what, read.value, now) if now != read.value else None
+
+    def _tree(self, read: Read, name: str, path: str) -> Change | None:
+        if path not in self._trees:
+            self._trees[path] = reads.tree_digest(path)
+        if read.value is None:
+            what = f"the folder {name}/ (over {reads.MAX_IN_TREE:,} files, too many to compare)"
+        elif read.value != self._trees[path]:
+            what = f"the names, sizes or times of the files in {name}/"
+        else:
+            return None
+        return Change.of(what, read.value, self._trees[path])
 
     def _looked_up(self, read: Read, name: str) -> Change | None:
         if (kind := read.kind, name) not in self._found:

@@ -14,12 +14,13 @@ from typing import Any
 
 from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.inputs.child_channel import ChildChannel, ChildRead
+from hpcdispatch.tasks.inputs.large_folders import LargeFolders
 from hpcdispatch.tasks.inputs.named_files import NamedFiles
 from hpcdispatch.tasks.reads import ABSENT, FileStat, Kind, Read, Reads, status_of
 from hpcdispatch.tasks.variables import is_compared
 
 _MAX_ARGUMENT_PARTS = 10_000
-#: A folder that is named as a whole is compared if it holds up to so many files.
+#: A folder that is named as a whole is compared file by file if it holds up to so many.
 _MAX_IN_FOLDER = 200
 #: Large files are hashed up to so many bytes, and so many more for each second of the slot's life.
 _HASH_ALLOWANCE, _HASH_RATE = 2**28, 10**7
@@ -56,6 +57,7 @@ class ReadTracker:
         self.asked: set[str] = set()
         #: The variables that a copy of them all has yet to get, the next one last.
         self.being_copied: list[str] = []
+        self._large_folders = LargeFolders()
         self._born, self._hashed = time.monotonic(), 0
         #: Whether this process is a worker of a task's pool.
         self.is_child = False
@@ -189,20 +191,26 @@ class ReadTracker:
         path = self._path(word)
         if not path or path in self._named_folders or f"{self.directory}/".startswith(f"{path}/"):
             return
-        if (files := _files_under(path)) is not None:
+        if (files := reads.files_under(path, _MAX_IN_FOLDER)) is not None:
             self._named_folders[path], self.is_dirty = files, True
             for file in files:
                 self.name(file)
+        elif not self._run.startswith(f"{path}/"):
+            self._large_folders.name(path)
+            self.is_dirty = True
 
     def _settle_named(self) -> None:
         """Count each named file or folder as read if it is unchanged, and else as written."""
         made = filter(None, map(self._path, filter(status_of, self._named_absent)))
         self._named |= dict.fromkeys(made, (0, 0, 0))
         changed = {path for path, status in self._named.items() if status_of(path) != status}
+        for folder, value in self._large_folders.take_inputs():
+            if not self._is_seen_into(folder):
+                self._record(Kind.TREE, folder, value)
         unused = set()
         for folder, files in self._named_folders.items():
-            is_seen_into = any(path.startswith(f"{folder}/") for _, path in self._seen)
-            if is_seen_into or not changed.isdisjoint(files) or _files_under(folder) != files:
+            is_unread = self._is_seen_into(folder) or not changed.isdisjoint(files)
+            if is_unread or reads.files_under(folder, _MAX_IN_FOLDER) != files:
                 unused.update(files)
             else:
                 self.list_folder(Kind.FOLDER, folder)
@@ -212,6 +220,10 @@ class ReadTracker:
                 self.read(path)
         for path in unused:
             self._named.pop(path, None)
+
+    def _is_seen_into(self, folder: str) -> bool:
+        paths = (*(path for _, path in self._seen), *self._written, *self._declared)
+        return any(path.startswith(f"{folder}/") for path in paths)
 
     # Recording
 
@@ -359,19 +371,6 @@ class ReadTracker:
 
 _find = functools.cache(reads.find)
 _saved_digest = functools.lru_cache(maxsize=256)(reads.code_digest)
-
-
-def _files_under(folder: str) -> list[str] | None:
-    """The files under a folder, or None if there are too many, without listing them all."""
-    files: list[str] = []
-    folders = [folder]
-    for parent in folders:
-        with suppress(OSError), os.scandir(parent) as entries:
-            for entry in entries:
-                (folders if entry.is_dir(follow_symlinks=False) else files).append(entry.path)
-                if max(len(files), len(folders)) > _MAX_IN_FOLDER:
-                    return None
-    return sorted(files)
 
 
 def _texts_in(value: object) -> Iterator[str]:
