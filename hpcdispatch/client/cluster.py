@@ -89,7 +89,9 @@ class Cluster:
             )
         scheduler = changed(scheduler, max_jobs=stored(scheduler).get("max_jobs", _UNLIMITED))
         for_runners = {"for_cluster": True, "processes": processes, "path": _import_path()}
-        pools = make_pools(scheduler, self._directory, self._settings, Path.cwd(), **for_runners)
+        pools = make_pools(
+            scheduler, self._directory, self._settings, Path.cwd(), for_runners=for_runners
+        )
         if len(pools) > 1:
             raise UsageError(
                 "A Cluster takes one pool of identical jobs, so give SSH a single host."

@@ -78,7 +78,7 @@ def resume(
                 check_fit(state.submissions[id_].name, each_options, config.pools)
         if may_lack_variables:
             _renew_variables(client, submissions, tasks if force else _ended(tasks))
-        client.watcher.configure(config)
+        client.watcher.configure(config, job_options)
         altered = {id_: replace(submissions[id_], options=stored(options[id_])) for id_ in options}
         (is_chosen := TaskSet()).update(chosen.numbers if task_options else ())
 

@@ -35,6 +35,8 @@ from hpcdispatch.version import __version__
 _OF_THE_POOL = {"max_jobs", "poll_interval"}
 #: Job options that only the kind of scheduler for which they were written can read.
 _OF_ONE_KIND = {"directives", "skip_directives", "template"}
+#: Job options that can change a task's result, and so stay as its own client gave them.
+_OF_THE_SETUP = ("setup", "env", "python")
 #: Activating an environment sets these again, whatever the submitter had.
 _OF_AN_ACTIVATION = re.compile("CONDA_.*|VIRTUAL_ENV|EBROOT.*")
 
@@ -68,14 +70,47 @@ def make_pools(
     directory: RunDirectory,
     settings: RunSettings,
     cwd: Path,
-    **for_runners: Any,
+    setup_id: str | None = None,
+    for_runners: Mapping[str, Any] = {},
 ) -> list[Pool]:
     """The scheduler's pools. A pool's id covers its script, and what its `setup` reads."""
+    if setup_id is None:
+        setup_id = Pool.id_of(repr([getattr(scheduler, name) or None for name in _OF_THE_SETUP]))
     files, variables = _read_by_setup(scheduler.setup, scheduler.env, str(cwd))
     pools = scheduler.pools(directory, settings, cwd, for_runners)
     for pool in pools:
-        pool.id = Pool.id_of(pool.script, *files.values(), *variables.values())
-        pool.setup_files, pool.setup_variables = files, variables
+        pool.id = Pool.id_of(pool.script, setup_id, *files.values(), *variables.values())
+        pool.setup_files, pool.setup_variables, pool.setup_id = files, variables, setup_id
+    return pools
+
+
+def with_other_setups(
+    location: Location, state: RunState, config: RunConfig, job_options: Mapping[str, Any] = {}
+) -> RunConfig:
+    """Add pools for the tasks of earlier clients that had another `setup`, `env` or `python`.
+    Those of the `job_options` take the place of theirs."""
+    origins = {each.origin or each.id[0] for each in state.submissions.values()}
+    left_out = [n for n in origins if not any(state.has_setup_of(n, p) for p in config.pools)]
+    newest = {pool.setup_id: pool for pool in state.pools.values()}
+    earlier = [p for p in newest.values() if any(state.has_setup_of(n, p) for n in left_out)]
+    if not earlier:
+        return replace(config, other_pools=[])
+    changes = {name: job_options[name] for name in _OF_THE_SETUP if name in job_options}
+    pools = location.call(_with_setups, location.directory, config, earlier, changes)
+    return replace(config, other_pools=pools)
+
+
+def _with_setups(
+    directory: RunDirectory, config: RunConfig, earlier: list[Pool], changes: Mapping[str, Any]
+) -> list[Pool]:
+    settings, pools = restored(RunSettings, config.settings), []
+    for pool, old in itertools.product(config.pools, earlier):
+        if pool.scheduler in BY_NAME:  # Other kinds start no jobs, and so run no setup.
+            options = {k: v for k, v in pool.options.items() if k not in _OF_THE_SETUP}
+            options |= {k: v for k, v in old.options.items() if k in _OF_THE_SETUP}
+            scheduler = changed(restored(BY_NAME[pool.scheduler], options), **changes)
+            folder = old.directory if old.run_dir == pool.run_dir else pool.directory
+            pools += make_pools(scheduler, directory, settings, Path(folder), old.setup_id)
     return pools
 
 
@@ -147,7 +182,7 @@ def _update_config(
         scheduler = changed(scheduler, **options)
         scheduler.check_available()
         folder = folders[old.directory]
-        new = make_pools(scheduler, directory, settings, Path(folder))
+        new = make_pools(scheduler, directory, settings, Path(folder), old.setup_id or None)
         if not is_reshaped and folder == old.directory and _script_still_serves(old, directory):
             new = [replace(old, options=new[0].options, is_loopback=new[0].is_loopback)]
         elif old.is_edited:

@@ -6,7 +6,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.futures import Results
@@ -36,7 +37,7 @@ class _SlotWatcher(Watcher):
 
     follows_slots = False
 
-    def configure(self, config: RunConfig) -> None:
+    def configure(self, config: RunConfig, job_options: Mapping[str, Any] = {}) -> None:
         pass
 
     def _is_manager_followed(self) -> bool:

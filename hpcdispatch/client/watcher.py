@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.run_config import check_live_jobs
+from hpcdispatch.client.run_config import check_live_jobs, with_other_setups
 from hpcdispatch.client.views.console import Console, say
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.interrupts import deferred_interrupt
@@ -57,11 +58,13 @@ class Watcher:
     def unsubscribe(self) -> None:
         self.subscribe(lambda: None, lambda tasks, failure: lambda: None)
 
-    def configure(self, config: RunConfig) -> None:
-        """Say how the waiting work is to be done, which also lifts a stop."""
+    def configure(self, config: RunConfig, job_options: Mapping[str, Any] = {}) -> None:
+        """Say how the waiting work is to be done, which also lifts a stop. `job_options` are
+        those that the user has changed for all tasks."""
         connection = self._connection
         with self._lock:
             check_live_jobs(str(connection), connection.refresh(may_lag=True), config)
+            config = with_other_setups(connection.location, self._state, config, job_options)
             connection.append(self._state.numbered(config))
             self.has_configured, self.failure = True, None
             connection.manager.look()

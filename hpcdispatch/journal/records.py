@@ -128,6 +128,9 @@ class Pool(Part):
     setup_variables: dict[str, str] = {}
     #: Whether all its runners are on the manager's host.
     is_loopback: bool = False
+    #: A digest of its `setup`, `env` and `python` as they were submitted, which `resume` keeps.
+    #: A task runs only in pools that have one of its client's. Format 1 has none.
+    setup_id: str = ""
 
     @property
     def run_dir(self) -> str:
@@ -148,6 +151,8 @@ class RunConfig(Record, tag="Asked"):
     pools: list[Pool]
     #: One more than any that its client had seen, so the highest is the newest.
     number: int = 0
+    #: The same jobs with the setups of earlier clients, for their tasks alone.
+    other_pools: list[Pool] = []
 
 
 class Code(Part):

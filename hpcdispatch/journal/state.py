@@ -33,6 +33,8 @@ class ClientState:
     #: See `Opened`.
     job: str = ""
     origin: r.Origin | None = None
+    #: The `Pool.setup_id` of each pool that it has asked for.
+    setup_ids: frozenset[str] = frozenset()
     closed: bool = False
     disconnected: bool = False
     #: How many records it has written, and how many it had when a manager last found it idle.
@@ -98,6 +100,11 @@ class RunState:
     @property
     def current_pools(self) -> list[r.Pool]:
         return self.config.pools if self.config else []
+
+    def has_setup_of(self, client: int, pool: r.Pool) -> bool:
+        """Whether the tasks that this client has submitted may run in the pool."""
+        setup_ids = self.clients[client].setup_ids if client in self.clients else ()
+        return not setup_ids or pool.setup_id in setup_ids
 
     @property
     def stopped(self) -> r.Stopped | None:
@@ -215,7 +222,8 @@ class RunState:
             case r.RunConfig(pools=pools):
                 self._configs_read += 1
                 self.config_count = max(self.config_count, self._configs_read, record.number)
-                self.pools.update((pool.id, pool) for pool in pools)
+                self.pools.update((pool.id, pool) for pool in (*pools, *record.other_pools))
+                client.setup_ids |= {pool.setup_id for pool in pools if pool.setup_id}
                 if (record.number, number) >= self._config_order:
                     self.config, self._config_order = record, (record.number, number)
                 if "on_end" in record.settings and (record.number, number) >= self._on_end_order:

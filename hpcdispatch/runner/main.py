@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from hpcdispatch.engines import check_installed
 from hpcdispatch.errors import DispatchError, UsageError
@@ -17,7 +18,7 @@ from hpcdispatch.file_io import read_whole
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal.directory import BY_HAND, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
-from hpcdispatch.journal.records import Disconnected, Job, JobState, RunConfig
+from hpcdispatch.journal.records import Disconnected, Job, JobState
 from hpcdispatch.journal.replay import Replay
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.runner.allocation import Allocation, RunnerSettings, mark_inherited
@@ -83,6 +84,6 @@ def register_job(allocation: Allocation) -> None:
         pool = with_script(pool, script)
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
-    journal.append(replay.state.numbered(RunConfig(config.settings, [pool])), job, Disconnected())
+    journal.append(replay.state.numbered(replace(config, pools=[pool])), job, Disconnected())
     journal.sync()
     journal.close()

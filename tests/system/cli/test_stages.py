@@ -167,3 +167,20 @@ def test_a_function_that_has_run_may_then_have_options_with_placeholders():
     with hd.Dispatcher("run", hd.Local(cores=2)) as d:
         assert d.submit(cores, 3).result() == 1
         assert d.options(cores="{n}").submit(cores, 2).result() == 2
+
+
+@pytest.mark.parametrize("option", ["--env V={}", "--setup 'export V={}'"])
+@pytest.mark.parametrize(
+    ("then", "printed"), [("wait run", "1122"), ("resume run --max-jobs 2", "1122"), (None, "3322")]
+)
+def test_waiting_tasks_keep_the_setup_of_their_own_line(option, then, printed):
+    line = "run --grid i=1:2 --shell 'test -e {0}.go; echo $V' --name {0} {1} --scheduler"
+    Path("b.go").touch()
+    if then == "wait run":
+        here(f"script {line.format('a', option.format(1))} slurm")
+    else:
+        cli(f"submit {line.format('a', option.format(1))} local", expect=1)
+    Path("a.go").touch()
+    cli(f"submit {line.format('b', option.format(2))} local")
+    cli(then or f"resume run {option.format(3)}")
+    assert "".join(result["stdout"].strip() for result in results()) == printed

@@ -36,6 +36,8 @@ class TaskClass(NamedTuple):
     #: The host on which its last attempt failed.
     failed_on: str = ""
     is_stopped: bool = False
+    #: The client that first submitted it, whose `setup` and `env` it keeps.
+    origin: int = 0
 
     @property
     def urgency(self) -> tuple[int, int, bool, int]:
@@ -154,6 +156,7 @@ class ReadyQueues:
                 max_running=options.get("max_running", 0),
                 name=submission.name if "max_running" in options else "",
                 is_stopped=submission.name in self._stopped,
+                origin=submission.origin or submission.id[0],
             )
         if not task.facts.has_history:
             return kind
@@ -226,9 +229,12 @@ class ReadyQueues:
 
     def _pools_for(self, kind: TaskClass) -> list[Pool]:
         def fits(pool: Pool) -> bool:
-            return not pool.size.misfit(kind.demand, kind.expected_time)
+            is_own = self._state.has_setup_of(kind.origin, pool)
+            return is_own and not pool.size.misfit(kind.demand, kind.expected_time)
 
         pools = list(filter(fits, self._state.current_pools))
+        if not pools and self._state.config:
+            pools = list(filter(fits, self._state.config.other_pools))
         if not pools:  # Another client has asked for other jobs since.
             return [*filter(fits, self._state.pools.values())][-1:]
         if kind.demand.whole_job:
