@@ -378,6 +378,8 @@ class Checkpointed(Record):
     """A running task saved a state that differs from its last."""
 
     key: Key
+    #: Whether it had an earlier attempt's state, and never asked for that.
+    is_unrestored: bool = False
 
 
 class Blocked(Record):

@@ -20,7 +20,7 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.runner.slots import loader
 from hpcdispatch.tasks import checkpoints, values
 from hpcdispatch.tasks.command import CommandSpec, command_of
-from hpcdispatch.tasks.context import TaskRuntime, set_current
+from hpcdispatch.tasks.context import TaskRuntime, seed_of, set_current
 from hpcdispatch.tasks.function import awaited
 from hpcdispatch.tasks.process_settings import apply_settings
 from hpcdispatch.tasks.variables import is_credential
@@ -42,7 +42,7 @@ class DebuggedTask(TaskRuntime):
             attempt.round,
             request.work.submission,
         )
-        self.seed, self.cores = int.from_bytes(attempt.key[:4], "big"), self.options.get("cores", 1)
+        self.seed, self.cores = seed_of(attempt.key), self.options.get("cores", 1)
         self.scratch, self._copy = scratch, Path(scratch, "files")
         self._saved = RunDirectory(request.run_dir).task(attempt.key) if request.goes_on else None
 

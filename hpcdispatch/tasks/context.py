@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 MAX_SIGNAL_DELAY = 2.0
 
 
+def seed_of(key: bytes) -> int:
+    return int.from_bytes(key[:4], "big")
+
+
 class EndAttempt(BaseException):
     """The task goes on in another attempt. `except Exception` must not catch this."""
 

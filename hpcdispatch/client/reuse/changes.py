@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
@@ -20,7 +20,7 @@ from hpcdispatch.journal.records import (
 )
 from hpcdispatch.journal.task import DONE, OPEN, Facts, Task, Tasks
 from hpcdispatch.tasks.code.fingerprint import Fingerprint, differences
-from hpcdispatch.tasks.inputs.checker import Change, ReadChecker
+from hpcdispatch.tasks.inputs.checker import Change, OwnFiles, ReadChecker
 from hpcdispatch.tasks.reads import Kind, Read, Reads, decode_reads
 from hpcdispatch.tasks.variables import is_credential
 
@@ -38,8 +38,8 @@ class ChangeFinder:
         self._site, self.attempts = connection.site, connection.attempts()
         self._fingerprints: dict[bytes, Fingerprint] = {}
         self._of_code: dict[tuple[bytes, bytes], list[str]] = {}
-        self._written: dict[bytes, Writers] = {}
-        self._names_written: dict[bytes, frozenset[bytes]] = {}
+        self._written: dict[frozenset[SubmissionId], Writers] = {}
+        self._own_files: dict[object, OwnFiles] = {}
         self._written_in_part: dict[object, list[bytes]] = {}
         self.clear_cache()
 
@@ -115,7 +115,7 @@ class ChangeFinder:
                 checker = ReadChecker(origin, str(self._connection.directory.path))
                 seen = (r for part in self.attempts.reads(other) for r in self._decode(part).seen)
                 files = [read for read in seen if read.kind in (Kind.FILE, Kind.CODE)]
-                yield from self._site.call(checker.changes_in, [files], origin, ())[0]
+                yield from self._site.call(checker.changes_in, [files], origin, {})[0]
 
     def is_none_for(self, facts: Facts, new: Submission) -> bool:
         """Whether nothing has changed for any finished task with these facts, whatever its job."""
@@ -135,7 +135,7 @@ class ChangeFinder:
         """Its files that another command has overwritten, such as a correction that was undone."""
         if not (task.reads and is_command(old)) or old.id[0] == max(self._state.clients):
             return
-        writers = self._written_by(old.lineage)
+        writers = self._written_by(self._state.lineages[old.lineage])
         for name in sorted(filter(writers.__contains__, self._written_in(task.reads))):
             by_client = writers[name]
             # A file that several tasks of one client write, such as a log, is nobody's own.
@@ -183,11 +183,7 @@ class ChangeFinder:
         """A rerun meets tasks in their order. Each look goes twice as far as the last."""
         table, self._ahead = self._state.table, min(2 * self._ahead, _MAX_AHEAD)
         numbers = range(task.number, min(task.number + self._ahead, len(table.statuses)))
-        ids = {
-            e.id
-            for e in self._state.lineages[old.lineage]
-            if e.code.directory == old.code.directory
-        }
+        ids = {e.id for e in self._siblings(old) if e.code.directory == old.code.directory}
         alike = Tasks(table, numbers).with_facts(lambda f: f.has_reads and f.submission in ids)
         self._check([*parts, *(part for each in alike for part in each.reads or ())], old)
 
@@ -204,9 +200,9 @@ class ChangeFinder:
         if self._checker is None:
             self._checker = ReadChecker(self._site.cwd, str(self._connection.directory.path))
         check, lists, origin = self._checker.changes_in, [*seen.values()], old.code.directory
-        found = self._site.call(check, lists, origin, ())
-        if any(found) and (written := self._names_written_by(old.lineage)):
-            found = self._site.call(check, lists, origin, written)
+        found = self._site.call(check, lists, origin, {})
+        if any(found) and (own := self._own_files_of(old)):
+            found = self._site.call(check, lists, origin, own)
         self._of_reads.update(zip(seen, found, strict=True))
 
     def _decode(self, part: Stored) -> Reads:
@@ -221,27 +217,37 @@ class ChangeFinder:
                 self._written_in_part[place_of(part)] = self._decode(part).written
         return {name for part in parts for name in self._written_in_part[place_of(part)]}
 
-    def _names_written_by(self, lineage: bytes) -> frozenset[bytes]:
-        if lineage not in self._names_written:
-            self._names_written[lineage] = frozenset(self._written_by(lineage))
-        return self._names_written[lineage]
+    def _siblings(self, old: Submission) -> list[Submission]:
+        family = _family(old)
+        return [each for each in self._state.lineages[old.lineage] if _family(each) == family]
 
-    def _written_by(self, lineage: bytes) -> Writers:
-        """The files that any task of one function wrote. They are not inputs of its other tasks."""
-        if lineage not in self._written:
-            writers = self._written[lineage] = {}
-            ids = {each.id for each in self._state.lineages[lineage]}
+    def _own_files_of(self, old: Submission) -> OwnFiles:
+        if (family := _family(old)) not in self._own_files:
+            writers = self._written_by(self._siblings(old)).items()
+            self._own_files[family] = {name: not all(each.values()) for name, each in writers}
+        return self._own_files[family]
+
+    def _written_by(self, submissions: Iterable[Submission]) -> Writers:
+        if (ids := frozenset(each.id for each in submissions)) not in self._written:
+            writers = self._written[ids] = {}
             for task in self._state.table.select(
                 where=lambda f: f.has_reads and f.submission in ids
             ):
                 for name in self._written_in(task.reads or []):
                     by_client, client = writers.setdefault(name, {}), task.submission[0]
                     by_client[client] = None if client in by_client else task
-        return self._written[lineage]
+        return self._written[ids]
+
+
+def _family(old: Submission) -> object:
+    """What the tasks of one function or command share. Commands of one name may be two stages."""
+    if not is_command(old):
+        return old.lineage
+    return old.lineage, old.traits.get("command") or old.origin or old.id[0]
 
 
 def _place(part: Stored, old: Submission) -> object:
-    return old.code.directory, old.lineage, place_of(part)
+    return old.code.directory, _family(old), place_of(part)
 
 
 def _may_correct(new: Submission, old: Submission) -> bool:

@@ -31,7 +31,13 @@ from hpcdispatch.runner.slots.reports import Report, ReportWriter
 from hpcdispatch.runner.slots.signals import is_in_batch_job, signal_wait, signals, wait_for_daemon
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.tasks import checkpoints, values
-from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, TaskRuntime, state_of_parent
+from hpcdispatch.tasks.context import (
+    MAX_SIGNAL_DELAY,
+    EndAttempt,
+    TaskRuntime,
+    seed_of,
+    state_of_parent,
+)
 from hpcdispatch.tasks.keys import digest
 from hpcdispatch.tasks.parent import Parent
 
@@ -69,7 +75,7 @@ class SlotTask(TaskRuntime):
     has_steps = False
     latest: Report | None = None
     _saved: bytes | None = None
-    _has_pickled = False
+    _has_pickled = _has_restored = False
     _call_counts: dict[Key, int] | None = None
 
     def __init__(
@@ -86,7 +92,7 @@ class SlotTask(TaskRuntime):
 
     @cached_property
     def seed(self) -> int:  # type: ignore[override]
-        return int.from_bytes(self._attempt.key[:4], "big")
+        return seed_of(self._attempt.key)
 
     @property
     def _folder(self) -> Path:
@@ -234,6 +240,7 @@ class SlotTask(TaskRuntime):
 
     def restore(self, default: Any) -> Any:
         signals.outlive_termination()
+        self._has_restored = True
         known = [self._checkpoint_of(self._work.saved_by)] if self._work.saved_by else []
         # A listing may lack the one that another node has just saved.
         paths = sorted(
@@ -255,7 +262,7 @@ class SlotTask(TaskRuntime):
         if is_due:
             if (checksum := digest(data)) != self._saved:
                 try:
-                    self._save(checksum + data)
+                    self._save(checksum + data, has_state=state is not None)
                 except OSError as error:
                     raise StorageFailed(error) from None
             self._saved, self._saved_at = checksum, self._now()
@@ -273,7 +280,7 @@ class SlotTask(TaskRuntime):
     def _checkpoint_of(self, attempt: Attempt) -> Path:
         return checkpoints.path_of(self._folder, attempt)
 
-    def _save(self, content: bytes) -> None:
+    def _save(self, content: bytes, *, has_state: bool) -> None:
         path = self._own_checkpoint
         is_first = not retried(path.exists)()
         make_folder(self._folder)
@@ -281,8 +288,10 @@ class SlotTask(TaskRuntime):
         write_whole(path, content)
         if is_first:
             sync_directory(self._folder.parent)
-            self.note_progress()
-            for outdated in checkpoints.found_in(self._folder)[2:]:
+            saved = checkpoints.found_in(self._folder)
+            is_unrestored = has_state and len(saved) > 1 and not self._has_restored
+            self._node.journal.append(Checkpointed(self._attempt.key, is_unrestored))
+            for outdated in saved[2:]:
                 retried(outdated.unlink)(missing_ok=True)
 
 

@@ -374,7 +374,7 @@ def _small_pickle(value: object, limit: int) -> bytes | None:
 
 def _have_changed(reads: list[Read]) -> bool:
     here = str(Path.cwd())
-    return any(ReadChecker(here).changes_in([reads], here, ()))
+    return any(ReadChecker(here).changes_in([reads], here, {}))
 
 
 class _Script:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,6 +11,10 @@ from xxhash import xxh3_128_digest
 
 from hpcdispatch.tasks import reads
 from hpcdispatch.tasks.reads import FileStat, Kind, Read
+
+#: The files that the tasks of one function or command have written, each with whether several
+#: did. Then it is a log or a cache. One that a single task made is an input of its readers.
+OwnFiles = Mapping[bytes, bool]
 
 
 class Change(NamedTuple):
@@ -41,13 +45,12 @@ class ReadChecker:
         self._found: dict[tuple[Kind, str], str | None] = {}
 
     def changes_in(
-        self, lists: Iterable[list[Read]], origin: str, written: Collection[bytes]
+        self, lists: Iterable[list[Read]], origin: str, written: OwnFiles
     ) -> list[list[Change]]:
-        """How each list of reads differs now. `origin` is where the tasks were submitted, and
-        `written` are the files that tasks of their function wrote."""
+        """How each list of reads differs now. `origin` is where the tasks were submitted."""
         return [[*filter(None, (self._change_in(r, origin, written) for r in e))] for e in lists]
 
-    def _change_in(self, read: Read, origin: str, written: Collection[bytes]) -> Change | None:
+    def _change_in(self, read: Read, origin: str, written: OwnFiles) -> Change | None:
         name = os.fsdecode(read.name)
         if read.kind is Kind.VARIABLE:
             now = reads.variable_value(os.environ.get(name))
@@ -64,8 +67,9 @@ class ReadChecker:
                 if os.path.isdir(path):
                     return self._tree(read, name, path)
             elif status := self._status(path):
-                change = self._file(read, f"the file {name}", path, status)
-                return change if change and read.name not in written else None
+                if written.get(read.name) or (read.name in written and read.value == reads.ABSENT):
+                    return None
+                return self._file(read, f"the file {name}", path, status)
             elif read.value == reads.ABSENT and os.path.isdir(path) and read.name not in written:
                 return Change.of(f"the folder {name}", read.value, True)
         return None
@@ -120,7 +124,7 @@ class ReadChecker:
         return self._listings[path]
 
     def _names(
-        self, read: Read, directory: str, paths: set[str], written: Collection[bytes]
+        self, read: Read, directory: str, paths: set[str], written: OwnFiles
     ) -> Change | None:
         now = {reads.relative(path, directory) for path in paths}
         differing = now.symmetric_difference(filter(None, (read.value or b"").split(b"\0")))

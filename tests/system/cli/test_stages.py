@@ -184,3 +184,22 @@ def test_waiting_tasks_keep_the_setup_of_their_own_line(option, then, printed):
     cli(f"submit {line.format('b', option.format(2))} local")
     cli(then or f"resume run {option.format(3)}")
     assert "".join(result["stdout"].strip() for result in results()) == printed
+
+
+CHAIN = ("in", "mid"), ("mid", "out")
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("--shell 'sort in > mid'", "-- head mid"),
+        ("--grid i=1,2 --shell 'cat in > mid; : {i}'", "--grid i=1 --shell 'cat mid; : {i}'"),
+        tuple(f"--grid a={a} --grid b={b} --shell 'cat {{a}} | tee {{b}}'" for a, b in CHAIN),
+    ],
+)
+def test_a_file_that_an_earlier_stage_has_written_undeclared_is_compared(first, second):
+    for text in ("one\n", "two\n"):
+        Path("in").write_text(text)
+        for name, stage in (("a", first), ("b", second)):
+            cli(f"submit run --scheduler local --on-code-change rerun --name {name} {stage}")
+        assert hd.Run("run").results("b")[0]["result"]["stdout"] == text

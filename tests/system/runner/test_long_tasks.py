@@ -4,6 +4,7 @@ import math
 import subprocess
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -148,3 +149,12 @@ def test_a_state_that_cannot_be_saved_fails_at_the_first_checkpoint():
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
         future = d.submit(lambda: hd.checkpoint((i for i in ()), every="1h"))
     assert "The checkpoint cannot be pickled" in str(future.exception())
+
+
+def test_a_task_that_saves_and_never_restores_is_named():
+    Path("task.py").write_text(
+        "import hpcdispatch as hd\ndef f():\n    hd.checkpoint({'step': 1})\n"
+        "    assert hd.current_task().attempt"
+    )
+    said = cli("submit run task.py:f --scheduler local --max-retries 1").stderr
+    assert said.count("without calling `restore`") == 1

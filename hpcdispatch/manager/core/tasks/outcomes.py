@@ -78,12 +78,23 @@ class OutcomeHandler:
                 case Outcome():
                     self._adopt(node, inherited)
                     self._take_other(node, record, now)
-                case r.Checkpointed():
+                case r.Checkpointed(key, is_unrestored):
                     self._progressed[node.job] |= node.has_replied
+                    if is_unrestored:
+                        self._warn_of_no_restore(key)
         if record:
             node.hear(now)
         self._take_successes(node, successes, inherited)
         self._adopt(node, inherited)
+
+    def _warn_of_no_restore(self, key: Key) -> None:
+        if task := self._table.get(key[:KEY_BYTES]):
+            name = self._state.submissions[task.submission].name
+            self._recorder.tell(
+                f"{name} has saved a checkpoint again without calling `restore`, so it may start "
+                "over in every job. Begin it with `state = hpcdispatch.restore(initial_state)`.",
+                topic=f"unrestored {name}",
+            )
 
     def _adopt(self, node: Node, inherited: dict[Key, Attempt]) -> None:
         for attempt in inherited.values():
