@@ -8,8 +8,15 @@ class DispatchError(Exception):
     """The base of all errors of hpcdispatch."""
 
 
+def _message_alone(error: Exception) -> list[str]:
+    """What IPython shows in place of a traceback, for an error whose message says all."""
+    return [f"{type(error).__name__}: {error}"]
+
+
 class UsageError(DispatchError, ValueError):
     """Bad input, refused before anything was submitted."""
+
+    _render_traceback_ = _message_alone
 
 
 class UsageTypeError(UsageError, TypeError):
@@ -33,7 +40,9 @@ class TooManyFailuresError(DispatchError):
 
 
 class CodeChangedError(DispatchError):
-    """Stored results rest on code, data, files or variables that have changed."""
+    """Stored results depend on code, data, files or variables that have changed."""
+
+    _render_traceback_ = _message_alone
 
 
 class CommandError(DispatchError):

@@ -4,6 +4,7 @@ A host may remember for a minute that a name was absent, and how long a file was
 folder before we ask for a name that may be yet to come, and keep rewritten files at one length.
 """
 
+import errno
 import os
 import shutil
 import stat
@@ -16,6 +17,7 @@ from hpcdispatch.retries import is_transient, retried
 
 Buffer = bytes | memoryview
 
+NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _PAGE = 4096
 _listed: set[Path] = set()
 
@@ -50,6 +52,19 @@ def is_absent(path: Path) -> bool:
             if is_transient(error):
                 raise
     return not path.exists()
+
+
+def shared_file(size: int) -> int:
+    """The descriptor of a nameless file of zeros, through which processes share a few values."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(bytes(size))  # If it were sparse, a full disk would be a SIGBUS later.
+        return os.dup(file.fileno())
+
+
+def storage_advice(error: BaseException) -> str:
+    """What to do about a run directory that cannot be written."""
+    is_full = getattr(error, "errno", None) in NO_SPACE
+    return "Free some space or quota" if is_full else "Check its file system and its permissions"
 
 
 def fresh_stat(path: str | Path) -> os.stat_result:

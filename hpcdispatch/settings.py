@@ -50,9 +50,13 @@ def _failure_limit(value: object) -> str:
     return found[0]
 
 
+def heartbeat_period(takeover_after: float) -> float:
+    return takeover_after / 6
+
+
 def silence_limit(takeover_after: float, file_latency: float) -> float:
-    """How long heartbeats in a file may fail to show. They come six times in `takeover_after`."""
-    return max(takeover_after, file_latency + takeover_after / 3)
+    """How long heartbeats in a file may fail to show."""
+    return max(takeover_after, file_latency + 2 * heartbeat_period(takeover_after))
 
 
 class RunSettings(Options):
@@ -65,19 +69,21 @@ class RunSettings(Options):
     on_code_change = Option(
         one_of("error", "keep", "keep-results", "rerun"),
         "error",
-        "What a change means for stored results: error, keep, keep-results or rerun.",
+        "What to do when code or input has changed: error, keep, keep-results or rerun.",
     )
-    log_interval = Option(parse_period, "60s", "How often runners log progress, CPU and memory.")
+    log_interval = Option(parse_period, "60s", "How often jobs log progress, CPU and memory.")
     idle_timeout = Option(parse_interval, "5m", "How long an idle job waits for more tasks.")
-    takeover_after = Option(parse_period, "3m", "Silence that makes a manager or node dead.")
+    takeover_after = Option(
+        parse_period, "3m", "How long a manager or node may be silent before it counts as dead."
+    )
     file_latency = Option(parse_interval, "60s", "How late the file system may show a write.")
     head_interface = Option(optional(line), None, "The manager's network interface, such as ib0.")
-    on_end = Option(optional(text), None, "A line for bash, to run once the run ends or stops.")
+    on_end = Option(optional(text), None, "A shell command to run once the run ends or stops.")
 
     title = "Dispatcher"
 
 
-OF_THE_RUN = dict.fromkeys(declared(RunSettings), "Give it to the Dispatcher itself.")
+OF_THE_RUN = dict.fromkeys(declared(RunSettings), "Pass it when you make the Dispatcher.")
 
 #: The options with which a task would be another task, or which are only about submitting.
 FIXED_ON_RESUME = (
@@ -106,7 +112,7 @@ class TaskOptions(Options):
     )
     gpus = Option(_gpu_share, 0, "GPUs for each task; a fraction shares one.", alias="task_gpus")
     env = Option(environment, (), "A variable for tasks, as NAME=value.", "task-env", "task_env")
-    ranks = Option(optional(at_least(1)), None, "Start each task so many times, together.")
+    ranks = Option(optional(at_least(1)), None, "Run each task as so many processes at once.")
     whole_job = Option(switch, False, "Give each task a job to itself, for srun or mpiexec.")
     priority = Option(_whole_number, 0, "Tasks with a higher one start first.")
     max_running = Option(optional(at_least(1)), None, "The most tasks of this name at once.")
@@ -126,10 +132,12 @@ class TaskOptions(Options):
         optional(parse_duration), None, "A task starts only in a job with this much time left."
     )
     time_limit = Option(optional(parse_duration), None, "A task that runs longer is ended.")
-    resumable = Option(switch, False, "Warn the command at the walltime, then run it again.")
+    resumable = Option(
+        switch, False, "Signal the command before the walltime, and run it again in the next job."
+    )
     signal = Option(_signal_name, "TERM", "The signal that warns a resumable command.")
     until = Option(optional(text), None, "A shell test: run the command again until it passes.")
-    max_continuations = Option(at_least(0), 50, "How often a task may go on in another job.")
+    max_continuations = Option(at_least(0), 50, "How often a task may continue in another job.")
 
     title, hints = "options()", OF_THE_RUN
     implies: ClassVar = {"until": "resumable"}

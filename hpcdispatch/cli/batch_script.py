@@ -17,7 +17,7 @@ from hpcdispatch.resources import Demand, Size
 from hpcdispatch.schedulers import BATCH_SYSTEMS
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.batch import ANY_RUN, BatchScheduler, skips
-from hpcdispatch.schedulers.user_script import JobArray, stand_in_id
+from hpcdispatch.schedulers.user_script import JobArray, fake_job_id
 from hpcdispatch.settings import TaskOptions
 from hpcdispatch.tasks.batch_script import BatchScript, ScriptSpec
 from hpcdispatch.tasks.command import Command, spec_of
@@ -55,7 +55,7 @@ class UserScript:
         """`keywords` are those of a `Command`."""
         plain = spec_of(Command([self._path, *arguments], **keywords))
         plain.cmd = [os.path.normpath(self._path), *arguments]
-        array_id = stand_in_id(str(run), plain.identity(str(Path.cwd())))
+        array_id = fake_job_id(str(run), plain.identity(str(Path.cwd())))
         folder = os.path.expanduser(self._header.cwd or ".")  # noqa: PTH111
         if "cwd" not in plain.paths and not Path(folder).is_dir():
             raise UsageError(f"There is no folder {folder} for {self._path} to start in. Make it.")
@@ -257,5 +257,7 @@ def _read(path: str) -> bytes:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     if len(content) > _MAX_BYTES or b"\0" in content or not content.strip():
         limit = count_of(_MAX_BYTES, "byte")
-        raise UsageError(f"{path} is no script: it must be UTF-8 text, of up to {limit}.")
+        raise UsageError(
+            f"{path} is not a script: it must be UTF-8 text, not empty, of up to {limit}."
+        )
     return content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")

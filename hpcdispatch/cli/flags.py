@@ -11,6 +11,7 @@ from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.summary import STATUS_WORDS, stored_summary
 from hpcdispatch.options import Option, Options, declared, switch
 from hpcdispatch.schedulers import BY_NAME
+from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.settings import RunSettings, TaskOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,13 +59,36 @@ def selection_flags(command: F) -> F:
             type=click.Choice(STATUS_WORDS),
             multiple=True,
             metavar="STATUS",
-            callback=_or_none,
+            callback=_with_failed,
             help=f"Only these: {', '.join(STATUS_WORDS)}.  [repeatable]",
         ),
-        click.option("--name", help="Only the tasks of this name.", shell_complete=_complete_name),
+        click.option(
+            "--name",
+            metavar="NAME",
+            help="Only the tasks of this name.",
+            shell_complete=_complete_name,
+        ),
     ):
         command = decorate(command)
     return command
+
+
+def _with_failed(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> object:
+    return (*words, *ctx.meta.get("failed", ())) or None
+
+
+def _note_failed(ctx: click.Context, param: click.Parameter, is_given: bool) -> None:
+    ctx.meta["failed"] = ("failed",) * is_given
+
+
+failed_flag = click.option(
+    "--failed",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_note_failed,
+    help="Short for --status failed.",
+)
 
 
 def _or_none(ctx: click.Context, param: click.Parameter, items: tuple[str, ...]) -> object:
@@ -111,20 +135,60 @@ profile_flag = click.option(
 detach_flag = click.option("--detach", is_flag=True, help="Return once a job is queued.")
 
 
+#: The flags that most people need, in the order in which help shows them.
+_COMMON = (
+    *("grid", "params", "cores", "memory", "walltime"),
+    *("max_jobs", "queue", "account", "detach", "dry_run"),
+)
+#: The other sections. A flag goes into the first that has it.
+_SECTIONS: dict[str, Collection[str]] = {
+    "What to run": ("shell", "commands", "batch_script", "array", "files", "limit"),
+    "Which tasks": ("status", "task", "failed"),
+    "Commands": ("stdout", "stderr", "cwd", "ok_codes", "resumable", "signal", "until"),
+    "Stages and reruns": (
+        "name",
+        "after",
+        "inputs",
+        "outputs",
+        "version",
+        "force",
+        "on_code_change",
+    ),
+    "Tasks": TASK_OPTIONS,
+    "Jobs": ("profile", "scheduler", "nodes", *declared(Scheduler)),
+    "The site": JOB_OPTIONS,
+    "The run": RUN_OPTIONS,
+}
+#: What a flag's value is called, by the last word of its name.
+_METAVARS = {
+    "N": "cores gpus jobs nodes node ranks priority running retries child continuations failures",
+    "SIZE": "memory core",
+    "TIME": "walltime before interval time limit timeout after latency",
+    "NAME=VALUE": "env",
+    "FILE": "template inputs outputs",
+    "LINE": "setup directives until end prefix python",
+    "CHOICE": "change backend manager dialect resources",
+}
+
+
 class SectionedVerb(click.Command):
-    """A verb whose help groups its flags into sections."""
+    """A verb whose help shows the common flags first, and the rest in sections."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups = {"Jobs": JOB_OPTIONS, "Tasks": TASK_OPTIONS, "The run": RUN_OPTIONS}
-        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *groups)}
-        for flag in self.get_params(ctx):
-            if isinstance(flag, click.Option) and (record := flag.get_help_record(ctx)):
-                title = next((t for t, group in groups.items() if flag.name in group), "Options")
-                sections[title].append(record)
-        for title, records in sections.items():
-            if records:
+        flags = {f.name: f for f in self.get_params(ctx) if isinstance(f, click.Option)}
+        sections = {"Common options": _COMMON, **_SECTIONS, "Other": [*flags]}
+        if "task" in flags:  # Here a name chooses tasks, and does not name them.
+            sections["Which tasks"] = ("name", *_SECTIONS["Which tasks"], "force")
+        for title, names in sections.items():
+            records = (flags.pop(name).get_help_record(ctx) for name in names if name in flags)
+            if shown := [*filter(None, records)]:
                 with formatter.section(title):
-                    formatter.write_dl(records)
+                    formatter.write_dl(shown)
+
+
+def _metavar(name: str) -> str:
+    word = name.rpartition("_")[2]
+    return next((m for m, words in _METAVARS.items() if word in words.split()), "NAME")
 
 
 def option_flags(
@@ -136,9 +200,9 @@ def option_flags(
                 shows_default = option.default and show_defaults
                 remark = f"  [default: {option.default}]" if shows_default else ""
                 flag = f"--{option.item_flag or name.replace('_', '-')}"
-                shape: dict[str, Any] = {"metavar": "X"}
+                shape: dict[str, Any] = {"metavar": _metavar(name)}
                 if option.item_flag:
-                    shape, remark = {"metavar": "X", "multiple": True}, "  [repeatable]"
+                    shape, remark = {**shape, "multiple": True}, "  [repeatable]"
                 if option.parse is switch:
                     shape = {"is_flag": True, "default": None}
                 command = click.option(flag, name, help=option.help + remark, **shape)(command)

@@ -17,7 +17,8 @@ from typing import Any, BinaryIO, TypeVar
 from hpcdispatch.cli.parquet import arrow_type, converted, shapes_of
 from hpcdispatch.cli.plain import as_plain, as_text, encoded, for_each_text
 from hpcdispatch.cli.tables import fitted_table, plain_table
-from hpcdispatch.client.views.columns import Block, ByColumn, Columns, gathered, import_extra
+from hpcdispatch.client.extras import import_extra
+from hpcdispatch.client.views.columns import Block, ByColumn, Columns, gathered
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.rows import Rows
 from hpcdispatch.tasks.params.literals import read_value

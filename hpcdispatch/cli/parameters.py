@@ -81,6 +81,4 @@ class Parameters:
             nearest = difflib.get_close_matches(name.casefold(), known, n=1, cutoff=0.8)
             if nearest and not names_in([f"{{{inner}}}"], [*self.names, CORES]):
                 meant = f"{name}:03d" if name in self.names else known[nearest[0]] + form
-                say(
-                    f"{{{inner}}} is no placeholder, so it stays as it is. One is like {{{meant}}}."
-                )
+                say(f"{{{inner}}} is not a placeholder. Did you mean {{{meant}}}?")

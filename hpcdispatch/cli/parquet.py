@@ -7,7 +7,8 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from hpcdispatch.cli.plain import as_text, for_each_text, is_record, items_of
-from hpcdispatch.client.views.columns import MAX_TYPES, LongInteger, import_extra, types_of
+from hpcdispatch.client.extras import import_extra
+from hpcdispatch.client.views.columns import MAX_TYPES, LongInteger, types_of
 from hpcdispatch.tasks.outline import members_of
 
 #: The steps from a cell to a value within it: None into a list, and a name into a record.

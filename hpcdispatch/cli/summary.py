@@ -1,6 +1,8 @@
 """How `submit`, `resume` and `wait` end: they wait for their tasks, and print a summary."""
 
+import shlex
 import sys
+from collections import Counter
 from contextlib import suppress
 from typing import NoReturn
 
@@ -22,11 +24,11 @@ def follow(client: Client, tasks: Tasks, *, detach: bool, is_whole: bool = True)
     client.finish()
     if client.watcher.failure:
         raise client.watcher.failure
-    if earlier := is_whole and _earlier_failures(client, tasks):
+    for name, earlier in _earlier_failures(client, tasks).items() if is_whole else ():
         say(
-            f"The run also has {count_of(earlier, 'failed task')} of this name from before. If "
-            "these take their place, give those up with "
-            f"`hpcdispatch cancel {client.connection} --failed`, or `resume` would run them again."
+            f"The run also has {count_of(earlier, 'failed task')} of {name} from before, which "
+            "`resume` would run again. If you have replaced them, cancel them: "
+            f"`hpcdispatch cancel {client.connection} --failed --name {shlex.quote(name)}`."
         )
     conclude(client, tasks)
 
@@ -43,16 +45,18 @@ def conclude(client: Client, tasks: Tasks, *, retry: str = "The same command") -
         say(f"See why with `hpcdispatch logs {run} --failed`. {retry} retries them.")
         if failed.verdict is Verdict.DEPENDENCY_FAILED:
             say(
-                "First submit again what they need or, if that is no longer wanted, give it up "
-                f"with `hpcdispatch cancel {run} --failed`."
+                "They need a task that has failed, so fix that one first. If it is no longer "
+                f"wanted, cancel it: `hpcdispatch cancel {run} --failed`."
             )
     sys.exit(1)
 
 
-def _earlier_failures(client: Client, tasks: Tasks) -> int:
-    """How many other tasks of these names have failed, such as rows that were fixed since."""
-    state = client.state
+def _earlier_failures(client: Client, tasks: Tasks) -> Counter[str]:
+    """How many other tasks of each of these names have failed, such as rows that were fixed."""
+    state, failed = client.state, Counter[str]()
     names = {state.submissions[id_].name for id_ in tasks.submissions()}
-    named = (id_ for id_, each in state.submissions.items() if each.name in names)
-    own = len(tasks.with_status(Status.FAILED))
-    return sum(state.table.counts[id_, Status.FAILED] for id_ in named) - own
+    for id_, each in state.submissions.items():
+        failed[each.name] += state.table.counts[id_, Status.FAILED] * (each.name in names)
+    for group in tasks.with_status(Status.FAILED).groups():
+        failed[state.submissions[group[0].submission].name] -= len(group)
+    return +failed

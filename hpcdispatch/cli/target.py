@@ -17,6 +17,8 @@ from hpcdispatch.options import user_path
 
 def load_target(target: str) -> Callable[..., Any]:
     source, _, name = target.rpartition(":")
+    if target.endswith((".sh", ".slurm", ".sbatch", ".pbs")):
+        raise UsageError(f"{target} is a script. Write --batch-script {target}, or -- ./{target}.")
     if not (source and name):
         raise UsageError(
             f"{target!r} names no function. Write it like work.py:simulate, or put -- before a "

@@ -49,7 +49,7 @@ def warn_of_likely_mistakes(
 ) -> None:
     """None is refused, since each may be intended."""
     if flag := min(_UNMISTAKABLY_OURS.intersection(argv), default=None):
-        say(f"{flag} comes after --, so it goes to the program. Ours go before the --.")
+        say(f"{flag} comes after --, so it goes to the program. Put it before the --.")
     if names := parameters.names:
         if not any(map(parameters.is_used, names)):
             say(f"The command uses no parameter. To pass one, write {{{names[0]}}}.")
@@ -91,7 +91,7 @@ def check_files(
     if shared := next((path for path, count in printed.items() if path and count > 1), None):
         raise UsageError(
             f"{printed[shared]:,} tasks would overwrite {site.relative(shared)}. Put "
-            "placeholders into --stdout, so that each has a file of its own."
+            "placeholders into --stdout so that each has its own file, or remove a repeated row."
         )
     inputs: dict[str, None] = {}
     for point in points:
@@ -101,7 +101,8 @@ def check_files(
         files.plan(outputs)
     if missing := [path for path in inputs if not site.exists(path)]:
         raise UsageError(
-            f"{name} lacks {count_of(len(missing), 'input')}. Fix the paths, or make the "
-            "files:\n" + "\n".join(map(repr, missing[:_MAX_LISTED]))
+            f"{name} lacks {count_of(len(missing), 'input')}. Fix the paths, or first submit "
+            "the stage that has them as its --outputs:\n"
+            + "\n".join(map(repr, missing[:_MAX_LISTED]))
         )
     stamp_inputs(site, name, inputs)

@@ -38,7 +38,7 @@ def work_flags(command: flags.F) -> flags.F:
     decorators: list[Callable[[flags.F], flags.F]] = [
         flags.run_argument,
         click.argument("target", nargs=-1, shell_complete=flags.complete_file),
-        option("--shell", metavar="LINE", help="A line for bash, with {name} placeholders."),
+        option("--shell", metavar="LINE", help="A shell command, with {name} placeholders."),
         option("--commands", metavar="FILE", help="A command on each line, or -."),
         option(
             "--batch-script", metavar="FILE", help="A SLURM or PBS script: a task for each index."
@@ -70,6 +70,8 @@ def check_one_way(given: Mapping[str, Any]) -> None:
     if len(given["target"]) > 1 and not given["shell"]:
         raise UsageError(
             f"{' '.join(given['target'])!r} is more than one word. Name the work as {_WAYS}."
+            + " Put the pattern of --files or --inputs in 'quotes'."
+            * bool(given["files"] or given["inputs"])
         )
     if given["target"] and given["shell"]:
         raise UsageError("--shell takes its whole line as one word. Put the line in 'quotes'.")

@@ -11,10 +11,10 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from hpcdispatch.client.client import Client
-from hpcdispatch.client.local_connection import ManagerSupervisor
 from hpcdispatch.client.location import Location, local_only
 from hpcdispatch.client.profiles import as_scheduler, resolve
 from hpcdispatch.client.run_config import check_settings, make_pools
+from hpcdispatch.client.supervisor import ManagerSupervisor
 from hpcdispatch.client.views.console import say
 from hpcdispatch.engines import check_dashboard, load
 from hpcdispatch.engines.addresses import outward
@@ -84,7 +84,7 @@ class Cluster:
         scheduler, processes = self._scheduler, self._processes
         if processes and (self._settings.backend == "ray" or processes > scheduler.cores):
             raise UsageError(
-                f"processes={processes} cannot be had: it is for Dask, and at most the "
+                f"processes={processes} is not possible: it is for Dask, and at most the "
                 f"{count_of(scheduler.cores, 'core')} of a node. Leave it out, or raise cores."
             )
         scheduler = changed(scheduler, max_jobs=stored(scheduler).get("max_jobs", _UNLIMITED))
@@ -144,7 +144,7 @@ class Cluster:
             self._manager.ensure(for_work=True)
         elif self._manager.is_absent() and client.connection.refresh().has_work:
             raise DispatchError(
-                "The cluster has ended, since its manager died. Its jobs are leaving; make a new "
+                "The cluster has ended, since its manager died. Its jobs are ending; make a new "
                 f"Cluster. Its log is {monitor.lease.log}.\n{read_tail(monitor.lease.log)}".strip()
             )
         if not (client.state.has_work or client.state.stopped):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
 
 from hpcdispatch.client.location import Location
 from hpcdispatch.errors import DispatchError, UsageError
+from hpcdispatch.file_io import storage_advice
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.attempts import Attempts
 from hpcdispatch.journal.directory import Blobs
@@ -32,7 +33,7 @@ T = TypeVar("T")
 def unwritable(run: object, error: OSError) -> DispatchError:
     return DispatchError(
         f"The run {run} cannot be written: {error.strerror}.{limits_behind(error)} "
-        "Free some space or quota, then run the same command again."
+        f"{storage_advice(error)}, then run the same command again."
     )
 
 

@@ -89,7 +89,7 @@ def pause(client: Client) -> bool:
         if state.scaled:
             raise UsageError(f"{connection} is a Cluster's folder. Scale that to no jobs instead.")
         if is_active := state.has_work or state.may_get_work:
-            error = DispatchError(f"The run is paused. `hpcdispatch resume {connection}` goes on.")
+            error = DispatchError("The run is paused. To continue, run `hpcdispatch resume`.")
             connection.append(Stopped.by(error, state.config_count, is_pause=True), Closed())
             connection.sync()
         if running := len(state.table.running):
@@ -99,7 +99,7 @@ def pause(client: Client) -> bool:
             f"The run is paused, but still has jobs. See `hpcdispatch status {connection}`."
         )
     if is_active and not state.is_paused:
-        raise DispatchError("The run was resumed while it was being paused, so it goes on.")
+        raise DispatchError("The run was resumed while it was being paused, so it continues.")
     return state.is_paused
 
 
@@ -119,5 +119,5 @@ def wait(client: Client, selection: Selection, seconds: float | None) -> Tasks:
         with connection.lock:
             connection.refresh()
             tasks = tasks if selection.is_narrow else selection.tasks(connection)
-    watcher.wait_for_shutdown()
+    watcher.wait_for_shutdown(until=deadline)
     return tasks

@@ -92,7 +92,7 @@ def _check_unneeded(connection: Connection, tasks: Tasks) -> None:
 
 
 def clean(client: Client, *, is_thorough: bool = True, dry_run: bool = False) -> Freed:
-    """Remove what forgotten tasks have left and, if `is_thorough`, all else that no row needs."""
+    """Remove what forgotten tasks have left and, if `is_thorough`, all else that is not needed."""
     return client.connection.call(_clean, is_thorough, dry_run)
 
 
@@ -153,9 +153,9 @@ class _Activity:
 
 
 class _Unneeded:
-    """The files that the run does not need, if it had forgotten `doomed` too."""
+    """The files that the run does not need, if it had forgotten `to_forget` too."""
 
-    def __init__(self, connection: Connection, doomed: Tasks | None = None) -> None:
+    def __init__(self, connection: Connection, to_forget: Tasks | None = None) -> None:
         self._connection, self._state, self._table = (
             connection,
             connection.state,
@@ -163,7 +163,7 @@ class _Unneeded:
         )
         self._directory, self._attempts = connection.directory, connection.attempts()
         self._doomed = TaskSet()
-        self._doomed.update(doomed.numbers if doomed else ())
+        self._doomed.update(to_forget.numbers if to_forget else ())
         #: Whether any folder stays only because a node still holds its task.
         self.has_held = False
         names = filter(_DIGEST.fullmatch, list_names(self._directory.tasks))

@@ -11,12 +11,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from importlib.util import find_spec
 from types import TracebackType
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from hpcdispatch.client import control
 from hpcdispatch.client.client import Client
+from hpcdispatch.client.extras import import_extra
 from hpcdispatch.client.futures import Sweep, TaskFuture, seconds_to_wait
 from hpcdispatch.client.graph import GraphFutures, Targets, TaskGraph
 from hpcdispatch.client.location import Name, local_only, locate
@@ -30,7 +30,7 @@ from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import DispatchError, UsageError, UsageTypeError
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.task import Status, Tasks
-from hpcdispatch.options import checked, list_of, stored, text, user_path
+from hpcdispatch.options import checked, declared, list_of, stored, text, user_path
 from hpcdispatch.schedulers.base import Scheduler
 from hpcdispatch.schedulers.existing_cluster import Existing
 from hpcdispatch.schedulers.local import Local
@@ -150,8 +150,7 @@ class Dispatcher(Executor):
 
     def joblib(self) -> Any:
         """A backend for `joblib.parallel_config`, on which each call is a task of this run."""
-        if not find_spec("joblib"):
-            raise UsageError("joblib is not installed. Run: pip install 'hpcdispatch[joblib]'")
+        import_extra("joblib", "Dispatcher.joblib", "joblib")
         from hpcdispatch.adapters.joblib import Backend
 
         return Backend(self)
@@ -190,7 +189,7 @@ class Dispatcher(Executor):
             return tasks
 
     def cancel(self, name: str | TaskChoice = None) -> None:
-        """Withdraw the run's unfinished tasks, running ones too: all, those of one name, or those
+        """Cancel the run's unfinished tasks, running ones too: all, those of one name, or those
         of a future, a sweep or a list of futures."""
         self._calls.submitter.flush()
         if self._client.is_in_task and isinstance(name, str | None):
@@ -262,6 +261,20 @@ class Dispatcher(Executor):
             self.detach()
         except DispatchError as failure:
             say(str(failure))
+
+    if not TYPE_CHECKING:  # Or type checkers would accept any attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            # That is the first thing that joblib asks of a backend.
+            hint = " For joblib, pass backend=d.joblib()." * (name == "nesting_level")
+            raise AttributeError(
+                f"A Dispatcher has no attribute {name!r}.{hint}", name=name, obj=self
+            )
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in declared(RunSettings):
+                raise UsageError(f"{name} cannot be changed. Make a new Dispatcher with {name}=...")
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Dispatcher({str(self._location.id)!r})"

@@ -65,7 +65,9 @@ def scratch_run(folder: str, remote_python: str | None, profile: str | None) -> 
 
 def _check_writable(folder: Path) -> None:
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UsageError(f"{folder} is no folder that you can write to. Make it, or name another.")
+        raise UsageError(
+            f"{folder} is not a folder that you can write to. Make it, or name another."
+        )
 
 
 def check_connection(location: Location) -> Iterator[Finding]:
@@ -174,7 +176,7 @@ class Doctor:
             )
         found = future.result()
         place = f"on {found['host']}, in {found['python']}"
-        yield "ok", f"The node reaches the head: a task ran {place}."
+        yield "ok", f"The node reaches the manager: a task ran {place}."
         for line in self._call(job_log_tail, self._directory, self._job).splitlines():
             if line.startswith(_WARNING):
                 yield "note", f"The job's log says: {line.removeprefix(_WARNING)}"
@@ -192,7 +194,7 @@ class Doctor:
             ("memory", _memory(asked.memory, "none"), _memory(got.memory, "no stated limit")),
             ("time", _time(asked.walltime or math.inf), _time(limit)),
         ]
-        lines = [f"{name}: asked for {wish}, got {gift}" for name, wish, gift in rows]
+        lines = [f"{name}: asked for {wanted}, got {given}" for name, wanted, given in rows]
         if usable < got.cores:
             lines[0] += f"; tasks use {usable}, since the node was not given whole"
         has_less = (

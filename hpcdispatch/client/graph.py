@@ -96,7 +96,7 @@ class TaskGraph:
         if node is None or (isinstance(wanted, GraphNode) and node is not wanted):
             is_foreign = isinstance(wanted, GraphNode)
             advice = "It is from another graph." if is_foreign else suggest(name, self._nodes)
-            raise UsageError(f"{where} {name!r}, which is no node of this graph. {advice}")
+            raise UsageError(f"{where} {name!r}, which is not a node of this graph. {advice}")
         return node
 
 

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent import futures
 from datetime import datetime, timedelta
-from importlib.util import find_spec
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from hpcdispatch.client.dispatcher import Dispatcher, calls_of
+from hpcdispatch.client.extras import import_extra
 from hpcdispatch.client.futures import TaskFuture, seconds_to_wait
 from hpcdispatch.client.submit.calls import Calls
 from hpcdispatch.client.views.console import say
@@ -24,7 +24,7 @@ from hpcdispatch.options import checked, one_of, user_path
 from hpcdispatch.runner import learning
 from hpcdispatch.runner.learning import FORMATS, Files, Goal, Learner, learn, load, parts_of
 from hpcdispatch.tasks.inputs.checker import Change
-from hpcdispatch.tasks.keys import Format1Encoder
+from hpcdispatch.tasks.keys import NameOnlyEncoder
 from hpcdispatch.tasks.placeholders import escape
 from hpcdispatch.tasks.values import Keyed
 from hpcdispatch.tasks.variables import THREAD_SETTINGS
@@ -57,8 +57,7 @@ class Learners:
 
     def to_dataframe(self) -> Any:
         """The points that have been saved so far, with each learner's file as `fname`."""
-        import pandas
-
+        pandas = import_extra("pandas", "to_dataframe")
         frames = [
             learning.to_frame(part).assign(fname=path)
             for learner, fname in zip(self.load(), self._files, strict=True)
@@ -83,13 +82,12 @@ def run_learners(
 
     With `dispatcher.options(cores=8)`, each evaluates eight points at a time.
     """
-    if find_spec("adaptive") is None:
-        raise UsageError("run_learners needs adaptive. Run: pip install 'hpcdispatch[adaptive]'")
+    import_extra("adaptive", "run_learners", "adaptive")
     if not isinstance(dispatcher, Dispatcher):
         raise UsageTypeError(f"run_learners takes a Dispatcher first, not {dispatcher!r:.60}.")
     if calls_of(dispatcher).results.connection.location.is_remote:
         raise UsageError(
-            "run_learners works only where the run lies, since it reads the files that its tasks "
+            "run_learners does not work over ssh, since it reads the files that its tasks "
             "save. Run the script on the cluster."
         )
     goal = checked("goal", _goal, goal)
@@ -127,8 +125,7 @@ def _goal(value: Any) -> Goal:
 def _frame_format(value: object) -> str:
     format_ = one_of(*FORMATS)(value)
     try:
-        import pandas
-
+        pandas = import_extra("pandas", "to_dataframe")
         with tempfile.TemporaryDirectory() as folder:
             trial = Path(folder, f"trial.{FORMATS[format_][0]}")
             learning.write_frame(pandas.DataFrame({"x": [0]}), trial, format_)
@@ -156,7 +153,7 @@ def _paired(
     _check_lengths("run_learners was given", learners, files)
     for learner, fname in zip(learners, files, strict=True):
         if not hasattr(learner, "ask"):
-            raise UsageTypeError(f"{learner!r:.60} is no learner of adaptive.")
+            raise UsageTypeError(f"{learner!r:.60} is not a learner of adaptive.")
         if isinstance(fname, list) or hasattr(learner, "learners"):
             if not hasattr(learner, "learners") or not isinstance(fname, list):
                 raise UsageError(
@@ -239,7 +236,7 @@ def _other_function(outcomes: Outcomes, maker: Task, learner: Learner) -> list[C
         old = outcomes.params(maker)["learner"]
     except Exception:  # It was no learner, or its function has gone.
         return [Change.of("the learner's function", maker.key, None)]
-    was, now = (Format1Encoder(lenient=True).encode(_functions(each)) for each in (old, learner))
+    was, now = (NameOnlyEncoder(lenient=True).encode(_functions(each)) for each in (old, learner))
     return [Change.of("the learner's function", was, now)] if was != now else []
 
 

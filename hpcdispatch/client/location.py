@@ -1,10 +1,14 @@
-"""Where a run lies: in a folder of this machine, or at `host:path`."""
+"""Where a run is: in a folder of this machine, or at `host:path`."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -20,6 +24,9 @@ T = TypeVar("T")
 Name = str | os.PathLike[str]
 
 _REMOTE = re.compile(r"((?:[\w.+@-]+@)?(?:[\w.-]+|\[[\w:.%]+\])):(.*)", re.DOTALL)
+#: Beyond a time limit, for a login and for the last calls.
+_GRACE = 15
+_overdue_at = ContextVar("overdue_at", default=math.inf)
 
 
 def remote_name(name: object) -> RemoteName | None:
@@ -46,6 +53,29 @@ def locate(
     return Location(RunDirectory(name))
 
 
+class _OverdueError(BaseException):
+    """No handler of other errors takes it, as one of OSError would take a TimeoutError."""
+
+
+@contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Raise TimeoutError soon after that time, if the block still waits for another machine."""
+    token = _overdue_at.set(math.inf if seconds is None else time.monotonic() + seconds + _GRACE)
+    try:
+        yield
+    except _OverdueError:
+        from concurrent import futures
+
+        raise futures.TimeoutError from None
+    finally:
+        _overdue_at.reset(token)
+
+
+def check_time_limit() -> None:
+    if time.monotonic() > _overdue_at.get():
+        raise _OverdueError
+
+
 def check_own_file(flag: str, name: str | None) -> None:
     if name and (remote := remote_name(name)) and "/" in remote.path:
         raise UsageError(
@@ -56,8 +86,8 @@ def check_own_file(flag: str, name: str | None) -> None:
 def local_only(name: object, what: str) -> None:
     if remote := remote_name(name):
         raise UsageError(
-            f"{what} works only where the run lies, and {remote} is on another machine. Run the "
-            f"script on {remote.host}. For a folder here, write ./{remote}."
+            f"{what} does not work over ssh, and {remote} is on another machine. Run "
+            f"the script on {remote.host}. For a folder here, write ./{remote}."
         )
 
 

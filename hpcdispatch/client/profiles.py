@@ -128,7 +128,7 @@ def as_scheduler(location: Location, scheduler: object) -> Scheduler:
         scheduler = location.call(profile_at(location, scheduler).scheduler, {})
     if not isinstance(scheduler, Scheduler):
         raise UsageTypeError(
-            f"{scheduler!r} is no scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
+            f"{scheduler!r} is not a scheduler. Pass SLURM(...), PBS(...), SSH(...), Local() or a "
             "profile's name."
         )
     return scheduler
@@ -186,11 +186,11 @@ def _layer(path: Path, name: str, table: dict[str, Any]) -> _Layer:
     known = {"scheduler", "remote_python", *JOB_KEYS, *RUN_KEYS, *TASK_KEYS}
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if (key := min(values.keys() - known, default=None)) is not None:
-        raise UsageError(f"In {origin}, {key!r} is no option. {suggest(key, known)}")
+        raise UsageError(f"In {origin}, {key!r} is not an option. {suggest(key, known)}")
     if "scheduler" in values:
         values["scheduler"] = kind = str(values["scheduler"]).lower()
         if kind not in BY_NAME:
-            raise UsageError(f"In {origin}, {kind!r} is no scheduler. {suggest(kind, BY_NAME)}")
+            raise UsageError(f"In {origin}, {kind!r} is not a scheduler. {suggest(kind, BY_NAME)}")
     if isinstance(template := values.get("template"), str) and "\n" not in template:
         values["template"] = path.parent / user_path(template)
     return _Layer(name, origin, values)

@@ -1,16 +1,15 @@
 """Going on with the tasks that a run already has, and redoing them, with their stored code."""
 
 import itertools
-import pickle
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from hpcdispatch.client.client import Client
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.moves import Move, moved_details
+from hpcdispatch.client.moves import Move
+from hpcdispatch.client.resubmit import Resubmitter
 from hpcdispatch.client.run_config import update_config
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.stored_environment import (
@@ -18,21 +17,17 @@ from hpcdispatch.client.stored_environment import (
     stored_environment,
     with_own_environment,
 )
-from hpcdispatch.client.submit.buffer import TaskBuffer
 from hpcdispatch.client.submit.checks import check_fit
 from hpcdispatch.client.submit.task_files import is_taken_over
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal import records as r
-from hpcdispatch.journal.directory import Blobs
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import DONE, OPEN, Status, Task, Tasks, TaskSet
 from hpcdispatch.options import changed, restored, stored
 from hpcdispatch.settings import TaskOptions
-from hpcdispatch.tasks.keys import next_generation
 from hpcdispatch.units import count_of
 
-_BEFORE_A_KEY = pickle.SHORT_BINBYTES + bytes([r.KEY_BYTES])
 _UNFINISHED = OPEN, Status.FAILED, Status.CANCELLED
 
 
@@ -86,10 +81,13 @@ def resume(
             is_altered = task.number in is_chosen and (_failed_by_itself(task) or not failed_only)
             return (altered if is_altered else submissions)[task.submission]
 
-        failed, adder = len(tasks.with_status(Status.FAILED)), _Adder(client, submission_for)
+        failed, resubmitter = (
+            len(tasks.with_status(Status.FAILED)),
+            Resubmitter(client, submission_for),
+        )
         if force:
             what = f"Redoing {count_of(len(tasks), 'task')}, dependants included"
-            tasks = adder.redo(tasks, outdated)
+            tasks = resubmitter.redo(tasks, outdated)
         else:
             what = f"Resuming {count_of(len(tasks), 'task')}, of which {failed:,} had failed"
             # Open tasks are added again only if they change, so a large run need not visit them.
@@ -97,10 +95,10 @@ def resume(
                 each.code.directory != state.submissions[id_].code.directory
                 for id_, each in submissions.items()
             )
-            adder.add_again(
+            resubmitter.add_again(
                 tasks if task_options or has_moved else _ended(tasks), are_alike=not task_options
             )
-        say(f"{what}, with the code as it was submitted. To run edited code, submit again instead.")
+        say(f"{what}. Python code is as it was submitted, and other files are as they are now.")
         client.watcher.follow(tasks)
         return tasks
 
@@ -184,7 +182,7 @@ def _without_superseded(connection: Connection, tasks: Tasks, doubtful: Tasks) -
         return tasks
     say(
         f"Skipping {count_of(len(superseded), 'task')} whose outputs later tasks have "
-        "made. To run such a task all the same, submit it again."
+        "made. To run such a task anyway, submit it again."
     )
     return Tasks.of(tasks.table, (task for task in tasks if task not in superseded))
 
@@ -213,110 +211,6 @@ def _renew_variables(
         submissions[id_] = with_own_environment(connection, submissions[id_], tasks)
     if gone:
         say(
-            f"The variables of {', '.join(sorted(gone))} are no longer stored, so yours stand "
-            "in. They match in all that those tasks are known to read."
+            f"The variables of {', '.join(sorted(gone))} are no longer stored, so your current "
+            "ones are used. Those that the tasks have read are unchanged."
         )
-
-
-class _Adder:
-    """Adds stored tasks again. A submission that is not the stored one gets a new id."""
-
-    def __init__(self, client: Client, submission_for: Callable[[Task], r.Submission]) -> None:
-        self._connection, self._state = client.connection, client.state
-        self._submission_for, self._buffer = submission_for, TaskBuffer()
-        self._copies: dict[int, r.Submission] = {}
-
-    def _place_for(
-        self, task: Task
-    ) -> tuple[r.SubmissionId, Callable[[r.Details], r.Details | None]]:
-        """The submission that it gets, and how its files move with that."""
-        old, new = self._state.submissions[task.submission], self._submission_for(task)
-        if new is old:
-            return old.id, lambda details: details
-        if id(new) not in self._copies:
-            id_ = self._connection.next_submission_id()
-            self._copies[id(new)] = replace(new, id=id_, origin=old.origin or old.id[0])
-            self._connection.append(self._copies[id(new)])
-        folders = old.code.directory, new.code.directory
-        return self._copies[id(new)].id, lambda details: moved_details(details, *folders)
-
-    def add_again(self, tasks: Tasks, *, are_alike: bool) -> None:
-        """`are_alike` if tasks that have the same submission get the same one."""
-        buffer = self._buffer
-        for group in tasks.groups() if are_alike else tasks.chunks(1):
-            id_, moved = self._place_for(first := group[0])
-            if first.status is OPEN and id_ == first.submission:
-                continue
-            round_ = first.round_to_run
-            for key, arguments, details, record in group.additions():
-                new = moved(details) if details else None
-                if buffer.add(id_, round_, record.after, key, arguments, new):
-                    self._connection.append(*buffer.take())
-        self._connection.append(*buffer.take())
-
-    def redo(self, tasks: Tasks, outdated: Tasks) -> Tasks:
-        """Add the next generation of each key, as `force` does. Returns those tasks."""
-        table, buffer = self._state.table, self._buffer
-        links, first_keys = table.links, self._state.first_keys
-        redone = set(tasks.keys()) if links.with_dependencies else set()
-        renamed = _Renaming(redone, self._connection.blobs)
-        needed = [key for key in sorted(redone) if links.direct_dependants([key])]
-        pairs = [(next_generation(key), first_keys.get(key, key)) for key in needed]
-        # All at once and first, so that a kill leaves no result that rests on a replaced one.
-        replaced = (r.Replaced(chunk[::-1].keys()) for chunk in outdated[::-1].chunks())
-        self._connection.append(*replaced, *([r.Redone(pairs)] if pairs else []))
-        numbers: list[Sequence[int]] = []
-        for chunk in tasks.chunks(500):
-            records: list[r.ClientRecord] = []
-            new_keys = list(map(next_generation, chunk.keys()))
-            for task, key in zip(chunk, new_keys, strict=True):
-                id_, moved = self._place_for(task)
-                details = moved(task.details) if task.details else None
-                arguments = renamed.arguments(task.arguments, details)
-                if not task.has_result:  # A node may still run it, and write the same files.
-                    records.append(r.Ordered([key], [(task.key, task.round)]))
-                place = id_, 0, renamed.after(task.after)
-                if buffer.add(*place, key, arguments, renamed.details(details)):
-                    records += buffer.take()
-            self._connection.append(*records, *buffer.take())
-            numbers.append(table.with_keys(new_keys).numbers)
-        return Tasks(table, itertools.chain(*numbers))
-
-
-class _Renaming:
-    """Has a task depend on the next generations of these keys."""
-
-    def __init__(self, keys: set[r.Key], blobs: Blobs) -> None:
-        self._keys, self._blobs = keys, blobs
-        self._last: tuple[list[r.Key] | None, list[r.Key] | None] = None, None
-
-    def _all(self, keys: list[r.Key]) -> list[r.Key]:
-        return [next_generation(key) if key in self._keys else key for key in keys]
-
-    def after(self, keys: list[r.Key] | None) -> list[r.Key] | None:
-        """Tasks that shared a list share the new one."""
-        if keys is not self._last[0]:
-            self._last = keys, keys and self._all(keys)
-        return self._last[1]
-
-    def details(self, old: r.Details | None) -> r.Details | None:
-        return old and replace(old, needs=self._all(old.needs), makers=self._all(old.makers))
-
-    def arguments(self, old: r.Arguments, details: r.Details | None) -> r.Arguments:
-        """In a pickle a future is its task's key, which no other bytes there can equal."""
-        if not (keys := self._keys.intersection(details.needs if details else ())):
-            return old
-
-        def renamed(part: r.Stored) -> bytes:
-            data = bytearray(self._blobs.fetch(part))
-            for start in [found.end() for found in re.finditer(_BEFORE_A_KEY, data)]:
-                if (key := bytes(data[start : start + r.KEY_BYTES])) in keys:
-                    data[start : start + r.KEY_BYTES] = next_generation(key)
-            return bytes(data)
-
-        if isinstance(old, bytes):
-            return renamed(old)
-        store = self._blobs.store
-        return [store(renamed(p)) for p in old[0]], {
-            n: store(renamed(p)) for n, p in old[1].items()
-        }

@@ -9,7 +9,7 @@ from hpcdispatch.client.client import open_client
 from hpcdispatch.client.connection import Connection
 from hpcdispatch.client.debug import debug
 from hpcdispatch.client.futures import seconds_to_wait
-from hpcdispatch.client.location import Location, Name, locate
+from hpcdispatch.client.location import Location, Name, locate, time_limit
 from hpcdispatch.client.option_names import split_options
 from hpcdispatch.client.resume import resume
 from hpcdispatch.client.selection import Selection, StatusChoice, TaskChoice
@@ -88,10 +88,12 @@ class Run:
         """For each id in the column `code`: its submit lines, git commits and package versions."""
         return describe_code(self._read())
 
-    def checkpoint(self, task: TaskChoice) -> Any:
+    def checkpoint(
+        self, task: TaskChoice = None, *, name: str | None = None, status: StatusChoice = None
+    ) -> Any:
         """The state that one task has saved last, or None if it has saved none."""
         self._location.check_private()
-        chosen = Selection(task=task).one(connection := self._read())
+        chosen = Selection(name, status, task).one(connection := self._read())
         return Outcomes(connection).checkpoint(chosen)
 
     def wait(
@@ -104,9 +106,10 @@ class Run:
     ) -> dict[str, Any]:
         """Wait for the tasks to settle, keeping a manager alive meanwhile. Returns the status."""
         seconds, selection = seconds_to_wait(timeout), Selection(name, status, task)
-        with open_client(self._location) as client:
-            control.wait(client, selection, seconds)
-        return self.status(name)
+        with time_limit(seconds):
+            with open_client(self._location) as client:
+                control.wait(client, selection, seconds)
+            return self.status(name)
 
     def resume(
         self,
@@ -132,15 +135,18 @@ class Run:
         status: StatusChoice = None,
         task: TaskChoice = None,
     ) -> None:
-        """Withdraw the unfinished tasks, and the jobs if that leaves them nothing to do.
+        """Cancel the unfinished tasks, and the jobs if that leaves them nothing to do.
 
         `resume` skips those that were chosen by `status` or `task`. `failed` is that status.
         """
+        selection = Selection(name, status, task)
+        if failed:
+            selection.statuses = [*(selection.statuses or ()), "failed"]
         with open_client(self._location) as client:
-            control.cancel_and_leave(client, Selection(name, "failed" if failed else status, task))
+            control.cancel_and_leave(client, selection)
 
     def pause(self) -> None:
-        """Have running tasks save, and give the jobs back. Returns when those have gone."""
+        """Have running tasks save, and release the jobs. Returns when those have gone."""
         with open_client(self._location) as client:
             control.pause(client)
 
@@ -151,10 +157,10 @@ class Run:
         where it raises. Returns whether it has succeeded."""
         return debug(self._location, Selection(name, status, task)) == 0
 
-    def clean(self) -> int:
-        """Remove what no row needs. Returns how many bytes that has freed."""
+    def clean(self, *, dry_run: bool = False) -> int:
+        """Remove the files that no result needs. Returns how many bytes that frees."""
         with open_client(self._location) as client:
-            return _told(disk.clean(client))
+            return _told(disk.clean(client, dry_run=dry_run))
 
     def forget(
         self, name: str | None = None, *, status: StatusChoice = None, task: TaskChoice = None

@@ -146,6 +146,19 @@ def check_live_jobs(run: str, state: RunState, config: RunConfig) -> None:
                 )
 
 
+def tell_of_other_options(state: RunState, config: RunConfig) -> None:
+    """A line's job options also hold for the tasks that were there, which is easily missed."""
+    if state.live_jobs() and len(state.current_pools) == len(config.pools) == 1:
+        old, new = state.current_pools[0].options, config.pools[0].options
+        if differing := sorted(
+            k for k in {*old, *new} - {*_OF_THE_SETUP} if old.get(k) != new.get(k)
+        ):
+            say(
+                f"From now on the run's jobs have this submission's {', '.join(differing)}. To "
+                "keep the earlier values, give them again."
+            )
+
+
 def update_config(
     location: Location,
     last: RunConfig,

@@ -78,7 +78,7 @@ class Selection:
     def one(self, connection: Connection) -> Task:
         if len(tasks := self.tasks(connection)) != 1:
             raise UsageError(
-                f"That matches {len(tasks):,} tasks, and it takes one. Give its id, which "
+                f"That matches {len(tasks):,} tasks, but one is needed. Give its id, which "
                 f"`hpcdispatch results {connection} --columns +task` shows, or more parameters."
             )
         return tasks[0]

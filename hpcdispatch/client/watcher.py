@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpcdispatch.client.connection import Connection
-from hpcdispatch.client.run_config import check_live_jobs, with_other_setups
+from hpcdispatch.client.run_config import check_live_jobs, tell_of_other_options, with_other_setups
 from hpcdispatch.client.views.console import Console, say
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.interrupts import deferred_interrupt
@@ -64,6 +64,8 @@ class Watcher:
         connection = self._connection
         with self._lock:
             check_live_jobs(str(connection), connection.refresh(may_lag=True), config)
+            if not job_options:
+                tell_of_other_options(self._state, config)
             config = with_other_setups(connection.location, self._state, config, job_options)
             connection.append(self._state.numbered(config))
             self.has_configured, self.failure = True, None
@@ -116,8 +118,11 @@ class Watcher:
                 self._alarm.set()
                 self._lock.wait_for(lambda: self._polls >= target or not self._thread)
 
-    def wait_for_shutdown(self, timeout: float = _SHUTDOWN_TIMEOUT) -> bool:
+    def wait_for_shutdown(
+        self, timeout: float = _SHUTDOWN_TIMEOUT, until: float | None = None
+    ) -> bool:
         """If the run has ended, wait for its jobs and manager to go. False at the time-out."""
+        timeout = timeout if until is None else min(timeout, until - time.monotonic())
         manager = self._connection.manager
         with self._lock:
             state = self._connection.refresh()
@@ -132,7 +137,7 @@ class Watcher:
                 if self._lock.wait_for(is_over, min(timeout, _QUIET_SHUTDOWN)):
                     return True
                 if state.settings.on_end and not state.live_jobs():
-                    say("Waiting for the `on_end` command. It goes on after Ctrl-C.")
+                    say("Waiting for the `on_end` command. It continues after Ctrl-C.")
                 return self._lock.wait_for(is_over, timeout - _QUIET_SHUTDOWN)
             finally:
                 self._shutdown_since = None

@@ -78,7 +78,7 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike[str], remote: RemoteName | None = None) -> None:
         """With `remote`, the path was resolved on that host, and is of use only there."""
         if not isinstance(path, str | os.PathLike):
-            raise UsageTypeError(f'A folder for the run comes first, as in ("run", {path!r:.80}).')
+            raise UsageTypeError(f'The run directory comes first, as in ("run", {path!r:.80}).')
         self.path = Path(path) if remote else retried(user_path(path).resolve)()
         self.remote = remote
         self.clients = NumberedFolders(self.path / "clients")

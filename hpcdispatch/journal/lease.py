@@ -18,7 +18,7 @@ from hpcdispatch.file_io import length_of, read_whole, write_in_place, write_who
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.retries import retried
-from hpcdispatch.settings import RunSettings, silence_limit
+from hpcdispatch.settings import RunSettings, heartbeat_period, silence_limit
 from hpcdispatch.timers import LISTING_PERIOD
 
 _LONGEST_GAP = LISTING_PERIOD + 1
@@ -241,7 +241,7 @@ class HeldLease:
     def _beat(self) -> None:
         began = time.monotonic()
         while True:
-            self._changed.wait(min(self._holder.takeover_after / 6, 3))
+            self._changed.wait(min(heartbeat_period(self._holder.takeover_after), 3))
             self._changed.clear()
             if self._holder.released:
                 return

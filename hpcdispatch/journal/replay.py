@@ -60,7 +60,7 @@ class StateKeeper:
             except BaseException as error:
                 self._failure = DispatchError(
                     f"This process was interrupted by {error!r} while it recorded tasks of "
-                    f"{self.directory}. Nothing stored is lost. Make a new Dispatcher to go on."
+                    f"{self.directory}. Nothing stored is lost. Make a new Dispatcher to continue."
                 )
                 raise
 

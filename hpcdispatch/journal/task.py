@@ -44,6 +44,7 @@ class Status(str, Enum):
 # Looking a member up on its enum costs as much as all else that is done for a short task.
 OPEN, DONE = Status.OPEN, Status.DONE
 SETTLED = DONE, Status.FAILED, Status.CANCELLED, Status.REPLACED
+UNSUCCESSFUL = Status.FAILED, Status.CANCELLED, Status.REPLACED
 #: The table keeps a status as its place in this.
 STATUSES = tuple(Status)
 CODES = {status: code for code, status in enumerate(STATUSES)}

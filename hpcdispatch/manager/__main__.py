@@ -6,6 +6,7 @@ import sys
 import traceback
 from contextlib import suppress
 
+from hpcdispatch.file_io import storage_advice
 from hpcdispatch.interpreter import (
     block_heavy_imports,
     collect_rarely,
@@ -28,7 +29,7 @@ if __name__ == "__main__":
         retried(os.chdir)(run_dir)  # Jobs are submitted from here.
         held_lease = HeldLease.claim(directory, int(number), int(starts))
     except OSError as error:
-        sys.exit(f"The run directory cannot be written: {error}. Free some space or quota.")
+        sys.exit(f"The run directory cannot be written: {error}. {storage_advice(error)}.")
     if held_lease:
         log = retried(os.open)(held_lease.lease.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         os.dup2(log, 1)

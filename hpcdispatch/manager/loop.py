@@ -1,6 +1,5 @@
 """The manager's loop: it observes, lets the core decide, journals, and only then acts."""
 
-import errno
 import functools
 import os
 import signal
@@ -16,7 +15,7 @@ from hpcdispatch.engines.base import ClusterHead, Head
 from hpcdispatch.engines.messages import exchange_interval
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.events import event_log
-from hpcdispatch.file_io import length_of, write_whole
+from hpcdispatch.file_io import NO_SPACE, length_of, write_whole
 from hpcdispatch.interpreter import allow_many_files
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.environments import EnvironmentCleaner
@@ -37,7 +36,6 @@ from hpcdispatch.processes import ProcessId
 from hpcdispatch.schedulers import job_log_tail, limits_of
 from hpcdispatch.timers import LISTING_PERIOD, Every, in_background, pause_after
 
-_NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _PROBE_BYTES = 2**16
 #: The least time between two snapshots, apart from the last.
 _SNAPSHOT_PERIOD = 3.0
@@ -214,7 +212,7 @@ class ManagerLoop:
         places = [pool.run_dir for pool in pools if not self._directory.is_at(pool.run_dir)]
         if places and self.state.has_work:
             error = DispatchError(
-                f"The run was moved or copied from {min(places)}. To go on with it here, submit "
+                f"The run was moved or copied from {min(places)}. To continue it here, submit "
                 "again or run `hpcdispatch resume`."
             )
             yield r.Stopped.by(error, self.state.config_count)
@@ -268,7 +266,7 @@ class ManagerLoop:
             written = self._journal.append(*records)
             self._journal.sync()
         except OSError as error:
-            if error.errno in _NO_SPACE:
+            if error.errno in NO_SPACE:
                 raise _JournalFullError(error) from None
             raise
         for frame in self._written.skip(records, written):
@@ -292,7 +290,7 @@ class ManagerLoop:
             write_whole(probe, os.urandom(_PROBE_BYTES))
             probe.unlink()
         except OSError as error:
-            if error.errno in _NO_SPACE:
+            if error.errno in NO_SPACE:
                 raise _JournalFullError(OSError(error.errno, error.strerror)) from None
 
     def _write_summary(self) -> None:

@@ -17,6 +17,7 @@ from hpcdispatch.runner.leftovers import NODE_MARK
 from hpcdispatch.runner.output import log
 from hpcdispatch.runner.signals import JobSignals
 from hpcdispatch.runner.uplink import AddressFinder, route_timeout_for, start_worker
+from hpcdispatch.settings import heartbeat_period
 from hpcdispatch.timers import Every
 from hpcdispatch.units import describe_exit
 
@@ -33,7 +34,7 @@ class ClusterNode:
         self._monitor = LeaseMonitor(directory)
         self._address_finder = AddressFinder()
         self._workers: Child | None = None
-        self._check_due, self._beat = Every(2), Every(settings.takeover_after / 6)
+        self._check_due, self._beat = Every(2), Every(heartbeat_period(settings.takeover_after))
 
     def run(self) -> int:
         """Returns the job's exit status."""

@@ -56,7 +56,7 @@ class DebuggedTask(TaskRuntime):
 
     def restore(self, default: Any) -> Any:
         if paths := checkpoints.found_in(self._saved) if self._saved else []:
-            say("It goes on from its last checkpoint.")
+            say("It continues from its last checkpoint.")
         return checkpoints.load_newest(paths, default)[1]
 
 

@@ -1,6 +1,7 @@
 """An `adaptive` learner as a task. Stored tasks name `learn`, so that is part of the run format."""
 
 import asyncio
+import inspect
 import multiprocessing
 import pickle
 import time
@@ -163,7 +164,7 @@ def learn(
 
     async def run() -> None:
         # The learner changes only while this awaits, so it can be saved at any other time.
-        own = {} if asyncio.iscoroutinefunction(learner.function) else {"executor": evaluators}
+        own = {} if inspect.iscoroutinefunction(learner.function) else {"executor": evaluators}
         runner = AsyncRunner(learner, is_reached, **{"ntasks": task.cores, **own, **runner_kwargs})
         saved_at, is_timed = time.monotonic(), isinstance(goal, datetime | timedelta)
         while not (runner.task.done() or task.stopping or (is_timed and is_reached(learner))):

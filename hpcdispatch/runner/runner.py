@@ -21,12 +21,14 @@ from hpcdispatch.runner.allocation import Allocation
 from hpcdispatch.runner.exchange import ExchangeServer
 from hpcdispatch.runner.output import GATHER_SECONDS, TaskOutput, log
 from hpcdispatch.runner.signals import SPREAD, JobSignals
+from hpcdispatch.runner.slots.batching import reply_gap
 from hpcdispatch.runner.slots.binding import Binder
 from hpcdispatch.runner.slots.handle import Slot
 from hpcdispatch.runner.slots.job_status import JobStatus
 from hpcdispatch.runner.slots.messages import SlotSettings
-from hpcdispatch.runner.slots.pool import SlotPool, reply_gap
+from hpcdispatch.runner.slots.pool import SlotPool
 from hpcdispatch.runner.uplink import Uplink
+from hpcdispatch.settings import heartbeat_period
 from hpcdispatch.timers import Every
 from hpcdispatch.units import count_of
 
@@ -75,9 +77,9 @@ class Runner:
         self._binder = Binder(allocation, scratch)
         start_slot = functools.partial(Slot, for_slots, output=self._output)
         self._slots = SlotPool(self._binder, self._journal, start_slot)
-        self._check_due = Every(min(2, settings.takeover_after / 6))
+        self._check_due = Every(min(2, heartbeat_period(settings.takeover_after)))
         self._look_for_manager = Every(0.2)
-        self._beat = Every(settings.takeover_after / 6)
+        self._beat = Every(heartbeat_period(settings.takeover_after))
         self._report = Every(settings.log_interval)
 
     def run(self) -> int:
@@ -141,7 +143,7 @@ class Runner:
                 has_kill = self._allocation.settings.queued or self._signals.reached_steps
                 self._terminate(now, _LONGEST_TERM_GRACE if has_kill else _TERM_GRACE)
             else:
-                self._heed_warning(now)
+                self._take_warning(now)
         if now >= self._deadline.warn_at:
             self._begin_leaving(Cause.WALLTIME)
         if now >= self._warn_tasks_at:
@@ -150,7 +152,7 @@ class Runner:
         self._status.suspended = self._deadline.suspended
         self._status.leave_at = min(self._leave_at, self._terminated_at + _TERM_GRACE)
 
-    def _heed_warning(self, now: float) -> None:
+    def _take_warning(self, now: float) -> None:
         self._begin_leaving(Cause.WARNED)
         self._cut_short_at = min(self._cut_short_at, now + self._deadline.notice)
 
@@ -201,7 +203,7 @@ class Runner:
             if request.drop:
                 self._slots.drop(set(request.drop), now)
             if request.warn:
-                self._heed_warning(now)
+                self._take_warning(now)
             elif request.dismiss:
                 self._begin_leaving(Cause.DISMISSED)
 
@@ -237,7 +239,7 @@ class Runner:
         if (files := self._folder.listing()).is_cancelled:
             self._terminate(now, _TERM_GRACE)
         elif files.is_warned and not self._leaving:
-            self._heed_warning(now)
+            self._take_warning(now)
         if now - self._exchange.answered_at > self._beat.period and self._beat(now):
             self._journal.append(Heartbeat())
         self._sync(length_of(self._journal.path) or 0)

@@ -107,7 +107,7 @@ class Uplink:
         if self._failed_starts >= _MAX_WORKER_STARTS:
             if now - self._heard_at >= route_timeout:
                 raise DispatchError(
-                    f"Its {contact.backend} workers brought no word from the manager on "
+                    f"Its {contact.backend} workers got no answer from the manager on "
                     f"{holder.process.host}.{limits_behind('')} {self._advice()}"
                 )
             if now - self._quiet_since < _RESTART_DELAY:

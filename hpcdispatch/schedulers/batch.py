@@ -140,7 +140,7 @@ class BatchScheduler(Scheduler):
             if theirs and given:
                 raise UsageError(
                     f"The directive {theirs!r} conflicts with the option {given}, which gives "
-                    f"{ours.text!r}. Drop one of them, or name ours in skip_directives."
+                    f"{ours.text!r}. Drop one of them, or list the second in skip_directives."
                 )
             if not theirs:
                 kept.append(ours.text)

@@ -138,7 +138,7 @@ class ExistingQueue:
         with self._locked():
             self._start([name for name in ids if self._script(name).exists()])
             live = self._call("jobs")
-        ended = Report(JobState.ENDED, "its worker has let it go", JobEnd.OUTSIDE)
+        ended = Report(JobState.ENDED, "no longer running on its worker", JobEnd.OUTSIDE)
         reports = dict.fromkeys(ids, ended)
         reports |= dict.fromkeys(live.intersection(ids), Report(JobState.RUNNING))
         waiting = Report(JobState.PENDING, f"for a free worker at {self._cluster.address}")

@@ -31,7 +31,7 @@ _SIZES = ("select", "nodes", "ncpus", "ngpus", "mem", "pmem", "mpiprocs")
 def _flags(words: list[str]) -> Iterator[tuple[str, str]]:
     while words:
         if not re.match("-[A-Za-z]", word := words.pop(0)):
-            raise ValueError(f"{word!r} is no flag of qsub. Put a # before a comment")
+            raise ValueError(f"{word!r} is not a flag of qsub. Put a # before a comment")
         takes_next = len(word) == 2 and words and not re.match("-[A-Za-z]", words[0])
         yield word[:2], words.pop(0) if takes_next else word[2:]
 

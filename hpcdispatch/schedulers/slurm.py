@@ -163,9 +163,9 @@ class SLURM(BatchScheduler):
     def open_queue(self, directory: RunDirectory, environ: Mapping[str, str]) -> SlurmQueue:
         header = self.header(directory)
         settings = {setting for directive in header for setting in self.settings_in(directive)}
-        clusters = re.search(r"(?:^|\s)(?:--clusters?[= ]|-M ?)(\S+)", "\n".join(header))
+        flags = _flags_in(header)
         commands = Commands(self.command_prefix or [], _clean_environment(environ, settings))
-        return SlurmQueue(commands, clusters[1] if clusters else None)
+        return SlurmQueue(commands, flags.get("--clusters") or flags.get("--cluster"))
 
     @classmethod
     def grant(cls, environ: Mapping[str, str], script: str, *, by_hand: bool) -> Grant:
@@ -272,9 +272,9 @@ class SlurmQueue:
         if after:
             flags.append(f"--dependency=afterany:{after.partition(';')[0]}")
         # This flag takes the place of the header's, which cannot be added to if it names a file.
-        own = re.findall(r"""(?m)^#SBATCH.*\s(?:--exclude[= ]|-x ?)["']?([^\s"']+)""", script)[-1:]
-        if avoid and "/" not in "".join(own):
-            flags.append(f"--exclude={','.join([*own, *avoid])}")
+        own = _flags_in(SLURM.header_of(script)).get("--exclude", "")
+        if avoid and "/" not in own:
+            flags.append(f"--exclude={','.join(filter(None, [own, *avoid]))}")
         reply = self._commands.run("sbatch", *flags, stdin=script, timeout=SUBMIT_TIMEOUT)
         if reply.status == 0 and (found := _SUBMITTED.findall(reply.stdout)):
             return Submitted(";".join(filter(None, found[-1])), reply.stderr.strip())

@@ -43,6 +43,7 @@ SHORT_FLAGS = {
     "-q": "--qos",
     "-t": "--time",
     "-W": "--wait",
+    "-x": "--exclude",
 }
 _WRAPPERS = str(Path(__file__).with_name("slurm_wrappers"))
 _SRUN = shlex.quote(f"{_WRAPPERS}/srun")
@@ -79,7 +80,7 @@ def _flags(words: list[str]) -> Iterator[tuple[str, str]]:
     """Each flag by its long name, with its value. As for sbatch, a name may be cut short."""
     while words:
         if not (word := words.pop(0)).startswith("-"):
-            raise ValueError(f"{word!r} is no flag. Put a # before a comment")
+            raise ValueError(f"{word!r} is not a flag. Put a # before a comment")
         flag, _, value = word.partition("=") if word[1:2] == "-" else (word[:2], "", word[2:])
         if not value and words and not words[0].startswith("-"):
             value = words.pop(0)

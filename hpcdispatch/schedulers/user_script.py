@@ -23,7 +23,7 @@ WRAPPERS = "HPCDISPATCH_WRAPPERS"
 SHOWN_JOB_ID, REAL_JOB_ID = "HPCDISPATCH_SHOWN_JOB_ID", "HPCDISPATCH_REAL_JOB_ID"
 
 
-def stand_in_id(*parts: object) -> int:
+def fake_job_id(*parts: object) -> int:
     """A number to show in place of a job's id, the same for the same parts."""
     return _STAND_IN_IDS[xxh3_64_intdigest(ascii(parts).encode()) % len(_STAND_IN_IDS)]
 

@@ -18,8 +18,8 @@ from hpcdispatch.schedulers.user_script import (
     Header,
     JobArray,
     ScriptDialect,
+    fake_job_id,
     host_of,
-    stand_in_id,
 )
 from hpcdispatch.tasks.command import Command, CommandResult, CommandSpec, Invocation, last_lines
 from hpcdispatch.tasks.context import task_runtime
@@ -105,7 +105,7 @@ class ScriptSpec(CommandSpec):
         runtime, index = task_runtime(), keywords.get("index")
         header = _as_granted(self.header, runtime.options)
         # The tasks that were submitted together count up from one id, as in a real array.
-        job_id = stand_in_id(self.array_id, runtime.submission, runtime.round, runtime.attempt)
+        job_id = fake_job_id(self.array_id, runtime.submission, runtime.round, runtime.attempt)
         task = ArrayTask(
             header,
             self.name,

@@ -267,6 +267,12 @@ def command_of(
     return (function._spec, keywords) if isinstance(function, Command) else None
 
 
+def spec_in(function: object) -> CommandSpec | None:
+    """The options of the command that a function runs, if it is one, whatever its calls."""
+    found = command_of(function, {"command": "true"})
+    return found[0] if found else None
+
+
 def _checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
     try:
         return parse(value)
@@ -301,7 +307,7 @@ def _failure(command: str, result: Ending, stderr_file: Path | None) -> CommandE
             "\nIt wrote to a pipe that was closed, as `head` does. Begin with `set +o pipefail;`."
         )
     if "not enough slots" in result.stderr:
-        said = "It starts more MPI ranks than its task has cores. Raise those with --task-cores."
+        said = "It starts more MPI ranks than its task has cores. Raise --task-cores."
     command = re.sub(r"\s*\n\s*", " ", command.strip())
     shown = command if len(command) <= 200 else f"{command[:200]}..."
     message = f"`{shown}` ended with {describe_exit(result.returncode)}.\n{said.strip()}"

@@ -22,8 +22,8 @@ from hpcdispatch.tasks.code.module_state import ModuleStates
 from hpcdispatch.tasks.code.modules import origin_of
 from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.snapshot import GlobalsSnapshot
-from hpcdispatch.tasks.command import Command, command_of, spec_of
-from hpcdispatch.tasks.keys import Encoder, Format1Encoder, digest, encode_call, qualified_name
+from hpcdispatch.tasks.command import Command, spec_in, spec_of
+from hpcdispatch.tasks.keys import Encoder, NameOnlyEncoder, digest, encode_call, qualified_name
 from hpcdispatch.tasks.process_settings import dump_settings
 from hpcdispatch.tasks.variables import holds_credential, is_credential
 
@@ -117,7 +117,7 @@ class Function:
         """Its tasks start in `directory`."""
         self._setup = setup
         self.name = function_name(function)
-        spec, _ = command_of(function, {"command": "true"}) or (None, None)
+        spec = spec_in(function)
         self.is_command, self.has_stdout = bool(spec), bool(spec and "stdout" in spec.paths)
         self.callable = function
         self.pickled = pickled
@@ -165,8 +165,8 @@ class Function:
         """The key in format 1. It differs only for code that was loaded by path, or generated."""
         if not (self._has_origins or any(origin_of(each) is not None for each in call.own_code)):
             return call.key
-        identity = digest(Format1Encoder().encode((self.callable, self._version)))
-        return digest(identity + encode_call(args, kwargs, Format1Encoder)[0] + salt)
+        identity = digest(NameOnlyEncoder().encode((self.callable, self._version)))
+        return digest(identity + encode_call(args, kwargs, NameOnlyEncoder)[0] + salt)
 
     @functools.cached_property
     def _has_origins(self) -> bool:
@@ -179,7 +179,7 @@ class Function:
                 f"{command!r} takes keywords only. Use submit(command, name=value), or "
                 "parameter_sweep in place of map."
             )
-        spec_of(command).fill(with_stand_ins(kwargs))
+        spec_of(command).fill(with_dummy_values(kwargs))
 
     def _unpicklable(self, args: Args, kwargs: dict[str, Any], error: Exception) -> DispatchError:
         given = *args, *kwargs.values()
@@ -301,7 +301,7 @@ class Function:
         return parameters_of(self.callable)
 
 
-def with_stand_ins(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def with_dummy_values(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A command's keywords with a number for each future, so that they can be checked."""
     return {k: 0 if isinstance(v, values.Promise) else v for k, v in kwargs.items()}
 

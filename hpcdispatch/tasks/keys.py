@@ -202,7 +202,7 @@ class Encoder:
         return "object", *parts
 
 
-class Format1Encoder(Encoder):
+class NameOnlyEncoder(Encoder):
     """The encoder of format 1, which knew code by its name alone."""
 
     def _describe_origin(self, code: Any) -> tuple[Any, ...]:

@@ -55,7 +55,7 @@ def as_word(value: object) -> str:
         return ""
     word = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
     if len(word) > _MAX_WORD_BYTES / 4 and len(os.fsencode(word)) > _MAX_WORD_BYTES:
-        raise ValueError(f"no program can take a word of over {_MAX_WORD_BYTES:,} bytes")
+        raise ValueError(f"no program can take an argument of over {_MAX_WORD_BYTES:,} bytes")
     if "\0" in word:
         raise ValueError("no program can take a NUL character")
     return word

@@ -1,6 +1,7 @@
 """What programs may count on. A released line of surface.txt changes only with an upgrade step."""
 
 import inspect
+import re
 
 import click
 
@@ -89,3 +90,11 @@ def flags():
 def test_names_signatures_defaults_fields_and_flags_are_as_released():
     surface = {*python_names(), *returned_names(), *fields(), *flags()}
     assert surface == {*(TESTS / "surface.txt").read_text().splitlines()}
+
+
+def test_help_shows_ten_common_flags_first_and_the_rest_in_sections():
+    _, common, *sections = re.split(r"(?m)^[A-Z][\w ]+:$", here("submit --help").stdout)
+    flags = [re.findall(r"(?m)^  (--[\w-]+)", section) for section in (common, *sections)]
+    assert len(flags[0]) == 10
+    assert {"--grid", "--cores", "--walltime"} < {*flags[0]}
+    assert max(map(len, flags)) < 16

@@ -11,25 +11,24 @@ from hpcdispatch.units import count_of
 @click.command("cancel")
 @flags.run_argument
 @flags.selection_flags
-@click.option("--failed", is_flag=True, help="Short for --status failed: give those up.")
+@flags.failed_flag
 def command(
     run_dir: str,
     name: str | None,
     status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
-    failed: bool,
 ) -> None:
-    """Withdraw the unfinished tasks, running ones too, and jobs that have nothing left to do.
+    """Cancel the unfinished tasks, running ones too, and the jobs that have nothing left to do.
 
-    Finished results are kept, and `resume` undoes it. A task that is chosen with --task or
-    --status stays cancelled until it is chosen for `resume` too, or is submitted again.
+    Finished results are kept, and `resume` undoes it. Tasks that you choose with --task, --status
+    or --failed stay cancelled until you choose them for `resume` too, or submit them again.
 
     \b
     hpcdispatch cancel run
     hpcdispatch cancel run --task T=2.2,L=16
     hpcdispatch cancel run --failed
     """
-    selection = Selection(name, [*(status or ()), "failed"] if failed else status, task)
+    selection = Selection(name, status, task)
     with open_client(flags.located(run_dir)) as client:
         count = control.cancel_and_leave(client, selection)
     undo = " To undo that, give `resume` the same --task." if task and count else ""

@@ -11,7 +11,7 @@ from hpcdispatch.units import format_size
 @flags.run_argument
 @click.option("--dry-run", is_flag=True, help="Say how much would be freed, and remove nothing.")
 def command(run_dir: str, dry_run: bool) -> None:
-    """Remove the files that no row needs, such as the checkpoints of finished tasks.
+    """Remove the files that no result needs, such as the checkpoints of finished tasks.
 
     Every result stays, and so do the files in a task's own folder and what unfinished tasks have
     saved. To remove results, see `forget`.

@@ -18,7 +18,13 @@ _OF_NO_USE = ("max_jobs", "max_failed_jobs", "on_code_change", "on_end")
 @click.command("doctor", cls=flags.SectionedVerb)
 @click.argument("folder", default=".", shell_complete=flags.complete_folder)
 @flags.remote_python_flag
-@click.option("--timeout", default="15m", show_default=True, help="How long to wait for the job.")
+@click.option(
+    "--timeout",
+    metavar="TIME",
+    default="15m",
+    show_default=True,
+    help="How long to wait for the job.",
+)
 @flags.profile_flag
 @flags.scheduler_flag
 @flags.option_flags(flags.JOB_OPTIONS, flags.RUN_OPTIONS, without=_OF_NO_USE)

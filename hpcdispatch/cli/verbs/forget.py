@@ -19,9 +19,10 @@ from hpcdispatch.units import count_of, format_size
 @click.command("forget")
 @flags.run_argument
 @flags.selection_flags
+@flags.failed_flag
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def command(run_dir: str, yes: bool, **chosen: Any) -> None:
-    """Remove chosen tasks with their values. They leave the results, and would run afresh.
+    """Remove chosen tasks with their values. They run again if you submit them again.
 
     Their replaced results go too. Files that they made outside the run directory stay.
 
@@ -32,7 +33,7 @@ def command(run_dir: str, yes: bool, **chosen: Any) -> None:
 
     def confirm(tasks: Tasks, size: int) -> None:
         files = f", and {format_size(size)} of files" if size else ""
-        say(f"This deletes {count_of(len(tasks), 'task')} for good{files}:")
+        say(f"This deletes {count_of(len(tasks), 'task')} permanently{files}:")
         click.echo(printable(_by_name(client.state, tasks)), err=True)
         if not (yes or _agrees()):
             raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")

@@ -27,31 +27,31 @@ _FOLLOW_PERIOD, _BYTES_AT_ONCE = 0.5, 2**22
 @click.command("logs")
 @flags.run_argument
 @flags.selection_flags
-@click.option("--failed", is_flag=True, help="The output and traceback of one task for each error.")
-@click.option("--all", "shows_all", is_flag=True, help="With --failed: of every failed task.")
+@flags.failed_flag
+@click.option("--all", "shows_all", is_flag=True, help="With --failed: show every failed task.")
 @click.option("--job", "job_id", metavar="ID", help="One job's log.")
-@click.option("--follow", "-f", is_flag=True, help="Go on printing until there can be no more.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
 def command(
     run_dir: str,
     name: str | None,
     status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
-    failed: bool,
     shows_all: bool,
     job_id: str | None,
     follow: bool,
 ) -> None:
     """Print what the jobs and their tasks printed, or why tasks failed.
 
+    With --failed it shows the output and traceback of one task for each error.
+
     \b
     hpcdispatch logs run --failed
     hpcdispatch logs run --task T=2.2,L=16
     """
-    failed = failed or status == ("failed",)
-    selection = Selection(name, [*(status or ()), "failed"] if failed else status, task)
+    selection = Selection(name, status, task)
     if job_id and selection.is_narrow:
         raise UsageError("--job shows all the tasks of one job. Drop --failed, --status or --task.")
-    if shows_all and not failed:
+    if shows_all and "failed" not in (status or ()):
         raise UsageError("--all is for --failed. Add that, or drop it.")
     logs = _Logs(flags.located(run_dir).check(), name)
     show: Callable[[], bool]
@@ -68,7 +68,11 @@ def command(
             goes_on = logs.location.status(name)["state"] == "running"
         logs.connection.refresh()
     if selection.is_narrow and not logs.tasks.printed:
-        say("No task has failed." if failed and not task else "No task has that status.")
+        say(
+            "No task has failed."
+            if status == ("failed",) and not task
+            else "No task has that status."
+        )
 
 
 def _jobs_of(tasks: Tasks) -> set[str | None]:

@@ -9,7 +9,7 @@ from hpcdispatch.client.views.console import say
 @click.command("pause")
 @flags.run_argument
 def command(run_dir: str) -> None:
-    """Let running tasks save, and give the jobs back. `resume` goes on.
+    """Let running tasks save, and release the jobs. `resume` continues the run.
 
     Tasks are warned as at the walltime, and have as long to save or to finish. One that does
     neither starts again on `resume`.
@@ -17,6 +17,8 @@ def command(run_dir: str) -> None:
     with open_client(location := flags.located(run_dir)) as client:
         is_paused = control.pause(client)
     if is_paused:
-        say(f"The run is paused, and has no jobs. `hpcdispatch resume {location}` goes on.")
+        say(
+            f"The run is paused, and has no jobs. To continue, run `hpcdispatch resume {location}`."
+        )
     else:
         say("The run has ended or stopped, so there is nothing to pause.")

@@ -24,6 +24,7 @@ _BY_SUFFIX = {
 @click.command("results")
 @flags.run_argument
 @flags.selection_flags
+@flags.failed_flag
 @click.option("--columns", metavar="A,B.C", multiple=True, help="Only these; with +A, also these.")
 @click.option("--where", metavar="TEST", multiple=True, help="Such as 'loss<0.1 and L=16'.")
 @click.option("--sort", metavar="A,-B", multiple=True, help="By these columns; - for descending.")

@@ -38,7 +38,7 @@ def command(
     detach: bool,
     **given: Any,
 ) -> None:
-    """Go on with a run, using the code as it was submitted.
+    """Continue a run, using the code as it was submitted.
 
     Failed tasks are retried, and a cancel is undone if nothing was submitted since. Options keep
     the values that the run has, unless given here.
@@ -62,7 +62,7 @@ def command(
             follow(client, tasks, detach=detach, is_whole=not selection.is_narrow)
         client.finish()
     if selection.is_narrow and not force:
-        return say("Those tasks have finished. Add --force to redo them.")
+        return say("None of those tasks is left to run. To redo finished ones, add --force.")
     if (now := location.status(name))["reason"]:
         raise DispatchError(now["reason"])
     if cancelled := now["tasks"]["cancelled"]:

@@ -17,10 +17,11 @@ _WATCH_PERIOD = 2
 @click.command("status")
 @flags.run_argument
 @flags.selection_flags
+@flags.failed_flag
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 @click.option("--watch", is_flag=True, help="Keep it up to date until the run ends.")
 def command(run_dir: str, name: str | None, as_json: bool, watch: bool, **chosen: Any) -> None:
-    """Show how a run stands, and why.
+    """Show a run's progress, jobs and failures.
 
     \b
     hpcdispatch status run --watch

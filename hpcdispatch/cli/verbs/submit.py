@@ -18,7 +18,7 @@ from hpcdispatch.units import count_of
 def command(detach: bool, dry_run: bool, **given: Any) -> None:
     """Run a function or a program for each set of parameters, and keep the results in RUN.
 
-    The same line again picks up where the run stands. A function may also be named as
+    The same line again reuses finished tasks, and runs the rest. A function may also be named as
     module:function.
 
     \b

@@ -1,9 +1,6 @@
-import signal
 import sys
 import time
-from collections.abc import Iterator
 from concurrent import futures
-from contextlib import contextmanager
 
 import click
 
@@ -11,7 +8,7 @@ from hpcdispatch.cli import flags
 from hpcdispatch.cli.summary import conclude
 from hpcdispatch.client import control
 from hpcdispatch.client.client import open_client
-from hpcdispatch.client.location import remote_name
+from hpcdispatch.client.location import time_limit
 from hpcdispatch.client.resume import without_given_up
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
@@ -19,13 +16,13 @@ from hpcdispatch.errors import DispatchError
 from hpcdispatch.options import checked, optional
 from hpcdispatch.units import count_of, parse_interval
 
-_INPUT_PERIOD, _GRACE, _LONGEST_ALARM = 2, 15, 10**7
+_INPUT_PERIOD = 2
 
 
 @click.command("wait")
 @flags.run_argument
 @flags.selection_flags
-@click.option("--timeout", metavar="X", help="Give up after so long, and exit with 124.")
+@click.option("--timeout", metavar="TIME", help="Give up after so long, and exit with 124.")
 def command(
     run_dir: str,
     name: str | None,
@@ -45,7 +42,7 @@ def command(
     selection = Selection(name, status, task)
     try:
         with (
-            _time_limit(seconds if remote_name(run_dir) else None),
+            time_limit(seconds),
             open_client(location := flags.located(run_dir)) as client,
         ):
             while True:
@@ -63,29 +60,11 @@ def command(
                 if deadline and time.monotonic() > deadline:
                     raise futures.TimeoutError
                 time.sleep(_INPUT_PERIOD)  # A map has yet to read all its input.
-            conclude(client, tasks, retry="`resume`")
-    except (futures.TimeoutError, _OverdueError):
+            conclude(
+                client,
+                tasks,
+                retry="`cancel --failed` drops any that you have replaced, and `resume`",
+            )
+    except futures.TimeoutError:
         say(f"The tasks have not ended within {timeout}. The run goes on.")
         sys.exit(124)
-
-
-class _OverdueError(BaseException):
-    """No handler of other errors takes it."""
-
-
-@contextmanager
-def _time_limit(seconds: float | None) -> Iterator[None]:
-    """End the block soon after that, also if it waits for a connection that is lost."""
-
-    def interrupt(*_: object) -> None:
-        raise _OverdueError
-
-    if seconds is None or seconds > _LONGEST_ALARM:
-        yield
-        return
-    signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds + _GRACE)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hpcdispatch.client.connection import unwritable
+from hpcdispatch.client.location import check_time_limit
 from hpcdispatch.errors import DispatchError
 from hpcdispatch.file_io import Buffer, write_at
 
@@ -63,6 +64,7 @@ class Channel:
         self.deadline = time.monotonic() + _GOODBYE_SECONDS * (not self._link.is_lost)
 
     def _check_deadline(self) -> None:
+        check_time_limit()
         if time.monotonic() > self.deadline:
             raise DispatchError(
                 f"Leaving without an answer from {self._link.host}. The run goes on with the tasks "

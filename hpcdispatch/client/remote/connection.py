@@ -169,7 +169,7 @@ class RemoteConnection(Connection):
             raise view.failure
         if not (self._news or self.is_disconnected):
             flags = {"new_clients": new_clients, "new_managers": new_managers, "of_slots": of_slots}
-            self._request_news(flags, self.manager.take_wish())
+            self._request_news(flags, self.manager.take_manager_request())
 
     def _request_news(self, flags: dict[str, bool], ensure: dict[str, Any] | None) -> None:
         cursors, manager = self._replica.cursors if self._sends_cursors else None, self.manager
@@ -255,7 +255,7 @@ class _RemoteSupervisor:
         self._wish: dict[str, Any] | None = None
         self._resets_starts = False
 
-    def take_wish(self) -> dict[str, Any] | None:
+    def take_manager_request(self) -> dict[str, Any] | None:
         """The keywords of a call of `ensure` that has yet to be passed on."""
         wish, self._wish = self._wish, None
         return wish

@@ -57,7 +57,7 @@ class Link:
         self._is_writing = False
         #: Whether it may go through another ssh's connection, by ControlMaster.
         self._may_share = True
-        self._fruitless = 0
+        self._connections_without_reply = 0
         self._waiting_since, self._pid = time.monotonic(), os.getpid()
         self._ssh = Ssh(host, python, prompts=None if can_prompt() else 0)
         self._ssh.start()
@@ -161,7 +161,7 @@ class Link:
             value = pickle.loads(data)
             with self._changed:
                 reply, self._sent = self._calls.popleft().reply, self._sent - 1
-                self._waiting_since, self._fruitless = time.monotonic(), 0
+                self._waiting_since, self._connections_without_reply = time.monotonic(), 0
             with suppress(InvalidStateError):
                 if kind == Kind.VALUE:
                     reply.set_result(value)
@@ -175,13 +175,13 @@ class Link:
     def _reconnect(self, why: str) -> None:
         """Only a failure of the network is tried without end. A refused login never is."""
         self._wait_for_call()
-        self._fruitless += 1
-        if self._fruitless > _MAX_FRUITLESS:
+        self._connections_without_reply += 1
+        if self._connections_without_reply > _MAX_FRUITLESS:
             raise LostError(f"It was lost {_MAX_FRUITLESS} times with no reply: {why}.")
         say(f"Lost the connection to {self.host}: {why}. The run goes on. Trying again.")
         began, is_reminder_due = time.monotonic(), Every(_REMINDER_PERIOD)
         is_reminder_due(began)
-        pause, failed_starts = min(self._fruitless, 5), 0
+        pause, failed_starts = min(self._connections_without_reply, 5), 0
         while True:
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

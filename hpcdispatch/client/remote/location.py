@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpcdispatch.client.location import Location, P, T
+from hpcdispatch.client.location import Location, P, T, check_time_limit
 from hpcdispatch.client.profiles import remote_python_for
 from hpcdispatch.client.remote.link import open_link
 from hpcdispatch.client.views.console import say
@@ -47,6 +47,8 @@ class RemoteLocation(Location):
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         reply = self.send(function, *args, **kwargs)
         try:
+            while not wait([reply], 0.2).done:
+                check_time_limit()
             return reply.result()
         finally:
             reply.cancel()

@@ -208,7 +208,7 @@ class Ssh:
         if theirs.python != ours.python:
             return (
                 f"This is Python {ours.python}, and {self._host} runs hpcdispatch in Python "
-                f"{theirs.python} ({theirs.executable}). Code travels only between equal versions. "
+                f"{theirs.python} ({theirs.executable}). Both need the same version. "
                 f"Use Python {theirs.python} here. {_install()}"
             )
         return (

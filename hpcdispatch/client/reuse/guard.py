@@ -1,4 +1,4 @@
-"""Making sure that a stored result is reused only while all that it rests on stands."""
+"""Making sure that a stored result is reused only while all that it depends on is unchanged."""
 
 import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
@@ -151,7 +151,7 @@ class ReuseGuard:
         }
         account = _describe(name, changes, counts)
         if self.policy == "error":
-            raise CodeChangedError(f"{account} {_choices(len(stale) > len(finished))}")
+            raise CodeChangedError(f"{account}\n{_choices(len(stale) > len(finished))}")
         if self.policy == "rerun":
             self.replace(task.key for task in stale)
             consequence = (
@@ -182,26 +182,21 @@ def _describe(name: str, changes: list[Change], counts: Mapping[str, int]) -> st
     if len(names) > _MAX_NAMED:
         what += f" and {len(names) - _MAX_NAMED:,} more"
     subject = "The code" if any(isinstance(c, CodeChange) for c in changes) else "The input"
-    resting = " and ".join(count_of(count, noun) for noun, count in counts.items() if count)
-    verb = "rests" if sum(counts.values()) == 1 else "rest"
+    affected = " and ".join(count_of(count, noun) for noun, count in counts.items() if count)
     return (
-        f"{subject} of {name}, on which {resting} {verb}, "
-        f"has changed since its results were stored: {what}."
+        f"{subject} of {name} has changed since its results were stored: {what}. "
+        f"This affects {affected}."
     )
 
 
 def _choices(has_unfinished: bool) -> str:
-    how = 'make the Dispatcher with on_code_change="{0}", or pass --on-code-change {0}'
-    if not has_unfinished:
-        return (
-            f"To reuse the stored results and run only the rest, {how.format('keep')}. "
-            'To compute those tasks again, use "rerun".'
-        )
-    return (
-        "To reuse the finished results and start the other tasks over, "
-        f'{how.format("keep-results")}. To have those go on from where they are, use "keep". '
-        'To compute them all again, use "rerun".'
-    )
+    choices = {"rerun": "computes them again", "keep": "reuses them as they are"}
+    if has_unfinished:
+        choices["keep"] = "reuses the finished results, and continues the other tasks"
+        choices["keep-results"] = "reuses the finished results, and starts the other tasks over"
+    lines = (f"  --on-code-change {word:13} {meaning}" for word, meaning in choices.items())
+    python = 'In Python, make a new Dispatcher(..., on_code_change="rerun"), and so on.'
+    return "\n".join(["Run it again with one of:", *lines, python])
 
 
 def _what_is_kept(is_all_kept: bool, has_unfinished: bool) -> str:
@@ -210,6 +205,6 @@ def _what_is_kept(is_all_kept: bool, has_unfinished: bool) -> str:
     if not is_all_kept:
         return "Finished results are kept, and the other tasks start over."
     return (
-        "Stored results are kept, and unfinished tasks go on from checkpoints made before the "
+        "Stored results are kept, and unfinished tasks continue from checkpoints made before the "
         'change. To start those over, use "keep-results".'
     )

@@ -40,7 +40,7 @@ def check_fit(name: str, options: TaskOptions, pools: list[Pool]) -> None:
                 "Ask for a longer walltime or, if it saves checkpoints, leave expected_time out."
             )
         reasons = "; in another, ".join(map(str, dict.fromkeys(misfits)))
-        raise UsageError(f"{name} fits no pool: {reasons}. {advice}")
+        raise UsageError(f"{name} does not fit in any job: {reasons}. {advice}")
 
 
 def check_calls(function: AnyCallable, points: Points, options: TaskOptions) -> None:
@@ -86,7 +86,7 @@ def check_packages(
     if missing and not _is_set_up(options, pools, "PYTHONPATH"):
         raise UsageError(
             f"{name} needs {', '.join(sorted(missing))}, which the cluster's Python lacks, and "
-            "installed packages do not travel. Install that there with pip, name another Python "
+            "installed packages are not copied. Install that there with pip, name another Python "
             "with remote_python, or have the jobs' `setup` provide it."
         )
 
@@ -131,7 +131,9 @@ def _check_found(programs: list[str], cwd: str) -> None:
         if path.is_file():
             remedy = f"Run `chmod +x {program}`." if "/" in program else f"Write ./{program}."
         elif " " in program:
-            remedy = "Give each argument as a word of its own, or use a line for the shell."
+            remedy = (
+                "Give each argument as a word of its own, or use --shell (in Python, a string)."
+            )
         else:
             remedy = "Check its name, or make it available with `setup` or `env`."
         raise UsageError(f"There is no program {program!r} that can be run. {remedy}")

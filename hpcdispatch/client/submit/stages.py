@@ -29,7 +29,7 @@ def stage_of(state: RunState, name: str, tasks: Tasks, depth: int) -> list[Key]:
     if failed := len({*tasks.with_status(Status.FAILED).keys()} & {*wanted}):
         say(
             f"{name} has {count_of(failed, 'failed task')}, so those that wait for it fail too. "
-            "Submit it again, or give those up with `hpcdispatch cancel RUN --failed`."
+            "Submit it again, or drop those with `hpcdispatch cancel --failed` and its --name."
         )
     return wanted
 

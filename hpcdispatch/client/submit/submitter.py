@@ -103,7 +103,6 @@ class Submitter:
         #: Those of the unwritten tasks that the run does not have yet.
         self._new_keys: dict[Key, None] = {}
         self._is_rerun = bool(self._state.table)
-        self._jobs_found = len(self._state.live_jobs())
         self._tally: Counter[Status] = Counter()
         self._tallied, self._tallied_at = 0, 0.0
         self._cell = 0
@@ -132,7 +131,6 @@ class Submitter:
         if (cell := notebook.cell_number()) != self._cell:
             notebook.after_cell(self._end_cell)
             self._cell, self._is_rerun = cell, bool(self._state.table)
-            self._jobs_found = len(self._state.live_jobs())
             self._reset()
             self._templates.clear()
             self._last = None
@@ -580,12 +578,17 @@ class Submitter:
                 return
             # A later stage of the script is worth another report only if this one met old tasks.
             self._is_rerun = tally.total() > tally[Status.UNKNOWN]
-            earlier = self._state.table.totals[Status.OPEN] - len(self._watcher.awaited)
-            retried = tally[Status.FAILED] + tally[Status.CANCELLED]
-            say(
-                f"{count_of(tally[Status.DONE], 'finished task')} reused, "
-                f"{tally[Status.OPEN]:,} unfinished joined, "
-                f"{retried:,} failed or cancelled retried, "
-                f"{tally[Status.UNKNOWN]:,} new; {count_of(self._jobs_found, 'live job')} adopted; "
-                f"{count_of(max(0, earlier), 'earlier task')} still waiting."
-            )
+            others = self._state.table.totals[Status.OPEN] - len(self._watcher.awaited)
+            say(_describe_rerun(tally, others))
+
+
+def _describe_rerun(tally: Counter[Status], others: int) -> str:
+    counts = {
+        "already submitted": tally[OPEN],
+        "failed or cancelled retried": tally[Status.FAILED] + tally[Status.CANCELLED],
+        "new": tally[Status.UNKNOWN],
+    }
+    parts = [f"{count_of(tally[DONE], 'finished task')} reused"]
+    parts += (f"{count:,} {what}" for what, count in counts.items() if count)
+    also = f" The run also has {count_of(others, 'unfinished task')} from before." * (others > 0)
+    return f"{', '.join(parts)}.{also}"

@@ -62,7 +62,7 @@ class TaskOrder:
         if self._withdrawn:
             example = self._site.relative(next(iter(self._withdrawn.values())))
             say(
-                f"Withdrew {count_of(len(self._withdrawn), 'older task')} that had not finished, "
+                f"Cancelled {count_of(len(self._withdrawn), 'older task')} that had not finished, "
                 f"since newer ones have the same outputs, such as {example}."
             )
         for name in self._waiting.keys() - self._told_of_waiting:

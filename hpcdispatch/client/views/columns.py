@@ -4,11 +4,10 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from importlib import import_module
 from numbers import Integral
 from typing import Any
 
-from hpcdispatch.errors import UsageError
+from hpcdispatch.client.extras import import_extra
 
 OUTCOME_COLUMNS = ("result", "status", "error", "seconds", "peak_memory")
 
@@ -155,16 +154,6 @@ def types_of(values: list[Any]) -> set[type]:
     if types == {int} and -(2**53) <= min(values) <= max(values) <= 2**53:
         return types
     return set(map(_type_of, values)) if any(issubclass(t, Integral) for t in types) else types
-
-
-def import_extra(module: str, purpose: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise UsageError(
-            f"{purpose} needs {module.partition('.')[0]}, which is not installed. "
-            "Run: pip install 'hpcdispatch[pandas]'"
-        ) from None
 
 
 def to_dataframe(blocks: Iterable[Block]) -> Any:

@@ -1,5 +1,6 @@
 """Conditions on a row's cells, as `--where` and `--task` take them: `loss<0.1 and L=16,32`."""
 
+import itertools
 import operator
 import re
 from collections.abc import Iterable, Mapping
@@ -29,7 +30,9 @@ class Condition:
         self.column, self._sign, self._values, self._typed = column, sign, values, {*typed}
         self._has_nan = any(isinstance(each, float) and each != each for each in values)
         self._kinds: set[type] = set()
-        for word in values if column == "status" and self._typed else ():
+
+    def check_status(self) -> None:
+        for word in self._values if self.column == "status" and self._typed else ():
             if word not in COUNTED:
                 raise UsageError(f"There is no status {word!r}. {suggest(str(word), COUNTED)}")
 
@@ -65,7 +68,8 @@ class Condition:
         kinds = sorted(kind.__name__ for kind in self._kinds - {type(None), type(MISSING)})
         return UsageError(
             f"{self} cannot be tested, since that column holds {' and '.join(kinds)}. Compare a "
-            "number with numbers, and text with text. An array's first item is NAME.0."
+            "number with numbers, and text with text. For several values, write NAME=3,4,5, and "
+            "for a list's first item NAME.0."
         )
 
 
@@ -131,9 +135,11 @@ def _read_one(text: object) -> Alternatives:
         raise UsageTypeError(f"where takes text like 'loss<0.1', or a dict, and not {text!r:.60}.")
     if not (found := read_conditions(text)):
         raise UsageError(
-            f"{text!r:.200} is no condition. Write a column, one of = != < <= > >=, and a value, "
-            "and join several with `and` or `or`, all in quotes: 'loss<0.1 and L=16,32'."
+            f"{text!r:.200} is not a condition. Write a column, one of = != < <= > >=, and a "
+            "value, and join several with `and` or `or`, all in quotes: 'loss<0.1 and L=16,32'."
         )
+    for condition in itertools.chain(*found):
+        condition.check_status()
     return found
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
 from hpcdispatch.client.views import notebook
-from hpcdispatch.client.views.report import render_page
+from hpcdispatch.client.views.templates import render_page
 from hpcdispatch.client.views.terminal import open_console, printable
 from hpcdispatch.journal.records import Notice
 from hpcdispatch.journal.state import RunState

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpcdispatch.client.views.columns import by_column
-from hpcdispatch.client.views.report import render_page
+from hpcdispatch.client.views.templates import render_page
 
 ROWS_SHOWN = 10
 

@@ -66,7 +66,7 @@ class Outcomes:
         except Exception as error:
             raise DispatchError(
                 f"The result of task {task.key.hex()} cannot be loaded here: {error!r}. Read it "
-                "where its types are installed or, if it is damaged, redo it with a new `version`."
+                "where its types are installed or, if it is damaged, redo it with `resume --force`."
             ) from error
 
     def arguments(self, task: Task) -> tuple[tuple[Any, ...], dict[str, Any]]:

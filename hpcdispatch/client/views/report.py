@@ -1,10 +1,6 @@
-"""HTML pages from the templates in html/, chiefly a run's report.
-
-Tasks are summed into bins, so the report's size does not grow with them.
-"""
+"""A run's report. Tasks are summed into bins, so its size does not grow with them."""
 
 import bisect
-import functools
 import itertools
 import math
 import time
@@ -14,36 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-
+from hpcdispatch.client.views.templates import format_date, render_page
 from hpcdispatch.journal.records import Job, JobState, Outcome, SubmissionId, Verdict
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Tasks
-from hpcdispatch.units import count_of, format_duration, format_hours, format_memory, format_rate
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hpcdispatch.client.views", "html"),
-        undefined=jinja2.StrictUndefined,
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        duration=format_duration, rate=format_rate, count_of=count_of, date=_date
-    )
-    return environment
-
-
-def _date(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(at))
-
-
-def render_page(template: str, **context: Any) -> str:
-    return _environment().get_template(template).render(context)
-
+from hpcdispatch.units import count_of, format_duration, format_hours, format_memory
 
 _DONE = Verdict.DONE
 _TIME_BINS, _SIZE_BINS = 445, 60
@@ -176,7 +147,7 @@ def render_report(
         title=title,
         status=status,
         code=code,
-        began=rows and _date(timeline.start),
+        began=rows and format_date(timeline.start),
         figures={
             "tasks done": f"{counts['done']:,} of {counts['total']:,}",
             "failed": f"{counts['failed']:,}",

@@ -24,7 +24,7 @@ from hpcdispatch.client.views.outcomes import Outcomes
 from hpcdispatch.client.views.provenance import counts_by_submission
 from hpcdispatch.errors import UsageError
 from hpcdispatch.journal.records import Submission, SubmissionId
-from hpcdispatch.journal.task import Tasks
+from hpcdispatch.journal.task import OPEN, Tasks
 from hpcdispatch.options import at_least, checked, list_of, optional, text
 
 Names = str | Iterable[str] | None
@@ -70,7 +70,7 @@ class Rows:
         self._named.check([*self.columns, *tested, *(key.removeprefix("-") for key in keys)])
         if not self.is_chosen:
             added = map(
-                self._named.as_added, [*self._telling_columns(tasks, used, old), *self.columns]
+                self._named.as_added, [*self._automatic_columns(tasks, used, old), *self.columns]
             )
             self.columns = [*dict.fromkeys(filter(None, added))]
             self._named.check(self.columns)
@@ -78,7 +78,7 @@ class Rows:
             tasks = Tasks(tasks.table, self._found(tasks, tests, keys, limit))
         self._tasks, self._is_in_order = tasks if limit is None else tasks[:limit], not keys
 
-    def _telling_columns(self, tasks: Tasks, used: list[Submission], old: bool) -> list[str]:
+    def _automatic_columns(self, tasks: Tasks, used: list[Submission], old: bool) -> list[str]:
         """Those of ours that a row has only where they tell something."""
         state, codes = self._connection.state, defaultdict(set)
         ids = counts_by_submission(self._connection, tasks) if state.kept else [e.id for e in used]
@@ -86,11 +86,12 @@ class Rows:
             codes[each.name, each.traits.get("command")].add(each.code_id)
         names = {each.name for each in used}
         running = itertools.islice(state.table.running.items(), _RUNNING_LOOKED_AT)
+        begun = tasks.with_status(OPEN).with_facts(lambda facts: facts.has_history)
         reports = any(
             self._connection.live.progress(job, key)
             for key, job in running
             if state.submissions[state.table[key].submission].name in names
-        )
+        ) or any(attempt.progress for t in begun[:_RUNNING_LOOKED_AT] for _, attempt in t.history)
         wanted = {
             "replaced": old,
             "code": max(map(len, codes.values()), default=0) > 1,

@@ -17,6 +17,7 @@ from hpcdispatch.journal.replay import describe_damage
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.manager.core import messages as m
 from hpcdispatch.manager.core.jobs.lifecycle import TrackedJob
+from hpcdispatch.settings import heartbeat_period
 from hpcdispatch.timers import WakeUp
 
 _RETRY_DELAY = 0.5
@@ -127,7 +128,7 @@ class NodeChannels:
     @property
     def _max_wait(self) -> float:
         longest = max(5, 2 * exchange_interval(len(self)))
-        return min(longest, self._state.settings.takeover_after / 6)
+        return min(longest, heartbeat_period(self._state.settings.takeover_after))
 
     def put(self, request: m.Exchange | m.Wake) -> None:
         channel = self._channel(request.job, request.node)

@@ -69,7 +69,7 @@ class HeadServer:
             return None
         if not started.done():
             if time.monotonic() > self._deadline:
-                raise EngineError(f"The engine's head did not start within {timeout:g} s")
+                raise EngineError(f"The head of Dask or Ray did not start within {timeout:g} s")
             return None
         if started.exception():
             self._head = None

@@ -35,7 +35,7 @@ def run_on_end(directory: RunDirectory, request: RunOnEnd) -> str | None:
             ).wait(_LONGEST_WAIT)
             problem = f"ended with {describe_exit(status)}" if status else None
         except subprocess.TimeoutExpired:
-            problem = f"still runs after {format_duration(_LONGEST_WAIT)}, and is left to itself"
+            problem = f"still runs after {format_duration(_LONGEST_WAIT)}, and is left running"
         except OSError as error:
             problem = f"cannot be started: {error.strerror}"
     if problem:

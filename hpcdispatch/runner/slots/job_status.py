@@ -2,8 +2,8 @@
 
 import ctypes
 import mmap
-import os
-import tempfile
+
+from hpcdispatch.file_io import shared_file
 
 
 class JobStatus(ctypes.Structure):
@@ -28,9 +28,7 @@ class JobStatus(ctypes.Structure):
     @classmethod
     def create(cls) -> int:
         """Returns a file descriptor, for `open`."""
-        with tempfile.TemporaryFile(buffering=0) as file:
-            file.write(bytes(ctypes.sizeof(cls)))
-            return os.dup(file.fileno())
+        return shared_file(ctypes.sizeof(cls))
 
     @classmethod
     def open(cls, fd: int) -> "JobStatus":

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from hpcdispatch.options import user_path
 from hpcdispatch.retries import retried
 from hpcdispatch.tasks.variables import (
     INHERITED,
@@ -85,7 +86,7 @@ def _commands_in(script: Path) -> str:
     """The job's script and the files that it sources, without their comments."""
     text = _uncommented(script)
     files = re.findall(r"""(?m)(?:^|[;&])\s*(?:source|\.)\s+["']?([^\s;&"']+)""", text)
-    paths = (Path(os.path.expandvars(file)).expanduser() for file in files if "profile" not in file)
+    paths = (user_path(os.path.expandvars(file)) for file in files if "profile" not in file)
     start = "".join(re.findall(r"(?m)^\s*cd '?(/[^'\n|]*?)'? \|\| exit", text)[:1])
     return "\n".join([text, *(_uncommented(start / path) for path in paths)])
 

@@ -1,12 +1,12 @@
 """Measuring a task's memory. Its slot knows its own, and the runner samples the whole tree."""
 
 import ctypes
+import functools
 import math
 import os
 import re
 import resource
 import struct
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from hpcdispatch.file_io import shared_file
 from hpcdispatch.processes import RUSAGE_UNIT
 
 #: From the slot: a count of its readings, what it has leaked, and the peak of its earlier children.
@@ -29,11 +30,7 @@ class MemoryGauge:
     """A small file through which a slot and its runner tell each other their figures, in bytes."""
 
     def __init__(self, fd: int | None = None) -> None:
-        if fd is None:
-            with tempfile.TemporaryFile() as file:
-                fd = os.dup(file.fileno())
-            os.write(fd, bytes(_READING.size + _SAMPLE.size))
-        self.fd = fd
+        self.fd = shared_file(_READING.size + _SAMPLE.size) if fd is None else fd
 
     def reading(self) -> tuple[int, ...]:
         return _READING.unpack(os.pread(self.fd, _READING.size, 0))
@@ -143,6 +140,17 @@ def _share_of(process: psutil.Process) -> int:
 
 def _count_kills() -> int:
     with suppress(OSError):
-        if found := re.search(rb"oom_kill (\d+)", Path("/proc/vmstat").read_bytes()):
+        if found := re.search(rb"oom_kill (\d+)", _kill_counter().read_bytes()):
             return int(found[1])
     return 0
+
+
+@functools.cache
+def _kill_counter() -> Path:
+    """The file that counts the kills in this job's cgroup. The host's has other users' too."""
+    groups = re.findall(r"(?m)^\d+:(memory|):(/.+)$", Path("/proc/self/cgroup").read_text())
+    for controller, group in groups:
+        name = "memory.oom_control" if controller else "memory.events"
+        if (path := Path(f"/sys/fs/cgroup/{controller}{group}", name)).exists():
+            return path
+    return Path("/proc/vmstat")

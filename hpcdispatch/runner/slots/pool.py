@@ -15,53 +15,14 @@ from hpcdispatch.journal.records import Key, Outcome, Submission
 from hpcdispatch.limits import limits_behind
 from hpcdispatch.processes import kill_tree
 from hpcdispatch.resources import Demand, Room
+from hpcdispatch.runner.slots.batching import BATCH_SECONDS, BatchSizer
 from hpcdispatch.runner.slots.binding import Binder, Binding
-from hpcdispatch.runner.slots.handle import MAX_BATCH, Slot
+from hpcdispatch.runner.slots.handle import Slot
 from hpcdispatch.runner.slots.memory import NodeMemory
 from hpcdispatch.runner.slots.messages import BatchDone, Broken, Exhausted, Failed, Lending, Waiting
 from hpcdispatch.schedulers.user_script import EnvChanges
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY
 from hpcdispatch.units import describe_exit, format_duration, format_memory
-
-#: The time that a batch should take.
-BATCH_SECONDS = 0.1
-#: Intervals between exchanges that the prefetched tasks should bridge.
-_PREFETCH_INTERVALS = 3
-_MEMORY = 0.7
-_TOLERATED_IDLENESS = 0.02
-
-
-class BatchSizer:
-    """Chooses the size of batches and of the prefetch from how long the last tasks took."""
-
-    def __init__(self) -> None:
-        self.batch_size = 1
-        self._task_seconds = math.inf
-        self._recent_tasks = self._recent_seconds = 0.0
-
-    def learn(self, tasks: int, seconds: float) -> None:
-        if not tasks:
-            return
-        latest = max(seconds / tasks, 1e-7)
-        self._recent_tasks = _MEMORY * self._recent_tasks + tasks
-        self._recent_seconds = _MEMORY * self._recent_seconds + seconds
-        self._task_seconds = max(latest, self._recent_seconds / self._recent_tasks)
-        # Growing by steps limits the harm when a few quick tasks are followed by slow ones.
-        fitting = int(BATCH_SECONDS / latest)
-        self.batch_size = max(1, min(fitting, 8 * max(tasks, self.batch_size // 8), MAX_BATCH))
-
-    def prefetch_count(self, slots: int, interval: float) -> int:
-        """How many tasks should wait on the node. Long ones are better left to other nodes."""
-        per_slot = min(interval / self._task_seconds, self.batch_size)
-        return int(slots * per_slot * _PREFETCH_INTERVALS)
-
-
-def reply_gap(interval: float, idle_share: float) -> float:
-    """The least time between a node's replies. The more of it is idle, the sooner it asks."""
-    if not idle_share:
-        return interval
-    return (interval - SHORTEST_INTERVAL) * min(1, _TOLERATED_IDLENESS / idle_share)
-
 
 #: A task that runs this long gives the tasks behind it to other slots, and then to other nodes.
 _STALLED_AFTER = 3 * BATCH_SECONDS
@@ -323,12 +284,14 @@ class SlotPool:
     def _blame_memory(self, slot: Slot, outcome: Outcome) -> None:
         """Have the task run again with more room, unless it had all that there is."""
         demand, node = slot.binding.demand, self._binder.size
-        peak = f"It held {format_memory(outcome.peak_memory)}" if outcome.peak_memory else ""
-        limit = f"the limit on this node is {format_memory((node.memory or 0) * 2**20)}"
-        outcome.error = (
-            f"{outcome.error} That is most often the kernel's answer to running out of memory. "
-            + (f"{peak} at its peak, and {limit}." if peak else f"{limit.capitalize()}.")
+        peak = (
+            f"its peak was {format_memory(outcome.peak_memory)}, and "
+            if outcome.peak_memory
+            else ""
         )
+        limit = f"the limit on this node is {format_memory((node.memory or 0) * 2**20)}"
+        error = (outcome.error or "").rstrip(".")
+        outcome.error = f"{error}. It has probably run out of memory: {peak}{limit}."
         if demand.cores < node.cores and not demand.spans_job:
             outcome.verdict = r.Verdict.OUT_OF_MEMORY
             # If it ran alone anyway, only the whole node is worth another try.

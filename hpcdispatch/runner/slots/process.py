@@ -22,7 +22,7 @@ import msgspec
 
 from hpcdispatch.engines.messages import Work
 from hpcdispatch.errors import CommandError, DispatchError
-from hpcdispatch.file_io import Buffer, is_absent
+from hpcdispatch.file_io import Buffer, is_absent, storage_advice
 from hpcdispatch.journal.directory import INLINE_LIMIT, BadBlobError, RunDirectory
 from hpcdispatch.journal.log import JournalWriter
 from hpcdispatch.journal.records import (
@@ -57,11 +57,12 @@ from hpcdispatch.runner.slots.messages import (
 from hpcdispatch.runner.slots.reports import ReportWriter
 from hpcdispatch.runner.slots.signals import outlive, signals
 from hpcdispatch.tasks import values
-from hpcdispatch.tasks.command import command_of
+from hpcdispatch.tasks.command import spec_in
 from hpcdispatch.tasks.context import EndAttempt, set_current
 from hpcdispatch.tasks.function import awaited
 from hpcdispatch.tasks.inputs.declared import stamp
 from hpcdispatch.tasks.outline import outline_of
+from hpcdispatch.units import format_duration
 
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 #: Shorter tasks are not worth the system calls that measure memory.
@@ -180,7 +181,7 @@ class SlotProcess:
         self._memory.reset(after_task=False)
         self._cpu.take_children(may_look=True)
         # A command's words are looked at as it starts, and its other keywords name nothing.
-        self._is_command = command_of(self._function, {"command": "true"}) is not None
+        self._is_command = spec_in(self._function) is not None
 
     def _publish(self, reads: list[Stored]) -> None:
         if self._running:
@@ -284,7 +285,10 @@ class SlotProcess:
     def _stamp(self, inputs: list[str]) -> bytes:
         """A digest of the inputs, waiting a while for another node's write to show."""
         deadline = time.monotonic() + self._settings.file_latency
-        while not all(map(os.path.exists, inputs)) and time.monotonic() < deadline:
+        if late := next(filter(is_absent, map(Path, inputs)), None):
+            limit = format_duration(self._settings.file_latency)
+            print(f"hpcdispatch: Waiting up to {limit} for {late} to show here.", file=sys.stderr)
+        while any(map(is_absent, map(Path, inputs))) and time.monotonic() < deadline:
             time.sleep(0.2)
         return stamp(inputs)
 
@@ -320,13 +324,9 @@ class SlotProcess:
 
     def _storage_failed(self, error: BaseException) -> NoReturn:
         self._leave_if_exhausted(str(error))
-        advice = (
-            "Check the file system."
-            if type(error) is PersistentError
-            else "Free some space or quota."
-        )
+        advice = storage_advice(error.args[0] if isinstance(error, StorageFailed) else error)
         self._give_up(
-            f"The run directory cannot be written: {error}.{limits_behind(error)} {advice}"
+            f"The run directory cannot be written: {error}.{limits_behind(error)} {advice}."
         )
 
     def _give_up(self, message: str, unloadable: SubmissionId | None = None) -> NoReturn:

@@ -5,12 +5,12 @@ import mmap
 import os
 import reprlib
 import struct
-import tempfile
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from hpcdispatch.file_io import shared_file
 from hpcdispatch.journal.live import framed, unframed
 from hpcdispatch.journal.records import Key
 
@@ -55,10 +55,7 @@ class ReportReader:
     """The runner's end."""
 
     def __init__(self) -> None:
-        with tempfile.TemporaryFile() as file:
-            self.fd = os.dup(file.fileno())
-        # Written and not just lengthened, or a full disk would be a SIGBUS for the slot.
-        os.write(self.fd, bytes(_SIZE))
+        self.fd = shared_file(_SIZE)
         self._latest = Report(b"")
 
     def earlier_output(self) -> int:

@@ -22,7 +22,7 @@ from hpcdispatch.tasks.code.modules import is_users, is_users_code
 from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.snapshot import Global
 from hpcdispatch.tasks.code.statements import statements_reached, strings_of
-from hpcdispatch.tasks.keys import Format1Encoder, bound_values, digest, qualified_name
+from hpcdispatch.tasks.keys import NameOnlyEncoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.patches import BOOKKEEPING, Attribute, Patch, spell
 from hpcdispatch.tasks.process_settings import compared_settings
 from hpcdispatch.tasks.variables import is_compared
@@ -189,7 +189,7 @@ class Fingerprint:
         parts = set()
         for value in self._values[name]:
             with suppress(RecursionError):
-                parts.add(digest(Format1Encoder(lenient=True).encode(value)))
+                parts.add(digest(NameOnlyEncoder(lenient=True).encode(value)))
         # It may have reached only some of those that share the name.
         sizes = range(len(parts) + 1) if len(parts) <= _MAX_SHARING_A_NAME else [len(parts)]
         return any(_joined(some) == old for n in sizes for some in itertools.combinations(parts, n))

@@ -1,9 +1,7 @@
 """The files that a user declares: digests of a task's `inputs`, and copies of `upload_files`."""
 
-import functools
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -11,11 +9,7 @@ from xxhash import xxh3_128
 
 from hpcdispatch.file_io import fresh_stat, is_absent
 from hpcdispatch.retries import is_transient, retried
-
-#: A larger file is told by its size and time, since reading it would load the login node.
-_HASHED_UP_TO = 32 * 2**20
-#: A file this new could change again and keep its time.
-_SETTLED_AFTER = 2e9
+from hpcdispatch.tasks.reads import ALWAYS_HASHED, Kind, content
 
 
 def contents_of(path: str) -> bytes:
@@ -36,12 +30,12 @@ def _contents_of(path: Path) -> bytes:
     for file in _files_in(path):
         status = fresh_stat(file)
         found += b"%b\0" % os.fsencode(file.relative_to(path))
-        if status.st_size > _HASHED_UP_TO or not file.is_file():
+        # A large file is told by its size and time, since reading it would load the login node.
+        if status.st_size > ALWAYS_HASHED or not file.is_file():
             found += b"%d %d\0" % (status.st_size, status.st_mtime_ns)
-        elif time.time_ns() - status.st_ctime_ns < _SETTLED_AFTER:
-            found += _content.__wrapped__(file, 0, 0)
         else:
-            found += _content(file, status.st_size, status.st_ctime_ns)
+            times = status.st_mtime_ns, status.st_ctime_ns
+            found += content(Kind.FILE, str(file), (status.st_size, *times))
     return bytes(found)
 
 
@@ -60,11 +54,6 @@ def _files_in(path: Path) -> Iterator[Path]:
 def _raise_transient(error: OSError) -> None:
     if is_transient(error):
         raise error
-
-
-@functools.lru_cache(maxsize=10_000)
-def _content(file: Path, size: int, changed_at: int) -> bytes:
-    return xxh3_128(file.read_bytes()).digest()
 
 
 def name_of_upload(paths: list[Path]) -> str:

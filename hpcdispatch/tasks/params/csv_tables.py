@@ -131,7 +131,9 @@ class CsvTable:
                 has_plain_row |= not has_mark
                 yield record
         if has_plain_row and quoted:
-            self._tell(f"{self._source}: line {quoted[0]} is no comment, since its # is in quotes.")
+            self._tell(
+                f"{self._source}: line {quoted[0]} is not a comment, since its # is in quotes."
+            )
         if not (has_plain_row or quoted):
             is_row = [len(r.cells) >= width and not r.cells[0].startswith("# ") for r in skipped]
             yield from itertools.compress(skipped, is_row)
@@ -184,7 +186,7 @@ class CsvTable:
             if count > 1:
                 raise self._error(line, f"the header has {name!r} {count} times. Rename a column.")
             if not name.isidentifier() and type(read_value(name)) in (int, float):
-                raise self._error(line, f"{name} is no name. {ADD_A_HEADER}")
+                raise self._error(line, f"{name} is not a name. {ADD_A_HEADER}")
 
     def _values(self, name: str, cells: list[str]) -> list[Any]:
         """A column's values. One cell of text keeps it all text, so 007, 12 and 1e5 stay ids."""

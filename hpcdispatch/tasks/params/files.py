@@ -155,7 +155,7 @@ class _JsonFile:
             for row in value if isinstance(value, list) else [value]:
                 if not isinstance(row, dict):
                     raise self._error(
-                        f'{row!r:.40} is no row. Write each like {{"T": 1, "L": 16}}.'
+                        f'{row!r:.40} is not a row. Write each like {{"T": 1, "L": 16}}.'
                     )
                 if not row:
                     raise self._error("a row is empty. Delete it.")

@@ -16,7 +16,7 @@ from hpcdispatch.errors import CommandError
 from hpcdispatch.file_io import remove_tree, replacing
 from hpcdispatch.journal.records import Verdict
 from hpcdispatch.schedulers import BATCH_SYSTEMS
-from hpcdispatch.schedulers.user_script import EnvChanges, stand_in_id
+from hpcdispatch.schedulers.user_script import EnvChanges, fake_job_id
 from hpcdispatch.tasks.context import MAX_SIGNAL_DELAY, EndAttempt, task_runtime
 from hpcdispatch.tasks.shell.program import Program
 from hpcdispatch.tasks.shell.signals import SignalForwarder, ignoring
@@ -83,7 +83,7 @@ def default_variables(line: str, env: Container[str], folder: str) -> EnvChanges
     for dialect in (batch.dialect_of_scripts for batch in BATCH_SYSTEMS):
         # It plays an array's task, and those name their scratch folders by the job's id.
         if any(name in env or f"{name}=" in line for name in dialect.index_variables):
-            number = stand_in_id(task.seed, task.submission, task.round, task.attempt)
+            number = fake_job_id(task.seed, task.submission, task.round, task.attempt)
             defaults |= dialect.job_id_variables(number)
     if task.cores > 1 and (launch := _MPI_LAUNCH.match(line)):  # The ranks share the cores.
         threads = max(1, task.cores // max(1, int(launch[1])))

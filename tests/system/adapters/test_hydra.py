@@ -138,7 +138,10 @@ def test_batches_keep_their_job_and_a_failure_is_hydras(slurm):
 
 def test_bad_options_are_refused_in_a_line():
     write_app()
-    for options, words in [({"walltime": 30}, "ambiguous"), ({"task_cores": 9}, "fits no pool")]:
+    for options, words in [
+        ({"walltime": 30}, "ambiguous"),
+        ({"task_cores": 9}, "does not fit in any job"),
+    ]:
         said = finished(launch("i=1", **options), expect=1).stderr
         assert words in said and "Traceback" not in said
     assert not work.noted("start")

@@ -179,3 +179,10 @@ def test_scikit_learn_through_a_cancelled_job_and_a_killed_driver(slurm):
         "DecisionTreeClassifier._fit_and_score": 25,
         "DecisionTreeClassifier._calculate_permutation_scores": 5,
     }
+
+
+def test_the_usual_mistakes_name_their_remedy(d):
+    with pytest.raises(AttributeError, match=r"backend=d\.joblib\(\)"):
+        joblib.parallel_config(backend=d)
+    with pytest.raises(ValueError, match="Make a new Dispatcher"):
+        d.on_code_change = "rerun"

@@ -73,6 +73,8 @@ def test_running_tasks_show_their_progress_and_output_and_can_be_cancelled_and_p
     cli("pause run")
     assert (status()["state"], slurm.queued()) == ("paused", [])
     assert (saved := run.checkpoint("i=2")) > 1
+    assert run.checkpoint(name="train", status="waiting") == saved
+    assert "step" in run.results(status="waiting")[0]["progress"]
     assert "paused" in cli("wait run", expect=1).stderr
     cli("resume run --detach")
     follower = start_cli("logs run --task i=2 --follow")
@@ -313,3 +315,25 @@ def test_the_optuna_study_prunes_trials_and_survives_a_kill(monkeypatch):
     assert pruned
     assert all(row["rate"] in (1e-5, 1) and row["progress.epoch"] < 29 for row in pruned)
     assert [row["attempts"] for row in rows if row["rate"] in (1e-2, 2e-2)] == [1, 1]
+
+
+def test_failed_is_short_for_that_status_and_adds_to_others():
+    cli("submit run --scheduler local --grid code=0,1,2 --shell 'exit {code}'", expect=1)
+    assert here("results run --failed --columns code --format csv").stdout.split() == [
+        "code",
+        "1",
+        "2",
+    ]
+    assert json.loads(here("status run --failed --json").stdout)["tasks"]["total"] == 2
+    here("script run --scheduler slurm --grid status=active --shell 'echo {status}'")
+    run = hd.Run("run")
+    assert len(run.results(task="status=active")) == 1
+    run.cancel(failed=True, status="waiting")
+    assert status()["tasks"]["cancelled"] == 3
+
+
+def test_a_line_that_changes_the_options_of_live_jobs_says_so():
+    line = "submit run WORK:gated --grid first_gated=0 --scheduler local --detach --grid i="
+    cli(f"{line}0 --cores 1 --walltime 1h")
+    assert "this submission's walltime." in cli(f"{line}1 --cores 1").stderr
+    cli("cancel run")

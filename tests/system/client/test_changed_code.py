@@ -158,7 +158,7 @@ def test_a_harmless_edit_reuses_the_result(finished_run, edit):
 def test_a_real_edit_is_named(finished_run, edit, named):
     error = rerun_after(finished_run, *edit).stderr.splitlines()[-1]
     assert "CodeChangedError" in error
-    assert named in error.partition("stored: ")[2].partition(". To reuse")[0].split(", ")
+    assert named in error.partition("stored: ")[2].partition(". This affects")[0].split(", ")
 
 
 def write_task(body):

@@ -73,11 +73,11 @@ def test_shutdown_can_cancel_what_has_not_started(d):
 
 
 def test_cancel_by_name_ends_running_tasks_and_spares_the_others(d):
-    doomed = d.options(name="doomed").submit(work.gated, 1)
+    to_forget = d.options(name="to_forget").submit(work.gated, 1)
     spared = d.submit(work.gated, 2)
     wait_for(lambda: len(work.noted("start")) == 2)
-    d.cancel("doomed")
-    assert doomed.cancelled()
+    d.cancel("to_forget")
+    assert to_forget.cancelled()
     assert d.submit(work.square, 3).result() == 9  # Which needs the cancelled task's slot.
     work.open_gate()
     assert spared.result() == 4

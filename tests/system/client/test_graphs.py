@@ -178,7 +178,7 @@ def test_a_bad_graph_is_refused_by_name_and_nothing_is_queued():
         assert "gone.txt of 'a'" in refusal(
             ("b", {"outputs": "other.txt"}), ("a", {"inputs": "gone.txt"})
         )
-        assert "'a': abs fits no pool: it needs 3 cores" in refusal(("a", {"cores": 3}))
+        assert "'a': abs does not fit in any job: it needs 3 cores" in refusal(("a", {"cores": 3}))
         with pytest.raises(ValueError, match="cannot be a dependency"):
             d.submit(abs, stranger)
     assert (status()["tasks"]["total"], job_ids()) == (0, [])

@@ -75,3 +75,9 @@ def test_each_cell_says_what_it_reused_and_a_refusal_shows_unasked(kernel):
     assert "reused" not in kernel.run("d.shutdown()")
     cell = "d = hd.Dispatcher('other', hd.SLURM(partition='none')); d.submit(abs, 1).exception();"
     assert "invalid partition" in kernel.run(cell)
+
+
+def test_a_mistake_shows_its_message_without_a_traceback(kernel):
+    cell = "import hpcdispatch as hd; hd.SLURM(core=2)"
+    [shown] = kernel.client.execute_interactive(cell, output_hook=id)["content"]["traceback"]
+    assert "Did you mean 'cores'?" in shown

@@ -66,7 +66,7 @@ def test_a_rerun_and_a_resume_retry_only_what_failed():
     copy_work()
     line = "submit run fragile.py:f --grid i=0:4 --scheduler local"
     assert "ValueError: " in cli(line, expect=1).stderr
-    assert "3 finished tasks reused, 0 unfinished joined, 2 failed" in cli(line, expect=1).stderr
+    assert "3 finished tasks reused, 2 failed" in cli(line, expect=1).stderr
     assert status()["state"] == "failed"
     logs = cli("logs run --failed --all").stdout
     assert "f(i=3)" in logs
@@ -89,8 +89,7 @@ def test_a_killed_client_is_started_again_and_adopts_the_live_job(slurm):
     finished(first, expect=-9)
     second = start_cli(line)
     said = second.stderr.readline()
-    assert "50 finished tasks reused, 50 unfinished joined" in said
-    assert "1 live job adopted" in said
+    assert "50 finished tasks reused, 50 already submitted" in said
     work.open_gate()
     finished(second)
     assert sorted(work.noted("start")) == list(range(100))
@@ -150,7 +149,7 @@ def test_the_newest_submission_goes_first(capsys):
     with dispatcher() as d:
         d.submit(work.square, 9)
         d.detach()
-    assert "5 earlier tasks still waiting" in capsys.readouterr().err
+    assert "5 unfinished tasks from before" in capsys.readouterr().err
     work.open_gate()
     assert hd.Run("run").wait()["state"] == "done"
     assert work.noted("start").index(9) == 1

@@ -101,7 +101,7 @@ def test_each_task_of_a_slot_rests_on_what_its_own_pool_has_read():
     line = "submit run task.py:f --grid i=0:2 --scheduler local --cores 1 --max-retries 0"
     cli(line)
     Path("in1").write_text("b")
-    assert "on which 1 finished task rests" in cli(line, expect=2).stderr
+    assert "This affects 1 finished task." in cli(line, expect=2).stderr
 
 
 def test_a_rerun_looks_at_a_file_once_and_reads_it_only_if_it_was_touched():
@@ -205,7 +205,7 @@ def test_a_running_command_is_not_joined_once_its_script_or_variable_has_changed
     write("echo old $GENOME")
     cli(line.format(""))
     wait_for(lambda: Path("began").exists())
-    assert "1 unfinished joined" in cli(line.format("")).stderr
+    assert "1 already submitted" in cli(line.format("")).stderr
     monkeypatch.setenv("GENOME", "human")
     write("echo new $GENOME")
     said = cli(line.format(""), expect=2).stderr

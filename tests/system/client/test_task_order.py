@@ -19,7 +19,7 @@ def test_a_newer_task_withdraws_an_older_one_with_the_same_output():
     line = f"{LOCAL} --grid i=1:4 --outputs out{{i}}"
     cli(f"{line} --detach --shell '{GATE}; echo wrong > out{{i}}'")
     wait_for(lambda: Path("began").exists())
-    assert "Withdrew 4 older tasks" in cli(f"{line} --shell 'echo right > out{{i}}'").stderr
+    assert "Cancelled 4 older tasks" in cli(f"{line} --shell 'echo right > out{{i}}'").stderr
     work.open_gate()
     assert "Nothing is left" in cli("resume run").stderr
     assert (outputs(), status()["state"]) == (["right"] * 4, "done")

@@ -129,7 +129,7 @@ def test_a_task_that_takes_its_job_down_fails_alone():
 
     with hd.Dispatcher("run", hd.Local(cores=4)) as d:
         futures = [d.submit(one_is_deadly, i) for i in range(4)]
-    with pytest.raises(hd.TaskCrashedError, match="took its job down"):
+    with pytest.raises(hd.TaskCrashedError, match="crashed its job"):
         futures.pop(2).result()
     assert [future.result() for future in futures] == [0, 1, 9]
 

@@ -167,7 +167,7 @@ def test_gpu_jobs_exist_only_while_gpu_tasks_need_them(own_slurm):
 
     with hd.Dispatcher("run", own_slurm.scheduler(cores=2, max_jobs=1)) as d:
         plain = d.parameter_sweep(place, {"i": range(100)})
-        with pytest.raises(ValueError, match="fits no pool"):
+        with pytest.raises(ValueError, match="does not fit in any job"):
             d.options(gpus=1).submit(place, 0)
         d.add_pool(own_slurm.scheduler(cores=2, gpus=2, max_jobs=1))
         gate = d.submit(work.gated, 100)

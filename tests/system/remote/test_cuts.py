@@ -214,6 +214,14 @@ def test_a_wait_has_its_time_out_also_if_it_is_cut_off_as_it_begins(cluster):
     assert "Lost the connection" in cli(f"wait {RUN} --timeout 1s", expect=124).stderr
 
 
+def test_a_runs_wait_has_its_time_out_while_the_network_is_down(cluster, monkeypatch):
+    monkeypatch.setattr("hpcdispatch.client.location._GRACE", 0)
+    hd.Dispatcher(RUN, hd.Local()).shutdown()
+    run = hd.Run(RUN)
+    with cluster.network.down(), pytest.raises(cf.TimeoutError):
+        run.wait(timeout=1)
+
+
 def test_a_loop_of_the_users_own_does_not_repeat_a_refused_login(cluster):
     (cluster.network.folder / "key.pub").write_text("")
     for _ in range(5):

@@ -244,3 +244,9 @@ def test_a_secret_that_code_has_taken_from_a_variable_stays_out_of_the_journal(m
     assert subprocess.check_output([sys.executable, "script.py"], text=True) == "ao e\n"
     wait_for(lambda: not Path("run/clients/000001/environment").exists())
     assert files_holding("secret-") == []
+
+
+def test_a_setup_may_name_the_home_of_a_user_that_the_node_does_not_know():
+    setup = "false && source ~nobody-here/env.sh || true"
+    with hd.Dispatcher("run", hd.Local(cores=1, setup=setup), max_failed_jobs=0) as d:
+        assert d.submit(abs, -1).result() == 1

@@ -126,5 +126,5 @@ def test_a_command_that_is_killed_while_it_saves_is_told_of():
     wait_for(Path("ready").exists)
     warn_jobs()
     finished(client, expect=1)
-    assert "killed 1 task yet to save: raise warn_before" in status()["jobs"][0]["reason"]
+    assert "killed 1 task before they had saved: raise warn_before" in status()["jobs"][0]["reason"]
     assert "raise warn_before" in here("logs run").stdout

@@ -112,7 +112,7 @@ def test_what_is_not_carried_over_is_named(header, flags, said):
         ("\n#SBATCH --time=4h", "line 2, '--time=4h': a time is written like"),
         ("#SBATCH -c $N", "must be a whole number"),
         ("#SBATCH --mem=lots", "not a size"),
-        ("#SBATCH -c 2 two cores", "'two' is no flag"),
+        ("#SBATCH -c 2 two cores", "'two' is not a flag"),
         ("#SBATCH -J 'a", "No closing quotation"),
         ("#SBATCH -d afterok:7", "use --after"),
         ("#PBS -l walltime=4h", "a walltime is written like"),

@@ -113,7 +113,7 @@ class Autoscaler:
                         node.dismiss()
                 is_whole = len(nodes) >= self._state.pools[job.pool].size.nodes
                 if is_whole and not any(node.is_open for node in nodes):
-                    job.turn_away(on_bad[0].host, now)
+                    job.drain_for_bad_host(on_bad[0].host, now)
 
     def _share_work(self, now: float) -> dict[str, _PoolLoad]:
         queues = list(self._ready) if self._state.has_work else []
@@ -175,7 +175,8 @@ class Autoscaler:
             for job in wanted[:excess]:
                 job.drain(now, is_excused=True, misfit="more jobs than max_jobs")
             self._recorder.tell(
-                f"Giving back {count_of(excess, 'job')} for max_jobs, as their tasks end or save."
+                f"Releasing {count_of(excess, 'job')} to stay within max_jobs, as their tasks "
+                "end or save."
             )
 
     def _scale_down(self, loads: dict[str, _PoolLoad], now: float) -> None:
@@ -204,7 +205,7 @@ class Autoscaler:
             return 0
         if self._tracker.is_chained(job):
             return None if has_work and job.record.after == self._tracker.own_job else 0
-        if has_work and any(node.active or node.doubted for node in nodes):
+        if has_work and any(node.active or node.deferred for node in nodes):
             return None
         if has_work and (depths := [depth for node in nodes for depth in node.room_by_depth]):
             # Those may need a fresh job, or another host, for which this one must make way.
@@ -230,7 +231,7 @@ class Autoscaler:
         has_replied, is_busy = any(n.has_replied for n in nodes), any(n.held for n in nodes)
         bad = [node.host for node in nodes if node.host in self._state.bad_hosts]
         if job.is_wanted and is_eligible and bad:
-            job.turn_away(bad[0], now)
+            job.drain_for_bad_host(bad[0], now)
         elif job.is_wanted:
             is_unfit = is_eligible and has_replied
             why = "paused" if self._state.is_paused else self._misfit(job) if is_unfit else ""

@@ -58,11 +58,11 @@ class JobExitHandler:
         for job in self._tracker:
             for node in () if job.is_settled else job.nodes.values():
                 if was_held_up or job.is_suspended:
-                    node.excuse_silence(absence, now)
-                if not node.is_written_off:
+                    node.discount_silence(absence, now)
+                if not node.is_dead:
                     self._check_node(job, node, now)
-                if node.doubted:
-                    self._outcomes.end_doubts(node, before=self._whole_until(job, now))
+                if node.deferred:
+                    self._outcomes.resolve_deferred(node, before=self._nodes_known_until(job, now))
             if job.is_live:
                 self._check_live_job(job, now)
             elif job.phase is Phase.ENDED and self._can_settle(job, now):
@@ -111,20 +111,20 @@ class JobExitHandler:
             is_late = job.looked_at - node.heard_at > limit
             if is_late and (is_polled or not self._awaits_poll(job, node.heard_at + limit, now)):
                 job.note_lost_node()
-                self._write_off(job, node, "its node fell silent", JobEnd.OUTSIDE)
+                self._mark_dead(job, node, "its node fell silent", JobEnd.OUTSIDE)
         elif node.has_left:
             # Only the queue knows whether the signal came for using too much memory.
             needs_poll = node.was_signalled and self._outcomes.runs_retried_task(node)
             if not (needs_poll and self._awaits_poll(job, ended_at, now)):
-                self._write_off(job, node, job.record.reason)
+                self._mark_dead(job, node, job.record.reason)
         elif job.looked_at >= ended_at + (self._state.file_latency if node.held else 0):
-            self._write_off(job, node, job.record.reason or "its runner died")
+            self._mark_dead(job, node, job.record.reason or "hpcdispatch died in it")
         elif node.held and (latency := self._state.file_latency):
             waiting = f"Waiting up to {format_duration(latency)} (`file_latency`)"
             message = f"{job} has ended with tasks in flight. {waiting} for its last writes."
             self._recorder.tell(message, topic=f"latency {job.name}", routine=True)
 
-    def _whole_until(self, job: TrackedJob, now: float) -> float:
+    def _nodes_known_until(self, job: TrackedJob, now: float) -> float:
         """Up to when the queue and the nodes have shown whether the job had all its nodes."""
         if job.record.has_lost_node:
             return math.inf
@@ -138,7 +138,7 @@ class JobExitHandler:
         is_news = is_late and not (job.nodes or self._recorder.has_told("no runner"))
         if is_news and not job.is_suspended and self._fetch_log(job.record):
             self._recorder.tell(
-                f"{job} is running, but its runner has not started. Is `setup` stuck? "
+                f"{job} is running, but hpcdispatch has not started in it. Is `setup` stuck? "
                 f"Its log ends:\n{self.logs[job.name] or '(nothing)'}",
                 topic="no runner",
             )
@@ -149,7 +149,7 @@ class JobExitHandler:
         needs_poll = job.was_signalled and not job.made_progress
         return (
             job.looked_at >= job.ended_at
-            and all(node.is_written_off for node in nodes)
+            and all(node.is_dead for node in nodes)
             and not (needs_poll and self._awaits_poll(job, job.ended_at, now))
             and (not (job.is_failure and self._state.has_work) or self._fetch_log(job.record))
         )
@@ -165,10 +165,10 @@ class JobExitHandler:
         """Whether it had clearly less time than was asked for."""
         return job.granted_time < 0.9 * (self._state.pools[job.pool].size.walltime or 0)
 
-    def _write_off(
+    def _mark_dead(
         self, job: TrackedJob, node: Node, reason: str, end: JobEnd | None = None
     ) -> None:
-        if self._outcomes.write_off(
+        if self._outcomes.mark_dead(
             node, end or job.record.end, reason, was_short=self._was_short(job)
         ):
             job.note_bisection()
@@ -176,9 +176,9 @@ class JobExitHandler:
     def _settle(self, job: TrackedJob, now: float) -> None:
         reason, nodes = job.record.reason, job.nodes.values()
         for node in nodes:
-            if not node.is_written_off:
-                self._write_off(job, node, reason)
-            self._outcomes.end_doubts(node, before=math.inf)
+            if not node.is_dead:
+                self._mark_dead(job, node, reason)
+            self._outcomes.resolve_deferred(node, before=math.inf)
             if node.cause and job.record.end in (None, JobEnd.OTHER, JobEnd.FORGOTTEN):
                 reason = (
                     job.misfit or _REASONS[Cause.PREEMPTED if job.was_preempted else node.cause]
@@ -188,7 +188,9 @@ class JobExitHandler:
         reason += job.stage_of_end
         warned = (node for node in nodes if node.cause in (Cause.WALLTIME, Cause.WARNED))
         if killed := sum(node.died_saving for node in warned):
-            reason += f", and killed {count_of(killed, 'task')} yet to save: raise warn_before"
+            reason += (
+                f", and killed {count_of(killed, 'task')} before they had saved: raise warn_before"
+            )
         self._note_progress()  # Its last failures count only now.
         self._tracker.settle(job, reason)
         if not self._state.has_work or (job.is_excused and not nodes):
@@ -203,7 +205,7 @@ class JobExitHandler:
             return
         self._breaker.note_failure(job.record, now)
         has_no_node = not any(node.is_open for node in self._tracker.nodes)
-        if job.was_turned_away and has_no_node and self._breaker.has_tripped(job.pool):
+        if job.had_bad_host and has_no_node and self._breaker.has_tripped(job.pool):
             self._hosts.readmit_all()
             self._breaker.note_progress(job.pool, of_probe=True)
             return
@@ -243,7 +245,7 @@ class JobExitHandler:
             message = f"The run stopped, since its jobs end without progress. {last}\n{advice}"
             self._recorder.stop(MaxRestartsReachedError(message))
         else:
-            message = f"A pool's jobs keep failing; going on with the others. {last}"
+            message = f"A pool's jobs keep failing; continuing with the other pools. {last}"
             self._recorder.tell(message, topic=topic)
         return True
 
@@ -252,13 +254,11 @@ class JobExitHandler:
         if own_job:
             advice = "If compute nodes may not submit, run `hpcdispatch resume` on a login node."
         else:
-            advice = (
-                "Change the options to suit or, if the site has an outage, wait. Then submit again."
-            )
+            advice = "Fix the job's options or, if the site has an outage, wait. Then submit again."
         # Our own job takes this manager along, so nobody would be left to stop the run after it.
         jobs = (job for job in self._tracker if job.is_live or job.name != own_job)
         if any(job.record.id and not job.is_settled for job in jobs) or not (is_stuck or own_job):
-            message = f"A job was refused; going on with those that there are. {refusal}\n{advice}"
+            message = f"A job was refused; continuing with the existing jobs. {refusal}\n{advice}"
             self._recorder.tell(message, topic="refusal")
         else:
             self._recorder.stop(SubmitError(f"The job was refused. {refusal}\n{advice}"))

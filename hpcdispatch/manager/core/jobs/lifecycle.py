@@ -85,7 +85,7 @@ class TrackedJob:
         self.misfit = ""
         #: The host of each node, even of one whose runner never started.
         self.hosts: dict[str, str] = {}
-        self.was_turned_away = self.has_bad_code = False
+        self.had_bad_host = self.has_bad_code = False
         #: As the queue last said. A limit of zero is unknown.
         self.time_limit, self._hint = 0.0, ""
         self._exit_status: int | None = None
@@ -286,7 +286,7 @@ class TrackedJob:
 
     def check_silence(self, now: float, timeout: float) -> None:
         nodes = self.nodes.values()
-        if nodes and all(node.is_written_off and now - node.heard_at > timeout for node in nodes):
+        if nodes and all(node.is_dead and now - node.heard_at > timeout for node in nodes):
             self.cancel()
             self.end(f"given up after {format_duration(timeout)} of silence", now)
 
@@ -322,9 +322,9 @@ class TrackedJob:
         self.draining_at, self.misfit = now, self.misfit or misfit
         self.is_excused |= is_excused
 
-    def turn_away(self, host: str, now: float) -> None:
+    def drain_for_bad_host(self, host: str, now: float) -> None:
         """Drain it, since its hosts are bad. That is a failure unless it helped to find that."""
-        self.was_turned_away = True
+        self.had_bad_host = True
         is_excused = any(node.has_taken for node in self.nodes.values())
         self.drain(now, is_excused=is_excused, misfit=f"tasks fail on its host, {host}")
 

@@ -40,7 +40,7 @@ class Successor:
             return False
         return any(
             not throttle.is_backing_off(pool.id, now)
-            or (pool.id in throttle.at_limit and self._rivals(pool))
+            or (pool.id in throttle.at_limit and self._other_queued_jobs(pool))
             for pool in self.pools
             if not throttle.has_given_up(pool.id)
         )
@@ -53,12 +53,12 @@ class Successor:
         if pool := next((pool for pool in pools if throttle.can_submit(pool, now)), None):
             self._tracker.submit(pool, now, after=own.name)
         elif pools and all(pool.id in throttle.at_limit for pool in pools):
-            self._make_room(own, self._rivals(pools[0]), now)
+            self._make_room(own, self._other_queued_jobs(pools[0]), now)
 
     def _of(self, own: TrackedJob) -> list[TrackedJob]:
         return [job for job in self._tracker if job.is_wanted and job.record.after == own.name]
 
-    def _rivals(self, pool: Pool) -> list[TrackedJob]:
+    def _other_queued_jobs(self, pool: Pool) -> list[TrackedJob]:
         """Our other jobs that have a place in the same scheduler's queue."""
         return [
             job

@@ -224,7 +224,9 @@ class JobTracker:
                 self._avoidance_failed_at = now
                 job.cancel(is_excused=True)
             elif report.is_stuck:
-                advice = "Change the job's options and submit again, or ask the site."
+                advice = (
+                    "Check that the queue has such nodes and allows so much time, and submit again."
+                )
                 message = f"{job} will not start by itself: {report.reason}. {advice}"
                 tell(message, topic=report.reason)
             elif report.state is JobState.PENDING and not record.after:

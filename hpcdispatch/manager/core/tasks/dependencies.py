@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 
 from hpcdispatch.journal.records import Key, Verdict
 from hpcdispatch.journal.state import RunState
-from hpcdispatch.journal.task import OPEN, Status, Task
+from hpcdispatch.journal.task import OPEN, UNSUCCESSFUL, Status, Task
 from hpcdispatch.journal.task_table import TaskTable
-
-_UNSUCCESSFUL = (Status.FAILED, Status.CANCELLED, Status.REPLACED)
 
 
 @dataclass(eq=False)
@@ -92,12 +90,12 @@ class Dependencies:
         if wait_list := self._wait_lists.get(id(keys)):
             return wait_list
         last = self._last_failure
-        if last and last[0] is keys and last[1].status in _UNSUCCESSFUL:
+        if last and last[0] is keys and last[1].status in UNSUCCESSFUL:
             raise UnmetDependency(self._explain(last[1], "It needs"))
         unmet = set()
         for key in keys:
             needed = self._state.table.get(key)
-            if needed and needed.status in _UNSUCCESSFUL:
+            if needed and needed.status in UNSUCCESSFUL:
                 self._last_failure = keys, needed
                 raise UnmetDependency(self._explain(needed, "It needs"))
             if not (needed and needed.status is Status.DONE):

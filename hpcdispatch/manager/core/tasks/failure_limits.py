@@ -143,7 +143,7 @@ class FailureLimits:
                 trial.samples, trial.population = self._ready.promote_sample(rest), len(rest)
             elif rest:
                 self._failing.discard(trial.name)
-                why = "its first tasks all failed alike, as did a sample from across the rest"
+                why = "its first tasks all failed with one error, as did a sample of the others"
                 is_remote = not all(pool.is_loopback for pool in self._state.current_pools)
                 if is_remote and len(trial.hosts) == 1:
                     why += f", all on {min(trial.hosts)}"

@@ -129,7 +129,7 @@ class HostMonitor:
             host.streak = 0
             host.leniency *= _LENIENCY if host.was_sampled else 1
             self._release(host, is_charged=True)
-            self._acquit(name)
+            self._clear_suspicion(name)
 
     def _charge(self, outcome: Outcome) -> None:
         self._hosts[outcome.host].failed += 1
@@ -168,13 +168,13 @@ class HostMonitor:
         """Jobs have turned out to fail for the code that they loaded."""
         for name in sorted(self._watched):
             if self._hosts[name].failed_pool and self._state_of(name) is HostState.SUSPECT:
-                self._acquit(name)
+                self._clear_suspicion(name)
 
     def readmit_all(self) -> None:
         names = ", ".join(self._state.bad_hosts)
-        self._recorder.tell(f"No job gets another host, so tasks go to {names} again.")
+        self._recorder.tell(f"No other host is available, so tasks go to {names} again.")
         for name in self._state.bad_hosts:
-            self._acquit(name)
+            self._clear_suspicion(name)
         for host in self._hosts.values():
             host.succeeded = 0  # Or they would vouch for a job elsewhere, which does not come.
 
@@ -187,7 +187,7 @@ class HostMonitor:
             for name in sorted(self._watched):
                 self._hosts[name].streak = 0
                 self._release(self._hosts[name], is_charged=True)
-                self._acquit(name)
+                self._clear_suspicion(name)
 
     def judge(self, *, after_placement: bool) -> None:
         """A host that has no task after placement will tell nothing more."""
@@ -216,7 +216,7 @@ class HostMonitor:
         if self._state_of(name) is HostState.EXCLUDED:
             host.excluded_at = host.excluded_at or self._now
             if self._now > host.excluded_at + _EXCLUDED_FOR:
-                self._acquit(name)
+                self._clear_suspicion(name)
 
     def _judge_suspect(self, name: str, host: _History, may_wait: bool) -> None:
         if host.retested_at is not None:
@@ -226,7 +226,7 @@ class HostMonitor:
             host.retested_at, host.allowance = host.streak, 1
         elif host.votes <= -2 or not (host.checks and self._can_check(name)):
             host.leniency *= _LENIENCY if host.votes < 0 else 1
-            self._acquit(name)
+            self._clear_suspicion(name)
         elif not (host.was_sampled or self._has_sound_peer(name)):
             queues = (queue for queue in self._ready if not queue.kind.failed_on)
             rest = Tasks.of(self._state.table, self._ready.in_queues(queues))
@@ -234,7 +234,7 @@ class HostMonitor:
 
     def _judge_jobs(self, name: str, host: _History) -> None:
         if self._working_nodes(name):
-            self._acquit(name)
+            self._clear_suspicion(name)
         elif self._state_of(name) is HostState.SUSPECT:
             peers = (n for n in self._nodes if self._state.jobs[n.job].pool == host.failed_pool)
             if any(self._hosts[node.host].succeeded for node in peers if node.host != name):
@@ -279,7 +279,7 @@ class HostMonitor:
         self._set(name, HostState.EXCLUDED, reason)
         self._recorder.tell(f"{name} is excluded, since {reason}", topic=f"excluded {name}")
 
-    def _acquit(self, name: str) -> None:
+    def _clear_suspicion(self, name: str) -> None:
         old = self._hosts[name]
         streak = old.streak if self._state_of(name) is HostState.SUSPECT else 0
         if name in self._state.bad_hosts:

@@ -51,7 +51,7 @@ class Node:
 
         #: Failures of tasks that had the whole job, each with its time, which may yet be put down
         #: to the loss of another node.
-        self.doubted: list[tuple[float, r.Outcome]] = []
+        self.deferred: list[tuple[float, r.Outcome]] = []
 
         # For its next exchange.
         self._outbox: list[Work] = []
@@ -62,7 +62,7 @@ class Node:
         #: When its runner was known to have ended, in good order or not.
         self.ended_at: float | None = None
         #: Its tasks have been taken from it.
-        self.is_written_off = False
+        self.is_dead = False
         #: The tasks that were running then, and how many of them had saved a checkpoint.
         self.died_running: list[Key] = []
         self.died_saving = 0
@@ -97,7 +97,7 @@ class Node:
 
     @property
     def is_open(self) -> bool:
-        return not (self.cause or self._is_dismissed or self.is_written_off or self.ended_at)
+        return not (self.cause or self._is_dismissed or self.is_dead or self.ended_at)
 
     @property
     def was_signalled(self) -> bool:
@@ -114,7 +114,7 @@ class Node:
     def hear(self, when: float) -> None:
         self.heard_at = when
 
-    def excuse_silence(self, seconds: float, now: float) -> None:
+    def discount_silence(self, seconds: float, now: float) -> None:
         self.heard_at = min(now, self.heard_at + seconds)
         self.replied_at = min(now, self.replied_at + seconds)
 
@@ -209,12 +209,12 @@ class Node:
     def drop_whole_job_task(self) -> None:
         self._drops += (key for key, kind in self.kinds.items() if kind.demand.whole_job)
 
-    def doubt(self, failure: r.Outcome, now: float) -> None:
-        self.doubted.append((now, failure))
+    def defer_failure(self, failure: r.Outcome, now: float) -> None:
+        self.deferred.append((now, failure))
 
-    def take_doubted(self, before: float) -> list[r.Outcome]:
-        taken = [failure for when, failure in self.doubted if when < before]
-        del self.doubted[: len(taken)]
+    def take_deferred(self, before: float) -> list[r.Outcome]:
+        taken = [failure for when, failure in self.deferred if when < before]
+        del self.deferred[: len(taken)]
         return taken
 
     def use_rendezvous(self) -> None:
@@ -223,7 +223,7 @@ class Node:
     def next_request(self) -> Exchange | Wake | None:
         if self.has_left:
             return None
-        dismiss = self._is_dismissed or self.is_written_off
+        dismiss = self._is_dismissed or self.is_dead
         if not self._unanswered:
             self._unanswered = Exchange(self.job, self.index, self._outbox, self._drops, dismiss)
             self._outbox, self._drops, self._is_woken = [], [], False
@@ -242,9 +242,9 @@ class Node:
     def end(self, now: float) -> None:
         self.ended_at = self.ended_at or now
 
-    def write_off(self) -> None:
+    def mark_dead(self) -> None:
         """An idle parent has not killed its job, nor outgrown it."""
-        self.is_written_off, self._outbox = True, []
+        self.is_dead, self._outbox = True, []
         self.died_running = [key for key in self.running() if key not in self.idle]
         self.died_saving = sum(key in self.checkpointed for key in self.died_running)
 

@@ -1,10 +1,8 @@
 """Cancelling the unfinished children of a task that has ended."""
 
 from hpcdispatch.journal.records import Key, Withdrawn
-from hpcdispatch.journal.task import OPEN, SETTLED, Status, Tasks
+from hpcdispatch.journal.task import OPEN, SETTLED, UNSUCCESSFUL, Tasks
 from hpcdispatch.manager.core.recorder import Recorder
-
-_UNSUCCESSFUL = (Status.FAILED, Status.CANCELLED, Status.REPLACED)
 
 
 class Orphans:
@@ -22,7 +20,7 @@ class Orphans:
                 attempt = self._state.submissions[id_].parent
                 # A finished parent's failed child may still be resumed.
                 parent = attempt and self._table.get(attempt.key)
-                if parent and parent.status in _UNSUCCESSFUL:
+                if parent and parent.status in UNSUCCESSFUL:
                     ended.add(parent.key)
         for chunk in self._table.children_of(ended, OPEN)[::-1].chunks():
             self._recorder.record(Withdrawn([(task.key, task.round) for task in chunk], 0))

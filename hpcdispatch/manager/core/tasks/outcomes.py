@@ -65,7 +65,7 @@ class OutcomeHandler:
                 successes = []
             node.observe(record, now)
             match record:
-                case r.Assigned(attempts) if not node.is_written_off:
+                case r.Assigned(attempts) if not node.is_dead:
                     held = node.held.get
                     inherited |= {each.key: each for each in attempts if held(each.key) != each}
                 case r.Returned(keys, interrupted):
@@ -120,7 +120,7 @@ class OutcomeHandler:
         if self._may_be_for_lost_node(node, outcome):
             self._assignments.withhold(outcome.attempt.key)
             self._assignments.release(node, outcome.attempt.key)
-            node.doubt(outcome, now)
+            node.defer_failure(outcome, now)
         else:
             self._end_attempt(node, outcome, is_reported=True)
 
@@ -132,9 +132,9 @@ class OutcomeHandler:
     def _pool_of(self, node: Node) -> r.Pool:
         return self._state.pools[self._state.jobs[node.job].pool]
 
-    def end_doubts(self, node: Node, before: float) -> None:
-        """Conclude its doubted failures up to a time, for which the job's nodes are now known."""
-        for failure in node.take_doubted(before):
+    def resolve_deferred(self, node: Node, before: float) -> None:
+        """Conclude its deferred failures up to a time, for which the job's nodes are now known."""
+        for failure in node.take_deferred(before):
             self._assignments.let_go(failure.attempt.key)
             if self._state.jobs[node.job].has_lost_node:
                 failure = replace(failure, verdict=r.Verdict.INTERRUPTED, error="lost a node")
@@ -145,10 +145,10 @@ class OutcomeHandler:
         self._hosts.judge(after_placement=after_placement)
         self._conclude(self._hosts.take_released())
 
-    def write_off(self, node: Node, end: r.JobEnd | None, reason: str, *, was_short: bool) -> bool:
+    def mark_dead(self, node: Node, end: r.JobEnd | None, reason: str, *, was_short: bool) -> bool:
         """Take its tasks from a node that has ended. Returns whether that helped to find a task
         that kills jobs: the suspects became fewer, or a task failed for good."""
-        node.write_off()
+        node.mark_dead()
         running = (n.died_running or n.running() for n in self._nodes.of(node.job).values())
         idle = {key for each in self._nodes.of(node.job).values() for key in each.idle}
         suspects = len({key[:KEY_BYTES] for keys in running for key in {*keys} - idle})
@@ -186,7 +186,7 @@ class OutcomeHandler:
         """Abort the gangs whose manager died while sending them out."""
         for gang in list(self._assignments.gangs.values()):
             nodes = self._nodes.of(gang.job).values()
-            if len(gang.seen) < gang.size and all(n.has_replied or n.is_written_off for n in nodes):
+            if len(gang.seen) < gang.size and all(n.has_replied or n.is_dead for n in nodes):
                 gang.abort()
                 self._end_gang(gang)
 

@@ -40,7 +40,7 @@ def reason_not_to_retry(
             test = f" `{options.until}` does not pass." if verdict is Verdict.UNFINISHED else ""
             return (
                 f"The task is unfinished after max_continuations={options.max_continuations}."
-                f"{test} What it saved is kept: `hpcdispatch resume` goes on from there."
+                f"{test} What it saved is kept: `hpcdispatch resume` continues from there."
             )
         case Verdict.OUTGREW_JOB if _since_checkpoint(earlier).count(Verdict.OUTGREW_JOB):
             return (
@@ -50,7 +50,7 @@ def reason_not_to_retry(
             )
         case Verdict.JOB_DIED if outcome.suspects == 1 and isolation_limit(earlier):
             return (
-                f"The task took its job down {count(Verdict.JOB_DIED)} times, the last time with "
+                f"The task crashed its job {count(Verdict.JOB_DIED)} times, the last time with "
                 f"no other task running ({outcome.error}). It may need more memory."
             )
     return None
