@@ -1,4 +1,4 @@
-"""A run directory of each released format opens whole, and goes on."""
+"""A run directory of format 1 opens whole, and goes on."""
 
 import os
 import subprocess
