@@ -25,7 +25,7 @@ import hpcdispatch as hd
 
 from headless import chromium
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+DOCS = Path(__file__).resolve().parent.parent / "docs" / "images"
 _LIGHT = 230, 237, 243
 _COLOURS = [(22, 27, 34), (255, 123, 114), (86, 211, 100), (227, 179, 65), _LIGHT, _LIGHT]
 _THEME = TerminalTheme(_COLOURS[0], _LIGHT, [*_COLOURS, (88, 196, 220), _LIGHT])

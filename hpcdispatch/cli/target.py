@@ -17,7 +17,7 @@ from hpcdispatch.options import user_path
 
 def load_target(target: str) -> Callable[..., Any]:
     source, _, name = target.rpartition(":")
-    if target.endswith((".sh", ".slurm", ".sbatch", ".pbs")):
+    if not (source or target.endswith(".py")) and user_path(target).is_file():
         raise UsageError(f"{target} is a script. Write --batch-script {target}, or -- ./{target}.")
     if not (source and name):
         raise UsageError(

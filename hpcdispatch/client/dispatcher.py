@@ -53,7 +53,7 @@ class Dispatcher(Executor):
     `scheduler` may name a profile. Without one it takes the default profile, else the allocation
     that it runs in, else the batch system on PATH, else `Local`. It may also be a cluster
     object of Dask's; `address` names a cluster of Dask or Ray that is running.
-    The other keywords are listed in docs/reference.md.
+    The other keywords are listed in docs/reference/api.md.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Dispatcher(Executor):
 
     def options(self, *, after: After = (), **options: Any) -> Dispatcher:
         """A view whose tasks wait for the futures and the names of tasks in `after`, and have
-        these options: see docs/reference.md."""
+        these options: see docs/reference/api.md."""
         view = copy.copy(self)
         view._calls = self._calls.with_options(after, **options)
         return view

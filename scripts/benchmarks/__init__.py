@@ -1,1 +1,1 @@
-"""What scripts/benchmark runs. docs/performance.md has its figures and its method."""
+"""What scripts/benchmark runs. docs/reference/performance.md has its figures and its method."""

@@ -29,7 +29,7 @@ from hpcdispatch.manager import loop
 from hpcdispatch.manager.io.scheduler_client import SchedulerClient
 from hpcdispatch.processes import ProcessId
 from hpcdispatch.resources import Room, Size
-from hpcdispatch.runner.slots.pool import BatchSizer, reply_gap
+from hpcdispatch.runner.slots.batching import BatchSizer, reply_gap
 from hpcdispatch.schedulers.queue import Report, Submitted
 from hpcdispatch.settings import RunSettings
 

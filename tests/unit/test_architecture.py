@@ -1,4 +1,4 @@
-"""The rules of docs/development.md that the import check cannot see."""
+"""The rules of docs/internals/development.md that the import check cannot see."""
 
 import ast
 import re

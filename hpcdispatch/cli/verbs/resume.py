@@ -62,7 +62,7 @@ def command(
             follow(client, tasks, detach=detach, is_whole=not selection.is_narrow)
         client.finish()
     if selection.is_narrow and not force:
-        return say("None of those tasks is left to run. To redo finished ones, add --force.")
+        return say("None of those tasks is left to run. Add --force to redo finished ones.")
     if (now := location.status(name))["reason"]:
         raise DispatchError(now["reason"])
     if cancelled := now["tasks"]["cancelled"]:

@@ -151,7 +151,7 @@ class ReuseGuard:
         }
         account = _describe(name, changes, counts)
         if self.policy == "error":
-            raise CodeChangedError(f"{account}\n{_choices(len(stale) > len(finished))}")
+            raise CodeChangedError(f"{account} {_choices(len(stale) > len(finished))}")
         if self.policy == "rerun":
             self.replace(task.key for task in stale)
             consequence = (
@@ -190,13 +190,16 @@ def _describe(name: str, changes: list[Change], counts: Mapping[str, int]) -> st
 
 
 def _choices(has_unfinished: bool) -> str:
-    choices = {"rerun": "computes them again", "keep": "reuses them as they are"}
+    keep = "keep to reuse the stored results."
     if has_unfinished:
-        choices["keep"] = "reuses the finished results, and continues the other tasks"
-        choices["keep-results"] = "reuses the finished results, and starts the other tasks over"
-    lines = (f"  --on-code-change {word:13} {meaning}" for word, meaning in choices.items())
-    python = 'In Python, make a new Dispatcher(..., on_code_change="rerun"), and so on.'
-    return "\n".join(["Run it again with one of:", *lines, python])
+        keep = (
+            "keep-results to reuse finished results and start the others over, or "
+            "--on-code-change keep to continue those too."
+        )
+    return (
+        "Run it again with --on-code-change rerun to compute them again, or --on-code-change "
+        f"{keep} In Python, make a new Dispatcher with that as its on_code_change."
+    )
 
 
 def _what_is_kept(is_all_kept: bool, has_unfinished: bool) -> str:

@@ -33,7 +33,7 @@ _RUNNING_LOOKED_AT = 200
 
 @dataclass(frozen=True)
 class Query:
-    """Which rows and columns are wanted. docs/watching.md has the syntax."""
+    """Which rows and columns are wanted. docs/how-to/watching.md has the syntax."""
 
     columns: Names = None
     where: Where = None

@@ -84,7 +84,7 @@ def test_forget_asks_and_then_frees_all_that_no_other_task_has(run):
     before = status()["size"]
     assert "Add --name" in here("forget run --yes", expect=2).stderr
     asked = cli("forget run --name bad", expect=2, input="n\n").stderr
-    assert "20 tasks for good" in asked
+    assert "20 tasks permanently" in asked
     assert "bad: 20 done" in asked
     assert status()["tasks"]["total"] == 27
     with hd.Dispatcher("run", hd.Local()) as d:

@@ -224,7 +224,7 @@ def test_a_view_has_all_the_dispatchers_methods(run):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (lambda d: d.options(on_code_change="keep"), "Give it to the Dispatcher"),
+        (lambda d: d.options(on_code_change="keep"), "when you make the Dispatcher"),
         (lambda d: d.options(key="k").run_graph(hd.TaskGraph()), "names one task"),
         (lambda d: d.options(env={"A": None}), "must be NAME=value"),
         (lambda d: d.options(env={"A=B": "c"}), "must be NAME=value"),

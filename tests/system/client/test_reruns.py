@@ -74,7 +74,7 @@ def test_a_rerun_and_a_resume_retry_only_what_failed():
     assert "f(i=1), failed" in cli(f"logs run --task {logs.split()[2][:10]}").stdout
     Path("fragile.py").unlink()
     work.open_gate()
-    assert "code as it was submitted" in cli("resume run").stderr
+    assert "code is as it was submitted" in cli("resume run").stderr
     assert results() == list(range(5))
     assert sorted(work.noted("start")) == [0, 1, 1, 1, 2, 3, 3, 3, 4]
     assert "Nothing is left" in cli("resume run").stderr

@@ -33,7 +33,7 @@ def test_only_the_tasks_that_read_a_file_are_counted_and_redone_with_their_depen
     Path("1.txt").write_text("b")
     assert run() == ("baba", [0, 1, 2, 3])
     Path("1.txt").write_text("c")
-    with pytest.raises(hd.CodeChangedError, match=r"2 finished tasks rest.*: the file 1\.txt\."):
+    with pytest.raises(hd.CodeChangedError, match=r": the file 1\.txt\..*2 finished tasks"):
         run(count=5)
     assert (status()["state"], status()["tasks"]["total"]) == ("done", 5)
     assert run("keep") == run() == ("baba", [])
@@ -209,7 +209,7 @@ def test_a_running_command_is_not_joined_once_its_script_or_variable_has_changed
     monkeypatch.setenv("GENOME", "human")
     write("echo new $GENOME")
     said = cli(line.format(""), expect=2).stderr
-    assert re.search("1 running task rests.*the file run.sh, the variable GENOME", said)
+    assert re.search("the file run.sh, the variable GENOME.*1 running task", said)
     cli(line.format("--on-code-change rerun"))
     work.open_gate()
     hd.Run("run").wait()
@@ -232,7 +232,7 @@ def sim(n):
     ("step", "choice", "answers", "words"),
     [
         ("{}", "keep-results", [100, 10], "the other tasks start over"),
-        ("{}", "keep", [100, 505], "go on from checkpoints made before the change"),
+        ("{}", "keep", [100, 505], "continue from checkpoints made before the change"),
         ("int(open('step').read())", "keep-results", [100, 10], "the file step"),
     ],
 )
@@ -246,7 +246,7 @@ def test_checkpoints_of_other_code_are_counted_and_may_be_dropped(step, choice, 
     cli(line, expect=1)
     write(1)
     said = cli(line, expect=2).stderr
-    assert "1 finished task and 1 checkpoint rest" in said
+    assert "affects 1 finished task and 1 checkpoint" in said
     assert "--on-code-change keep-results" in said
     assert words in cli(f"{line} --on-code-change {choice}").stderr
     assert results() == answers
@@ -261,7 +261,7 @@ def test_a_learners_file_of_another_function_is_not_continued_in_silence():
         return {round(y / x) for x, y in run.load()[0].data.items()}
 
     assert slopes(1, 3) == slopes(1, 4) == {1}
-    with pytest.raises(hd.CodeChangedError, match="1 learner's file rests"):
+    with pytest.raises(hd.CodeChangedError, match="affects 1 learner's file"):
         slopes(2, 6)
     assert slopes(2, 6, "keep-results") == {2}
     assert len([*Path().glob("points.*.old")]) == 1

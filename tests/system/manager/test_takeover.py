@@ -305,7 +305,7 @@ def test_a_manager_whose_head_never_starts_is_replaced(monkeypatch, folder):
     monkeypatch.setenv("PYTHONPATH", str(folder))
     cli("submit run WORK:square --grid i=3 --scheduler local --takeover-after 6s")
     assert results() == [9]
-    assert "head did not start within" in Path("run/leases/000001/log").read_text()
+    assert "or Ray did not start within" in Path("run/leases/000001/log").read_text()
 
 
 def test_a_script_whose_edit_fails_shows_in_the_status(own_slurm):

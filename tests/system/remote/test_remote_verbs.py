@@ -44,7 +44,7 @@ def test_looking_at_a_run_and_repairing_it(cluster):
     assert "3 tasks done" in cli(f"wait {RUN}").stderr
 
     cli(f"resume {RUN} --task x=3 --force")
-    assert "for good" in cli(f"forget {RUN} --task x=1", input="y\n").stderr
+    assert "permanently" in cli(f"forget {RUN} --task x=1", input="y\n").stderr
     assert list(run.to_dataframe()["x"]) == [2, 3]
     here(f"clean {RUN}")
     assert "On hpc: hpc:project/none is not a run" in here("status hpc:project/none", 2).stderr

@@ -186,9 +186,9 @@ def test_what_cannot_work_there_is_refused_by_name(cluster):
     assert hd.Run(RUN).status()["tasks"]["total"] == 0
     submit("optional", 0)
 
-    with pytest.raises(ValueError, match="A Cluster works only where the run lies"):
+    with pytest.raises(ValueError, match="A Cluster does not work over ssh"):
         hd.Cluster(RUN)
-    with pytest.raises(ValueError, match="existing cluster works only where the run lies"):
+    with pytest.raises(ValueError, match="existing cluster does not work over ssh"):
         hd.Dispatcher(RUN, address="tcp://127.0.0.1:1")
     with hd.Dispatcher(RUN, hd.Local()) as d, pytest.raises(ValueError, match="only where the run"):
         hd.run_learners(d, [], [], goal=1)

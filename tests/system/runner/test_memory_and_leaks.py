@@ -144,6 +144,6 @@ def test_with_a_whole_node_it_fails_with_its_peak_and_the_limit():
     with hd.Dispatcher("run", hd.Local(cores=4, memory="1G")) as d:
         error = d.submit(outgrow).exception()
     assert isinstance(error, hd.TaskCrashedError)
-    assert "at its peak, and the limit on this node is 1" in str(error)
+    assert ", and the limit on this node is 1" in str(error)
     assert 300 < hd.Run("run").results()[0]["peak_memory"] / MIB < 450
     assert work.noted("start") == [0, 0]

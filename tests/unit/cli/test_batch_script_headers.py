@@ -118,7 +118,7 @@ def test_what_is_not_carried_over_is_named(header, flags, said):
         ("#PBS -l walltime=4h", "a walltime is written like"),
         ("#PBS -l select=2\n#PBS -J 1-2\nmkdir $PBS_JOBID", "would share"),
         ("#SBATCH -D nope", "no folder nope"),
-        ("\0", "is no script"),
+        ("\0", "is not a script"),
     ],
 )
 def test_a_bad_script_is_refused_by_line(content, complaint):

@@ -64,6 +64,6 @@ def test_every_phase_leads_to_the_last_and_is_in_the_diagram():
     for _ in Phase:
         leading |= {phase for phase, targets in TRANSITIONS.items() if targets & leading}
     assert leading == set(Phase)
-    page = (TESTS.parent / "docs" / "development.md").read_text()
+    page = (TESTS.parent / "docs/internals/development.md").read_text()
     diagram = page.partition("## A job's phases")[2].split("```")[1]
     assert set(re.findall("[A-Z]{4,}", diagram)) == {phase.name for phase in Phase}

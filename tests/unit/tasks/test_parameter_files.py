@@ -101,7 +101,7 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, delimiter):
         (
             'c,n\n"#f00",1\nred,2\n#B,3\n',
             "{c}",
-            ["2 tasks", "line 2 is no comment", "with #, from line 4"],
+            ["2 tasks", "line 2 is not a comment", "with #, from line 4"],
         ),
         (",c\nliver,1\n", "{c}", ["echo 1", "'liver' and the rest of it are left out"]),
         ("Sample Name\nliver A\nlung B\n", "'{Sample Name}'", ["2 tasks", "echo 'liver A'"]),
@@ -203,7 +203,7 @@ def test_a_workbook_with_no_value_in_a_cell_is_refused(cell, complaint):
         (b"j\n1", "takes no keyword 'j'"),
         (b'{"i": 1}\n{"i": 2,}', "line 2: this is not JSON"),
         (b'{"i": 1, "i": 2}', "has 'i' twice"),
-        (b'{"i": 1}\n3', "line 2: 3 is no row"),
+        (b'{"i": 1}\n3', "line 2: 3 is not a row"),
         (b'{"i": ' + b"[" * 100_000, "nested more than 100"),
         (b'{"i": ' + b"[" * 200 + b"]" * 200 + b"}", "nested more than 100"),
     ],

@@ -25,7 +25,7 @@ UNANSWERED = QueueError("Its manager ended while submitting it.")
 
 
 class Phase(Enum):
-    """Where a job is in its life. docs/development.md has the diagram."""
+    """Where a job is in its life. docs/internals/development.md has the diagram."""
 
     #: The queue has not confirmed it yet.
     SUBMITTING = auto()
