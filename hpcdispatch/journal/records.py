@@ -1,6 +1,7 @@
 """Everything that a journal can hold. On disk each record is a MessagePack array.
 
-This file is the run format: add fields only at the end, with a default. See docs/internals/run-format.md.
+This file is the run format: add fields only at the end, with a default.
+See docs/internals/run-format.md.
 """
 
 import hashlib

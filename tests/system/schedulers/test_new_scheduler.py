@@ -1,4 +1,4 @@
-"""A batch system that is added as docs/internals/development.md says: one module and one template."""
+"""A batch system, added as docs/internals/development.md says: one module and one template."""
 
 import shutil
 from pathlib import Path
