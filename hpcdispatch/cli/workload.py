@@ -32,7 +32,7 @@ from hpcdispatch.client.submit.stages import check_stages
 from hpcdispatch.client.submit.task_files import inputs_of, outputs_of
 from hpcdispatch.client.views.console import say
 from hpcdispatch.errors import UsageError
-from hpcdispatch.journal.records import RunConfig
+from hpcdispatch.journal.records import RunConfig, Submission
 from hpcdispatch.journal.state import RunState
 from hpcdispatch.journal.task import Tasks
 from hpcdispatch.journal.task_table import check_name
@@ -142,22 +142,28 @@ class Workload:
         given, last = self._given, self._state.config
         is_same_kind = last and given["scheduler"] in (None, last.pools[0].scheduler)
         names_jobs = self._job_flags or given["profile"] or not is_same_kind
-        if last and not names_jobs and self._is_later_stage():
+        if last and not names_jobs and (earlier := self._earlier_stage()):
+            client = earlier.origin or earlier.id[0]
+            if not any(self._state.has_setup_of(client, pool) for pool in last.pools):
+                last = replace(last, pools=self._state.pools_of(client))
             self.config = self._config_of_run(last)
             self.scheduler = scheduler_of(self.config.pools[0])
-            say("Using the jobs that the run has, since this stage names no options for jobs.")
+            say(f"No job options: using the jobs of {earlier.name}, with their setup and env.")
         else:
             self.scheduler = self.location.call(self._profile.scheduler, self._job_flags)
             self.config = make_config(
                 self.location, [self.scheduler], self._settings(), is_used=False
             )
 
-    def _is_later_stage(self) -> bool:
+    def _earlier_stage(self) -> Submission | None:
+        """The one that makes its first input, or else the first that it comes `--after`."""
         with suppress(UsageError):
             inputs = inputs_of(self._site, self._options, next(iter(self.points)))
-            if any(map(self._files.makers, self._files.resolve(inputs, lambda path: False))):
-                return True
-        return bool(self._given["after"])
+            for path in self._files.resolve(inputs, lambda path: False):
+                for maker in self._files.makers(path):
+                    return self._state.submissions.get(maker.submission)
+        newest_first = reversed(self._state.submissions.values())
+        return next((each for each in newest_first if each.name in self._given["after"][:1]), None)
 
     def _config_of_run(self, last: RunConfig) -> RunConfig:
         shared = {k: v for k, v in last.settings.items() if k not in _OF_ONE_LINE}

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -70,18 +71,20 @@ def make_pools(
     directory: RunDirectory,
     settings: RunSettings,
     cwd: Path,
-    setup_id: str | None = None,
     for_runners: Mapping[str, Any] = {},
 ) -> list[Pool]:
     """The scheduler's pools. A pool's id covers its script, and what its `setup` reads."""
-    if setup_id is None:
-        setup_id = Pool.id_of(repr([getattr(scheduler, name) or None for name in _OF_THE_SETUP]))
+    setup_id = _setup_id(stored(scheduler))
     files, variables = _read_by_setup(scheduler.setup, scheduler.env, str(cwd))
     pools = scheduler.pools(directory, settings, cwd, for_runners)
     for pool in pools:
-        pool.id = Pool.id_of(pool.script, setup_id, *files.values(), *variables.values())
+        pool.id = Pool.id_of(pool.script, *files.values(), *variables.values())
         pool.setup_files, pool.setup_variables, pool.setup_id = files, variables, setup_id
     return pools
+
+
+def _setup_id(options: Mapping[str, Any]) -> str:
+    return Pool.id_of(repr([options.get(name) or None for name in _OF_THE_SETUP]))
 
 
 def with_other_setups(
@@ -89,29 +92,44 @@ def with_other_setups(
 ) -> RunConfig:
     """Add pools for the tasks of earlier clients that had another `setup`, `env` or `python`.
     Those of the `job_options` take the place of theirs."""
-    origins = {each.origin or each.id[0] for each in state.submissions.values()}
-    left_out = [n for n in origins if not any(state.has_setup_of(n, p) for p in config.pools)]
-    newest = {pool.setup_id: pool for pool in state.pools.values()}
-    earlier = [p for p in newest.values() if any(state.has_setup_of(n, p) for n in left_out)]
-    if not earlier:
-        return replace(config, other_pools=[])
     changes = {name: job_options[name] for name in _OF_THE_SETUP if name in job_options}
-    pools = location.call(_with_setups, location.directory, config, earlier, changes)
-    return replace(config, other_pools=pools)
+    clients: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+    for client in sorted({each.origin or each.id[0] for each in state.submissions.values()}):
+        is_served = any(state.has_setup_of(client, pool) for pool in config.pools)
+        if state.pools_of(client) and (changes or not is_served):
+            clients[state.clients[client].pool_ids].append(client)
+    pools, reassigned = dict[str, Pool](), dict[int, list[str]]()
+    for ids, owners in clients.items():
+        old = state.pools_of(owners[0])
+        new = location.call(_with_setup_of, location.directory, config, old, changes)
+        pools |= {pool.id: pool for pool in new}
+        if (new_ids := [pool.id for pool in new]) != [*ids]:
+            reassigned |= dict.fromkeys(owners, new_ids)
+    for pool in config.pools:
+        pools.pop(pool.id, None)
+    return replace(config, other_pools=[*pools.values()], reassigned=reassigned)
 
 
-def _with_setups(
-    directory: RunDirectory, config: RunConfig, earlier: list[Pool], changes: Mapping[str, Any]
+def _with_setup_of(
+    directory: RunDirectory, config: RunConfig, old: list[Pool], changes: Mapping[str, Any]
 ) -> list[Pool]:
+    """The new jobs with the old ones' setup. Jobs that differ among themselves stay as they are,
+    since each setup may be for its own kind of node."""
+    if any(pool.is_edited for pool in old) and not changes:
+        return old
+    is_mixed = len({pool.setup_id for pool in old}) > 1
+    pairs = zip(old, old, strict=True) if is_mixed else itertools.product(config.pools, old[:1])
     settings, pools = restored(RunSettings, config.settings), []
-    for pool, old in itertools.product(config.pools, earlier):
-        if pool.scheduler in BY_NAME:  # Other kinds start no jobs, and so run no setup.
-            options = {k: v for k, v in pool.options.items() if k not in _OF_THE_SETUP}
-            options |= {k: v for k, v in old.options.items() if k in _OF_THE_SETUP}
-            scheduler = changed(restored(BY_NAME[pool.scheduler], options), **changes)
-            folder = old.directory if old.run_dir == pool.run_dir else pool.directory
-            pools += make_pools(scheduler, directory, settings, Path(folder), old.setup_id)
-    return pools
+    for jobs, own in pairs:
+        if jobs.scheduler in BY_NAME:  # Other kinds start no jobs, and so run no setup.
+            options = {k: v for k, v in jobs.options.items() if k not in _OF_THE_SETUP}
+            options |= {k: v for k, v in own.options.items() if k in _OF_THE_SETUP}
+            scheduler = changed(restored(BY_NAME[jobs.scheduler], options), **changes)
+            folder = (
+                own.directory if own.run_dir == str(directory.path) else config.pools[0].directory
+            )
+            pools += make_pools(scheduler, directory, settings, Path(folder))
+    return pools or old
 
 
 def check_settings(settings: RunSettings) -> None:
@@ -150,12 +168,11 @@ def tell_of_other_options(state: RunState, config: RunConfig) -> None:
     """A line's job options also hold for the tasks that were there, which is easily missed."""
     if state.live_jobs() and len(state.current_pools) == len(config.pools) == 1:
         old, new = state.current_pools[0].options, config.pools[0].options
-        if differing := sorted(
-            k for k in {*old, *new} - {*_OF_THE_SETUP} if old.get(k) != new.get(k)
-        ):
+        names = sorted({*old, *new}.difference(_OF_THE_SETUP))
+        if differing := [name for name in names if old.get(name) != new.get(name)]:
             say(
-                f"From now on the run's jobs have this submission's {', '.join(differing)}. To "
-                "keep the earlier values, give them again."
+                f"The run's jobs now change in {', '.join(differing)}, to this submission's values "
+                "or the defaults. To keep the earlier values, give them again."
             )
 
 
@@ -195,7 +212,7 @@ def _update_config(
         scheduler = changed(scheduler, **options)
         scheduler.check_available()
         folder = folders[old.directory]
-        new = make_pools(scheduler, directory, settings, Path(folder), old.setup_id or None)
+        new = make_pools(scheduler, directory, settings, Path(folder))
         if not is_reshaped and folder == old.directory and _script_still_serves(old, directory):
             new = [replace(old, options=new[0].options, is_loopback=new[0].is_loopback)]
         elif old.is_edited:

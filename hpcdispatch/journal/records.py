@@ -129,8 +129,8 @@ class Pool(Part):
     setup_variables: dict[str, str] = {}
     #: Whether all its runners are on the manager's host.
     is_loopback: bool = False
-    #: A digest of its `setup`, `env` and `python` as they were submitted, which `resume` keeps.
-    #: A task runs only in pools that have one of its client's. Format 1 has none.
+    #: A digest of its `setup`, `env` and `python`. A task runs only in pools that have one of its
+    #: client's. Format 1 has none.
     setup_id: str = ""
 
     @property
@@ -152,8 +152,10 @@ class RunConfig(Record, tag="Asked"):
     pools: list[Pool]
     #: One more than any that its client had seen, so the highest is the newest.
     number: int = 0
-    #: The same jobs with the setups of earlier clients, for their tasks alone.
+    #: Pools with the setups of earlier clients, for their tasks alone.
     other_pools: list[Pool] = []
+    #: For those of the earlier clients whose pools it changes, the ids of the new ones.
+    reassigned: dict[int, list[str]] = {}
 
 
 class Code(Part):

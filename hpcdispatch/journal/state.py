@@ -33,8 +33,9 @@ class ClientState:
     #: See `Opened`.
     job: str = ""
     origin: r.Origin | None = None
-    #: The `Pool.setup_id` of each pool that it has asked for.
-    setup_ids: frozenset[str] = frozenset()
+    #: The pools for its tasks, and the place of the configuration that has said so.
+    pool_ids: tuple[str, ...] = ()
+    pools_order: tuple[int, int] = (0, 0)
     closed: bool = False
     disconnected: bool = False
     #: How many records it has written, and how many it had when a manager last found it idle.
@@ -103,8 +104,12 @@ class RunState:
 
     def has_setup_of(self, client: int, pool: r.Pool) -> bool:
         """Whether the tasks that this client has submitted may run in the pool."""
-        setup_ids = self.clients[client].setup_ids if client in self.clients else ()
+        setup_ids = {each.setup_id for each in self.pools_of(client)} - {""}
         return not setup_ids or pool.setup_id in setup_ids
+
+    def pools_of(self, client: int) -> list[r.Pool]:
+        ids = self.clients[client].pool_ids if client in self.clients else ()
+        return [self.pools[id_] for id_ in ids]
 
     @property
     def stopped(self) -> r.Stopped | None:
@@ -223,7 +228,9 @@ class RunState:
                 self._configs_read += 1
                 self.config_count = max(self.config_count, self._configs_read, record.number)
                 self.pools.update((pool.id, pool) for pool in (*pools, *record.other_pools))
-                client.setup_ids |= {pool.setup_id for pool in pools if pool.setup_id}
+                for owner, ids in {**record.reassigned, number: [p.id for p in pools]}.items():
+                    if (record.number, number) >= (other := self.clients[owner]).pools_order:
+                        other.pool_ids, other.pools_order = tuple(ids), (record.number, number)
                 if (record.number, number) >= self._config_order:
                     self.config, self._config_order = record, (record.number, number)
                 if "on_end" in record.settings and (record.number, number) >= self._on_end_order:

@@ -82,8 +82,12 @@ def register_job(allocation: Allocation) -> None:
     pool = config.pools[0]
     if script.strip() != pool.script.strip():
         pool = with_script(pool, script)
+    clients = replay.state.clients.items()
+    owners = {n: [pool.id] for n, client in clients if config.pools[0].id in client.pool_ids}
     journal = JournalWriter(directory.clients[directory.clients.claim_next()] / "journal")
     job = Job(allocation.job, pool.id, allocation.job_id, JobState.RUNNING)
-    journal.append(replay.state.numbered(replace(config, pools=[pool])), job, Disconnected())
+    journal.append(
+        replay.state.numbered(replace(config, pools=[pool], reassigned=owners)), job, Disconnected()
+    )
     journal.sync()
     journal.close()

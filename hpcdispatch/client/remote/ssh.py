@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from hpcdispatch.client.location import check_time_limit
 from hpcdispatch.client.remote.protocol import HEADER, HEARTBEAT_PERIOD, Greeting
 from hpcdispatch.client.views.console import say
 from hpcdispatch.client.views.terminal import printable
@@ -133,6 +134,7 @@ class Ssh:
         began = since = time.monotonic()
         has_told = False
         while not (found := Greeting.find(self._unread)):
+            check_time_limit()
             now = time.monotonic()
             if self._may_prompt and not self._show_errors():
                 since = now  # The user may take any time to answer.

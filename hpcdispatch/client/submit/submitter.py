@@ -122,9 +122,14 @@ class Submitter:
         with self._connection.lock:
             self.config = _with_pools(self.config, pools)
             if self._watcher.has_configured or self._watcher.awaited:
-                # Another client may have asked for other jobs since, and those stay.
-                current = self._connection.refresh().config
-                self._watcher.configure(_with_pools(current, pools) if current else self.config)
+                # Another client may have asked for other jobs since. With our setup, those stay.
+                current = self._connection.refresh().config or self.config
+                setups = {pool.setup_id for pool in self.config.pools}
+                has_own_tasks = self._watcher.has_configured
+                if has_own_tasks and any(pool.setup_id not in setups for pool in current.pools):
+                    self._watcher.configure(self.config)
+                else:
+                    self._watcher.configure(_with_pools(current, pools))
 
     def _notice_new_cell(self) -> None:
         """Start over in each notebook cell, which counts as another run of a script."""

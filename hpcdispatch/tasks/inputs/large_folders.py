@@ -15,7 +15,7 @@ _REUSED_FOR = 100
 
 class _Look(NamedTuple):
     digest: bytes | None
-    #: All that tells whether a task writes into a folder that is too large for a digest.
+    #: It tells cheaply whether a task has added a file.
     modified_at: int
 
 
@@ -46,14 +46,21 @@ class LargeFolders:
                 began, after = time.monotonic(), _look_at(folder)
                 until = began + _REUSED_FOR * (time.monotonic() - began)
                 self._known[folder] = until, before if before == after else None
+            elif _modified_at(folder) != before.modified_at:
+                self._known[folder] = 0, None
             if self._known[folder][1]:
                 yield folder, before.digest
+
+
+def _modified_at(folder: str) -> int | None:
+    with suppress(OSError):
+        return Path(folder).stat().st_mtime_ns
+    return None
 
 
 def _look_at(folder: str) -> _Look | None:
     """None for a folder in which everyone may write, such as /tmp."""
     with suppress(OSError):
         if not (status := Path(folder).stat()).st_mode & stat.S_ISVTX:
-            digest = tree_digest(folder)
-            return _Look(digest, 0 if digest else status.st_mtime_ns)
+            return _Look(tree_digest(folder), status.st_mtime_ns)
     return None

@@ -72,6 +72,7 @@ class ReadTracker:
         self._named_absent: set[str] = set()
         self._written: set[str] = set()
         self._declared: tuple[str, ...] = ()
+        self._outputs: Sequence[str] = ()
         self.opened.clear()
         self.asked.clear()
         self.being_copied.clear()
@@ -80,8 +81,9 @@ class ReadTracker:
     def begin(self, directory: str) -> None:
         self.directory, self.is_active = directory, True
 
-    def declare(self, inputs: Iterable[str], outputs: Iterable[str]) -> None:
+    def declare(self, inputs: Iterable[str], outputs: Sequence[str]) -> None:
         """Leave out the declared files, which are compared in another way."""
+        self._outputs = outputs
         self._declared, self.is_dirty = tuple(f"{path}/" for path in (*inputs, *outputs)), True
 
     def tell_news(self, *, is_program: bool) -> None:
@@ -222,7 +224,7 @@ class ReadTracker:
             self._named.pop(path, None)
 
     def _is_seen_into(self, folder: str) -> bool:
-        paths = (*(path for _, path in self._seen), *self._written, *self._declared)
+        paths = (*(path for _, path in self._seen), *self._written, *self._outputs)
         return any(path.startswith(f"{folder}/") for path in paths)
 
     # Recording

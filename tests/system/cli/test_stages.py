@@ -71,7 +71,7 @@ def test_later_stages_follow_files_that_are_yet_to_be_made_and_new_ones():
     Path("in").mkdir()
     for name in "123":
         Path("in", name).write_text(f"{name}x\n")
-    assert run_pipeline("--limit 2").count("Using the jobs that the run has") == 3
+    assert run_pipeline("--limit 2").count("using the jobs of") == 3
     assert (ran(), len(job_ids())) == (["a1", "a2", "b1", "b2", "c", "d"], 1)
     run_pipeline()
     assert (ran(), Path("b/all").read_text()) == (["a3", "b3", "c", "d"], "x1\nx2\nx3\n")
@@ -203,3 +203,42 @@ def test_a_file_that_an_earlier_stage_has_written_undeclared_is_compared(first, 
         for name, stage in (("a", first), ("b", second)):
             cli(f"submit run --scheduler local --on-code-change rerun --name {name} {stage}")
         assert hd.Run("run").results("b")[0]["result"]["stdout"] == text
+
+
+def test_a_setup_from_resume_outlasts_a_later_line():
+    line = "submit run --scheduler local --name {0} --shell 'test -e {0}.go; echo {0}$V'"
+    cli(line.format("a"), expect=1)
+    cli("resume run --env V=1", expect=1)
+    Path("a.go").touch()
+    Path("b.go").touch()
+    cli(line.format("b"))
+    cli("resume run")
+    assert [result["stdout"] for result in results()] == ["a1\n", "b\n"]
+
+
+def test_the_setups_of_several_lines_share_max_jobs():
+    alone = "--shell 'mkdir busy; sleep 2; rmdir busy; echo ${V}'"
+    for name in "ab":
+        here(f"script run --scheduler slurm --name {name} --env V={name} {alone}{name}")
+    cli("resume run --scheduler local --cores 1")
+    assert [result["stdout"] for result in results()] == ["aa\n", "bb\n"]
+
+
+def test_a_declared_input_does_not_hide_the_other_files_of_a_named_folder():
+    Path("data").mkdir()
+    Path("data/meta").touch()
+    for text in ("one\n", "two\n"):
+        Path("data/x").write_text(text)
+        flags = "--scheduler local --on-code-change rerun --inputs data/meta"
+        cli(f"submit run {flags} -- grep -rh . data")
+        assert results()[0]["stdout"] == text
+
+
+def test_a_stage_with_no_job_options_has_the_setup_of_the_one_before_it():
+    first = "submit run --scheduler local --name a --env V=a --stdout mid -- echo"
+    later = "submit run --name b --inputs mid --shell 'echo $V'"
+    cli(first)
+    cli(later)
+    cli("submit run --scheduler local --name other --env V=other -- true")
+    assert "1 finished task reused" in cli(later).stderr
+    assert results()[1]["stdout"] == "a\n"

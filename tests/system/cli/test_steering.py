@@ -335,5 +335,5 @@ def test_failed_is_short_for_that_status_and_adds_to_others():
 def test_a_line_that_changes_the_options_of_live_jobs_says_so():
     line = "submit run WORK:gated --grid first_gated=0 --scheduler local --detach --grid i="
     cli(f"{line}0 --cores 1 --walltime 1h")
-    assert "this submission's walltime." in cli(f"{line}1 --cores 1").stderr
+    assert "change in walltime," in cli(f"{line}1 --cores 1").stderr
     cli("cancel run")

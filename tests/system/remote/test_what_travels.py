@@ -190,7 +190,10 @@ def test_what_cannot_work_there_is_refused_by_name(cluster):
         hd.Cluster(RUN)
     with pytest.raises(ValueError, match="existing cluster does not work over ssh"):
         hd.Dispatcher(RUN, address="tcp://127.0.0.1:1")
-    with hd.Dispatcher(RUN, hd.Local()) as d, pytest.raises(ValueError, match="does not work over ssh"):
+    with (
+        hd.Dispatcher(RUN, hd.Local()) as d,
+        pytest.raises(ValueError, match="does not work over ssh"),
+    ):
         hd.run_learners(d, [], [], goal=1)
 
 

@@ -90,8 +90,20 @@ class Autoscaler:
             return
         self._successor.step(now)
         for load in loads.values():
-            if load.shortfall > 0 and self._throttle.has_place(load.pool, load.jobs, now):
+            is_wanted = load.shortfall > 0 and not self._is_at_shared_limit(load.pool)
+            if is_wanted and self._throttle.has_place(load.pool, load.jobs, now):
                 self._tracker.submit(load.pool, now)
+
+    def _is_at_shared_limit(self, pool: Pool) -> bool:
+        """The pools for other setups count towards the `max_jobs` of those that they copy."""
+        config = self._state.config
+        own = [each for each in self._state.current_pools if each.scheduler == pool.scheduler]
+        if not (config and config.other_pools and own):
+            return False
+        ids = {each.id for each in (*own, *config.other_pools) if each.scheduler == pool.scheduler}
+        jobs = (job for job in self._tracker if job.is_live and not self._tracker.is_chained(job))
+        limit = sum(self._recorder.limits_of(each).max_jobs for each in own)
+        return sum(job.pool in ids for job in jobs) >= limit
 
     def needed_pools(self) -> set[str]:
         """The pools in which a waiting task could start."""

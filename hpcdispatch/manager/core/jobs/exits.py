@@ -234,7 +234,10 @@ class JobExitHandler:
     def _handle_tripped_breaker(self, pool: str, *, is_final: bool) -> bool:
         """Stop the run, or tell of the pool's failures. Returns False while it waits for a log."""
         topic, job = f"breaker {pool}", self._state.jobs[self._state.breaker(pool).job]
-        if not is_final and (len(self._state.current_pools) < 2 or self._recorder.has_told(topic)):
+        has_others = bool(
+            {*self._needed_pools(), *(p.id for p in self._state.current_pools)} - {pool}
+        )
+        if not is_final and (not has_others or self._recorder.has_told(topic)):
             return True
         if not self._fetch_log(job):
             return False

@@ -59,7 +59,9 @@ class FailureLimits:
             task = self._state.table.get(outcome.attempt.key)
             if task and (trial := self.trials.get(task.submission)):
                 self._end(trial)
-                if trial.samples and trial.name in self._state.stopped_names:
+                if (
+                    trial.samples or trial.failed_loads
+                ) and trial.name in self._state.stopped_names:
                     self._recorder.record(NameStopped(self._state.config_count, trial.name, ""))
 
     def note_failure(self, task: Task, outcome: Outcome) -> None:

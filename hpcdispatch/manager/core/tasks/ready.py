@@ -228,15 +228,18 @@ class ReadyQueues:
         return any(each.id == pool for each in self._pools_for(self.kind_of(task)))
 
     def _pools_for(self, kind: TaskClass) -> list[Pool]:
+        def is_large_enough(pool: Pool) -> bool:
+            return not pool.size.misfit(kind.demand, kind.expected_time)
+
         def fits(pool: Pool) -> bool:
-            is_own = self._state.has_setup_of(kind.origin, pool)
-            return is_own and not pool.size.misfit(kind.demand, kind.expected_time)
+            return self._state.has_setup_of(kind.origin, pool) and is_large_enough(pool)
 
         pools = list(filter(fits, self._state.current_pools))
-        if not pools and self._state.config:
-            pools = list(filter(fits, self._state.config.other_pools))
+        if not any(self._state.has_setup_of(kind.origin, p) for p in self._state.current_pools):
+            pools = list(filter(fits, self._state.pools_of(kind.origin)))
         if not pools:  # Another client has asked for other jobs since.
-            return [*filter(fits, self._state.pools.values())][-1:]
+            earlier = [*filter(fits, self._state.pools.values())]
+            return earlier[-1:] or list(filter(is_large_enough, self._state.current_pools))
         if kind.demand.whole_job:
             for_mpi = [p for p in pools if p.size.nodes > 1 or "ranks_per_node" in p.options]
             pools = for_mpi or pools
