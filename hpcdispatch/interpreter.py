@@ -1,9 +1,7 @@
 """Settings of the interpreter and the kernel, for processes that are all ours."""
 
-import faulthandler
 import gc
 import resource
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,13 +24,6 @@ def block_heavy_imports() -> None:
 def collect_rarely() -> None:
     """Collect garbage less often. By default it takes 40% of the time to replay a large run."""
     gc.set_threshold(100_000, 50, 100)
-
-
-def end_after_cpu_time(seconds: float) -> None:
-    """Have the kernel end this process, with a traceback, once it has computed for so much longer.
-    Each call starts the count anew. Unlike a thread, it works while the interpreter is stuck."""
-    faulthandler.register(signal.SIGPROF, file=2, chain=True)
-    signal.setitimer(signal.ITIMER_PROF, min(seconds, 2**31 - 1))
 
 
 @contextmanager

@@ -7,16 +7,12 @@ import traceback
 from contextlib import suppress
 
 from hpcdispatch.file_io import storage_advice
-from hpcdispatch.interpreter import (
-    block_heavy_imports,
-    collect_rarely,
-    end_after_cpu_time,
-    without_colours,
-)
+from hpcdispatch.interpreter import block_heavy_imports, collect_rarely, without_colours
 from hpcdispatch.journal.directory import RunDirectory
 from hpcdispatch.journal.lease import HeldLease
 from hpcdispatch.journal.stop_note import leave_stop_note
 from hpcdispatch.limits import limits_behind
+from hpcdispatch.manager.watchdog import Watchdog
 from hpcdispatch.retries import retried
 from hpcdispatch.settings import RunSettings
 
@@ -34,9 +30,9 @@ if __name__ == "__main__":
         log = retried(os.open)(held_lease.lease.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        # Out of memory, Python may loop for ever. It would be replaced, but never leave.
-        held_lease.on_beat = end_after_cpu_time
-        end_after_cpu_time(RunSettings().takeover_after)
+        watchdog = Watchdog()
+        watchdog.check(RunSettings().takeover_after)
+        held_lease.on_beat = watchdog.check
 
         try:
             # Imported only now, so that a manager that dies of an import is counted and has a log.

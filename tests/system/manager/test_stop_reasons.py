@@ -38,7 +38,7 @@ def test_a_detached_run_whose_disk_another_user_fills(isolated):
 @pytest.mark.parametrize("limit", ["-n 12", "-n 20", "-v 150000", "-f 1"])
 def test_a_low_ulimit_is_named(limit):
     line = "submit run WORK:square --grid i=0:99 --scheduler local --max-failed-jobs 0"
-    if limit.startswith("-v"):  # Python may spin when it has no memory, until it is replaced.
+    if limit.startswith("-v"):  # Python may get stuck when it has no memory, until it is replaced.
         line += " --takeover-after 6s"
     argv = ["bash", "-c", f"ulimit {limit}; {shlex.join(cli_argv(line))}"]
     done = subprocess.run(argv, capture_output=True, text=True)

@@ -109,6 +109,26 @@ def test_a_manager_that_is_stuck_in_a_loop_does_not_outlive_its_run(monkeypatch)
     assert " in spin" in Path("run/leases/000001/log").read_text()
 
 
+#: The first manager's threads die as they begin, as they do with too little memory for a first
+#: call, and so `Thread.start` waits for ever. Only the heartbeat has started in time.
+DYING_THREADS = """
+import sys, threading
+if sys.orig_argv[2:3] == ["hpcdispatch.manager"] and sys.orig_argv[4] == "1":
+    begin = threading.Thread._bootstrap
+    threading.Thread._bootstrap = lambda self: self.name == "lease" and begin(self)
+"""
+
+
+def test_a_manager_that_is_blocked_while_its_heartbeat_goes_on_is_replaced(monkeypatch, folder):
+    Path("sitecustomize.py").write_text(DYING_THREADS)
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    cli("submit run WORK:square --grid i=3 --scheduler local --takeover-after 6s")
+    assert results() == [9]
+    log = Path("run/leases/000001/log").read_text()
+    assert "has been blocked" in log
+    assert " in in_background" in log
+
+
 def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, isolated):
     flags = own_slurm.flags(max_jobs=1, takeover_after="10s", file_latency=1, head_interface="lo")
     cli(f"script {GATED} {flags}")
