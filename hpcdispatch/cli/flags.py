@@ -59,7 +59,7 @@ def selection_flags(command: F) -> F:
             type=click.Choice(STATUS_WORDS),
             multiple=True,
             metavar="STATUS",
-            callback=_with_failed,
+            callback=_or_none,
             help=f"Only these: {', '.join(STATUS_WORDS)}.  [repeatable]",
         ),
         click.option(
@@ -73,22 +73,7 @@ def selection_flags(command: F) -> F:
     return command
 
 
-def _with_failed(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> object:
-    return (*words, *ctx.meta.get("failed", ())) or None
-
-
-def _note_failed(ctx: click.Context, param: click.Parameter, is_given: bool) -> None:
-    ctx.meta["failed"] = ("failed",) * is_given
-
-
-failed_flag = click.option(
-    "--failed",
-    is_flag=True,
-    is_eager=True,
-    expose_value=False,
-    callback=_note_failed,
-    help="Short for --status failed.",
-)
+failed_flag = click.option("--failed", is_flag=True, help="Short for --status failed.")
 
 
 def _or_none(ctx: click.Context, param: click.Parameter, items: tuple[str, ...]) -> object:

@@ -143,7 +143,7 @@ class Workload:
         is_same_kind = last and given["scheduler"] in (None, last.pools[0].scheduler)
         names_jobs = self._job_flags or given["profile"] or not is_same_kind
         if last and not names_jobs and (earlier := self._earlier_stage()):
-            client = earlier.origin or earlier.id[0]
+            client = earlier.origin_client
             if not any(self._state.has_setup_of(client, pool) for pool in last.pools):
                 last = replace(last, pools=self._state.pools_of(client))
             self.config = self._config_of_run(last)

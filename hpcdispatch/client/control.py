@@ -7,6 +7,7 @@ from hpcdispatch.client.client import Client
 from hpcdispatch.client.local_connection import LocalConnection
 from hpcdispatch.client.selection import Selection
 from hpcdispatch.client.views.console import say
+from hpcdispatch.client.watcher import SHUTDOWN_TIMEOUT
 from hpcdispatch.errors import DispatchError, UsageError
 from hpcdispatch.journal.records import Closed, Stopped, Withdrawn
 from hpcdispatch.journal.task import OPEN, Status, Tasks
@@ -119,5 +120,6 @@ def wait(client: Client, selection: Selection, seconds: float | None) -> Tasks:
         with connection.lock:
             connection.refresh()
             tasks = tasks if selection.is_narrow else selection.tasks(connection)
-    watcher.wait_for_shutdown(until=deadline)
+    left = SHUTDOWN_TIMEOUT if deadline is None else deadline - time.monotonic()
+    watcher.wait_for_shutdown(min(left, SHUTDOWN_TIMEOUT))
     return tasks

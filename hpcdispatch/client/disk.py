@@ -162,18 +162,18 @@ class _Unneeded:
             connection.state.table,
         )
         self._directory, self._attempts = connection.directory, connection.attempts()
-        self._doomed = TaskSet()
-        self._doomed.update(to_forget.numbers if to_forget else ())
+        self._to_forget = TaskSet()
+        self._to_forget.update(to_forget.numbers if to_forget else ())
         #: Whether any folder stays only because a node still holds its task.
         self.has_held = False
         names = filter(_DIGEST.fullmatch, list_names(self._directory.tasks))
         self._with_folders = [t for name in names if (t := self._table.get(bytes.fromhex(name)))]
 
     def _is_gone(self, task: Task) -> bool:
-        return task.facts.is_forgotten or task.number in self._doomed
+        return task.facts.is_forgotten or task.number in self._to_forget
 
     def _is_free(self, task: Task) -> bool:
-        is_held = task.number not in self._doomed and self._attempts.is_held(task)
+        is_held = task.number not in self._to_forget and self._attempts.is_held(task)
         self.has_held |= is_held
         return not is_held
 
@@ -208,9 +208,9 @@ class _Unneeded:
     def _needed_blobs(self) -> set[str]:
         state, table = self._state, self._table
         kept = table.named(None, old=True)
-        if self._doomed:
-            kept = Tasks(table, (n for n in kept.numbers if n not in self._doomed))
-        needed = {name for n, name in table.result_files.items() if n not in self._doomed}
+        if self._to_forget:
+            kept = Tasks(table, (n for n in kept.numbers if n not in self._to_forget))
+        needed = {name for n, name in table.result_files.items() if n not in self._to_forget}
         needed |= argument_files_of(kept) if table.argument_files else set()
         used, gangs = kept.submissions(), table.gangs()
         values: list[object] = []

@@ -35,7 +35,7 @@ class Resubmitter:
             return old.id, lambda details: details
         if id(new) not in self._copies:
             id_ = self._connection.next_submission_id()
-            self._copies[id(new)] = replace(new, id=id_, origin=old.origin or old.id[0])
+            self._copies[id(new)] = replace(new, id=id_, origin=old.origin_client)
             self._connection.append(self._copies[id(new)])
         folders = old.code.directory, new.code.directory
         return self._copies[id(new)].id, lambda details: moved_details(details, *folders)

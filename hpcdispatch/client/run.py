@@ -139,9 +139,7 @@ class Run:
 
         `resume` skips those that were chosen by `status` or `task`. `failed` is that status.
         """
-        selection = Selection(name, status, task)
-        if failed:
-            selection.statuses = [*(selection.statuses or ()), "failed"]
+        selection = Selection(name, status, task, failed)
         with open_client(self._location) as client:
             control.cancel_and_leave(client, selection)
 

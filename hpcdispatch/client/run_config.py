@@ -94,7 +94,7 @@ def with_other_setups(
     Those of the `job_options` take the place of theirs."""
     changes = {name: job_options[name] for name in _OF_THE_SETUP if name in job_options}
     clients: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
-    for client in sorted({each.origin or each.id[0] for each in state.submissions.values()}):
+    for client in sorted({each.origin_client for each in state.submissions.values()}):
         is_served = any(state.has_setup_of(client, pool) for pool in config.pools)
         if state.pools_of(client) and (changes or not is_served):
             clients[state.clients[client].pool_ids].append(client)

@@ -38,12 +38,18 @@ class Selection:
     """
 
     def __init__(
-        self, name: str | None = None, status: StatusChoice = None, task: TaskChoice = None
+        self,
+        name: str | None = None,
+        status: StatusChoice = None,
+        task: TaskChoice = None,
+        failed: bool = False,
     ) -> None:
         if not isinstance(name, str | None):
             raise UsageTypeError(f"name={name!r:.60} must be text. Give a future as task=.")
         self.name = name
         self.statuses = checked("status", optional(list_of(one_of(*STATUS_WORDS))), status)
+        if failed:
+            self.statuses = [*(self.statuses or ()), "failed"]
         is_one = isinstance(task, str | Promise | Mapping) or not isinstance(task, Iterable)
         self._items: list[Any] | None = None if task is None else [task] if is_one else [*task]  # type: ignore[misc]
 

@@ -19,7 +19,7 @@ from hpcdispatch.timers import LISTING_PERIOD, Every, pause_after
 #: It is called with the lock, and returns what is to be done without.
 Listener = Callable[[Tasks, DispatchError | None], Callable[[], None]]
 
-_SHUTDOWN_TIMEOUT, _QUIET_SHUTDOWN = 120, 5
+SHUTDOWN_TIMEOUT, _QUIET_SHUTDOWN = 120, 5
 
 
 class Watcher:
@@ -118,11 +118,8 @@ class Watcher:
                 self._alarm.set()
                 self._lock.wait_for(lambda: self._polls >= target or not self._thread)
 
-    def wait_for_shutdown(
-        self, timeout: float = _SHUTDOWN_TIMEOUT, until: float | None = None
-    ) -> bool:
+    def wait_for_shutdown(self, timeout: float = SHUTDOWN_TIMEOUT) -> bool:
         """If the run has ended, wait for its jobs and manager to go. False at the time-out."""
-        timeout = timeout if until is None else min(timeout, until - time.monotonic())
         manager = self._connection.manager
         with self._lock:
             state = self._connection.refresh()

@@ -228,6 +228,10 @@ class Submission(Record):
         return len(self.ancestors)
 
     @property
+    def origin_client(self) -> int:
+        return self.origin or self.id[0]
+
+    @property
     def code_seen(self) -> "CodeSeen":
         options = [sorted(self.options.get("env", {}).items()), self.options.get("ranks")]
         digest = hashlib.sha256(self.code_id + repr(options).encode(errors="replace")).digest()

@@ -256,8 +256,8 @@ class ManagerLoop:
     def _has_handed_over(self) -> bool:
         """Whether a job is on its way to manage the run, and nobody waits to hear of it."""
         is_queued = any(job.state is r.JobState.PENDING for job in self.state.live_jobs())
-        is_unwatched = all(each.disconnected or each.job for each in self.state.clients.values())
-        return self.state.has_work and is_queued and is_unwatched and self._queues.is_idle
+        has_client = any(not (c.disconnected or c.job) for c in self.state.clients.values())
+        return self.state.has_work and is_queued and not has_client and self._queues.is_idle
 
     def _commit(self, records: list[r.ManagerRecord]) -> None:
         if not records:

@@ -30,6 +30,8 @@ ALWAYS_HASHED = 32 * 2**20
 MAX_SCRIPT_BYTES = 2**20
 #: A larger folder is not looked through, to spare the file system.
 MAX_IN_TREE = 20_000
+#: A younger file may change within one tick of its clock, which may be another host's.
+_CACHED_AFTER = 2 * 10**9
 
 _SYSTEM = re.compile(
     r"/(proc|sys|etc|boot|dev(?!/shm)|run(?!/media)|var/(run|cache|log|spool)"
@@ -142,7 +144,7 @@ def is_settled(status: FileStat) -> bool:
 def content(kind: Kind, path: str, status: FileStat) -> bytes:
     """A digest of a file. It is read again only if its status differs."""
     is_code = kind is not Kind.FILE and status[0] <= MAX_SCRIPT_BYTES
-    read = _content if is_settled(status) else _content.__wrapped__
+    read = _content if time.time_ns() - status[2] > _CACHED_AFTER else _content.__wrapped__
     return retried(read, for_task=True)(path, is_code, status)
 
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 import click
 
 from hpcdispatch.cli import flags
@@ -12,12 +14,7 @@ from hpcdispatch.units import count_of
 @flags.run_argument
 @flags.selection_flags
 @flags.failed_flag
-def command(
-    run_dir: str,
-    name: str | None,
-    status: tuple[str, ...] | None,
-    task: tuple[str, ...] | None,
-) -> None:
+def command(run_dir: str, **chosen: Any) -> None:
     """Cancel the unfinished tasks, running ones too, and the jobs that have nothing left to do.
 
     Finished results are kept, and `resume` undoes it. Tasks that you choose with --task, --status
@@ -28,8 +25,8 @@ def command(
     hpcdispatch cancel run --task T=2.2,L=16
     hpcdispatch cancel run --failed
     """
-    selection = Selection(name, status, task)
+    selection = Selection(**chosen)
     with open_client(flags.located(run_dir)) as client:
         count = control.cancel_and_leave(client, selection)
-    undo = " To undo that, give `resume` the same --task." if task and count else ""
+    undo = " To undo that, give `resume` the same --task." if chosen["task"] and count else ""
     say(f"{count_of(count, 'task')} cancelled.{undo}")

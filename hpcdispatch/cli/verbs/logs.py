@@ -36,6 +36,7 @@ def command(
     name: str | None,
     status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
+    failed: bool,
     shows_all: bool,
     job_id: str | None,
     follow: bool,
@@ -48,14 +49,15 @@ def command(
     hpcdispatch logs run --failed
     hpcdispatch logs run --task T=2.2,L=16
     """
-    selection = Selection(name, status, task)
+    selection = Selection(name, status, task, failed)
+    is_failed_only = {*(selection.statuses or ())} == {"failed"} and not task
     if job_id and selection.is_narrow:
         raise UsageError("--job shows all the tasks of one job. Drop --failed, --status or --task.")
-    if shows_all and "failed" not in (status or ()):
+    if shows_all and "failed" not in (selection.statuses or ()):
         raise UsageError("--all is for --failed. Add that, or drop it.")
     logs = _Logs(flags.located(run_dir).check(), name)
     show: Callable[[], bool]
-    if {*(selection.statuses or ())} == {"failed"} and not task:
+    if is_failed_only:
         show = logs.of_every_failure if shows_all else logs.of_each_error
     elif selection.is_narrow:
         show = logs.of_tasks(selection.tasks(logs.connection))
@@ -68,11 +70,7 @@ def command(
             goes_on = logs.location.status(name)["state"] == "running"
         logs.connection.refresh()
     if selection.is_narrow and not logs.tasks.printed:
-        say(
-            "No task has failed."
-            if status == ("failed",) and not task
-            else "No task has that status."
-        )
+        say("No task has failed." if is_failed_only else "No task has that status.")
 
 
 def _jobs_of(tasks: Tasks) -> set[str | None]:

@@ -44,6 +44,7 @@ def command(
     name: str | None,
     status: tuple[str, ...] | None,
     task: tuple[str, ...] | None,
+    failed: bool,
     output: str,
     form: str | None,
     old: bool,
@@ -66,8 +67,7 @@ def command(
         )
     if form == "parquet" and output == "-" and sys.stdout.isatty():
         raise UsageError("Parquet is not for a terminal. Add -o results.parquet.")
-    rows = Rows(
-        flags.located(run_dir).check(), Selection(name, status, task), Query(**query), old=old
-    )
+    selection = Selection(name, status, task, failed)
+    rows = Rows(flags.located(run_dir).check(), selection, Query(**query), old=old)
     with output_file(output) as file:
         WRITERS[form](rows, file)

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 _LONGEST_PAUSE, _REMINDER_PERIOD, _GIVE_UP_AFTER = 60, 600, 86400
 #: In a row: tries that fail otherwise than for the network, and connections that bring no reply.
-_MAX_FAILED_STARTS, _MAX_FRUITLESS = 5, 20
+_MAX_FAILED_STARTS, _MAX_WITHOUT_REPLY = 5, 20
 _SLOW_CALL, _PAUSE_AFTER_REFUSAL = 60, 30
 
 
@@ -176,8 +176,8 @@ class Link:
         """Only a failure of the network is tried without end. A refused login never is."""
         self._wait_for_call()
         self._connections_without_reply += 1
-        if self._connections_without_reply > _MAX_FRUITLESS:
-            raise LostError(f"It was lost {_MAX_FRUITLESS} times with no reply: {why}.")
+        if self._connections_without_reply > _MAX_WITHOUT_REPLY:
+            raise LostError(f"It was lost {_MAX_WITHOUT_REPLY} times with no reply: {why}.")
         say(f"Lost the connection to {self.host}: {why}. The run goes on. Trying again.")
         began, is_reminder_due = time.monotonic(), Every(_REMINDER_PERIOD)
         is_reminder_due(began)

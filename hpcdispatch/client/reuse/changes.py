@@ -38,7 +38,7 @@ class ChangeFinder:
         self._site, self.attempts = connection.site, connection.attempts()
         self._fingerprints: dict[bytes, Fingerprint] = {}
         self._of_code: dict[tuple[bytes, bytes], list[str]] = {}
-        self._written: dict[frozenset[SubmissionId], Writers] = {}
+        self._writers: dict[tuple[bytes, int], Writers] = {}
         self._own_files: dict[object, OwnFiles] = {}
         self._written_in_part: dict[object, list[bytes]] = {}
         self.clear_cache()
@@ -135,7 +135,9 @@ class ChangeFinder:
         """Its files that another command has overwritten, such as a correction that was undone."""
         if not (task.reads and is_command(old)) or old.id[0] == max(self._state.clients):
             return
-        writers = self._written_by(self._state.lineages[old.lineage])
+        lineage = self._state.lineages[old.lineage]
+        if (writers := self._writers.get(place := (old.lineage, len(lineage)))) is None:
+            writers = self._writers[place] = self._written_by(lineage)
         for name in sorted(filter(writers.__contains__, self._written_in(task.reads))):
             by_client = writers[name]
             # A file that several tasks of one client write, such as a log, is nobody's own.
@@ -228,22 +230,20 @@ class ChangeFinder:
         return self._own_files[family]
 
     def _written_by(self, submissions: Iterable[Submission]) -> Writers:
-        if (ids := frozenset(each.id for each in submissions)) not in self._written:
-            writers = self._written[ids] = {}
-            for task in self._state.table.select(
-                where=lambda f: f.has_reads and f.submission in ids
-            ):
-                for name in self._written_in(task.reads or []):
-                    by_client, client = writers.setdefault(name, {}), task.submission[0]
-                    by_client[client] = None if client in by_client else task
-        return self._written[ids]
+        ids = {each.id for each in submissions}
+        writers: Writers = {}
+        for task in self._state.table.select(where=lambda f: f.has_reads and f.submission in ids):
+            for name in self._written_in(task.reads or []):
+                by_client, client = writers.setdefault(name, {}), task.submission[0]
+                by_client[client] = None if client in by_client else task
+        return writers
 
 
 def _family(old: Submission) -> object:
     """What the tasks of one function or command share. Commands of one name may be two stages."""
     if not is_command(old):
         return old.lineage
-    return old.lineage, old.traits.get("command") or old.origin or old.id[0]
+    return old.lineage, old.traits.get("command") or old.origin_client
 
 
 def _place(part: Stored, old: Submission) -> object:

@@ -189,4 +189,4 @@ class ChildSubmitter(Submitter):
         draft.code.environment = self._inherited.submission.code.environment
 
     def _note_origin(self, submission: Submission) -> None:
-        submission.origin = (above := self._inherited.submission).origin or above.id[0]
+        submission.origin = self._inherited.submission.origin_client

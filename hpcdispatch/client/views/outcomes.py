@@ -66,7 +66,8 @@ class Outcomes:
         except Exception as error:
             raise DispatchError(
                 f"The result of task {task.key.hex()} cannot be loaded here: {error!r}. Read it "
-                "where its types are installed or, if it is damaged, redo it with `resume --force`."
+                "where its types are installed or, if it is damaged, redo it with "
+                f"`resume --force --task {task.key.hex()[:10]}`."
             ) from error
 
     def arguments(self, task: Task) -> tuple[tuple[Any, ...], dict[str, Any]]:

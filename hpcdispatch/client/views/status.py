@@ -226,8 +226,8 @@ def _without_manager(directory: RunDirectory, records: list[Job]) -> list[Job]:
         gone, suspended = _seen_in_queue(directory, live)
         ended |= gone
         records = [replace(job, is_suspended=job.name in suspended) for job in records]
-    unwatched = {"state": JobState.ENDED, "reason": "ended while no manager was running"}
-    return [replace(job, **unwatched) if job.name in ended else job for job in records]
+    as_ended = {"state": JobState.ENDED, "reason": "ended while no manager was running"}
+    return [replace(job, **as_ended) if job.name in ended else job for job in records]
 
 
 def _seen_in_queue(directory: RunDirectory, jobs: list[TrackedJob]) -> tuple[set[str], set[str]]:

@@ -288,8 +288,8 @@ class SlotProcess:
         if late := next(filter(is_absent, map(Path, inputs)), None):
             limit = format_duration(self._settings.file_latency)
             print(f"hpcdispatch: Waiting up to {limit} for {late} to show here.", file=sys.stderr)
-        while any(map(is_absent, map(Path, inputs))) and time.monotonic() < deadline:
-            time.sleep(0.2)
+            while any(map(is_absent, map(Path, inputs))) and time.monotonic() < deadline:
+                time.sleep(0.2)
         return stamp(inputs)
 
     def _check_outputs(self, outputs: list[str]) -> None:

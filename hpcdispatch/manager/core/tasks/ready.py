@@ -156,7 +156,7 @@ class ReadyQueues:
                 max_running=options.get("max_running", 0),
                 name=submission.name if "max_running" in options else "",
                 is_stopped=submission.name in self._stopped,
-                origin=submission.origin or submission.id[0],
+                origin=submission.origin_client,
             )
         if not task.facts.has_history:
             return kind
