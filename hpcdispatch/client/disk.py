@@ -24,6 +24,7 @@ from hpcdispatch.errors import UsageError
 from hpcdispatch.file_io import fresh_stat, list_names, remove_tree
 from hpcdispatch.journal import records as r
 from hpcdispatch.journal.erase import erase
+from hpcdispatch.journal.key_index import split_keys
 from hpcdispatch.journal.lease import Lease
 from hpcdispatch.journal.state import ClientState
 from hpcdispatch.journal.summary import live_manager
@@ -60,7 +61,8 @@ def forget(
         if not tasks:
             return tasks, Freed(0)
         if confirm:
-            confirm(tasks, connection.call(_size_of_files, tasks.keys()))
+            joined_keys = [b"".join(chunk.keys()) for chunk in tasks.chunks()]
+            confirm(tasks, connection.call(_size_of_files, joined_keys))
             connection.refresh()
             _check_unneeded(connection, tasks)
         for chunk in tasks[::-1].chunks():  # Dependants first, or they would fail for want of it.
@@ -70,9 +72,11 @@ def forget(
     return tasks, clean(client, is_thorough=False)
 
 
-def _size_of_files(connection: LocalConnection, keys: list[r.Key]) -> int:
-    """What forgetting these tasks would free."""
-    unneeded = _Unneeded(connection, connection.state.table.with_keys(keys))
+def _size_of_files(connection: LocalConnection, joined_keys: list[bytes]) -> int:
+    """What forgetting these tasks would free. Their keys come in chunks, to save memory."""
+    table = connection.state.table
+    numbers = (n for chunk in joined_keys for n in table.index.find_all(split_keys(chunk)))
+    unneeded = _Unneeded(connection, Tasks(table, numbers))
     return sum(map(size_on_disk, [*unneeded.of_forgotten_tasks(), *unneeded.blobs()]))
 
 

@@ -14,7 +14,7 @@ from hpcdispatch.journal.records import KEY_BYTES, Key
 _TAG_AND_HASH = struct.Struct(">B11xI")
 _unpack: Callable[[Key], tuple[int, int]] = _TAG_AND_HASH.unpack
 _KEY = struct.Struct(f"{KEY_BYTES}s").unpack_from
-_EACH_KEY = re.compile(b".{%d}" % KEY_BYTES, re.DOTALL).findall
+split_keys = re.compile(b".{%d}" % KEY_BYTES, re.DOTALL).findall
 #: The share of the slots that may be in use.
 _MAX_LOAD = 0.6
 #: From so many keys on, it pays to look among the neighbours of the first.
@@ -66,7 +66,7 @@ class KeyIndex:
 
     def keys_of(self, numbers: Sequence[int]) -> list[Key]:
         if type(numbers) is range and numbers.step == 1:
-            return _EACH_KEY(self.keys[numbers.start * KEY_BYTES : numbers.stop * KEY_BYTES])
+            return split_keys(self.keys[numbers.start * KEY_BYTES : numbers.stop * KEY_BYTES])
         return [_KEY(self.keys, number * KEY_BYTES)[0] for number in numbers]
 
     def find_all(self, keys: list[Key]) -> Sequence[int]:

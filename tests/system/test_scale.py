@@ -64,6 +64,22 @@ with hd.Dispatcher("run", hd.Local(cores=1)) as d:
     assert table.totals["done"] == 120_000, "the manager left no snapshot"
 
 
+def test_forget_takes_little_memory_for_each_task():
+    with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+        assert sum(d.map(bool, range(400_000))) == 399_999
+    program = script(f"""{PEAK}
+from hpcdispatch.cli import main
+
+main(["clean", "run"], standalone_mode=False)
+before = peak()
+main("forget run --status done --yes".split(), standalone_mode=False)
+print((peak() - before) // 400_000)
+""")
+    done = finished(program)
+    assert "400,000 tasks forgotten" in done.stderr
+    assert int(done.stdout.splitlines()[-1]) < 220
+
+
 def test_no_record_grows_with_arguments_that_are_stored_singly():
     with hd.Dispatcher("run", hd.Local(cores=1)) as d:
         pairs = [b"%040000d" % i for i in range(100)], [b"x" * 40_000] * 100
