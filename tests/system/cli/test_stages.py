@@ -216,6 +216,28 @@ def test_a_setup_from_resume_outlasts_a_later_line():
     assert [result["stdout"] for result in results()] == ["a1\n", "b\n"]
 
 
+def test_each_of_several_pools_keeps_its_setup_through_a_later_line():
+    pools = [hd.Local(cores=n, env={"V": f"pool{n}"}) for n in (1, 2)]
+    with hd.Dispatcher("run", pools) as d:
+        assert d.options(cores=2).submit(hd.Command("test -e go; echo $V")).exception()
+    cli("submit run --scheduler local --cores 2 --name later --env V=later --shell 'echo $V'")
+    Path("go").touch()
+    cli("resume run")
+    assert [result["stdout"] for result in results()] == ["pool2\n", "later\n"]
+
+
+def test_add_pool_gives_its_setup_to_no_other_lines_tasks():
+    later = "submit run --scheduler local --name b --env V=b --shell 'test -e go; echo $V'"
+    with hd.Dispatcher("run", hd.Local(cores=1, env={"V": "a"})) as d:
+        assert d.submit(os.getenv, "V", 1).result() == "a"
+        cli(later, expect=1)
+        d.add_pool(hd.Local(cores=2, env={"V": "a"}))
+        assert d.options(cores=2).submit(os.getenv, "V", 2).result() == "a"
+    Path("go").touch()
+    cli("resume run")
+    assert results()[1]["stdout"] == "b\n"
+
+
 def test_the_setups_of_several_lines_share_max_jobs():
     alone = "--shell 'mkdir busy; sleep 2; rmdir busy; echo ${V}'"
     for name in "ab":

@@ -16,7 +16,7 @@ from hpcdispatch.schedulers.pbs import PbsQueue
 from hpcdispatch.schedulers.queue import QueueError, RefusedError
 from hpcdispatch.schedulers.slurm import SlurmQueue
 
-from helpers import shadow, transcript
+from helpers import calls, shadow, transcript
 
 
 class Playback:
@@ -305,3 +305,10 @@ def test_sbatch_keeps_the_socket_of_slurms_own_authentication():
     environ = {**os.environ, "SLURM_SACK_SOCKET": "/run/sack"}
     queue = hd.SLURM().open_queue(RunDirectory("run"), environ)
     assert queue.submit("name", "", None, []).warnings == "/run/sack"
+
+
+@pytest.mark.parametrize("directive", ["--clusters=c2", '--clusters="c2"', "-M 'c2'"])
+def test_a_job_is_looked_for_on_the_cluster_of_its_directive(directive):
+    shadow("squeue", "")
+    hd.SLURM(directives=directive).open_queue(RunDirectory("run"), os.environ).find("name")
+    assert calls("squeue")[0].endswith(" --clusters=c2")
