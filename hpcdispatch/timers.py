@@ -32,8 +32,18 @@ def pause_after(quiet: float) -> float:
     return min(max(quiet / 10, 0.005), max(0.2, quiet / 20), 0.75)
 
 
+class _BackgroundCall(Future[T]):
+    thread: threading.Thread
+
+    def done(self) -> bool:
+        # Out of memory, a thread may be unable even to store its error.
+        if not (self.thread.is_alive() or super().done()):
+            self.set_exception(RuntimeError("A thread has died without an answer"))
+        return super().done()
+
+
 def in_background(work: Callable[[], T], when_done: WakeUp = lambda: None) -> Future[T]:
-    future: Future[T] = Future()
+    future = _BackgroundCall[T]()
 
     def run() -> None:
         try:
@@ -42,5 +52,6 @@ def in_background(work: Callable[[], T], when_done: WakeUp = lambda: None) -> Fu
             future.set_exception(error)
         when_done()
 
-    threading.Thread(target=run, daemon=True).start()
+    future.thread = threading.Thread(target=run, daemon=True)
+    future.thread.start()
     return future

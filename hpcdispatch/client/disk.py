@@ -52,7 +52,7 @@ def forget(
 ) -> tuple[Tasks, Freed]:
     """`confirm` is given the tasks and the bytes of their files, and raises to keep them."""
     if not selection:
-        raise UsageError("`forget` takes chosen tasks. Add --name, --status or --task.")
+        raise UsageError("`forget` takes chosen tasks. Add --name, --status, --failed or --task.")
     with (connection := client.connection).lock:
         tasks = selection.tasks(connection, old=True)
         tasks = tasks.table.with_descendants(tasks, *Status)

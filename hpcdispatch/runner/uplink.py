@@ -162,7 +162,8 @@ class AddressFinder:
     ) -> Route | None:
         """The route, or None while it is not known. Raises DispatchError if there is none."""
         self._search = self._search or in_background(lambda: first_reachable(contact.addresses))
-        if not wait([self._search], timeout=0.05).done:
+        wait([self._search], timeout=0.05)
+        if not self._search.done():
             return None
         route, self._search = self._search.result(), None
         if route:

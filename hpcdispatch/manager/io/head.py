@@ -90,6 +90,7 @@ class HeadServer:
 
     def close(self) -> None:
         if head := self._head:
-            wait([head], max(0, self._deadline - time.monotonic()))
+            while not head.done() and time.monotonic() < self._deadline:
+                wait([head], 1)  # The watchdog would take one long wait for a hang.
             if head.done() and not head.exception():
                 head.result().close()

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import psutil
@@ -109,24 +110,64 @@ def test_a_manager_that_is_stuck_in_a_loop_does_not_outlive_its_run(monkeypatch)
     assert " in spin" in Path("run/leases/000001/log").read_text()
 
 
-#: The first manager's threads die as they begin, as they do with too little memory for a first
-#: call, and so `Thread.start` waits for ever. Only the heartbeat has started in time.
-DYING_THREADS = """
-import sys, threading
-if sys.orig_argv[2:3] == ["hpcdispatch.manager"] and sys.orig_argv[4] == "1":
-    begin = threading.Thread._bootstrap
-    threading.Thread._bootstrap = lambda self: self.name == "lease" and begin(self)
+def in_the_first_manager(monkeypatch, source):
+    is_first = 'sys.orig_argv[2:3] == ["hpcdispatch.manager"] and sys.orig_argv[4] == "1"'
+    body = textwrap.indent(source, "    ")
+    Path("sitecustomize.py").write_text(f"import os, sys, threading, time\nif {is_first}:{body}")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+
+
+#: With too little memory for its first call a thread dies, and `Thread.start` waits for ever.
+DYING_AT_THE_START = """
+begin = threading.Thread._bootstrap
+threading.Thread._bootstrap = lambda self: self.name == "lease" and begin(self)
+"""
+#: Only the threads of scheduler commands, since the head's start has a deadline of its own.
+DYING_LATER = """
+def die(event, args):
+    if event == "subprocess.Popen" and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
+sys.addaudithook(die)
 """
 
 
-def test_a_manager_that_is_blocked_while_its_heartbeat_goes_on_is_replaced(monkeypatch, folder):
-    Path("sitecustomize.py").write_text(DYING_THREADS)
-    monkeypatch.setenv("PYTHONPATH", str(folder))
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [(DYING_AT_THE_START, "has waited 30s"), (DYING_LATER, "thread has died")],
+    ids=["at the start", "later"],
+)
+def test_a_manager_whose_threads_die_is_replaced(monkeypatch, fault, said):
+    in_the_first_manager(monkeypatch, fault)
     cli("submit run WORK:square --grid i=3 --scheduler local --takeover-after 6s")
     assert results() == [9]
-    log = Path("run/leases/000001/log").read_text()
-    assert "has been blocked" in log
-    assert " in in_background" in log
+    assert said in Path("run/leases/000001/log").read_text().splitlines()[-1]
+
+
+SLOW_SYNC = """
+def slowly(fd, delays=[40]):
+    if delays and threading.current_thread() is threading.main_thread():
+        time.sleep(delays.pop())
+os.fsync = os.fdatasync = slowly
+"""
+
+
+def test_a_manager_outlasts_one_slow_call_to_the_file_system(monkeypatch):
+    in_the_first_manager(monkeypatch, SLOW_SYNC)
+    cli("submit run WORK:square --grid i=3 --scheduler local --takeover-after 6s")
+    assert results() == [9]
+    assert len(list(Path("run/leases").iterdir())) == 1
+
+
+def test_a_manager_that_is_cancelled_while_its_head_starts_waits_for_it_and_leaves_in_order(
+    monkeypatch,
+):
+    slow_import = (
+        "lambda event, args: event == 'import' and args[0] == 'distributed' and time.sleep(40)"
+    )
+    in_the_first_manager(monkeypatch, f"\nsys.addaudithook({slow_import})")
+    cli("submit run WORK:square --grid i=3 --scheduler local --takeover-after 6s --detach")
+    cli("cancel run")
+    assert "manager ended" in Path("run/leases/000001/events.jsonl").read_text()
 
 
 def test_a_manager_on_another_host_is_known_dead_by_its_lease_alone(own_slurm, isolated):
