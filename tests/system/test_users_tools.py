@@ -80,7 +80,9 @@ def test_ray_works_under_uv_run(ray):
 AMD = """
 import ray, hpcdispatch as hd
 from ray._private.accelerators.amd_gpu import AMDGPUAcceleratorManager as amd
-scheduler = hd.Local(cores=1, env={"ROCR_VISIBLE_DEVICES": "2,3"})
+# Finding no AMD GPU here, an older Ray would empty CUDA's variable and then refuse the mismatch.
+env = {"ROCR_VISIBLE_DEVICES": "2,3", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+scheduler = hd.Local(cores=1, env=env)
 with hd.Cluster("run", scheduler, backend="ray", jobs=1) as cluster:
     cluster.connect()
     print(ray.get(ray.remote(lambda: amd.get_current_process_visible_accelerator_ids()).remote()))

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any, cast
 from uuid import UUID
 
-from hpcdispatch.tasks.code.modules import is_users_code, script_source
+from hpcdispatch.tasks.code.modules import is_users_code, module_of, script_source
 from hpcdispatch.tasks.code.statements import top_level
 from hpcdispatch.tasks.keys import Encoder, bound_values, digest, qualified_name
 from hpcdispatch.tasks.variables import credentials
@@ -106,7 +106,7 @@ class ContentEncoder(Encoder):
             self.modules.add(value.__name__)
         elif callable(value):
             self.callables.append(value)
-        self.modules.add(kind.__module__)
+        self.modules.add(module_of(kind))
         if is_generator(value):
             return "generator", kind.__name__
         if any(base.__name__ == "CDLL" for base in kind.__mro__):
@@ -143,7 +143,7 @@ class ContentEncoder(Encoder):
         if described[0] == "opaque":
             self.is_opaque = True
         elif described[0] == "object":
-            package = kind.__module__.partition(".")[0]
+            package = module_of(kind).partition(".")[0]
             if is_users_code(kind):
                 return _without_cached(described, value)
             if package not in (*sys.stdlib_module_names, "numpy"):

@@ -12,13 +12,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from hpcdispatch.tasks.code import bytecode
 from hpcdispatch.tasks.code.contents import ContentEncoder
 from hpcdispatch.tasks.code.fresh_import import FreshImport, Place
 from hpcdispatch.tasks.code.module_state import ModuleStates, patches_since, value_at
-from hpcdispatch.tasks.code.modules import is_users, is_users_code
+from hpcdispatch.tasks.code.modules import is_users, is_users_code, module_of
 from hpcdispatch.tasks.code.slot_start import SlotStart
 from hpcdispatch.tasks.code.snapshot import Global
 from hpcdispatch.tasks.code.statements import statements_reached, strings_of
@@ -223,7 +223,7 @@ class Fingerprint:
                     self._todo += filter(callable, getattr(value, "__dict__", {}).values())
                 if callable(value):
                     self.modules.update(self._homes_of_compiled.get(id(value), ()))
-                    self.modules.update(filter(_is_text, [getattr(value, "__module__", None)]))
+                    self.modules.update(filter(None, [module_of(value)]))
 
     @functools.cached_property
     def _homes_of_compiled(self) -> dict[int, list[str]]:
@@ -240,7 +240,7 @@ class Fingerprint:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._todo += bound_values(function)
-        self.modules.update(filter(_is_text, [function.__module__]))
+        self.modules.update(filter(None, [module_of(function)]))
         namespace, code = function.__globals__, function.__code__
         module = namespace.get("__name__") or "__main__"
         if not (is_users(module) and "__name__" in namespace) and not _is_loose(function):
@@ -283,7 +283,7 @@ class Fingerprint:
         return names
 
     def _visit_class(self, kind: type) -> None:
-        self.modules.update(filter(_is_text, [kind.__module__]))
+        self.modules.update(filter(None, [module_of(kind)]))
         if not is_users_code(kind):
             return
         name = qualified_name(kind)
@@ -432,17 +432,13 @@ class Fingerprint:
                 f"it may be the same, but its {encoder.unstable} cannot be compared"
             )
         self._todo += *encoder.own_code, *encoder.callables
-        self.modules.update(filter(_is_text, encoder.modules))
+        self.modules.update(filter(None, encoder.modules))
         self._strings |= encoder.strings
         return encoder.is_opaque
 
 
 def _joined(parts: Iterable[bytes]) -> bytes:
     return digest(b"".join(sorted(parts)))
-
-
-def _is_text(value: object) -> TypeGuard[str]:
-    return isinstance(value, str) and bool(value)
 
 
 def _public(namespace: Mapping[str, Any]) -> set[str]:

@@ -61,9 +61,14 @@ def is_users(module: str | None) -> bool:
     return module == "__main__" or _is_users_source(_spec_of(sys.modules.get(module or "")))
 
 
+def module_of(thing: object) -> str:
+    """Its `__module__`, or "" if that is no name, as in the type of Cython's functions."""
+    return name if isinstance(name := getattr(thing, "__module__", ""), str) else ""
+
+
 def is_users_code(thing: Any) -> bool:
     """Whether a function, class or module is the user's, however it came."""
-    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    name = thing.__name__ if isinstance(thing, ModuleType) else module_of(thing)
     return is_users(name) or origin_of(thing) is not None
 
 
@@ -71,17 +76,15 @@ def origin_of(thing: Any) -> str | None:
     """For a function, class or module that its name does not lead to: the file from which it was
     loaded by path, or "" if it was generated."""
     if isinstance(thing, type):
-        home = sys.modules.get(thing.__module__)
+        home = sys.modules.get(module := module_of(thing))
         if home and vars(home).get(thing.__name__) is thing:
             return origin_of(home)
         methods = (each for each in vars(thing).values() if isinstance(each, FunctionType))
-        origins = (origin_of(each) for each in methods if each.__module__ == thing.__module__)
-        is_homeless = thing.__module__ in _DEFAULT_HOMES or not (
-            home or thing.__module__.partition(".")[0] in sys.modules
-        )
-        is_python_class = isinstance(vars(thing).get("__module__"), str) and "__dict__" in dir(
-            thing
-        )
+        origins = (origin_of(each) for each in methods if each.__module__ == module)
+        has_home = home or module.partition(".")[0] in sys.modules
+        is_homeless = module in _DEFAULT_HOMES or not has_home
+        declares_module = isinstance(vars(thing).get("__module__"), str)
+        is_python_class = declares_module and "__dict__" in dir(thing)
         return next(filter(None, origins), "" if is_homeless and is_python_class else None)
     namespace = thing.__globals__ if isinstance(thing, FunctionType) else vars(thing)
     name, file = namespace.get("__name__"), namespace.get("__file__")

@@ -309,3 +309,25 @@ def test_a_module_that_travels_by_value_is_sent_as_it_is_at_each_submit():
         first = d.submit(scaled, 1)
         config.factor = 2
         assert (d.submit(scaled, 10).result(), first.result()) == (20, 1)
+
+
+def test_a_global_may_hold_a_function_whose_type_names_no_module():
+    """Such is each function that Cython 3.0 has compiled, as in NumPy 2.2."""
+    Path("site-packages").mkdir()
+    Path("site-packages/compiled.py").write_text("""
+class Function:
+    __module__ = property(lambda self: "compiled")
+    def __call__(self, x): return 2 * x
+    def __reduce__(self): return "twice"
+twice = Function()
+""")
+    source = """
+import sys; sys.path.append("site-packages")
+import compiled, hpcdispatch as hd
+STEPS = [compiled.twice]
+def main(x, step): return step(STEPS[0](x))
+with hd.Dispatcher("run", hd.Local(cores=1)) as d:
+    print(d.submit(main, 3, compiled.twice).result())
+"""
+    assert finished(script(source)).stdout == "12\n"
+    assert "1 finished task reused" in finished(script(source)).stderr
